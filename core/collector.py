@@ -24,6 +24,18 @@ def collector_paused() -> Iterator[None]:
     gc.disable()
     try:
         yield
+        if was_running:
+            _skip_young_collections()
     finally:
         if was_running:
             gc.enable()
+
+
+def _skip_young_collections() -> None:
+    """Each would walk all that the pause made, and cost much of what it saved.
+
+    Thawing puts objects in the oldest generation. It would thaw what the caller has frozen too.
+    """
+    if gc.get_count()[0] > _OBJECTS_BETWEEN_COLLECTIONS and not gc.get_freeze_count():
+        gc.freeze()
+        gc.unfreeze()

@@ -1,0 +1,66 @@
+import gc
+from contextlib import suppress
+
+import pytest
+
+from ferrule.core.collector import collector_paused
+
+
+def many_objects():
+    return [[] for _ in range(100_000)]
+
+
+def is_old(thing):
+    return any(each is thing for each in gc.get_objects(generation=2))
+
+
+@pytest.fixture
+def nothing_frozen():
+    gc.unfreeze()
+    gc.collect()
+    yield
+    gc.unfreeze()
+    gc.enable()
+
+
+pytestmark = pytest.mark.usefixtures("nothing_frozen")
+
+
+def test_what_a_long_pause_made_skips_the_young_collections():
+    with collector_paused():
+        made = many_objects()
+    assert is_old(made[-1])
+    assert gc.isenabled()
+    assert gc.get_freeze_count() == 0
+
+
+def test_a_short_pause_leaves_garbage_young():
+    with collector_paused():
+        made = []
+    assert not is_old(made)
+
+
+def test_so_does_one_that_fails():
+    with suppress(KeyError), collector_paused():
+        made = many_objects()
+        raise KeyError
+    assert gc.isenabled()
+    assert not is_old(made[-1])
+
+
+def test_what_the_caller_froze_stays_frozen():
+    frozen = []
+    gc.freeze()
+    with collector_paused():
+        made = many_objects()
+    visible = set(map(id, gc.get_objects()))
+    assert id(frozen) not in visible
+    assert id(made) in visible
+
+
+def test_a_collector_that_was_off_is_left_alone():
+    gc.disable()
+    with collector_paused():
+        made = many_objects()
+    assert not gc.isenabled()
+    assert not is_old(made[-1])
