@@ -1,5 +1,7 @@
 """Checkpoint tensors as NumPy arrays, one at a time."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 from zlib import crc32
@@ -22,17 +24,24 @@ def open_weights(config: EngineConfig) -> Weights:
     return SafetensorsWeights(config.spec.weight_files)
 
 
+@contextmanager
+def _naming(file: str) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, OSError) as error:
+        raise ModelError(f"the weight file {file} cannot be read: {error}") from None
+
+
 class SafetensorsWeights(Weights):
-    """Opens a file anew for each tensor: an open mapping keeps all that it has read resident."""
+    """Keeps its files open but not mapped: a mapping keeps all that it has read resident."""
 
     def __init__(self, files: tuple[str, ...]) -> None:
+        self._opened: dict[str, safe_open] = {}
         self._file_of: dict[str, str] = {}
         for file in files:
-            try:
-                with safe_open(file, "numpy") as tensors:
-                    names = tensors.keys()
-            except (SafetensorError, OSError) as error:
-                raise ModelError(f"the weight file {file} cannot be read: {error}") from None
+            with _naming(file):
+                self._opened[file] = safe_open(file, "numpy", backend="pread")
+            names = self._opened[file].keys()
             for name in names:
                 if (other := self._file_of.setdefault(name, file)) != file:
                     both = f"{Path(other).name} and {Path(file).name}"
@@ -45,16 +54,22 @@ class SafetensorsWeights(Weights):
     def read(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> HostArray:
         if name not in self._file_of:
             raise ModelError(f"the checkpoint has no tensor {name}")
-        with safe_open(self._file_of[name], "numpy") as tensors:
-            header = tensors.get_slice(name)
-            if header.get_dtype() not in _FLOAT_TYPES:
-                raise ModelError(f"the tensor {name} has the unsupported type {header.get_dtype()}")
-            if tuple(header.get_shape()) != shape:
-                raise ModelError(
-                    f"the tensor {name} has shape {header.get_shape()}, "
-                    f"but config.json implies {list(shape)}"
-                )
-            tensor: HostArray = header[part] if part else tensors.get_tensor(name)
+        file = self._file_of[name]
+        header = self._opened[file].get_slice(name)
+        if header.get_dtype() not in _FLOAT_TYPES:
+            raise ModelError(f"the tensor {name} has the unsupported type {header.get_dtype()}")
+        if tuple(header.get_shape()) != shape:
+            raise ModelError(
+                f"the tensor {name} has shape {header.get_shape()}, "
+                f"but config.json implies {list(shape)}"
+            )
+        tensor: HostArray
+        with _naming(file):
+            if all(range(size)[cut] == range(size) for cut, size in zip(part, shape, strict=False)):
+                tensor = self._opened[file].get_tensor(name)
+            else:  # without a mapping, safetensors reads all of a tensor to cut a part from it
+                with safe_open(file, "numpy") as mapped:
+                    tensor = mapped.get_slice(name)[part]
         self._unread.discard(name)
         return tensor
 

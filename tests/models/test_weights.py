@@ -3,11 +3,14 @@
 import json
 import shutil
 
+import psutil
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from ferrule.core.errors import ModelError
+from ferrule.models.weights import SafetensorsWeights
 from tests.support.checkpoints import save_tiny_model
 from tests.support.engines import generate, greedy, open_engine
 
@@ -84,3 +87,31 @@ def test_dummy_weights_need_no_file_and_never_change(model):
     logprobs = first_logprobs(model, load_format="dummy")
     assert logprobs == first_logprobs(model, load_format="dummy")
     assert logprobs[0].top_logprobs[0] > logprobs[0].top_logprobs[1]
+
+
+def test_a_file_is_parsed_once_for_all_its_whole_tensors(model, monkeypatch):
+    opened = []
+
+    def counting(file, *arguments, **options):
+        opened.append(file)
+        return safe_open(file, *arguments, **options)
+
+    monkeypatch.setattr("ferrule.models.weights.safe_open", counting)
+    first_logprobs(model)
+    assert len(opened) == 1
+
+
+def test_no_file_stays_open_or_mapped(model):
+    with open_engine(model, device="cpu"):
+        process = psutil.Process()
+        held = [each.path for each in (*process.open_files(), *process.memory_maps())]
+    assert str(model / "model.safetensors") not in held
+
+
+def test_a_file_that_is_cut_during_the_load_is_named(model):
+    file = model / "model.safetensors"
+    weights = SafetensorsWeights((str(file),))
+    file.write_bytes(file.read_bytes()[:100])
+    for part in [(), (slice(0, 8),)]:
+        with pytest.raises(ModelError, match=r"model\.safetensors cannot be read"):
+            weights.read(NORM, 64, part=part)
