@@ -94,10 +94,13 @@ class HubFiles(CheckpointFiles):
 
     def _download(self, name: str) -> Path | None:
         revision = self._commit or self._revision
+        # Told nothing, huggingface_hub loads its certificates before it sees that it is offline.
+        is_offline = hub.constants.HF_HUB_OFFLINE
+        stay_local = self._cache_only or is_offline
         try:
             return Path(
                 hub.hf_hub_download(
-                    self.model, name, revision=revision, local_files_only=self._cache_only
+                    self.model, name, revision=revision, local_files_only=stay_local
                 )
             )
         except hub_errors.RemoteEntryNotFoundError:
@@ -116,8 +119,9 @@ class HubFiles(CheckpointFiles):
                 if status != 404:
                     self.unseen.add(name)
                 return None
+            why = "HF_HUB_OFFLINE is set" if is_offline else one_line(cause)
             reason = "it is neither a folder nor in the cache, and the Hugging Face Hub " + (
-                f"answers {status} for it" if status else f"is out of reach ({one_line(cause)})"
+                f"answers {status} for it" if status else f"is out of reach ({why})"
             )
         except hub_errors.GatedRepoError:
             reason = "it is gated. Ask for access on its Hugging Face page, then set HF_TOKEN"

@@ -270,3 +270,12 @@ def test_a_mirrored_model_needs_no_generation_config(hub, folder):
     hub.missing_file_code = None
     (folder / "generation_config.json").unlink()
     assert _read(EngineOptions(model="org/model"), "auto") == {}
+
+
+def test_offline_no_client_is_made_and_a_miss_names_the_variable(hub, monkeypatch):
+    hub.missing_file_code = None
+    online = spec_of("org/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.utils._http.get_session", lambda: pytest.fail("a client"))
+    assert spec_of("org/model") == online
+    assert "out of reach (HF_HUB_OFFLINE is set)" in refusal("org/other")
