@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 from transformers import PreTrainedTokenizerFast
 
+from ferrule.core.collector import collector_paused
 from ferrule.core.engine import EngineStats
 from ferrule.core.errors import FerruleError
 from ferrule.core.sampling import SamplingParams
@@ -54,6 +55,7 @@ class AsyncLLM:
     `QueueOptions`.
     """
 
+    @collector_paused()
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         text, queue = take_options(TextOptions, options), take_options(QueueOptions, options)
         chosen = engine_options(os.fspath(model), options)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import uvicorn
 
+from ferrule.core.collector import collector_paused
 from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ConfigError
 from ferrule.core.plugins import Plugins
@@ -40,30 +41,32 @@ def serve(
         _follow(options, http.shutdown_timeout + _SECONDS_TO_SEND_ERRORS + _SECONDS_TO_DISMISS)
         return
     _check_certificate(http)
-    with _listen(http) as listener, closing(Engines(options)) as engines:
-        engine_config = engines.load()
+    with _listen(http) as listener, closing(Engines(options)) as engines, ExitStack() as stack:
+        with collector_paused():
+            engine_config = engines.load()
 
-        # These imports take seconds. Placed here, they run while the child loads.
-        from ferrule.server.front import start_front
-        from ferrule.server.http.app import create_app
-        from ferrule.server.http.connection import impatient_protocol
+            # These imports take seconds. Placed here, they run while the child loads.
+            from ferrule.server.front import start_front
+            from ferrule.server.http.app import create_app
+            from ferrule.server.http.connection import impatient_protocol
 
-        names = http.served_model_name or (options.model,)
-        with closing(start_front(engines, engine_config, text, queue, names[0])) as front:
-            config = uvicorn.Config(
-                create_app(front, http, names),
-                http=impatient_protocol(http.client_timeout),
-                ws="none",
-                lifespan="off",
-                log_config=None,
-                access_log=not http.disable_uvicorn_access_log,
-                ssl_certfile=http.ssl_certfile,
-                ssl_keyfile=http.ssl_keyfile,
-                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            )
-            gc.freeze()  # a full collection over transformers and torch would stall every stream
-            _announce(listener, http, names[0])
-            asyncio.run(_Server(config, front.dispatcher, http.shutdown_timeout).run_on(listener))
+            names = http.served_model_name or (options.model,)
+            front = start_front(engines, engine_config, text, queue, names[0])
+            stack.callback(front.close)
+        config = uvicorn.Config(
+            create_app(front, http, names),
+            http=impatient_protocol(http.client_timeout),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=not http.disable_uvicorn_access_log,
+            ssl_certfile=http.ssl_certfile,
+            ssl_keyfile=http.ssl_keyfile,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        gc.freeze()  # a full collection over transformers and torch would stall every stream
+        _announce(listener, http, names[0])
+        asyncio.run(_Server(config, front.dispatcher, http.shutdown_timeout).run_on(listener))
 
 
 def _follow(options: EngineOptions, drain_seconds: float) -> None:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import zmq
 
-from ferrule.core.collector import settle_collector
+from ferrule.core.collector import collector_paused, settle_collector
 from ferrule.core.engine import Engine
 from ferrule.core.errors import FerruleError, InvalidRequestError
 from ferrule.core.plugins import Plugins
@@ -179,7 +179,7 @@ def _start(front: _Front, device: str) -> Engine:
     front.send(wire.DeviceFound())
     # Seconds that overlap with the front's own imports and downloads.
     if backend.runtime:
-        with suppress(ImportError):
+        with suppress(ImportError), collector_paused():
             importlib.import_module(backend.runtime)
     command = front.receive()
     assert isinstance(command, wire.Start)
