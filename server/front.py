@@ -59,6 +59,7 @@ def start_front(
 ) -> Front:
     """Waits for `engines.load` to finish. The caller then runs `dispatcher.run()`."""
     text = ModelText.load(config, text_options)
+    text.tokenizer.longest_token()  # now, when holding the GIL stalls nobody
     vocabulary = text.vocabulary(config.spec)
     replicas, limits = engines.wait_until_started(vocabulary, text_options.grammar_timeout)
     return Front(Intake(text, limits), Dispatcher(replicas, queue_options, model_name))

@@ -98,9 +98,9 @@ class Intake:
         self.require("generate")
         with Generation(self.tokenizer, self.limits).preparing() as generation:
             generation.set_params(params, handling)
-            longest = self._most_characters(handling)
+            most = self._most_tokens(handling)
             generation.set_prompts(
-                self.tokenizer.encode(p, add_special_tokens=add_special_tokens, longest=longest)
+                self.tokenizer.encode(p, add_special_tokens=add_special_tokens, most_tokens=most)
                 if isinstance(p, str)
                 else p
                 for p in prompts
@@ -114,7 +114,7 @@ class Intake:
         self.require("generate")
         with Generation(self.tokenizer, self.limits).preparing() as generation:
             generation.set_params(params, handling)
-            prompt, form = self.render(chat, self._most_characters(handling)), _form(params)
+            prompt, form = self.render(chat, self._most_tokens(handling)), _form(params)
             generation.set_prompts([prompt])
             generation.shape = shape = ReplyShape.of(
                 chat, prompt.text or "", self._dialect, is_structured=form is not None
@@ -143,7 +143,7 @@ class Intake:
     ) -> Pooling:
         return self._pooler_for("score").scoring(queries, documents, params, handling, self.limits)
 
-    def render(self, chat: Chat, longest: int | None = None) -> Prompt:
+    def render(self, chat: Chat, most_tokens: int | None = None) -> Prompt:
         return self.tokenizer.encode_chat(
             chat.messages,
             tools=[tool.model_dump(exclude_none=True) for tool in chat.tools or ()],
@@ -151,7 +151,7 @@ class Intake:
             continue_final_message=chat.continue_final_message,
             add_special_tokens=chat.add_special_tokens,
             template_variables=chat.chat_template_kwargs,
-            longest=longest,
+            most_tokens=most_tokens,
         )
 
     def decode(self, token_ids: list[int]) -> str:
@@ -169,11 +169,9 @@ class Intake:
         assert self._pooler is not None
         return self._pooler
 
-    def _most_characters(self, handling: Handling) -> int | None:
-        """Longer text cannot fit, and tokenizing it would take seconds to find that out."""
-        if handling.truncate_prompt_tokens is not None:
-            return None
-        return self.limits.max_model_len * self.tokenizer.longest_token
+    def _most_tokens(self, handling: Handling) -> int | None:
+        """For refusing text that cannot fit: tokenizing it would take seconds to find that out."""
+        return self.limits.max_model_len if handling.truncate_prompt_tokens is None else None
 
 
 def _form(params: SamplingParams) -> StructuredOutputsParams | None:

@@ -50,20 +50,26 @@ class Tokenizer:
         self._added = {} if source is None else source.added_tokens_decoder
         self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
         self._added_ids = {token.content: i for i, token in self._added.items()}
-        self.longest_token = 0 if source is None else max(map(len, source.get_vocab()))
-        """In characters, as the vocabulary spells it."""
+        self._longest_token: int | None = None
         self._bytes: dict[int, bytes] = {}
         if source is not None:
             # The first call switches off stored padding and truncation. Two threads doing that at
             # once would fail with "already borrowed".
             self.encode("")
 
+    def longest_token(self) -> int:
+        """In characters, as the vocabulary spells it. The first call copies the vocabulary."""
+        if self._longest_token is None:
+            names = self.source.get_vocab() if self.source is not None else ()
+            self._longest_token = max(map(len, names), default=0)
+        return self._longest_token
+
     def encode(
-        self, text: str, *, add_special_tokens: bool = True, longest: int | None = None
+        self, text: str, *, add_special_tokens: bool = True, most_tokens: int | None = None
     ) -> Prompt:
-        """Text of more than `longest` characters is refused unread."""
+        """Text with too many characters for `most_tokens` is refused unread."""
         source = self._require("prompt")
-        check_text(text, "prompt", longest)
+        self._check(text, "prompt", most_tokens)
         return Prompt(
             source.encode(text, add_special_tokens=add_special_tokens, verbose=False), text
         )
@@ -77,7 +83,7 @@ class Tokenizer:
         continue_final_message: bool = False,
         add_special_tokens: bool = False,
         template_variables: Mapping[str, Any] | None = None,
-        longest: int | None = None,
+        most_tokens: int | None = None,
     ) -> Prompt:
         """Render the chat template, in Jinja's sandbox. A template writes its own BOS."""
         source, template = self._require("messages"), self.chat_template(tools)
@@ -113,7 +119,7 @@ class Tokenizer:
                 ) from None
 
         text = apply(tokenize=False)
-        check_text(text, "messages", longest)
+        self._check(text, "messages", most_tokens)
         if add_special_tokens:
             return self.encode(text)
         return Prompt(apply(return_dict=False, tokenizer_kwargs={"verbose": False}), text)
@@ -179,6 +185,14 @@ class Tokenizer:
         # On its own, a SentencePiece word would lose its leading space.
         return decoder.decode(["a", token]).removeprefix("a").encode()
 
+    def _check(self, text: str, field: str, most_tokens: int | None) -> None:
+        size = len(text)
+        if most_tokens and size > most_tokens and size > most_tokens * self.longest_token():
+            raise InvalidRequestError(
+                f"{field}: its {size} characters cannot fit the maximum context length", field
+            )
+        check_text(text, field)
+
     def _require(self, field: str) -> PreTrainedTokenizerFast:
         if self.source is None:
             raise InvalidRequestError(
@@ -222,11 +236,7 @@ def _read_template(file_or_text: str) -> str:
         raise ConfigError(f"--chat-template: {one_line(error)}") from None
 
 
-def check_text(text: str, field: str, longest: int | None = None) -> None:
-    if longest is not None and len(text) > longest:
-        raise InvalidRequestError(
-            f"{field}: its {len(text)} characters cannot fit the maximum context length", field
-        )
+def check_text(text: str, field: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError:
