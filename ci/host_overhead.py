@@ -3,7 +3,7 @@
 The real engine and runner drive a device whose ops do nothing. Run it with no arguments.
 """
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from statistics import median
 from time import perf_counter
 from types import SimpleNamespace
@@ -13,8 +13,11 @@ import numpy as np
 
 from ferrule.backends import sdk
 from ferrule.core.collector import settle_collector
+from ferrule.core.engine import Engine
 from ferrule.core.request import Request
 from ferrule.core.startup import start_engine
+
+STEPS = 96
 
 
 class NoDevice(sdk.Device[Any]):
@@ -101,37 +104,50 @@ class Plugin:
         ]
 
 
-def step_seconds(sequences: int, context: int, queued: int, steps: int = 96) -> float:
-    """The mean over enough steps that each sequence fills blocks, and the median of five."""
-    plugins, length = sdk.Plugins(), context + 6 * steps + 64
+def start_decoding(sequences: int, context: int, queued: int) -> Engine:
+    plugins, length = sdk.Plugins(), context + 6 * STEPS + 64
     plugins.add("none", Plugin())
     sizes = {"vocab_size": 50_000, "max_length": length}
     spec = sdk.ModelSpec(architecture="None", config={}, weight_files=(), dtype="float32", **sizes)
     options = {"max_num_seqs": sequences, "max_num_batched_tokens": 2**20, "async_scheduling": True}
     config = sdk.EngineConfig(model="none", device="none", spec=spec, **options)
     random, params = np.random.default_rng(0), sdk.SamplingParams(max_tokens=None)
-    with closing(start_engine(config, plugins)) as engine:
-        settle_collector()  # as the server's engine does
-        for index in range(sequences + queued):
-            prompt_length = context + index % 16 if index < sequences else 16
-            engine.add(Request(index, random.integers(50_000, size=prompt_length).tolist(), params))
-        while len(engine.step()) < sequences:
-            pass
-        times = []
-        for _ in range(5):
-            began = perf_counter()
-            updates = sum(len(engine.step()) for _ in range(steps))
-            times.append((perf_counter() - began) / steps)
-            assert updates == steps * sequences
-    return median(times)
+    engine = start_engine(config, plugins)
+    settle_collector()  # as the server's engine does
+    for index in range(sequences + queued):
+        prompt_length = context + index % 16 if index < sequences else 16
+        engine.add(Request(index, random.integers(50_000, size=prompt_length).tolist(), params))
+    while len(engine.step()) < sequences:
+        pass
+    return engine
+
+
+def step_seconds(engine: Engine) -> float:
+    """The mean over enough steps that each sequence fills blocks."""
+    engine.step()  # the other engine has had the caches
+    began = perf_counter()
+    updates = sum(len(engine.step()) for _ in range(STEPS))
+    seconds = perf_counter() - began
+    assert updates == STEPS * engine.settings.limits.capacity
+    return seconds / STEPS
+
+
+def alternate(*cases: tuple[int, int, int]) -> list[list[float]]:
+    """Five rounds of each case's time. They take turns, so that the host's drift hits all alike."""
+    with ExitStack() as stack:
+        engines = [stack.enter_context(closing(start_decoding(*case))) for case in cases]
+        return [[step_seconds(engine) for engine in engines] for _ in range(5)]
 
 
 if __name__ == "__main__":
-    base = step_seconds(256, 512, 1000)
-    print(f"256 sequences of 512 tokens, 1,000 queued: {base * 1e3:.2f} ms a step")
-    for name, sizes in {
+    larger = {
         "sequences": (2560, 512, 1000),
         "context": (256, 5120, 1000),
         "queue": (256, 512, 10_000),
-    }.items():
-        print(f"ten times the {name}: {step_seconds(*sizes) / base:.1f} times as long")
+    }
+    rounds = {name: alternate((256, 512, 1000), case) for name, case in larger.items()}
+    base = median(small for pairs in rounds.values() for small, _ in pairs)
+    print(f"256 sequences of 512 tokens, 1,000 queued: {base * 1e3:.2f} ms a step")
+    for name, pairs in rounds.items():
+        ratio = median(large / small for small, large in pairs)
+        print(f"ten times the {name}: {ratio:.1f} times as long")
