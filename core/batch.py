@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ferrule.core.blocks import BlockPool
 from ferrule.core.limits import StepLimits
 from ferrule.core.plan import Admission, Row, StepPlan
 from ferrule.core.sequence import Sequence
@@ -38,7 +39,8 @@ class StepDraft:
         self._tokens_left = limits.max_tokens
         self._context_chunks: dict[Sequence, Row] = {}
         self._last_chunks: dict[Sequence, Row] = {}
-        self._generation: dict[Sequence, Row] = {}
+        self._generating: list[Sequence] = []
+        self._generation: list[Row] = []
         self.admitted: list[Admission] = []
 
     @property
@@ -56,39 +58,44 @@ class StepDraft:
     def add_chunk(self, sequence: Sequence, length: int) -> None:
         start = sequence.num_scheduled_tokens
         sequence.num_scheduled_tokens = end = start + length
+        # The input token counts toward the length though it may still be on the device.
+        sequence.is_generating = sequence.prefill_length == end < sequence.generation_end
         sequence.steps_in_flight += 1
         self._tokens_left -= length
         rows = self._last_chunks if end == sequence.prefill_length else self._context_chunks
         assert sequence.slot is not None
         rows[sequence] = Row(sequence.request_id, sequence.slot, start, length)
 
-    def add_generation(self, sequence: Sequence, new_block_ids: tuple[int, ...]) -> None:
-        fields = (
-            sequence.request_id,
-            sequence.slot,
-            sequence.num_scheduled_tokens,
-            1,
-            new_block_ids,
-        )
-        self._generation[sequence] = tuple.__new__(Row, fields)  # twice as fast as `Row(...)`
-        sequence.num_scheduled_tokens += 1
-        sequence.steps_in_flight += 1
-        self._tokens_left -= 1
+    def add_generation(self, sequences: list[Sequence], pool: BlockPool, block_size: int) -> None:
+        """A token for each, and a block for those whose last is full."""
+        for sequence in sequences:
+            position = sequence.num_scheduled_tokens
+            new_blocks: tuple[int, ...] = ()
+            if position % block_size == 0:
+                new_blocks = (pool.acquire_new(),)
+                sequence.block_ids += new_blocks
+            fields = sequence.request_id, sequence.slot, position, 1, new_blocks
+            self._generation.append(tuple.__new__(Row, fields))  # twice as fast as `Row(...)`
+            sequence.num_scheduled_tokens = end = position + 1
+            sequence.is_generating = end < sequence.generation_end
+            sequence.steps_in_flight += 1
+        self._generating += sequences
+        self._tokens_left -= len(sequences)
 
     def freeze(self, preempted: list[int], finished: list[int]) -> ScheduledStep:
-        sampled = self._last_chunks | self._generation
+        sampled = (*self._last_chunks, *self._generating)
         plan = StepPlan(
             admitted=tuple(self.admitted),
             context_chunks=tuple(self._context_chunks.values()),
             last_chunks=tuple(self._last_chunks.values()),
-            generation=tuple(self._generation.values()),
+            generation=tuple(self._generation),
             preempted=tuple(preempted),
             finished=tuple(finished),
             token_masks=tuple(
-                (row.slot, sequence.constraint.allowed_tokens())
-                for sequence, row in sampled.items()
-                if sequence.constraint is not None
+                (sequence.slot, sequence.constraint.allowed_tokens())
+                for sequence in sampled
+                if sequence.constraint is not None and sequence.slot is not None
             ),
         )
-        samples = SampleState(tuple(sampled))
-        return ScheduledStep(plan, BatchState((*self._context_chunks, *samples.sequences)), samples)
+        batch = BatchState((*self._context_chunks, *sampled))
+        return ScheduledStep(plan, batch, SampleState(sampled))

@@ -5,6 +5,8 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
+_NO_HASH = b""
+
 
 def hash_block(parent_hash: bytes, token_ids: Sequence[int]) -> bytes:
     """Names a full block by all tokens up to its end. Strong: a collision would leak a prompt."""
@@ -21,7 +23,7 @@ class BlockPool:
         self._empty = list(reversed(range(num_blocks)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_of_hash: dict[bytes, int] = {}
-        self._hash_of_block: dict[int, bytes] = {}
+        self._hash_of_block = [_NO_HASH] * num_blocks
 
     @property
     def num_free(self) -> int:
@@ -45,10 +47,19 @@ class BlockPool:
         """Hold the `cached` blocks and `num_new` others, in that order."""
         for block in cached:
             self._evictable.pop(block, None)
-        blocks = [*cached, *(self._take_free() for _ in range(num_new))]
-        for block in blocks:
             self._references[block] += 1
-        return blocks
+        return [*cached, *(self.acquire_new() for _ in range(num_new))]
+
+    def acquire_new(self) -> int:
+        """Hold an empty block, or else the cached one that was used longest ago."""
+        if self._empty:
+            block = self._empty.pop()
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            del self._block_of_hash[self._hash_of_block[block]]
+            self._hash_of_block[block] = _NO_HASH
+        self._references[block] = 1
+        return block
 
     def release(self, blocks: Sequence[int]) -> None:
         # Tail first, so that a prefix outlives the blocks that are useless without it.
@@ -58,7 +69,7 @@ class BlockPool:
             self._references[block] -= 1
             if self._references[block] > 0:
                 continue
-            if block in self._hash_of_block:
+            if self._hash_of_block[block]:
                 self._evictable[block] = None
             else:
                 self._empty.append(block)
@@ -70,13 +81,6 @@ class BlockPool:
 
     def forget_prefixes(self) -> None:
         self._block_of_hash.clear()
-        self._hash_of_block.clear()
+        self._hash_of_block = [_NO_HASH] * self.num_blocks
         self._empty.extend(self._evictable)
         self._evictable.clear()
-
-    def _take_free(self) -> int:
-        if self._empty:
-            return self._empty.pop()
-        block, _ = self._evictable.popitem(last=False)
-        del self._block_of_hash[self._hash_of_block.pop(block)]
-        return block

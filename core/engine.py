@@ -52,11 +52,11 @@ class Engine:
         )
         self._in_flight: deque[tuple[ScheduledStep, PendingStep]] = deque()
         # Some checkpoints name an EOS that they cannot sample. An executor would index with it.
-        self._eos_token_ids = [
+        self._eos_token_ids = frozenset(
             token_id
             for token_id in config.spec.eos_token_ids
             if 0 <= token_id < config.spec.vocab_size
-        ]
+        )
         self._arrivals = count()
         self._seeds = Random(config.seed)
 

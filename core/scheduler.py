@@ -103,14 +103,14 @@ class Scheduler:
         draft = StepDraft(limits)
         # Where generation would leave no room for an aligned chunk, the two take turns as well.
         if limits.mixed_phases and len(generating) + limits.chunk_alignment <= limits.max_tokens:
-            self._add_generation(draft, generating)
+            draft.add_generation(generating, self.pool, self._block_size)
             self._add_prefills(draft)
         else:
             if self._prefill_has_turn or not generating:
                 self._add_prefills(draft, reserved_blocks=self._blocks_wanted(generating))
             self._prefill_has_turn = draft.is_empty
             if draft.is_empty:
-                self._add_generation(draft, generating)
+                draft.add_generation(generating, self.pool, self._block_size)
         if draft.is_empty:
             return None
 
@@ -152,12 +152,7 @@ class Scheduler:
         return updates
 
     def _generating(self) -> list[Sequence]:
-        # The input token counts toward the length though it may still be on the device.
-        return [
-            sequence
-            for sequence in self._running
-            if sequence.prefill_length <= sequence.num_scheduled_tokens < sequence.generation_end
-        ]
+        return [sequence for sequence in self._running if sequence.is_generating]
 
     def _blocks_wanted(self, generating: list[Sequence]) -> int:
         size = self._block_size
@@ -173,19 +168,11 @@ class Scheduler:
             sequence.constraint is not None for sequence in generating
         )
 
-    def _add_generation(self, draft: StepDraft, generating: list[Sequence]) -> None:
-        for sequence in generating:
-            if sequence.num_scheduled_tokens % self._block_size:
-                draft.add_generation(sequence, ())
-            else:
-                new_blocks = self.pool.acquire((), 1)
-                sequence.block_ids += new_blocks
-                draft.add_generation(sequence, tuple(new_blocks))
-
     def _add_prefills(self, draft: StepDraft, reserved_blocks: int = 0) -> None:
         for sequence in self._running:
-            unfinished = sequence.num_scheduled_tokens < sequence.prefill_length
-            if unfinished and not self._add_chunk(draft, sequence):
+            if sequence.is_generating or sequence.num_scheduled_tokens >= sequence.prefill_length:
+                continue
+            if not self._add_chunk(draft, sequence):
                 return
         # After a preemption the pool is tight: a newcomer would be the next victim.
         while self._waiting and self._free_slots and not (self._preempted and self._running):

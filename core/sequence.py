@@ -1,12 +1,13 @@
 """The scheduler's record of one live request."""
 
 from array import array
-from collections.abc import Iterable
 from hashlib import blake2b
 
 from ferrule.core.blocks import hash_block
 from ferrule.core.plan import Admission
 from ferrule.core.request import Constraint, FinishReason, Request, RequestUpdate, TokenLogprobs
+
+_NO_STOPS: frozenset[int] = frozenset()
 
 
 class MaskAhead:
@@ -27,6 +28,33 @@ class MaskAhead:
 class Sequence:
     """A request's tokens, its progress through them, and what it holds."""
 
+    # A step visits thousands of these, and its time goes to the cache lines that they take.
+    __slots__ = (
+        "_block_hashes",
+        "_root_hash",
+        "block_ids",
+        "constraint",
+        "ended",
+        "generation_end",
+        "is_generating",
+        "max_length",
+        "num_cached_tokens",
+        "num_prompt_tokens",
+        "num_published_blocks",
+        "num_scheduled_tokens",
+        "params",
+        "prefill_length",
+        "prompt_logprobs",
+        "rank",
+        "request_id",
+        "second_segment",
+        "seed",
+        "slot",
+        "steps_in_flight",
+        "stop_token_ids",
+        "token_ids",
+    )
+
     def __init__(
         self,
         request: Request,
@@ -34,7 +62,7 @@ class Sequence:
         arrival: int,
         seed: int,
         max_model_len: int,
-        eos_token_ids: Iterable[int] = (),
+        eos_token_ids: frozenset[int] = _NO_STOPS,
         constraint: MaskAhead | None = None,
         short_context: int | None = None,
     ) -> None:
@@ -45,9 +73,9 @@ class Sequence:
         self.seed = seed
         self.second_segment = request.second_segment
         self.constraint = constraint
-        self.stop_token_ids = set(params.stop_token_ids)
-        if not params.ignore_eos:
-            self.stop_token_ids.update(eos_token_ids)
+        self.stop_token_ids = _NO_STOPS if params.ignore_eos else eos_token_ids
+        if params.stop_token_ids:  # the others share one set
+            self.stop_token_ids = self.stop_token_ids.union(params.stop_token_ids)
 
         # Only those that have reached the host. The garbage collector would walk through a list.
         self.token_ids = array("i", request.prompt_token_ids)
@@ -63,6 +91,7 @@ class Sequence:
         self.num_published_blocks = 0
         self.num_scheduled_tokens = 0  # their KV is written, or will be by a step in flight
         self.prefill_length = 0
+        self.is_generating = False  # its next row is a token that it sampled
         self.steps_in_flight = 0
         self.prompt_logprobs: list[TokenLogprobs] | None = None  # until the first update takes them
 
@@ -105,6 +134,7 @@ class Sequence:
         self.num_published_blocks = 0
         self.num_scheduled_tokens = num_cached_tokens
         self.prefill_length = len(self.token_ids)
+        self.is_generating = False
         self.prompt_logprobs = [] if self.scores_prompt else None
         return Admission(
             request_id=self.request_id,
@@ -123,29 +153,29 @@ class Sequence:
         """Take sampled tokens, up to the one that ends the request."""
         prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
         room = self.max_length - len(self.token_ids)
-        taken = []
-        reason: FinishReason | None = None
+        taken = 0
+        reason: FinishReason | None = None if room else "length"
         error = None
-        for token_id in token_ids[:room]:
-            taken.append(token_id)
+        for token_id in token_ids if room else ():
+            self.token_ids.append(token_id)
+            taken += 1
             if token_id in self.stop_token_ids:
                 reason = "stop"
-                break
-            if self.constraint is not None and len(taken) < room:
+            elif taken == room:
+                reason = "length"
+            elif self.constraint is not None:
                 try:
                     self.constraint.advance(token_id)
                 except Exception as cause:
                     reason, error = "error", str(cause) or type(cause).__name__
-                    break
-        if reason is None and len(taken) == room:
-            reason = "length"
-        self.token_ids.extend(taken)
+            if reason is not None:
+                break
         return RequestUpdate(
             self.request_id,
-            taken,
+            token_ids if taken == len(token_ids) else token_ids[:taken],
             reason,
             self.num_cached_tokens,
-            None if logprobs is None else logprobs[: len(taken)],
+            None if logprobs is None else logprobs[:taken],
             prompt_logprobs,
             error,
         )
