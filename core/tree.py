@@ -1,17 +1,26 @@
 """Nested tuples and dicts of arrays: the form of a captured function's arguments and results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 Tree: TypeAlias = Any
 """An array, None, or a tuple, named tuple or dict of trees."""
 
+_NESTS = tuple, dict
+
 
 def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
     """The same nesting with `function` applied to each array."""
     if isinstance(tree, tuple):
-        children = [map_leaves(function, child) for child in tree]
-        return type(tree)(*children) if hasattr(tree, "_fields") else tuple(children)
+        # Each step walks several trees, so a leaf costs no call but that of `function`.
+        children = []
+        for child in tree:
+            if isinstance(child, _NESTS):
+                child = map_leaves(function, child)
+            elif child is not None:
+                child = function(child)
+            children.append(child)
+        return tuple.__new__(type(tree), children) if hasattr(tree, "_fields") else tuple(children)
     if isinstance(tree, dict):
         return {key: map_leaves(function, child) for key, child in tree.items()}
     return None if tree is None else function(tree)
@@ -19,8 +28,14 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
 
 def leaves(tree: Tree) -> list[Any]:
     """The arrays of a tree, in the order that `map_leaves` visits them."""
-    if isinstance(tree, dict):
-        tree = tuple(tree.values())
-    if isinstance(tree, tuple):
-        return [leaf for child in tree for leaf in leaves(child)]
-    return [] if tree is None else [tree]
+    found: list[Any] = []
+    _collect((tree,), found)
+    return found
+
+
+def _collect(children: Iterable[Tree], found: list[Any]) -> None:
+    for child in children:
+        if isinstance(child, _NESTS):
+            _collect(child.values() if isinstance(child, dict) else child, found)
+        elif child is not None:
+            found.append(child)

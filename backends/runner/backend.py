@@ -42,8 +42,13 @@ class RunnerBackend(Backend):
 
     def select(self, buckets: Sequence[StepShape], step: StepShape) -> StepShape | None:
         """The bucket for a step. `buckets` is sorted by tokens, then sequences, then width."""
-        fitting = [bucket for bucket in buckets if bucket.holds(step)]
-        return min(fitting, key=lambda bucket: not bucket.decode_only, default=None)
+        first = None
+        for bucket in buckets:
+            if bucket.holds(step):
+                if bucket.decode_only or not step.decode_only:
+                    return bucket
+                first = first or bucket  # made for prompts, so a last resort for this step
+        return first
 
     def create_executor(self, plugins: Plugins, rank: int) -> Executor:
         # Imported late: the runner refers to this class, and discovery should stay light.

@@ -125,7 +125,9 @@ class Runner(Executor):
         bucket = self._backend.select(self._buckets, step := rows.shape(self._settings.block_size))
         self._counters.graph_replays += bucket is not None
         self._counters.graph_misses += bucket is None
-        return self._launch(plan, rows, step, bucket)
+        pending = self._launch(plan, rows, step, bucket)
+        self._slots.forget_prompts(plan.last_chunks)
+        return pending
 
     def close(self) -> None:
         # Dropping these frees the arrays and graphs, however far start-up got.

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from ferrule.backends.runner.packing import (
     score_tile,
     score_tiles,
 )
-from ferrule.backends.runner.results import LogprobsWanted, PendingResult
+from ferrule.backends.runner.results import PendingResult
 from ferrule.backends.runner.slots import RowWrite
 from ferrule.core.contract.executor import PendingStep
 from ferrule.core.contract.graphs import GraphKey, StepShape
@@ -35,6 +36,7 @@ from ferrule.core.plan import StepPlan
 from ferrule.core.tree import Tree
 
 
+@cache
 def _head_key(rows: int, logprobs: bool) -> GraphKey:
     return GraphKey("head_with_logprobs" if logprobs else "head", rows)
 
@@ -50,6 +52,7 @@ def _head_sizes(buckets: Sequence[StepShape]) -> list[int]:
 class GenerationRunner(Runner):
     def load(self) -> None:
         super().load()
+        self._captured_head_sizes: list[int] = []
         device, shape = self._device, (self._slots.scratch_slot + 1, self._config.spec.vocab_size)
         with memory.naming_the_flags(device, "allocating request slots", "Lower --max-num-seqs"):
             self._slot_state = SlotState(
@@ -73,20 +76,27 @@ class GenerationRunner(Runner):
             *(_score_key(bucket) for bucket in buckets if not bucket.decode_only),
         ]
 
+    def _capture(self) -> None:
+        super()._capture()
+        self._captured_head_sizes = _head_sizes(self._buckets)
+
     def _launch(
         self, plan: StepPlan, rows: StepRows, step: StepShape, bucket: StepShape | None
     ) -> PendingStep:
         device, packer = self._device, self._packer
-        self._update_slots(plan, rows)
-        shape, num_sampled = bucket or step, len(rows.sampled_slots)
+        self._update_slots(plan)
+        shape, num_sampled = bucket or step, step.sequences - rows.first_sampled
         # A decode step's hidden states go to the head as they are, with no rows taken or added.
         is_sized = bucket is not None or shape.decode_only
         head_rows = shape.sequences if is_sized else self._head_size(num_sampled)
-        wanted, spans = self._logprobs_wanted(rows), packer.scored_spans(rows)
+        sampled = self._slots.sampled(rows.slots[rows.first_sampled :], head_rows)
+        wanted, spans = sampled.logprobs_wanted, packer.scored_spans(rows)
+        sampling = sampled.sampling_at(rows.ends[rows.first_sampled :])
+        top_counts = sampled.top_counts if wanted else None
         body_inputs, head_inputs, tiles = device.upload(
             (
                 packer.body(rows, shape, head_rows),
-                packer.head(rows, head_rows, bool(wanted)) if num_sampled else None,
+                HeadInputs(sampling, top_counts) if num_sampled else None,
                 score_tiles(spans),
             )
         )
@@ -100,10 +110,11 @@ class GenerationRunner(Runner):
 
     def _run_padding(self, shape: StepShape) -> None:
         rows = shape.sequences
+        nobody = self._slots.sampled(NO_ROWS.slots, rows)
         body_inputs, heads, tile = self._device.upload(
             (
                 self._packer.body(NO_ROWS, shape, rows),
-                tuple(self._packer.head(NO_ROWS, rows, logprobs) for logprobs in (True, False)),
+                tuple(HeadInputs(nobody.sampling, counts) for counts in (nobody.top_counts, None)),
                 score_tile([]),
             )
         )
@@ -113,28 +124,17 @@ class GenerationRunner(Runner):
         if not shape.decode_only:
             self._score(shape, hidden, tile)
 
-    def _update_slots(self, plan: StepPlan, rows: StepRows) -> None:
+    def _update_slots(self, plan: StepPlan) -> None:
         for admission in plan.admitted:
             for write in self._slots.admit(admission):
                 self._write_row(write)
         self._slots.grow(plan.generation)
-        positions = rows.sampled_positions
-        for write in self._slots.restrict(rows.sampled_slots, positions, plan.token_masks):
+        for write in self._slots.restrict(plan):
             self._write_row(write)
-
-    def _logprobs_wanted(self, rows: StepRows) -> list[LogprobsWanted]:
-        slots = rows.sampled_slots
-        counts = self._slots.top_counts[slots]
-        return [
-            LogprobsWanted(
-                self._slots.admissions[int(slots[row])].request_id, row, int(counts[row])
-            )
-            for row in (counts >= 0).nonzero()[0].tolist()
-        ]
 
     def _head_size(self, num_sampled: int) -> int:
         """After an eager body the head can still replay a graph. Arrays never have zero rows."""
-        sizes = _head_sizes(self._buckets)
+        sizes = self._captured_head_sizes
         index = bisect_left(sizes, num_sampled)
         return sizes[index] if index < len(sizes) else max(num_sampled, 1)
 
@@ -148,7 +148,8 @@ class GenerationRunner(Runner):
         state = BodyState(launcher.kv, self._slot_state.last_tokens)
         outputs, state = launcher.run(body_key(shape), function, state, inputs, live_rows)
         launcher.kv = state.kv
-        self._slot_state = self._slot_state._replace(last_tokens=state.last_tokens)
+        if state.last_tokens is not self._slot_state.last_tokens:
+            self._slot_state = self._slot_state._replace(last_tokens=state.last_tokens)
         return outputs
 
     def _head(

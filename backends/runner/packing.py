@@ -1,14 +1,12 @@
 """Turns a plan's rows into the padded NumPy inputs of the step functions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ferrule.backends.runner.functions import (
     BodyInputs,
-    HeadInputs,
     ModelInputs,
     ScoreInputs,
     distinct_attentions,
@@ -24,41 +22,35 @@ SCORE_TILE_ROWS = 64
 """Prompt logprobs are taken this many rows at a time, which bounds the memory for logits."""
 
 
-@dataclass(frozen=True, slots=True)
-class StepRows:
+class StepRows(NamedTuple):
     """A plan's rows as int32 columns."""
 
     slots: HostArray
     starts: HostArray
     lengths: HostArray
-    prompt_chunks: tuple[Row, ...] = ()
+    ends: HostArray
+    """Also where each row's new token will stand."""
+    num_tokens: int
+    longest: int
+    """The largest of `ends`."""
+    prompt_chunks: tuple[Row, ...]
     """The leading rows; the rest are generation."""
-    first_sampled: int = 0
+    first_sampled: int
 
     @classmethod
     def of(cls, plan: StepPlan) -> "StepRows":
-        columns = tuple(zip(*plan.rows, strict=True))[1:4] or ((), (), ())
-        slots, starts, lengths = np.array(columns, np.int32)
-        chunks = plan.context_chunks + plan.last_chunks
-        return cls(slots, starts, lengths, chunks, len(plan.context_chunks))
-
-    @property
-    def sampled_slots(self) -> HostArray:
-        return self.slots[self.first_sampled :]
-
-    @property
-    def sampled_positions(self) -> HostArray:
-        """Where the new tokens will stand."""
-        return (self.starts + self.lengths)[self.first_sampled :]
+        chunks, first_sampled = plan.context_chunks + plan.last_chunks, len(plan.context_chunks)
+        columns = tuple(zip(*chunks, *plan.generation, strict=True))[1:4] or ((), (), ())
+        table = np.array(columns, np.int32)
+        slots, starts, lengths = table[0], table[1], table[2]  # quicker than unpacking
+        ends = starts + lengths
+        # For a few rows, NumPy's reductions cost many times what Python's do.
+        num_tokens, longest = sum(columns[2]), max(ends.tolist(), default=0)
+        return cls(slots, starts, lengths, ends, num_tokens, longest, chunks, first_sampled)
 
     def shape(self, block_size: int) -> StepShape:
-        longest = int((self.starts + self.lengths).max())
-        return StepShape(
-            tokens=int(self.lengths.sum()),
-            sequences=len(self.slots),
-            table_width=-(-longest // block_size),
-            decode_only=not self.prompt_chunks,
-        )
+        width = -(-self.longest // block_size)
+        return StepShape(self.num_tokens, len(self.slots), width, not self.prompt_chunks)
 
 
 NO_ROWS = StepRows.of(StepPlan())
@@ -82,18 +74,20 @@ class Packer:
         self._block_size = block_size
 
     def model(self, rows: StepRows, shape: StepShape) -> ModelInputs[HostArray]:
-        layout, slots = self._layout(rows), self._slots
-        token_ids = np.repeat(-1 - rows.slots, rows.lengths)
-        for chunk, offset in zip(rows.prompt_chunks, layout.query_starts, strict=False):
+        slots = self._slots
+        token_slots, layout = self._layout(rows)
+        token_ids, offset = ~token_slots, 0  # -1 - slot
+        for chunk in rows.prompt_chunks:
             known = self._slots.admissions[chunk.slot].token_ids
             token_ids[offset : offset + chunk.length] = known[
                 chunk.start : chunk.start + chunk.length
             ]
+            offset += chunk.length
         batch = AttentionBatch(shape, layout)
-        admitted = slots.admitted_lengths[rows.slots], slots.second_segments[rows.slots]
+        admitted = slots.admitted_lengths.take(rows.slots), slots.second_segments.take(rows.slots)
         return ModelInputs(
             token_ids=pad(token_ids, shape.tokens),
-            metas=tuple(attention.prepare(batch) for attention in self._attentions),
+            metas=tuple([attention.prepare(batch) for attention in self._attentions]),
             prepared=self._model.prepare(TokenBatch(batch, token_ids, *admitted)),
         )
 
@@ -102,11 +96,6 @@ class Packer:
             return BodyInputs(self.model(rows, shape), None)
         last_rows = rows.lengths.cumsum(dtype=np.int32)[rows.first_sampled :] - 1
         return BodyInputs(self.model(rows, shape), pad(last_rows, head_rows))
-
-    def head(self, rows: StepRows, head_rows: int, logprobs: bool) -> HeadInputs[HostArray]:
-        slots = pad(rows.sampled_slots, head_rows, fill=self._slots.scratch_slot)
-        sampling = self._slots.sampling_rows(slots, pad(rows.sampled_positions, head_rows))
-        return HeadInputs(sampling, self._slots.top_counts[slots] if logprobs else None)
 
     def scored_spans(self, rows: StepRows) -> list[ScoredSpan]:
         spans, offset = [], 0
@@ -119,25 +108,28 @@ class Packer:
             offset += chunk.length
         return spans
 
-    def _layout(self, rows: StepRows) -> PagedMeta[HostArray]:
-        query_starts = np.zeros(len(rows.slots) + 1, np.int32)
-        np.cumsum(rows.lengths, out=query_starts[1:])
-        positions = np.arange(query_starts[-1], dtype=np.int32)
-        positions += np.repeat(rows.starts - query_starts[:-1], rows.lengths)
-        block_indices, offsets = np.divmod(positions, self._block_size)
-        tables = self._slots.block_tables
-        blocks = tables[np.repeat(rows.slots, rows.lengths), block_indices]
-        return PagedMeta(
-            positions=positions,
-            kv_slots=blocks * self._block_size + offsets,
-            query_starts=query_starts,
-            lengths=rows.starts + rows.lengths,
-            block_tables=tables[rows.slots, : block_indices.max(initial=-1) + 1],
-        )
+    def _layout(self, rows: StepRows) -> tuple[HostArray, PagedMeta[HostArray]]:
+        """The slot of each token, and the layout."""
+        if rows.prompt_chunks:
+            query_starts = np.zeros(len(rows.slots) + 1, np.int32)
+            rows.lengths.cumsum(out=query_starts[1:])
+            slots = rows.slots.repeat(rows.lengths)
+            positions = np.arange(rows.num_tokens, dtype=np.int32)
+            positions += (rows.starts - query_starts[:-1]).repeat(rows.lengths)
+        else:  # each row is one token
+            query_starts = np.arange(rows.num_tokens + 1, dtype=np.int32)
+            slots, positions = rows.slots, rows.starts
+        size, tables = self._block_size, self._slots.block_tables
+        block_indices, offsets = np.divmod(positions, size)
+        kv_slots = tables[slots, block_indices] * size + offsets
+        in_use = tables[rows.slots, : -(-rows.longest // size)]
+        return slots, PagedMeta(positions, kv_slots, query_starts, rows.ends, in_use)
 
 
 def score_tiles(spans: Sequence[ScoredSpan]) -> tuple[ScoreInputs[HostArray], ...]:
     """The spans' positions, one after another, cut into tiles."""
+    if not spans:
+        return ()
     entries = [
         (span.first_row + index, target, span.top_count)
         for span in spans

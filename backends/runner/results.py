@@ -3,20 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple
 
 from ferrule.backends.runner.packing import ScoredSpan
+from ferrule.backends.runner.slots import LogprobsWanted
 from ferrule.core.contract.device import Download, HostArray
 from ferrule.core.contract.executor import PendingStep
 from ferrule.core.contract.sampler import LogprobRows
 from ferrule.core.plan import StepOutput
 from ferrule.core.request import TokenLogprobs
-
-
-class LogprobsWanted(NamedTuple):
-    request_id: int
-    row: int
-    top_count: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,13 +24,7 @@ class PendingResult(PendingStep):
     score_tiles: Sequence[Download]
 
     def result(self) -> StepOutput:
-        scores = chain.from_iterable(_rows(tile.wait()) for tile in self.score_tiles)
-        prompt_logprobs = {
-            span.request_id: [
-                _entry(target, next(scores), span.top_count) for target in span.targets
-            ]
-            for span in self.scored_spans
-        }
+        prompt_logprobs = self._prompt_logprobs() if self.scored_spans else {}
         if self.head is None:
             return StepOutput([], {}, prompt_logprobs)
         sampled, scored = self.head.wait()
@@ -46,6 +34,15 @@ class PendingResult(PendingStep):
             for request_id, row, top_count in self.logprobs_wanted
         }
         return StepOutput(token_ids, logprobs, prompt_logprobs)
+
+    def _prompt_logprobs(self) -> dict[int, list[TokenLogprobs]]:
+        scores = chain.from_iterable(_rows(tile.wait()) for tile in self.score_tiles)
+        return {
+            span.request_id: [
+                _entry(target, next(scores), span.top_count) for target in span.targets
+            ]
+            for span in self.scored_spans
+        }
 
 
 def _row(scored: LogprobRows[HostArray], row: int) -> LogprobRows[HostArray]:

@@ -1,18 +1,24 @@
 """What the host knows of each request slot, in arrays, so that a step is packed without a loop."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from ferrule.backends.runner.buckets import full_table_width
+from ferrule.core.contract.attention import pad
 from ferrule.core.contract.backend import Settings
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.sampler import SamplingRows
-from ferrule.core.plan import Admission, Row
+from ferrule.core.plan import Admission, Row, StepPlan
 
 _NEVER = np.iinfo(np.int32).max
 _NO_LOGPROBS = -1
+# As arrays, which NumPy need not convert at each use.
+_GAMMA, _MIX_1, _MIX_2, _BY_30, _BY_27, _BY_31 = np.array(
+    [[0x9E3779B97F4A7C15], [0xBF58476D1CE4E5B9], [0x94D049BB133111EB], [30], [27], [31]], np.uint64
+)
 
 
 class RowWrite(NamedTuple):
@@ -21,6 +27,29 @@ class RowWrite(NamedTuple):
     table: Literal["history", "bias"]
     slot: int
     row: HostArray
+
+
+class LogprobsWanted(NamedTuple):
+    request_id: int
+    row: int
+    top_count: int
+
+
+class SampledSlots(NamedTuple):
+    """The settings of the slots that a step samples, padded. Most steps share the last one's."""
+
+    sampling: SamplingRows[HostArray]
+    """With no noise yet."""
+    seeds: HostArray | None
+    """None if every row is greedy."""
+    top_counts: HostArray
+    logprobs_wanted: list[LogprobsWanted]
+
+    def sampling_at(self, positions: HostArray) -> SamplingRows[HostArray]:
+        if self.seeds is None:
+            return self.sampling
+        keys = noise_keys(self.seeds, pad(positions, len(self.seeds)))
+        return self.sampling._replace(noise_keys=keys)
 
 
 class SlotTable:
@@ -38,10 +67,11 @@ class SlotTable:
         self._seeds = np.zeros(slots, np.uint64)
         self._top_k = np.full(slots, vocab_size, np.int32)
         self._biased = np.zeros(slots, np.int32)
-        self._stops_banned_until = np.full(slots, _NEVER, np.int32)  # a position; _NEVER: no ban
-        self.top_counts = np.full(slots, _NO_LOGPROBS, np.int32)
+        self._stops_banned_until: dict[int, int] = {}  # a position, for the slots with a ban
+        self._top_counts = np.full(slots, _NO_LOGPROBS, np.int32)
         # The three penalties, temperature, top-p and min-p. These values are plain greedy.
         self._knobs = np.tile(np.array([[1], [0], [0], [0], [1], [0]], np.float32), slots)
+        self._last_sampled: dict[tuple[bytes, int], SampledSlots] = {}  # at most one
 
     def place(self, admission: Admission) -> None:
         """All of `admit` that a request needs if it samples nothing."""
@@ -55,11 +85,12 @@ class SlotTable:
     def admit(self, admission: Admission) -> Iterator[RowWrite]:
         slot, params = admission.slot, admission.params
         self.place(admission)
+        self._last_sampled.clear()
         self._seeds[slot] = admission.seed
         self._top_k[slot] = (
             params.top_k if 0 < params.top_k < self._vocab_size else self._vocab_size
         )
-        self.top_counts[slot] = _NO_LOGPROBS if params.logprobs is None else params.logprobs
+        self._top_counts[slot] = _NO_LOGPROBS if params.logprobs is None else params.logprobs
         self._knobs[:, slot] = (
             params.repetition_penalty,
             params.frequency_penalty,
@@ -69,32 +100,46 @@ class SlotTable:
             params.min_p,
         )
         until = admission.num_prompt_tokens + params.min_tokens
-        banned = admission.stop_token_ids and len(admission.token_ids) < until
-        # A ban that outlasts int32 still has to be told from no ban.
-        self._stops_banned_until[slot] = min(until, _NEVER - 1) if banned else _NEVER
+        self._stops_banned_until.pop(slot, None)
+        if admission.stop_token_ids and len(admission.token_ids) < until:
+            self._stops_banned_until[slot] = until
         if params.has_penalties:
             yield RowWrite("history", slot, self._history(admission))
         yield from self._rewrite_bias(slot)
+
+    def forget_prompts(self, last_chunks: Iterable[Row]) -> None:
+        """Once they are packed. A token kept as a Python integer takes 40 bytes."""
+        for row in last_chunks:
+            self.admissions[row.slot] = replace(self.admissions[row.slot], token_ids=())
 
     def grow(self, rows: Iterable[Row]) -> None:
         for row in rows:
             if row.new_block_ids:
                 self._append_blocks(row.slot, row.new_block_ids)
 
-    def restrict(
-        self, slots: HostArray, positions: HostArray, masks: Iterable[tuple[int, bytes]]
-    ) -> Iterator[RowWrite]:
-        """Before these slots sample these positions: lift `min_tokens` bans and apply masks."""
-        lifted = slots[self._stops_banned_until[slots] <= positions]
-        self._stops_banned_until[lifted] = _NEVER
-        for slot, mask in (dict.fromkeys(lifted.tolist()) | dict(masks)).items():
+    def restrict(self, plan: StepPlan) -> Iterator[RowWrite]:
+        """Before the plan's rows are sampled: lift `min_tokens` bans and apply masks."""
+        rewrites: dict[int, bytes | None] = {}
+        if bans := self._stops_banned_until:
+            for row in plan.sampled_rows:
+                if row.slot in bans and bans[row.slot] <= row.start + row.length:
+                    del bans[row.slot]
+                    rewrites[row.slot] = None
+        rewrites.update(plan.token_masks)
+        for slot, mask in rewrites.items():
             yield from self._rewrite_bias(slot, mask)
 
-    def sampling_rows(self, slots: HostArray, positions: HostArray) -> SamplingRows[HostArray]:
+    def sampled(self, slots: HostArray, num_rows: int) -> SampledSlots:
+        key = slots.tobytes(), num_rows
+        if key not in self._last_sampled:
+            self._last_sampled = {key: self._gather(pad(slots, num_rows, fill=self.scratch_slot))}
+        return self._last_sampled[key]
+
+    def _gather(self, slots: HostArray) -> SampledSlots:
         repetition, frequency, presence, temperature, top_p, min_p = self._knobs.take(slots, axis=1)
-        return SamplingRows(
+        sampling = SamplingRows(
             slots=slots,
-            noise_keys=noise_keys(self._seeds[slots], positions),
+            noise_keys=np.zeros((len(slots), 2), np.int32),
             biased=self._biased[slots],
             repetition_penalty=repetition,
             frequency_penalty=frequency,
@@ -104,6 +149,13 @@ class SlotTable:
             top_p=top_p,
             min_p=min_p,
         )
+        counts = self._top_counts[slots]
+        wanted = [
+            LogprobsWanted(self.admissions[int(slots[row])].request_id, row, int(counts[row]))
+            for row in (counts >= 0).nonzero()[0].tolist()
+        ]
+        seeds = self._seeds[slots] if temperature.any() else None
+        return SampledSlots(sampling, seeds, counts, wanted)
 
     def _append_blocks(self, slot: int, block_ids: tuple[int, ...]) -> None:
         start = self._num_blocks[slot]
@@ -119,9 +171,12 @@ class SlotTable:
     def _rewrite_bias(self, slot: int, mask: bytes | None = None) -> Iterator[RowWrite]:
         admission = self.admissions[slot]
         logit_bias = admission.params.logit_bias
-        bans_stops = self._stops_banned_until[slot] != _NEVER
-        self._biased[slot] = bool(logit_bias or bans_stops or mask is not None)
-        if not self._biased[slot]:
+        bans_stops = slot in self._stops_banned_until
+        biased = bool(logit_bias or bans_stops or mask is not None)
+        if biased != self._biased[slot]:
+            self._biased[slot] = biased
+            self._last_sampled.clear()
+        if not biased:
             return
         bias = np.zeros(self._vocab_size, np.float32)
         if logit_bias:
@@ -139,8 +194,8 @@ class SlotTable:
 
 def noise_keys(seeds: HostArray, positions: HostArray) -> HostArray:
     """int32 [rows, 2]: output number `position` of the SplitMix64 stream that `seed` starts."""
-    z = seeds + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    keys: HostArray = z ^ (z >> np.uint64(31))
+    z = seeds + positions.astype(np.uint64) * _GAMMA
+    z = (z ^ (z >> _BY_30)) * _MIX_1
+    z = (z ^ (z >> _BY_27)) * _MIX_2
+    keys: HostArray = z ^ (z >> _BY_31)
     return keys.view(np.int32).reshape(-1, 2)

@@ -83,7 +83,9 @@ def pad(array: HostArray, *shape: int, fill: int = 0) -> HostArray:
     """`array` in the leading corner of an array of `shape`."""
     if array.shape == shape:
         return array
-    padded = np.full(shape, fill, array.dtype)
+    padded = np.zeros(shape, array.dtype)
+    if fill:
+        padded.fill(fill)
     padded[tuple(map(slice, array.shape))] = array
     return padded
 

@@ -45,3 +45,15 @@ def test_a_decode_step_that_no_bucket_holds_runs_eagerly(tiny_llama, monkeypatch
     with open_engine(tiny_llama, device="cpu") as engine:
         assert generate(engine, prompts, greedy(3)) == expected
         assert engine.stats().graph_replays == 0
+
+
+def test_a_step_takes_the_first_bucket_that_holds_it_and_of_its_own_kind_if_there_is_one():
+    prompts = [StepShape(4, 4, 1, False), StepShape(32, 16, 1, False), StepShape(64, 16, 1, False)]
+    decode = StepShape(8, 8, 1, True)
+
+    def select(*step):
+        return CpuBackend.select(None, sorted([*prompts, decode]), StepShape(*step))
+
+    assert select(2, 2, 1, True) == decode
+    assert select(9, 9, 1, True) == select(5, 1, 1, False) == prompts[1]
+    assert select(2, 2, 2, True) is None
