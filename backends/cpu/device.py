@@ -12,8 +12,8 @@ from torch import Tensor
 from ferrule.backends.cpu.arena import Arena, WeightArena, map_pool
 from ferrule.backends.cpu.library import Library
 from ferrule.backends.cpu.peaks import measure_peaks
-from ferrule.backends.sdk import DType, HostArray, Op, Peaks, Precision, Tree, map_leaves
-from ferrule.backends.sdk_torch import TorchDevice, to_numpy, torch_dtype
+from ferrule.backends.sdk import Download, DType, HostArray, Op, Peaks, Precision, Tree, map_leaves
+from ferrule.backends.sdk_torch import TorchDevice, to_numpy, to_tensor, torch_dtype
 
 SpecT = TypeVar("SpecT", bound=Hashable)
 
@@ -28,6 +28,26 @@ class Recording:
     """All that the calls point to, kept alive for as long as they may be replayed."""
 
 
+def mirror(array: HostArray) -> Tensor:
+    """A tensor over `array` that remembers it. Each call into torch costs a step dearly."""
+    tensor = to_tensor(array)
+    vars(tensor)["mirrored"] = array
+    return tensor
+
+
+def host_view(tensor: Tensor) -> HostArray:
+    array: HostArray | None = getattr(tensor, "mirrored", None)
+    return to_numpy(tensor) if array is None else array
+
+
+@dataclass(slots=True)
+class _Copied(Download):
+    tree: Tree
+
+    def wait(self) -> Tree:
+        return self.tree
+
+
 class CpuDevice(TorchDevice):
     def __init__(self, library: Library) -> None:
         super().__init__("cpu")
@@ -35,6 +55,7 @@ class CpuDevice(TorchDevice):
         self.recording: Recording | None = None
         self._weights = WeightArena()
         self._eager_arena = Arena()
+        self._uploaded: list[tuple[Tensor, HostArray]] = []
 
     def describe(self) -> str:
         return f"native {self.library.instruction_set} kernels, {self.library.threads} threads"
@@ -50,7 +71,23 @@ class CpuDevice(TorchDevice):
         return self.adopt(map_pool(num_bytes)).view(torch_dtype(dtype)).view(shape)
 
     def upload(self, tree: Tree) -> Tree:
-        return map_leaves(torch.from_numpy, tree)
+        """Into the last upload's tensors where they fit, as they do from one decode to the next."""
+        spare, self._uploaded = iter(self._uploaded), []
+
+        def place(array: HostArray) -> Tensor:
+            tensor, buffer = next(spare, (None, array))
+            if tensor is not None and buffer.shape == array.shape and buffer.dtype is array.dtype:
+                buffer[...] = array
+            else:
+                buffer = array.copy()
+                tensor = mirror(buffer)
+            self._uploaded.append((tensor, buffer))
+            return tensor
+
+        return map_leaves(place, tree)
+
+    def download(self, tree: Tree) -> Download:
+        return _Copied(map_leaves(lambda tensor: host_view(tensor).copy(), tree))
 
     def weight_bytes(self, num_bytes: int) -> Tensor:
         """Zeros for a packed matrix."""
@@ -93,6 +130,7 @@ class CpuDevice(TorchDevice):
     def close(self) -> None:
         self.library.close()
         self._weights, self._eager_arena = WeightArena(), Arena()
+        self._uploaded = []
 
 
 class Native(Op[SpecT, Tensor]):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ferrule.backends.cpu.arena import Arena
-from ferrule.backends.cpu.device import CpuDevice, Native, Recording, matrix
+from ferrule.backends.cpu.device import CpuDevice, Native, Recording, host_view, matrix, mirror
 from ferrule.backends.sdk import (
     BackendError,
     Graph,
@@ -85,7 +85,7 @@ class CpuGraph(Graph):
     ) -> None:
         self._library = device.library
         self._kept_alive = recording.arena, recording.tensors
-        self._inputs = [to_numpy(leaf) for leaf in leaves(inputs)]
+        self._inputs = [host_view(leaf) for leaf in leaves(inputs)]
         self._outputs = outputs
         self._steps: list[bytes | _PythonStep] = []
         for is_native, group in groupby(recording.steps, lambda step: isinstance(step, bytes)):
@@ -94,7 +94,7 @@ class CpuGraph(Graph):
 
     def run(self, params: Tree, state: Tree, inputs: Tree, live_rows: int) -> tuple[Tree, Tree]:
         for buffer, leaf in zip(self._inputs, leaves(inputs), strict=True):
-            buffer[...] = leaf.numpy()
+            buffer[...] = host_view(leaf)
         for step in self._steps:
             if isinstance(step, bytes):
                 self._library.run(step, live_rows)
@@ -124,7 +124,7 @@ class CpuCapturer(GraphCapturer):
         self, key: GraphKey, function: StepFunction, params: Tree, state: Tree, inputs: Tree
     ) -> Graph:
         recording = Recording(self._arena)
-        inputs = map_leaves(lambda leaf: torch.from_numpy(leaf.numpy().copy()), inputs)
+        inputs = map_leaves(lambda leaf: mirror(host_view(leaf).copy()), inputs)
         with self._device.recording_into(recording):
             outputs, new_state = function(params, state, inputs)
             outputs = map_leaves(self._copy_out, outputs)
@@ -136,4 +136,4 @@ class CpuCapturer(GraphCapturer):
         kept = torch.empty(output.shape, dtype=output.dtype)
         rows = (tensor if tensor.ndim == 2 else tensor[None] for tensor in (kept, output))
         self._device.launch("take_rows", *(word for row in rows for word in matrix(row)), None)
-        return kept
+        return mirror(to_numpy(kept))
