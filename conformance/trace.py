@@ -6,17 +6,15 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from ferrule.conformance.attention_rig import layout_of
+from ferrule.backends.runner.one_prompt import hidden_states
 from ferrule.conformance.bench import Bench
 from ferrule.conformance.check import NotRun, case, require
 from ferrule.conformance.compare import OP_TOLERANCE, coarsest
 from ferrule.conformance.families import reference_for
 from ferrule.conformance.reference.base import Stage
 from ferrule.conformance.reference.ops import wide
-from ferrule.core.contract.attention import Attention, AttentionBatch
+from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.device import HostArray
-from ferrule.core.contract.graphs import StepShape
-from ferrule.core.contract.model import TokenBatch
 from ferrule.core.contract.ops import Ops, OpT
 from ferrule.core.contract.optional import PackedAttention
 from ferrule.core.plugins import Plugins
@@ -92,18 +90,11 @@ def _run_model(bench: Bench, plugins: Plugins, token_ids: HostArray) -> deque[_C
     model = plugins.model(config.spec.architecture)(config.spec, ops, settings)
     weights = open_weights(config)
     params = model.load(weights)
-    length, num_blocks = len(token_ids), -(-len(token_ids) // settings.block_size)
-    layout = layout_of([(list(range(num_blocks)), 0, length)], settings.block_size)
-    batch = AttentionBatch(StepShape(length, 1, num_blocks, decode_only=False), layout)
-    kv = [attention.allocate(num_blocks) for attention in model.attentions]
-    metas = tuple(attention.prepare(batch) for attention in model.attentions)
-    ids, start, end = token_ids.astype(np.int32), *np.array([[0], [length]], np.int32)
-    prepared = model.prepare(TokenBatch(batch, ids, admitted_lengths=end, second_segments=end))
-    uploaded, metas, prepared = bench.device.upload((ids, metas, prepared))
-    hidden, _ = model.forward(params, uploaded, kv, metas, prepared)
+    hidden = hidden_states(model, params, bench.device, settings, token_ids.tolist())
     if config.spec.pooling is None:
         model.logits(params, hidden)
     else:
+        start, end = np.array([[0], [len(token_ids)]], np.int32)
         pooler = Pooler(config.spec.pooling, model.hidden_size, ops)
         pooler(pooler.load(weights), hidden, *bench.device.upload(pooler.spans(start, end)))
     return ops.calls

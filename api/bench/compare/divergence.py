@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor
 
 from ferrule.backends import sdk
+from ferrule.backends.runner.one_prompt import hidden_states
 from ferrule.backends.runner.op_table import OpTable
 from ferrule.bench.compare.report import Divergence
 from ferrule.models.weights import open_weights
@@ -69,15 +70,6 @@ def _of_ferrule(config: sdk.EngineConfig, windows: list[list[int]]) -> Iterator[
         model = plugins.model(config.spec.architecture)(config.spec, ops, backend.settings)
         params = model.load(open_weights(config))
         for window in windows:
-            ids, length = np.array(window, np.int32), np.array([len(window)], np.int32)
-            positions = np.arange(len(ids), dtype=np.int32)
-            blocks = positions[None, : -(-len(ids) // backend.settings.block_size)]
-            layout = sdk.PagedMeta(positions, positions, np.insert(length, 0, 0), length, blocks)
-            batch = sdk.AttentionBatch(sdk.StepShape(len(ids), 1, blocks.size, False), layout)
-            metas = tuple(attention.prepare(batch) for attention in model.attentions)
-            prepared = model.prepare(sdk.TokenBatch(batch, ids, length, length))
-            uploaded, metas, prepared = device.upload((ids, metas, prepared))
-            kv = [attention.allocate(blocks.size) for attention in model.attentions]
-            hidden, _ = model.forward(params, uploaded, kv, metas, prepared)
+            hidden = hidden_states(model, params, device, backend.settings, window)
             logits = device.download(model.logits(params, hidden)).wait()
             yield torch.from_numpy(logits.astype(np.float32))
