@@ -17,7 +17,8 @@ from ferrule.core.engine import Engine
 from ferrule.core.request import Request
 from ferrule.core.startup import start_engine
 
-STEPS = 96
+ROUNDS, TURNS, STEPS = 5, 6, 16
+"""In a turn, each sequence fills a block."""
 
 
 class NoDevice(sdk.Device[Any]):
@@ -105,7 +106,7 @@ class Plugin:
 
 
 def start_decoding(sequences: int, context: int, queued: int) -> Engine:
-    plugins, length = sdk.Plugins(), context + 6 * STEPS + 64
+    plugins, length = sdk.Plugins(), context + ROUNDS * TURNS * (STEPS + 1) + 128
     plugins.add("none", Plugin())
     sizes = {"vocab_size": 50_000, "max_length": length}
     spec = sdk.ModelSpec(architecture="None", config={}, weight_files=(), dtype="float32", **sizes)
@@ -123,7 +124,7 @@ def start_decoding(sequences: int, context: int, queued: int) -> Engine:
 
 
 def step_seconds(engine: Engine) -> float:
-    """The mean over enough steps that each sequence fills blocks."""
+    """The mean over one turn."""
     engine.step()  # the other engine has had the caches
     began = perf_counter()
     updates = sum(len(engine.step()) for _ in range(STEPS))
@@ -133,10 +134,12 @@ def step_seconds(engine: Engine) -> float:
 
 
 def alternate(*cases: tuple[int, int, int]) -> list[list[float]]:
-    """Five rounds of each case's time. They take turns, so that the host's drift hits all alike."""
+    """Each round's mean time for each case. They take turns, so the host's drift hits all alike."""
     with ExitStack() as stack:
         engines = [stack.enter_context(closing(start_decoding(*case))) for case in cases]
-        return [[step_seconds(engine) for engine in engines] for _ in range(5)]
+        turns = [[step_seconds(engine) for engine in engines] for _ in range(ROUNDS * TURNS)]
+    means: list[list[float]] = np.reshape(turns, (ROUNDS, TURNS, -1)).mean(axis=1).tolist()
+    return means
 
 
 if __name__ == "__main__":
