@@ -40,6 +40,8 @@ class Library:
         native.ferrule_open_pool.restype = ctypes.c_void_p
         native.ferrule_run.restype = ctypes.c_bool
         native.ferrule_run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_int64] * 2]
+        native.ferrule_panel_bytes.restype = ctypes.c_int64
+        native.ferrule_panel_bytes.argtypes = [ctypes.c_int64] * 2
         self.instruction_set = instruction_set
         self.threads = threads
         self.lanes: int = native.ferrule_lanes()
@@ -50,6 +52,9 @@ class Library:
             raise BackendError(f"cannot start {threads} threads; set --backend-option threads=N")
         self.close = weakref.finalize(self, native.ferrule_close_pool, self._pool)
         self.close.atexit = False  # a daemon thread may be in the middle of a program
+
+    def panel_bytes(self, type_code: int, depth: int) -> int:
+        return int(self._native.ferrule_panel_bytes(type_code, depth))
 
     def encode(self, kernel: str, arguments: tuple[int | float, ...]) -> bytes:
         """A call, to be run or joined into a program. Arguments follow the kernel's C++ fields."""

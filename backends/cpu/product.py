@@ -13,14 +13,6 @@ from ferrule.backends.sdk_torch import to_tensor
 
 WeightType = FloatType | Quantization
 
-_STEPS: dict[WeightType, tuple[int, int]] = {
-    "float32": (4, 16),
-    "float16": (4, 8),
-    "bfloat16": (4, 8),
-    "int8": (32, 34),
-    "int16": (64, 130),
-}
-"""The inputs in a step of a panel, and the bytes that each output has there."""
 _ROWS_AT_ONCE = 1024
 """A matrix is converted in pieces, which keeps the peak of memory low."""
 
@@ -51,8 +43,8 @@ class Product:
         self._first_outputs = [0, lanes] if gated else np.cumsum([0, *sizes[:-1]]).tolist()
         self.type_code = FLOAT_TYPE_CODES[dtype]
         self.activation_code = ACTIVATIONS.index(activation)
-        step_depth, step_bytes = _STEPS[dtype]
-        self.num_bytes = self._outputs * -(-depth // step_depth) * step_bytes
+        panel_bytes = device.library.panel_bytes(self.type_code, depth)
+        self.num_bytes = self._outputs // (2 * lanes) * panel_bytes
         self.columns = self._outputs // 2 if gated else self._outputs
         """Of its result, padded to whole panels."""
 

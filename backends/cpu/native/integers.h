@@ -1,10 +1,13 @@
 // Products of 8-bit and 16-bit integers, which many chips do several times as fast as floats.
 #pragma once
 
+#include <algorithm>
+
 #include "simd.h"
 
 // `dot` adds to each lane of `sums` the products of that lane's four or two weights with the
 // `inputs`. 8-bit values are from -127 to 127, and such weights are stored plus BYTE_OFFSET.
+// On x86, `dot_lanes` does the same for 16 bits with inputs of its own in each lane.
 #if defined(FERRULE_AVX512)
 constexpr int BYTE_OFFSET = 128;  // the instruction wants one side unsigned
 
@@ -14,25 +17,40 @@ INLINE Ints dot(int8_t, Ints sums, Ints weights, const int32_t& inputs) {
     return sums;
 }
 INLINE Ints dot(int16_t, Ints sums, Ints weights, const int32_t& inputs) {
-    asm("vpdpwssd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(weights), "m"(inputs));
+    asm volatile("vpdpwssd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(weights), "m"(inputs));
     return sums;
+}
+INLINE Ints dot_lanes(int16_t, Ints sums, Ints a, Ints b) {
+    asm volatile("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+}
+
+// What the weights' offset adds to a sum over these words of inputs, which fill whole vectors.
+INLINE uint32_t offset_excess(const int32_t* words, int count) {
+    __m512i sums{}, offsets = _mm512_set1_epi8(char(BYTE_OFFSET));
+    for (int i = 0; i < count; i += LANES)
+        sums = _mm512_dpbusd_epi32(sums, offsets, read_as<__m512i>(words + i));
+    return sum_lanes(Bits(sums));
 }
 #elif defined(FERRULE_AVX2)
 constexpr int BYTE_OFFSET = 0;
 
 // Left free, the compiler reorders a step's integer sums, and spills the products that then wait.
-INLINE Ints in_order(Ints sums) {
-    asm("" : "+x"(sums));
+INLINE Ints add_in_order(Ints sums, __m256i products) {
+    asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
     return sums;
 }
 INLINE Ints dot(int8_t, Ints sums, Ints weights, int32_t inputs) {
     // With the weights' signs moved to the inputs, a pair of products fits 16 bits.
     __m256i signed_inputs = _mm256_sign_epi8(_mm256_set1_epi32(inputs), __m256i(weights));
     __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(weights)), signed_inputs);
-    return in_order(sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+    return add_in_order(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+INLINE Ints dot_lanes(int16_t, Ints sums, Ints a, Ints b) {
+    return add_in_order(sums, _mm256_madd_epi16(__m256i(a), __m256i(b)));
 }
 INLINE Ints dot(int16_t, Ints sums, Ints weights, int32_t inputs) {
-    return in_order(sums + Ints(_mm256_madd_epi16(__m256i(weights), _mm256_set1_epi32(inputs))));
+    return dot_lanes(int16_t{}, sums, weights, Ints{} + inputs);
 }
 #elif defined(FERRULE_NEON)
 constexpr int BYTE_OFFSET = 0;
@@ -59,14 +77,20 @@ INLINE Ints dot(Integer, Ints sums, Ints weights, int32_t inputs) {
 }
 #endif
 
-// The nearest whole numbers, for magnitudes under 2^22.
-INLINE Vec nearest(Vec x) { return x + 0x1.8p23f - 0x1.8p23f; }
+#if !defined(FERRULE_AVX512)
+uint32_t offset_excess(const int32_t*, int);  // named only in a branch that is compiled out
+#endif
 
-// `whole` holds whole numbers that fit.
+// The nearest whole numbers, which must fit. NaN gives some number.
 template <class Integer>
-INLINE void store_integers(void* to, Vec whole) {
-    Ints ints = __builtin_convertvector(whole, Ints);
-#if defined(FERRULE_AVX2)  // the compiler would move them one at a time
+INLINE void store_nearest(Integer* to, Vec x) {
+    Ints ints = Ints(Bits(x + 0x1.8p23f) - Bits(splat(0x1.8p23f)));
+#if defined(FERRULE_AVX512)  // the compiler would move them one at a time
+    auto narrow = [&] {
+        if constexpr (sizeof(Integer) == 1) return _mm512_maskz_cvtepi32_epi8(-1, __m512i(ints));
+        else return _mm512_maskz_cvtepi32_epi16(-1, __m512i(ints));
+    }();
+#elif defined(FERRULE_AVX2)
     __m128i narrow = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(ints)),
                                      _mm256_extracti128_si256(__m256i(ints), 1));
     if (sizeof(Integer) == 1) narrow = _mm_packs_epi16(narrow, narrow);

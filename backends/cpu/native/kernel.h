@@ -50,22 +50,13 @@ INLINE void with_constant(int64_t count, const Body& body) {
     else if constexpr (MOST > 1) with_constant<MOST - 1>(count, body);
 }
 
-// Part `index` of `total` things that are dealt into `parts` runs of nearly one size.
-struct Share {
-    int64_t begin, end;
-
-    Share(int64_t total, int64_t parts, int64_t index)
-        : begin(total * index / parts), end(total * (index + 1) / parts) {}
-    int64_t size() const { return end - begin; }
-};
-
 // Calls `body(row, thread)` for each row, on several threads if there are enough values for that.
 template <class Body>
 void for_each_row(Pool& pool, int64_t rows, int64_t values_per_row, const Body& body) {
     constexpr int64_t VALUES_PER_TASK = 8192;
     int64_t tasks = ceil_div(rows * values_per_row, VALUES_PER_TASK);
     tasks = std::min({tasks, rows, int64_t(4) * pool.threads()});
-    pool.for_each(tasks, [&](int64_t task, int thread) {
+    pool.for_each_in_runs(tasks, [&](int64_t task, int thread) {
         Share share(rows, tasks, task);
         for (int64_t row = share.begin; row < share.end; row++) body(row, thread);
     });

@@ -1,130 +1,155 @@
 // Matrix products against packed weights: how they are cut into tasks, blocks and tiles.
 #include "linear.h"
 
-#include <numeric>
-
-#include "tiles.h"
+#include "integer_tiles.h"
 
 namespace {
 
-// A block of activations, 96 rows by at most 768 floats, stays in a 512 KiB L2 cache.
-constexpr int64_t BLOCK_ROWS = 96, BLOCK_ROW_BYTES = 768 * sizeof(float);
-// Bounds the sums that wait between two blocks of inputs.
-constexpr int64_t BLOCK_OUTPUTS = 1024;
+// A block of activations stays in a 512 KiB L2 cache. Longer rows are cut into slices.
+constexpr int64_t BLOCK_ROWS = 120, SLICE_BYTES = 3200;
+// Bounds the sums that wait from one slice to the next.
+constexpr int64_t SLICED_OUTPUTS = 128;
+// Bounds the gathered copy of the activations.
+constexpr int64_t ROWS_AT_ONCE = 1024;
 
 template <class Step>
 struct Product : Linear {
     using Inputs = typename Tiles<Step>::Inputs;
     static constexpr int TILE_ROWS = Tiles<Step>::MOST_ROWS;
-    static constexpr int STEP_LINES = ceil_div(sizeof(Step), CACHE_LINE);
+    static constexpr int BEAT_LINES = ceil_div(Step::BEAT_BYTES, CACHE_LINE);
+    static constexpr int BLOCK_TILES = BLOCK_ROWS / TILE_ROWS;
+
+    // Some tiles of gathered rows.
+    struct Block {
+        const Inputs* inputs;
+        int64_t first_row;  // of all that were gathered; `starts` count from there
+        int64_t index, tiles = 0, starts[BLOCK_TILES + 1] = {};
+    };
+
+    const int64_t panels = out.columns / (gated ? LANES : PANEL);
+    const int64_t steps = ceil_div(x.columns, Step::DEPTH);
+    const int64_t slices = ceil_div(steps, SLICE_BYTES / sizeof(Inputs));
+    const int64_t panel_size = panel_bytes<Step>(x.columns);
 
     void run(Pool& pool) const {
-        int64_t rows = x.live_rows(pool), threads = pool.threads();
-        if (rows == 0) return;
-        int64_t bytes = std::max(BLOCK_ROWS * (BLOCK_ROW_BYTES + BLOCK_OUTPUTS * sizeof(float)),
-                                 TILE_ROWS * steps() * sizeof(Inputs));
-        int64_t scratch_size = round_up(bytes / sizeof(float), CACHE_LINE);
-        float* scratch = pool.thread_scratch.floats(threads * scratch_size);
-        auto inputs_of = [&](int thread) {
-            return reinterpret_cast<Inputs*>(scratch + thread * scratch_size);
-        };
-        if (rows <= TILE_ROWS) {
-            return pool.for_each(threads, [&](int64_t share, int thread) {
-                stream(rows, Share(panels(), threads, share), inputs_of(thread));
-            });
-        }
-        int64_t row_blocks = ceil_div(rows, BLOCK_ROWS);
-        // As few column blocks as give every thread an equal share: each copies its activations.
-        int64_t column_blocks = threads / std::gcd(threads, row_blocks);
-        if (slices() > 1)
-            column_blocks *= ceil_div(panels(), column_blocks * BLOCK_OUTPUTS / PANEL);
-        column_blocks = std::min(column_blocks, panels());
-        pool.for_each(row_blocks * column_blocks, [&](int64_t task, int thread) {
-            multiply_block(Share(rows, row_blocks, task % row_blocks),
-                           Share(panels(), column_blocks, task / row_blocks), inputs_of(thread));
-        });
+        int64_t rows = x.live_rows(pool), passes = ceil_div(rows, ROWS_AT_ONCE);
+        if (rows > 0 && rows <= TILE_ROWS)
+            return with_constant<TILE_ROWS>(rows, [&](auto ROWS) { stream<ROWS>(pool); });
+        for (int64_t pass = 0; pass < passes; pass++) multiply(pool, Share(rows, passes, pass));
     }
 
-    int64_t panels() const { return out.columns / (gated ? LANES : PANEL); }
-    int64_t steps() const { return ceil_div(x.columns, Step::DEPTH); }
-    int64_t slices() const { return ceil_div(steps(), BLOCK_ROW_BYTES / sizeof(Inputs)); }
     const Step* panel(int64_t index) const {
-        return static_cast<const Step*>(weights) + index * steps();
+        return moved(static_cast<const Step*>(weights), index * panel_size);
+    }
+
+    static Inputs* inputs_in(Scratch& scratch, int64_t count) {
+        return reinterpret_cast<Inputs*>(scratch.floats(count * sizeof(Inputs) / sizeof(float)));
     }
 
     // One tile of rows: each weight is read once, and memory sets the pace.
-    void stream(int64_t rows, Share panels, Inputs* inputs) const {
+    template <int ROWS>
+    void stream(Pool& pool) const {
         constexpr int AHEAD_BYTES = LANES == 16 ? 4096 : 1024;
-        gather(inputs, 0, rows, Share(steps(), 1, 0));
-        with_constant<TILE_ROWS>(rows, [&](auto ROWS) {
-            // With few rows of narrow vectors, several panels at once keep enough chains in flight
-            // to hide their latency. The panels of a group lie far apart, so that each starts where
-            // one of the group before it ended. Given several long runs, or very long
-            // steps, the hardware prefetches best unaided.
-            constexpr int MOST = LANES == 16 ? 1 : std::clamp(TILE_ROWS / int(ROWS), 1, 4);
-            constexpr int PREFETCHES = MOST > 2 || STEP_LINES > 16 ? 0 : STEP_LINES;
-            int64_t groups = ceil_div(panels.size(), MOST);
-            for (int64_t index = 0; index < groups; index++) {
-                int64_t first = panels.begin + index, count = ceil_div(panels.end - first, groups);
-                Vec sums[2 * TILE_ROWS];
+        // With few rows of narrow vectors, several panels at once keep enough chains in flight to
+        // hide their latency. The panels of a group lie far apart, so that each starts where one of
+        // the group before it ended. Given several long runs, the hardware prefetches best unaided.
+        constexpr int MOST = LANES == 16 ? 1 : std::clamp(TILE_ROWS / ROWS, 1, 4);
+        constexpr int PREFETCHES = MOST > 2 ? 0 : BEAT_LINES;
+        const int64_t groups = ceil_div(panels, MOST), copy = round_up(ROWS * steps, CACHE_LINE);
+        Inputs* copies = inputs_in(pool.thread_scratch, pool.threads() * copy);
+        pool.for_each_run(groups, [&](Run& run, int thread) {
+            Inputs* inputs = copies + thread * copy;
+            gather(inputs, 0, ROWS);
+            for (int64_t first; run.take(first);) {
+                int64_t count = ceil_div(panels - first, groups);
+                Vec sums[2 * ROWS * MOST];
                 auto ahead = reinterpret_cast<const char*>(panel(first)) + AHEAD_BYTES;
-                Tile<Step> tile{inputs, panel(first), steps(), groups * steps(),
-                                ahead,  sizeof(Step), sums,    false};
+                Tile<Step> tile{inputs, panel(first),     x.columns, groups * panel_size,
+                                ahead,  Step::BEAT_BYTES, sums,      false};
                 with_constant<MOST>(count, [&](auto PANELS) {
-                    Tiles<Step>::template multiply<decltype(ROWS)::value, PANELS, PREFETCHES>(tile);
+                    Tiles<Step>::template multiply<ROWS, PANELS, PREFETCHES>(tile);
                 });
                 for (int64_t p = 0; p < count; p++)
-                    finish(sums + p * rows * 2, 0, rows, first + p * groups);
+                    finish(sums + p * ROWS * 2, 0, ROWS, first + p * groups);
             }
         });
     }
 
-    // Several tiles of rows. Between them, they prefetch the next panel.
-    void multiply_block(Share rows, Share panels, Inputs* inputs) const {
-        int64_t tiles = ceil_div(rows.size(), TILE_ROWS), slices = this->slices();
-        int64_t tile_starts[BLOCK_ROWS / TILE_ROWS + 1];
-        for (int64_t t = 0; t <= tiles; t++) tile_starts[t] = Share(rows.size(), tiles, t).begin;
-        auto waiting = reinterpret_cast<Vec*>(inputs) + BLOCK_ROWS * BLOCK_ROW_BYTES / sizeof(Vec);
+    // Several tiles of rows, gathered once. A task is a block of tiles against a few panels.
+    void multiply(Pool& pool, Share rows) const {
+        const int64_t tiles = ceil_div(rows.size(), TILE_ROWS);
+        Inputs* inputs = inputs_in(pool.shared_scratch, rows.size() * steps);
+        pool.for_each_in_runs(tiles, [&](int64_t index, int) {
+            Share tile(rows.size(), tiles, index);
+            gather(inputs + tile.begin * steps, rows.begin + tile.begin, tile.size());
+        });
 
-        for (int64_t slice = 0; slice < slices; slice++) {
-            Share part(steps(), slices, slice);
-            for (int64_t t = 0; t < tiles; t++)
-                gather(inputs + tile_starts[t] * part.size(), rows.begin + tile_starts[t],
-                       tile_starts[t + 1] - tile_starts[t], part);
-
-            Tile<Step> tile{};
-            tile.steps = part.size();
-            tile.prefetch_step = ceil_div(sizeof(Step), tiles);
-            tile.resume = slice > 0;
-            for (int64_t index = panels.begin; index < panels.end; index++) {
-                tile.weights = panel(index) + part.begin;
-                tile.prefetch = reinterpret_cast<const char*>(tile.weights + steps());
-                for (int64_t t = 0; t < tiles; t++) {
-                    int64_t first = tile_starts[t], count = tile_starts[t + 1] - first;
-                    tile.x = inputs + first * part.size();
-                    tile.sums = waiting;
-                    if (slices > 1) tile.sums += ((index - panels.begin) * rows.size() + first) * 2;
-                    with_constant<TILE_ROWS>(count, [&](auto ROWS) {
-                        Tiles<Step>::template multiply<ROWS, 1, ceil_div(STEP_LINES, 2)>(tile);
-                    });
-                    if (slice == slices - 1) finish(tile.sums, rows.begin + first, count, index);
-                    tile.prefetch += tile.prefetch_step * part.size();
+        const int64_t blocks = ceil_div(tiles, BLOCK_TILES);
+        const int64_t most_panels = slices > 1 ? SLICED_OUTPUTS / PANEL : 1;
+        const int64_t task_panels =
+            std::clamp<int64_t>(panels * blocks / (8 * pool.threads()), 1, most_panels);
+        const int64_t columns = ceil_div(panels, task_panels);
+        const int64_t waiting = SLICED_OUTPUTS * BLOCK_ROWS;
+        float* scratch = pool.thread_scratch.floats(pool.threads() * waiting);
+        pool.for_each_run(blocks * columns, [&](Run& run, int thread) {
+            Block block{inputs, rows.begin, -1};
+            for (int64_t task; run.take(task);) {
+                if (block.index != task / columns) {
+                    Share own(tiles, blocks, block.index = task / columns);
+                    block.tiles = own.size();
+                    for (int64_t t = 0; t <= block.tiles; t++)
+                        block.starts[t] = Share(rows.size(), tiles, own.begin + t).begin;
                 }
+                auto sums = reinterpret_cast<Vec*>(scratch + thread * waiting);
+                for (int64_t slice = 0; slice < slices; slice++)
+                    multiply_slice(block, Share(panels, columns, task % columns),
+                                   Share(steps, slices, slice), sums);
+            }
+        });
+    }
+
+    void multiply_slice(const Block& block, Share some, Share part, Vec* waiting) const {
+        Tile<Step> tile{};
+        tile.depth = std::min(part.end * Step::DEPTH, x.columns) - part.begin * Step::DEPTH;
+        tile.prefetch_step = ceil_div(Step::BEAT_BYTES, block.tiles);
+        tile.resume = part.begin > 0;
+        tile.sums = waiting;
+        const int64_t prefetch_share = panel_bytes<Step>(tile.depth) / block.tiles;
+        const bool is_last = part.end == steps;
+        for (int64_t index = some.begin; index < some.end; index++) {
+            tile.weights = panel(index) + part.begin;
+            // Between them, the tiles prefetch the weights that come next.
+            const Step* next = index + 1 < some.end ? panel(index + 1) + part.begin
+                               : is_last            ? panel(some.end)
+                                                    : panel(some.begin) + part.end;
+            tile.prefetch = reinterpret_cast<const char*>(next);
+            for (int64_t t = 0; t < block.tiles; t++, tile.prefetch += prefetch_share) {
+                int64_t first = block.starts[t], rows = block.starts[t + 1] - first;
+                tile.x = block.inputs + first * steps + part.begin * rows;
+                if (is_last) prefetch_outputs(block.first_row + first, rows, index);
+                with_constant<TILE_ROWS>(rows, [&](auto ROWS) {
+                    Tiles<Step>::template multiply<ROWS, 1, ceil_div(BEAT_LINES, 2)>(tile);
+                });
+                if (is_last) finish(tile.sums, block.first_row + first, rows, index);
+                if (slices > 1) tile.sums += 2 * rows;
             }
         }
     }
 
-    // Puts a tile's activations in the form and the order in which `multiply` reads them.
-    void gather(Inputs* to, int64_t first_row, int64_t rows, Share part) const {
-        int64_t whole = std::min(part.end, x.columns / Step::DEPTH);
+    INLINE void prefetch_outputs(int64_t first_row, int64_t rows, int64_t panel) const {
+        for (int64_t row = first_row; row < first_row + rows; row++) {
+            __builtin_prefetch(out[row] + panel * (gated ? LANES : PANEL), 1);
+            if (!gated) __builtin_prefetch(out[row] + panel * PANEL + LANES, 1);
+        }
+    }
+
+    // Puts a tile's activations in the form and the order in which its loops read them.
+    void gather(Inputs* to, int64_t first_row, int64_t rows) const {
         for (int64_t row = 0; row < rows; row++) {
             const float* from = x[first_row + row];
-            for (int64_t step = part.begin; step < whole; step++)
-                to[(step - part.begin) * rows + row].fill(from + step * Step::DEPTH);
-            if (whole == part.end) continue;
-            float padded[Step::DEPTH] = {};
-            std::copy(from + whole * Step::DEPTH, from + x.columns, padded);
-            to[(whole - part.begin) * rows + row].fill(padded);
+            for_each_step<Step>(x.columns, [&](int64_t step, int64_t first, int count) {
+                to[step * rows + row].fill(from + first, count);
+            });
         }
     }
 

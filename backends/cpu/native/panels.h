@@ -1,12 +1,13 @@
-// The layouts of packed weights. A panel holds PANEL outputs for every input, in steps of a few
+// The layouts of packed weights. A panel holds PANEL outputs for every input, in steps of DEPTH
 // inputs, so that a product streams it from end to end. The last step is padded with zeros.
 #pragma once
 
-#include <cmath>
+#include <cstddef>
 #include <type_traits>
 
-#include "integers.h"
+#include "crossed.h"
 #include "kernel.h"
+#include "rounding.h"
 
 constexpr int PANEL = 2 * LANES;
 
@@ -31,50 +32,104 @@ INLINE void widen(const Float (&from)[PANEL], Vec (&halves)[2]) {
 
 template <class Weight>
 struct FloatStep {
+    using Source = Weight;
     static constexpr int DEPTH = 4;
+    // A tile's innermost loop takes this much of a panel at a time.
+    static constexpr int BEAT_BYTES = DEPTH * PANEL * sizeof(Weight);
+
     Weight weights[DEPTH][PANEL];
 
-    float at(int output, int input) const {
-        Vec halves[2];
-        widen(weights[input], halves);
-        return halves[output / LANES][output % LANES];
+    static constexpr int64_t bytes_for(int) { return sizeof(FloatStep); }
+
+    INLINE void write(int output, const Weight* from, int count) {
+        int place = place_in_panel<Weight>(output);
+        UNROLL for (int k = 0; k < count; k++) weights[k][place] = from[k];
+    }
+
+    void read(int output, float* to, int count) const {
+        for (int k = 0; k < count; k++) {
+            Vec halves[2];
+            widen(weights[k], halves);
+            to[k] = halves[output / LANES][output % LANES];
+        }
     }
 };
 
-// Whole numbers with a scale for each output, in 32-bit words as `dot` takes them.
-//
-// 8 bits are scaled by their largest value. 16 bits are scaled by their length, which bounds a
-// step's sum of products by 2^30. Their scale is a power of two, so most bfloat16 stay exact.
+// A `Group` for each output, in 32-bit words as `dot` takes them. A panel's last step is cut short.
 template <class Integer>
 struct IntegerStep {
-    static constexpr bool IS_BYTES = sizeof(Integer) == 1;
-    static constexpr int DEPTH = IS_BYTES ? 32 : 64, PER_WORD = 4 / sizeof(Integer);
-    static constexpr int WORDS = DEPTH / PER_WORD, OFFSET = IS_BYTES ? BYTE_OFFSET : 0;
-    using Scale = std::conditional_t<IS_BYTES, Half, BFloat>;
+    using Source = float;
+    static constexpr bool IS_BYTES = Group<Integer>::IS_BYTES;
+    static constexpr int DEPTH = GROUP, PER_WORD = 4 / sizeof(Integer), WORDS = DEPTH / PER_WORD;
+    static constexpr int BEAT_WORDS = IS_BYTES ? 4 : 3, BEAT_BYTES = BEAT_WORDS * PANEL * 4;
+    static constexpr int OFFSET = IS_BYTES ? BYTE_OFFSET : 0;
+    static constexpr bool HAS_EXCESSES = !IS_BYTES && CAN_CROSS;
 
-    Scale scales[PANEL];
-    Integer weights[WORDS][PANEL][PER_WORD];
+    struct Scales {
+        float scales[PANEL];
+    };
+    struct CrossedHead {
+        float scales[PANEL];
+        int32_t excesses[PANEL];
+    };
+    std::conditional_t<HAS_EXCESSES, CrossedHead, Scales> head;
+    int32_t words[WORDS][PANEL];
 
-    // The least scale that fits these DEPTH values. NaN if one of them is not finite.
-    static INLINE float scale_for(const float* values) {
-        Vec measure{};
-        UNROLL for (int i = 0; i < DEPTH; i += LANES) {
-            Vec x = load(values + i);
-            if constexpr (IS_BYTES) measure = Vec(larger(Ints(x) & 0x7FFFFFFF, Ints(measure)));
-            else measure = mul_add(x, x, measure);
-        }
-        float scale = IS_BYTES ? max_magnitude(measure) * (1.f / 127)
-                               : std::sqrt(sum_lanes(measure)) * (1.f / 32760);
-        return scale + scale * 0;
+    static constexpr int words_for(int count) {
+        return round_up(count, IS_BYTES ? TURN : BEAT_WORDS * PER_WORD) / PER_WORD;
+    }
+    static constexpr int64_t bytes_for(int count) {
+        return offsetof(IntegerStep, words) + words_for(count) * sizeof words[0];
     }
 
-    float at(int output, int input) const {
-        Vec halves[2];
-        widen(scales, halves);
-        Integer whole = weights[input / PER_WORD][output][input % PER_WORD] ^ Integer(OFFSET);
-        return halves[output / LANES][output % LANES] * whole;
+    INLINE void write(int output, const float* from, int count) {
+        Group<Integer> group(from, count);
+        uint32_t low_bits = 0;
+        if (!IS_BYTES)
+            for (int k = 0; k < count; k++) low_bits |= read_as<uint32_t>(from + k) & 0xFFFF;
+        if (!IS_BYTES && !low_bits && group.scale == group.scale) {
+            // With a power of two, all but the smallest bfloat16 values stay exact.
+            uint32_t bits = (read_as<uint32_t>(&group.scale) + 0x7FFFFF) & 0xFF800000;
+            group.scale = read_as<float>(&bits);
+        }
+        int32_t whole[WORDS + 1] = {};
+        group.round_into(whole);
+        head.scales[output] = group.scale;
+        if constexpr (HAS_EXCESSES) head.excesses[output] = crossed_excess(whole, words_for(count));
+        for (int word = 0, end = words_for(count); word < end; word++)
+            words[word][output] = whole[word] ^ OFFSET * 0x01010101u;
+    }
+
+    void read(int output, float* to, int count) const {
+        Integer whole[DEPTH];
+        float values[DEPTH];
+        for (int word = 0; word < words_for(count); word++)
+            std::memcpy(whole + word * PER_WORD, &words[word][output], 4);
+        for (int k = 0; k < words_for(count) * PER_WORD; k++)
+            values[k] = head.scales[output] * Integer(whole[k] ^ OFFSET);
+        if (IS_BYTES) rotate_back(values, count);
+        std::copy_n(values, count, to);
     }
 };
+
+template <class Step>
+constexpr int64_t panel_bytes(int64_t depth) {
+    int rest = depth % Step::DEPTH;
+    return depth / Step::DEPTH * sizeof(Step) + (rest ? Step::bytes_for(rest) : 0);
+}
+
+template <class Step>
+INLINE Step* moved(Step* step, int64_t bytes) {
+    return reinterpret_cast<Step*>(reinterpret_cast<uintptr_t>(step) + bytes);
+}
+
+// Calls `body(step, first, count)` for each run of a row's `depth` inputs that shares a step.
+template <class Step, class Body>
+INLINE void for_each_step(int64_t depth, const Body& body) {
+    int64_t whole = depth / Step::DEPTH, rest = depth % Step::DEPTH;
+    for (int64_t step = 0; step < whole; step++) body(step, step * Step::DEPTH, Step::DEPTH);
+    if (rest) body(whole, depth - rest, rest);
+}
 
 // Calls `body` with a null pointer to the kind of step that `type` is packed in.
 template <class Body>

@@ -38,7 +38,7 @@ float* Scratch::floats(int64_t count) {
     return memory_.get();
 }
 
-Pool::Pool(int threads) {
+Pool::Pool(int threads) : cursors_(threads) {
     try {
         for (int thread = 1; thread < threads; thread++)
             workers_.emplace_back([this, thread] {

@@ -23,6 +23,39 @@ private:
     int64_t capacity_ = 0;
 };
 
+// Part `index` of `total` things that are dealt into `parts` runs of nearly one size.
+struct Share {
+    int64_t begin, end;
+
+    Share(int64_t total, int64_t parts, int64_t index)
+        : begin(total * index / parts), end(total * (index + 1) / parts) {}
+    int64_t size() const { return end - begin; }
+};
+
+// A thread's share of a job's items. When it is through, it helps a few of its neighbours finish.
+class Run {
+public:
+    struct alignas(64) Cursor {
+        std::atomic<int64_t> next;
+        int64_t end;
+    };
+
+    Run(Cursor* cursors, int64_t count, int64_t own)
+        : cursors_(cursors), count_(count), at_(own), left_(count < 4 ? count : 4) {}
+
+    bool take(int64_t& item) {
+        for (; left_ > 0; left_--, at_ = (at_ + 1) % count_) {
+            item = cursors_[at_].next.fetch_add(1, std::memory_order_relaxed);
+            if (item < cursors_[at_].end) return true;
+        }
+        return false;
+    }
+
+private:
+    Cursor* cursors_;
+    int64_t count_, at_, left_;
+};
+
 // A kernel runs on the calling thread and hands out tasks. There is no barrier that all threads
 // must reach, so one that is asleep or has lost its core holds up nothing but a task it has begun.
 class Pool {
@@ -41,6 +74,29 @@ public:
         }
         share(tasks, &body, [](const void* body, int64_t task, int thread) {
             (*static_cast<const Body*>(body))(task, thread);
+        });
+    }
+
+    // Calls `body(run, thread)` once for each `Run`. For items that are best done in order.
+    template <class Body>
+    void for_each_run(int64_t items, const Body& body) {
+        int64_t runs = items < threads() ? items : threads();
+        for (int64_t index = 0; index < runs; index++) {
+            Share share(items, runs, index);
+            cursors_[index].next.store(share.begin, std::memory_order_relaxed);
+            cursors_[index].end = share.end;
+        }
+        for_each(runs, [&](int64_t index, int thread) {
+            Run run(cursors_.data(), runs, index);
+            body(run, thread);
+        });
+    }
+
+    // Likewise, with `body(item, thread)` for each item.
+    template <class Body>
+    void for_each_in_runs(int64_t items, const Body& body) {
+        for_each_run(items, [&](Run& run, int thread) {
+            for (int64_t item; run.take(item);) body(item, thread);
         });
     }
 
@@ -66,5 +122,6 @@ private:
     bool stopping_ = false;
     std::mutex mutex_;
     std::condition_variable wake_;
+    std::vector<Run::Cursor> cursors_;
     std::vector<std::thread> workers_;
 };

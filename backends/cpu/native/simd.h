@@ -114,15 +114,22 @@ INLINE Vec load_first(const float* from, int64_t count, float fill) {
     return x;
 }
 
-// Each lane with the one WIDTH further on, for halving widths: one order on every compiler.
-template <int WIDTH = LANES / 2, class Vector, class Combine>
-INLINE auto reduce(Vector x, Combine combine) {
+// Each lane changes places with the one WIDTH away.
+template <int WIDTH, class Vector>
+INLINE Vector swapped(Vector x) {
     Vector moved;
     UNROLL for (int lane = 0; lane < LANES; lane++) moved[lane] = x[lane ^ WIDTH];
-    if constexpr (WIDTH == 1) return combine(x, moved)[0];
-    else return reduce<WIDTH / 2>(combine(x, moved), combine);
+    return moved;
+}
+
+// By halving widths: one order on every compiler.
+template <int WIDTH = LANES / 2, class Vector, class Combine>
+INLINE auto reduce(Vector x, Combine combine) {
+    if constexpr (WIDTH == 1) return combine(x, swapped<1>(x))[0];
+    else return reduce<WIDTH / 2>(combine(x, swapped<WIDTH>(x)), combine);
 }
 INLINE float sum_lanes(Vec x) { return reduce(x, [](Vec a, Vec b) { return a + b; }); }
+INLINE int32_t sum_lanes(Bits x) { return reduce(x, [](Bits a, Bits b) { return a + b; }); }
 INLINE float max_lanes(Vec x) { return reduce(x, [](Vec a, Vec b) { return larger(a, b); }); }
 
 // Of values with no sign. As integers, NaN is the largest.

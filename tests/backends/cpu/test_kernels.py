@@ -1,7 +1,5 @@
 """The native ops against float64 and against the plain ops, on each instruction set here."""
 
-from contextlib import closing
-
 import numpy as np
 import pytest
 import torch
@@ -11,19 +9,12 @@ from hypothesis import strategies as st
 from ferrule.backends import sdk
 from ferrule.backends.cpu import linear, rows, sampler
 from ferrule.backends.cpu.attention import NativeAttention
-from ferrule.backends.cpu.device import CpuDevice
-from ferrule.backends.cpu.library import Library, usable_instruction_sets
+from ferrule.backends.cpu.library import usable_instruction_sets
 from ferrule.backends.sdk_torch import torch_dtype
-from tests.support.ops import PLAIN, as_int8, attend, get_op, normal, quick, sample
+from tests.support.ops import PLAIN, attend, get_op, normal, quick, sample
 
 float_types = st.sampled_from(["float32", "float16", "bfloat16"])
 NATIVE = [*linear.OPS, *rows.OPS, *sampler.OPS, NativeAttention]
-
-
-@pytest.fixture(scope="module", params=usable_instruction_sets())
-def device(request):
-    with closing(CpuDevice(Library(request.param, threads=2))) as device:
-        yield device
 
 
 def get(device, kind, spec, offered=NATIVE, weights="float32", kv="float32"):
@@ -42,7 +33,8 @@ def test_the_kernels_were_built():
     bias=st.booleans(),
     dtype=float_types,
 )
-@example(rows=97, depth=771, sizes=[2300], bias=True, dtype="bfloat16")
+@example(rows=127, depth=811, sizes=[2300], bias=True, dtype="bfloat16")
+@example(rows=1100, depth=9, sizes=[40], bias=False, dtype="float16")
 def test_linear(device, rows, depth, sizes, bias, dtype):
     op = get(device, sdk.Linear, sdk.LinearSpec(depth, tuple(sizes), bias), weights=dtype)
     weights = [normal(size, depth, seed=seed) for seed, size in enumerate(sizes)]
@@ -157,50 +149,3 @@ def test_logprobs(device, vocab):
     torch.testing.assert_close(out.top_logprobs.double(), top.values, rtol=0, atol=4e-6)
     assert out.top_token_ids.tolist() == top.indices.tolist()
     assert out.ranks.tolist() == (1 + (expected > chosen[:, None]).sum(1)).tolist()
-
-
-@quick
-@given(
-    rows=st.integers(1, 20) | st.integers(90, 200),
-    depth=st.integers(1, 70) | st.integers(2400, 2600),
-    size=st.integers(1, 150),
-)
-@example(rows=97, depth=2500, size=2300)
-def test_int8_linear(device, rows, depth, size):
-    precision = sdk.Precision("float32", "float32", "float32", "int8")
-    op = get_op(device, sdk.Linear, sdk.LinearSpec(depth, (size,)), NATIVE, precision)
-    weight, x = normal(size, depth), normal(rows, depth, seed=1)
-    weight[0], x[:, 0] = -1, 30  # the extremes of both, and an outlier in one group
-    params = op.pack([weight.numpy()])
-    (out,) = op(params, x)
-    expected = as_int8(x, torch.float32).double() @ as_int8(weight, torch.float16).double().T
-    # A value that lies halfway may round either way, so this bounds the error's length.
-    assert (out - expected).norm() < 2e-4 * expected.norm()
-    assert torch.equal(op(params, x[-1:])[0], out[-1:])
-    x[0, -1] = torch.nan
-    assert op(params, x)[0].isnan().all(1).tolist() == [True] + [False] * (rows - 1)
-
-
-@quick
-@given(
-    rows=st.integers(1, 20) | st.integers(90, 200),
-    depth=st.integers(1, 70) | st.integers(1400, 1600),
-    size=st.integers(1, 150),
-    scale=st.sampled_from([1e-12, 1.0, 1e12]),
-)
-def test_int16_linear_is_closer_than_float16(device, rows, depth, size, scale):
-    precision = sdk.Precision("float32", "float32", "float32", "int16")
-    op = get_op(device, sdk.Linear, sdk.LinearSpec(depth, (size,)), NATIVE, precision)
-    weight, x = normal(size, depth), normal(rows, depth, seed=1)
-    weight[0], x[-1] = 1, 1  # the largest sum that a step can have
-    params = op.pack([weight.numpy()])
-    (out,) = op(params, x * scale)
-    errors = out.double() / scale - x.double() @ weight.double().T
-    lengths = x.norm(dim=1, keepdim=True) * weight.norm(dim=1)
-    assert (errors.abs() / lengths).max() < 12 / 32760  # half a level in each of 64, on both sides
-    if min(rows, depth, size) > 8:
-        rounded = x.half().double() @ weight.half().double().T - x.double() @ weight.double().T
-        assert errors[:-1, 1:].norm() < rounded[:-1, 1:].norm()
-    assert torch.equal(op(params, x[-1:] * scale)[0], out[-1:])
-    x[0, -1] = torch.nan
-    assert op(params, x)[0].isnan().all(1).tolist() == [True] + [False] * (rows - 1)

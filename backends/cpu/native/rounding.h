@@ -1,0 +1,99 @@
+// Rounding a group of floats to whole numbers with one scale. Weights and activations both use it.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "integers.h"
+
+constexpr int GROUP = 384;
+
+// Eight bits have too few levels for a group with an outlier. So each TURN values first get fixed
+// random signs and a Hadamard transform, which spreads an outlier over all of them. It is a
+// rotation, so a product of two rotated sides is unchanged. The signs spread a constant too.
+constexpr int TURN = 64;
+
+struct Signs {
+    float of[TURN];
+
+    constexpr Signs() : of() {
+        for (int i = 0; i < TURN; i++) of[i] = 0x9E3779B97F4A7C15 >> i & 1 ? -0.125f : 0.125f;
+    }
+};
+inline constexpr Signs SIGNS;  // with the factor that keeps lengths
+
+using Turn = Vec[TURN / LANES];
+
+template <int WIDTH = 1>
+INLINE void hadamard(Turn& x) {
+    UNROLL for (int v = 0; v < TURN / LANES; v++) {
+        if constexpr (WIDTH < LANES) {
+            Vec signs = (lane_indices() & WIDTH) == 0 ? splat(1) : splat(-1);
+            x[v] = mul_add(x[v], signs, swapped<WIDTH>(x[v]));
+        } else if (int other = v ^ WIDTH / LANES; v < other) {
+            Vec sum = x[v] + x[other];
+            x[other] = x[v] - x[other];
+            x[v] = sum;
+        }
+    }
+    if constexpr (2 * WIDTH < TURN) hadamard<2 * WIDTH>(x);
+}
+
+// `count` values, in place, where there is room for whole turns.
+INLINE void rotate_back(float* values, int count) {
+    for (; count > 0; count -= TURN, values += TURN) {
+        Turn x;
+        std::memcpy(x, values, sizeof x);
+        hadamard(x);
+        for (int i = 0; i < TURN; i += LANES) store(values + i, x[i / LANES] * load(SIGNS.of + i));
+    }
+}
+
+// Up to GROUP values, ready to be rounded, and then zeros to the end of a turn.
+template <class Integer>
+class Group {
+public:
+    static constexpr bool IS_BYTES = sizeof(Integer) == 1;
+
+    INLINE Group(const float* from, int count) : count_(round_up(count, TURN)) {
+        Ints largest{};
+        Vec squares[2] = {};
+        for (int first = 0; first < count; first += TURN) {
+            Turn x;
+            if (first + TURN <= count) {
+                UNROLL for (int i = 0; i < TURN; i += LANES) x[i / LANES] = load(from + first + i);
+            } else {
+                float padded[TURN] = {};
+                std::copy(from + first, from + count, padded);
+                UNROLL for (int i = 0; i < TURN; i += LANES) x[i / LANES] = load(padded + i);
+            }
+            if constexpr (IS_BYTES) {
+                UNROLL for (int i = 0; i < TURN; i += LANES) x[i / LANES] *= load(SIGNS.of + i);
+                hadamard(x);
+            }
+            UNROLL for (int v = 0; v < TURN / LANES; v++) {
+                values_[first / LANES + v] = x[v];
+                largest = larger(Ints(x[v]) & 0x7FFFFFFF, largest);
+                if constexpr (!IS_BYTES) squares[v % 2] = mul_add(x[v], x[v], squares[v % 2]);
+            }
+        }
+        // 16 bits: two values must add up within 16 bits, and two lengths multiply within 32.
+        float peak = max_magnitude(Vec(largest)), length = sum_lanes(squares[0] + squares[1]);
+        scale = IS_BYTES ? peak / 127 : std::max(peak / 16382, std::sqrt(length) / 46300);
+        scale += scale * 0;
+    }
+
+    // The least that fits, and NaN if a value is not finite. It may be raised before `round_into`.
+    float scale;
+
+    INLINE void round_into(void* to) const {
+        // Below this, the squares that bound a length would have underflowed.
+        float factor = scale > (IS_BYTES ? 1e-36f : 1e-22f) ? 1 / scale : 0;
+        for (int i = 0; i < count_; i += LANES)
+            store_nearest<Integer>(static_cast<Integer*>(to) + i, values_[i / LANES] * factor);
+    }
+
+private:
+    Vec values_[GROUP / LANES];
+    int count_;
+};

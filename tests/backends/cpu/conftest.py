@@ -1,0 +1,12 @@
+from contextlib import closing
+
+import pytest
+
+from ferrule.backends.cpu.device import CpuDevice
+from ferrule.backends.cpu.library import Library, usable_instruction_sets
+
+
+@pytest.fixture(scope="module", params=usable_instruction_sets())
+def device(request):
+    with closing(CpuDevice(Library(request.param, threads=2))) as device:
+        yield device

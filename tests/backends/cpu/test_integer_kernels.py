@@ -1,0 +1,134 @@
+"""Products in int8 and int16, on each instruction set here."""
+
+from contextlib import closing
+
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from ferrule.backends import sdk
+from ferrule.backends.cpu import linear
+from ferrule.backends.cpu.device import CpuDevice
+from ferrule.backends.cpu.library import Library
+from tests.support.ops import as_int8, get_op, normal, quick
+
+
+def get(device, quantization, kind, spec):
+    precision = sdk.Precision("float32", "float32", "float32", quantization)
+    return get_op(device, kind, spec, linear.OPS, precision)
+
+
+def multiply(device, quantization, x, weight):
+    op = get(device, quantization, sdk.Linear, sdk.LinearSpec(x.shape[1], (len(weight),)))
+    return op(op.pack([weight.numpy()]), x)[0].double()
+
+
+def rotated_and_rounded(matrix):
+    def in_runs(values, length):
+        padding = 0, -values.shape[-1] % length
+        return torch.nn.functional.pad(values, padding).unflatten(-1, (-1, length))
+
+    signs = torch.tensor([1.0 - 2 * (0x9E3779B97F4A7C15 >> bit & 1) for bit in range(64)])
+    hadamard = torch.tensor([[(-1) ** (i & j).bit_count() for i in range(64)] for j in range(64)])
+    turns = (in_runs(matrix, 64) * signs) @ hadamard.float() / 8
+    groups = in_runs(turns.flatten(1), 384)
+    scales = groups.abs().amax(-1, keepdim=True) / 127
+    return ((groups * (1 / scales)).nan_to_num(0).round().double() * scales).flatten(1)
+
+
+@quick
+@given(
+    rows=st.integers(1, 20) | st.integers(90, 200),
+    depth=st.integers(1, 70) | st.integers(3000, 3200),
+    size=st.integers(1, 150),
+)
+@example(rows=131, depth=3300, size=700)
+def test_int8_linear(device, rows, depth, size):
+    op = get(device, "int8", sdk.Linear, sdk.LinearSpec(depth, (size,)))
+    # On a grid, so that the rotation is exact in any order and halfway values round alike.
+    weight, x = ((64 * m).round() / 64 for m in (normal(size, depth), normal(rows, depth, seed=1)))
+    weight[0], x[:, 0] = 0, 30
+    weight[0, 0] = -1  # which the rotation turns into a run of extremes
+    params = op.pack([weight.numpy()])
+    (out,) = op(params, x)
+    expected = rotated_and_rounded(x) @ rotated_and_rounded(weight).T
+    assert (out - expected).norm() < 1e-6 * expected.norm()
+    assert torch.equal(op(params, x[-1:])[0], out[-1:])
+    x[0, -1] = torch.nan
+    assert op(params, x)[0].isnan().all(1).tolist() == [True] + [False] * (rows - 1)
+
+
+@pytest.mark.parametrize(("kind", "most"), [("plain", 1.45), ("positive", 1.45), ("outliers", 1)])
+def test_int8_error_beside_that_of_q8_0(device, kind, most):
+    weight, x = normal(64, 768), normal(64, 768, seed=1)
+    if kind == "positive":
+        x = x.relu()
+    if kind == "outliers":
+        x[:, ::50] *= 30
+    exact = x.double() @ weight.double().T
+    q8_0 = as_int8(x, torch.float16).double() @ as_int8(weight, torch.float16).double().T
+    assert (multiply(device, "int8", x, weight) - exact).norm() < most * (q8_0 - exact).norm()
+
+
+@quick
+@given(
+    rows=st.integers(1, 20) | st.integers(90, 200),
+    depth=st.integers(1, 70) | st.integers(1400, 1600),
+    size=st.integers(1, 150),
+    scale=st.sampled_from([1e-12, 1.0, 1e12]),
+)
+@example(rows=131, depth=1601, size=700, scale=1.0)
+def test_int16_linear_is_closer_than_float16(device, rows, depth, size, scale):
+    op = get(device, "int16", sdk.Linear, sdk.LinearSpec(depth, (size,)))
+    weight, x = normal(size, depth), normal(rows, depth, seed=1)
+    weight[0], x[-1] = 1, 1  # the largest sum that a step can have
+    params = op.pack([weight.numpy()])
+    (out,) = op(params, x * scale)
+    errors = out.double() / scale - x.double() @ weight.double().T
+    lengths = x.norm(dim=1, keepdim=True) * weight.norm(dim=1)
+    assert (errors.abs() / lengths).max() < 12 / 32760
+    if min(rows, depth, size) > 8:
+        rounded = x.half().double() @ weight.half().double().T - x.double() @ weight.double().T
+        assert errors[:-1, 1:].norm() < rounded[:-1, 1:].norm()
+    assert torch.equal(op(params, x[-1:] * scale)[0], out[-1:])
+    x[0, -1] = torch.nan
+    assert op(params, x)[0].isnan().all(1).tolist() == [True] + [False] * (rows - 1)
+
+
+@pytest.mark.parametrize("count", [1, 2, 4, 7, 8, 9, 384])
+def test_int16_sums_and_crossed_sums_do_not_overflow(device, count):
+    """Equal values give the largest sum of products, and few of them the largest values."""
+    ones = (torch.arange(384) < count).float()
+    sides = torch.stack([ones, -ones, ones.roll(2), -ones.roll(2)] * 3) * 0.99999
+    exact = sides.double() @ sides.double().T
+    torch.testing.assert_close(multiply(device, "int16", sides, sides), exact, rtol=5e-4, atol=0)
+
+
+def test_int16_is_harmless_where_squares_underflow(device):
+    for size in (1e-16, 1e-19, 1e-22, 1e-25, 1e-40):
+        out = multiply(device, "int16", torch.full((1, 384), size), torch.ones(1, 384)).item()
+        assert out == 0 or out == pytest.approx(384 * size, rel=1e-3, abs=0)
+
+
+@pytest.mark.parametrize("width", [5, 64, 384, 450])
+def test_embeddings_come_back(device, width):
+    table, token_ids = normal(70, width).bfloat16().float(), torch.tensor([69, 0, 33]).int()
+    expected, rows = table[token_ids], {}
+    for quantization in ("int8", "int16"):
+        op = get(device, quantization, sdk.Embedding, sdk.EmbeddingSpec(70, width))
+        rows[quantization] = op(op.pack(table.numpy()), token_ids)
+    assert (rows["int8"] - expected).norm() < 0.01 * expected.norm()
+    large = expected.abs() > 0.125
+    assert torch.equal(rows["int16"][large], expected[large])
+    assert (rows["int16"] - expected).abs().max() < 2**-11
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int16"])
+@pytest.mark.parametrize("threads", [1, 7])
+def test_threads_do_not_change_the_bits(device, quantization, threads):
+    weight = normal(300, 3500)
+    with closing(CpuDevice(Library(device.library.instruction_set, threads))) as other:
+        for x in normal(3, 3500, seed=1), normal(130, 3500, seed=1):
+            ours, theirs = (multiply(each, quantization, x, weight) for each in (device, other))
+            assert torch.equal(ours, theirs)
