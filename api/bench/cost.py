@@ -6,9 +6,6 @@ from ferrule.bench.workloads import Workload
 from ferrule.core.contract.device import Precision
 from ferrule.models.decoder import DecoderLayout
 
-_INT8_BYTES = 34 / 32
-"""With a 16-bit scale for every 32."""
-
 
 class Cost(NamedTuple):
     flops: int
@@ -18,7 +15,7 @@ class Cost(NamedTuple):
 class DecoderCosts:
     """Counts matrix products and attention. Each weight and cached position is read once a step.
 
-    Of a mixture, only one token's experts count as read.
+    Of a mixture, only one token's experts count as read. Scales are not counted.
     """
 
     def __init__(self, layout: DecoderLayout, vocab_size: int, precision: Precision) -> None:
@@ -33,8 +30,8 @@ class DecoderCosts:
         self._body_weights = layout.hidden_size * columns
         self._head_weights = layout.hidden_size * vocab_size
         self._position_bytes = 2 * kv_size * _itemsize(precision.kv)
-        weight_size = _INT8_BYTES if precision.quantization else _itemsize(precision.weights)
-        self.weight_bytes = int((self._body_weights + self._head_weights) * weight_size)
+        weight_size = _itemsize(precision.quantization or precision.weights)
+        self.weight_bytes = (self._body_weights + self._head_weights) * weight_size
 
     def of(self, workload: Workload) -> Cost:
         requests, prompt = workload.requests, workload.prompt_tokens
@@ -59,4 +56,4 @@ class DecoderCosts:
 
 
 def _itemsize(dtype: str) -> int:
-    return 4 if dtype == "float32" else 2
+    return {"float32": 4, "int8": 1}.get(dtype, 2)

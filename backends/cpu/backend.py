@@ -1,6 +1,7 @@
 """`--device cpu`."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -20,11 +21,17 @@ from ferrule.backends.sdk import (
     Precision,
     Probe,
     RunnerBackend,
+    Settings,
+    StepShape,
+    full_table_width,
     usable_cores,
 )
 
 logger = logging.getLogger(__name__)
 
+_FASTER_IN_INT16 = "avx512", "avx2"
+_MIXED_TOKENS = 64, 512
+"""Native ops skip padding, so two buckets do. Beside a longer step, Python's time is nothing."""
 _NOT_BUILT = (
     "the native CPU kernels were not built, so the slower torch ops are used; "
     "install a C++ compiler and reinstall Ferrule to get them"
@@ -77,7 +84,20 @@ class CpuBackend(RunnerBackend):
             return Precision("float32", "float32", "float32")
         # bfloat16 KV would put twenty times float16's error into the logprobs.
         kv: FloatType = "float32" if self.config.dtype == "float32" else "float16"
-        return replace(super().precision(), activations="float32", kv=kv)
+        precision = replace(super().precision(), activations="float32", kv=kv)
+        # These products round less than float16 would, and take about half the time.
+        is_open = self.config.dtype == "auto" and precision.quantization is None
+        if is_open and precision.weights != "float32" and self.instruction_set in _FASTER_IN_INT16:
+            return replace(precision, quantization="int16")
+        return precision
+
+    def buckets(self, settings: Settings) -> Sequence[StepShape]:
+        if self.config.spec.pooling:
+            return []
+        limits, width = settings.limits, full_table_width(settings)
+        sizes = {min(tokens, limits.max_tokens) for tokens in _MIXED_TOKENS}
+        mixed = [StepShape(size, min(size, limits.capacity), width, False) for size in sizes]
+        return [*super().buckets(settings), *mixed]
 
     def create_device(self, rank: int) -> Device[Any]:
         from ferrule.backends.cpu.device import CpuDevice

@@ -4,6 +4,7 @@ import json
 from xml.etree import ElementTree
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from ferrule.bench.compare.divergence import measure_divergence
@@ -22,25 +23,26 @@ def compare(*words):
 
 @pytest.mark.slow
 def test_the_table_the_json_and_the_chart_agree(tmp_path):
-    model = save_tiny_model(tmp_path / "a<b>", max_position_embeddings=600)
+    model = save_tiny_model(tmp_path / "a<b>", dtype=torch.bfloat16, max_position_embeddings=600)
     chosen = "--workload=decode", "--workload=prefill", "--peer=transformers", "--peer=llama.cpp"
     outputs = "--json", tmp_path / "a.json", "--chart", tmp_path / "a.svg", "--llama-cpp", tmp_path
     printed = compare(model, *chosen, *outputs, "--repeats=2", "--threads=1").output
     report = json.loads((tmp_path / "a.json").read_text())
     assert report["version"] == 1
-    assert list(report["engines"]) == ["ferrule", "ferrule-int16", "transformers"]
+    as_stored = ["ferrule-float"] * ("int16 weights" in report["engines"]["ferrule"])
+    assert list(report["engines"]) == ["ferrule", *as_stored, "transformers"]
     assert "1 threads" in report["engines"]["ferrule"]
     assert "llama.cpp was not run: llama-bench was not found" in printed
     assert [row["name"] for row in report["workloads"]] == ["prefill", "decode"]
     labels = list(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
     for row in report["workloads"]:
-        assert [len(rates) for rates in row["runs"].values()] == [2, 2, 2]
+        assert [len(rates) for rates in row["runs"].values()] == [2] * len(report["engines"])
         assert f"{row['ratio_to_best_peer']:.2f}" in printed
         assert f"{row['medians']['transformers']:,.0f}" in labels
 
 
 def test_the_ratio_is_of_medians_and_to_the_best_peer():
-    runs = {"ferrule": [1, 6, 7], "ferrule-int16": [9], "steady": [3, 3, 3], "lucky": [1, 2, 50]}
+    runs = {"ferrule": [1, 6, 7], "ferrule-float": [9], "steady": [3, 3, 3], "lucky": [1, 2, 50]}
     row = Row(name="", runs=runs, share_of_read_bandwidth=None, share_of_fma_rate=None)
     assert row.ratio_to_best_peer == 2
 

@@ -28,7 +28,7 @@ def reference():
     [
         ("cpu", {"dtype": "float32"}, 0.01),
         ("cpu", {}, 0.05),
-        ("cpu", {"quantization": "int16"}, 0.05),
+        ("cpu", {"dtype": "bfloat16"}, 0.05),
         ("portable", {}, 0.01),
     ],
     ids=str,

@@ -67,13 +67,13 @@ class Ferrule(Contender):
         return time_workload(self._engine, workload)
 
 
-class FerruleInt16(Ferrule):
-    """Ferrule's other way to hold weights in 16 bits."""
+class FerruleFloat(Ferrule):
+    """With the weights as stored, where a backend would otherwise choose integers."""
 
-    name = "ferrule-int16"
+    name = "ferrule-float"
 
     def __init__(self, setup: Setup) -> None:
-        config = setup.config.model_copy(update={"quantization": "int16"})
+        config = setup.config.model_copy(update={"dtype": setup.config.spec.dtype})
         super().__init__(replace(setup, config=config))
 
 
@@ -173,7 +173,7 @@ class OpenVino(Contender):
 
 
 class OpenVinoFloat32(OpenVino):
-    """With the activations that Ferrule has, where a processor lets OpenVINO choose bfloat16."""
+    """Held to float32, where a processor lets OpenVINO choose bfloat16."""
 
     name = "openvino-f32"
     _precision = "f32"

@@ -14,7 +14,7 @@ from time import perf_counter, sleep
 import psutil
 
 from ferrule.backends.runner.backend import RunnerBackend
-from ferrule.bench.compare.contenders import PEERS, Contender, Ferrule, FerruleInt16, Setup
+from ferrule.bench.compare.contenders import PEERS, Contender, Ferrule, FerruleFloat, Setup
 from ferrule.bench.compare.report import Comparison, Row
 from ferrule.bench.cost import DecoderCosts
 from ferrule.bench.workloads import LONG_DECODE, WORKLOADS, Workload
@@ -41,7 +41,7 @@ class _Host(BaseManager):
     """A process that holds one contender."""
 
 
-_KINDS: tuple[type[Contender], ...] = Ferrule, FerruleInt16, *PEERS
+_KINDS: tuple[type[Contender], ...] = Ferrule, FerruleFloat, *PEERS
 for _kind in _KINDS:
     _Host.register(_kind.__name__, _kind)
 
@@ -91,8 +91,8 @@ def compare(
         model.layout(config.spec.config), config.spec.vocab_size, backend.precision()
     )
 
-    if not config.quantization and "int16" in backend.capabilities().quantizations:
-        kinds.insert(1, FerruleInt16)
+    if not config.quantization and backend.precision().quantization:
+        kinds.insert(1, FerruleFloat)
 
     with ExitStack() as stack:
         device = stack.enter_context(closing(backend.create_device(rank=0)))

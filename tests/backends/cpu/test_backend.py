@@ -6,12 +6,14 @@ import weakref
 
 import psutil
 import pytest
+import torch
 
 from ferrule.backends.cpu import backend
-from ferrule.backends.cpu.library import Library
+from ferrule.backends.cpu.library import Library, usable_instruction_sets
 from ferrule.backends.portable import ops, sampler
 from ferrule.backends.portable.attention import PortableAttention
 from ferrule.backends.sdk import ConfigError, Plugins, hookimpl
+from tests.support.checkpoints import save_tiny_model
 from tests.support.engines import Reference, generate, greedy, open_engine, random_prompts
 
 PROMPTS = random_prompts(20, 3, 40, 1, 9)
@@ -35,6 +37,31 @@ def test_a_decode_step_is_one_native_call_for_the_body_and_one_for_the_head(
             generate(engine, [[1, 2]], greedy(tokens))
             counts.append(len(native_calls))
     assert counts[1] - counts[0] == 2 * 10
+
+
+@pytest.mark.parametrize(("length", "is_recorded"), [(3, True), (300, True), (600, False)])
+def test_a_prompt_step_is_recorded_up_to_512_tokens(tmp_path, length, is_recorded):
+    model = save_tiny_model(tmp_path, max_position_embeddings=700)
+    with open_engine(model, device="cpu", max_num_batched_tokens=1024) as engine:
+        generate(engine, random_prompts(length), greedy(1))
+        assert engine.stats().graph_replays == is_recorded
+
+
+@pytest.mark.parametrize("instruction_set", usable_instruction_sets())
+@pytest.mark.parametrize(
+    ("stored", "options", "weights"),
+    [
+        (torch.bfloat16, {}, None),
+        (torch.bfloat16, {"dtype": "bfloat16"}, "bfloat16"),
+        (torch.bfloat16, {"quantization": "int8"}, "int8"),
+        (torch.float32, {}, "float32"),
+    ],
+)
+def test_only_auto_turns_16_bits_into_int16(tmp_path, instruction_set, stored, options, weights):
+    weights = weights or ("int16" if instruction_set.startswith("avx") else "bfloat16")
+    options = options | {"backend_options": {"instruction_set": instruction_set}}
+    with open_engine(save_tiny_model(tmp_path, dtype=stored), device="cpu", **options) as engine:
+        assert engine.executor.describe()["precision"].startswith(f"{weights} weights")
 
 
 @pytest.mark.parametrize(
@@ -63,7 +90,7 @@ def test_an_op_in_python_splits_the_recording(tiny_llama, op):
     with open_engine(tiny_llama, plugins, device="cpu", dtype="float32", max_num_seqs=8) as engine:
         assert f"python ({op.kind})" in engine.executor.describe()["ops"]
         generations = generate(engine, PROMPTS, PARAMS)
-        assert engine.stats().graph_replays == 29
+        assert engine.stats().graph_replays == 30
     for actual, wanted in zip(generations, expected, strict=True):
         assert actual.token_ids == wanted.token_ids
         logprobs = [entry.logprob for entry in wanted.logprobs]
