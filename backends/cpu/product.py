@@ -1,7 +1,7 @@
 """Packs matrices into panels and multiplies by them. `native/panels.h` has the layout."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 from torch import Tensor
@@ -35,7 +35,7 @@ class Product:
         gated: bool = False,
     ) -> None:
         self._device = device
-        self._source_type = np.dtype("float32" if dtype.startswith("int") else dtype)
+        self._dtype = dtype
         self._depth = depth
         self._gated = gated
         self._lanes = lanes = device.library.lanes
@@ -51,10 +51,18 @@ class Product:
     def pack_into(self, panels: Tensor, weights: Sequence[HostArray]) -> None:
         gap = self._lanes if self._gated else 0
         for weight, first in zip(weights, self._first_outputs, strict=True):
+            source_type = self._source_type(weight)
+            types = self.type_code, FLOAT_TYPE_CODES[source_type]
             for row in range(0, len(weight), _ROWS_AT_ONCE):
-                rows = np.ascontiguousarray(weight[row : row + _ROWS_AT_ONCE], self._source_type)
+                rows = np.ascontiguousarray(weight[row : row + _ROWS_AT_ONCE], source_type)
                 place = len(rows), self._depth, first + row * (1 + self._gated), gap
-                self._device.launch("pack", panels, to_tensor(rows), self.type_code, *place)
+                self._device.launch("pack", panels, to_tensor(rows), *types, *place)
+
+    def _source_type(self, weight: HostArray) -> str:
+        """The kernel copies floats as they are, and makes integers of any float type."""
+        if not self._dtype.startswith("int"):
+            return self._dtype
+        return weight.dtype.name if weight.dtype.name in get_args(FloatType) else "float32"
 
     def pack(self, weights: Sequence[HostArray], biases: Sequence[HostArray] = ()) -> Packed:
         panels = self._device.weight_bytes(self.num_bytes)

@@ -7,8 +7,8 @@ namespace {
 // LANES rows: that is how a gate and its up matrix come to share panels.
 struct Pack {
     void* panels;
-    const void* source;  // of `type`, or float32 where that is an integer
-    FloatType type;
+    const void* source;
+    FloatType type, source_type;  // the same, unless `type` is an integer
     int64_t rows, depth, first_output, gap;
 
     void run(Pool& pool) const {
@@ -16,14 +16,34 @@ struct Pack {
             using Step = std::decay_t<decltype(*kind)>;
             for_each_row(pool, rows, depth, [&, depth = depth](int64_t row, int) {
                 int64_t output = first_output + row + row / LANES * gap;
-                auto from = static_cast<const typename Step::Source*>(source) + row * depth;
                 Step* panel =
                     moved(static_cast<Step*>(panels), output / PANEL * panel_bytes<Step>(depth));
                 for_each_step<Step>(depth, [&](int64_t step, int64_t first, int count) {
-                    panel[step].write(output % PANEL, from + first, count);
+                    write(panel[step], output % PANEL, row * depth + first, count);
                 });
             });
         });
+    }
+
+    template <class Weight>
+    INLINE void write(FloatStep<Weight>& step, int output, int64_t first, int count) const {
+        step.write(output, static_cast<const Weight*>(source) + first, count);
+    }
+
+    template <class Integer>
+    INLINE void write(IntegerStep<Integer>& step, int output, int64_t first, int count) const {
+        float values[GROUP];
+        with_type(source_type, [&](auto kind) {
+            using Source = decltype(kind);
+            const Source* from = static_cast<const Source*>(source) + first;
+            int whole = count / LANES * LANES;
+            for (int i = 0; i < whole; i += LANES) store(values + i, load(from + i));
+            if (whole == count) return;
+            Source padded[LANES] = {};
+            std::copy(from + whole, from + count, padded);
+            store(values + whole, load(padded));
+        });
+        step.write(output, values, count, source_type == FloatType::bfloat16);
     }
 };
 

@@ -32,7 +32,6 @@ INLINE void widen(const Float (&from)[PANEL], Vec (&halves)[2]) {
 
 template <class Weight>
 struct FloatStep {
-    using Source = Weight;
     static constexpr int DEPTH = 4;
     // A tile's innermost loop takes this much of a panel at a time.
     static constexpr int BEAT_BYTES = DEPTH * PANEL * sizeof(Weight);
@@ -58,7 +57,6 @@ struct FloatStep {
 // A `Group` for each output, in 32-bit words as `dot` takes them. A panel's last step is cut short.
 template <class Integer>
 struct IntegerStep {
-    using Source = float;
     static constexpr bool IS_BYTES = Group<Integer>::IS_BYTES;
     static constexpr int DEPTH = GROUP, PER_WORD = 4 / sizeof(Integer), WORDS = DEPTH / PER_WORD;
     static constexpr int BEAT_WORDS = IS_BYTES ? 4 : 3, BEAT_BYTES = BEAT_WORDS * PANEL * 4;
@@ -82,12 +80,9 @@ struct IntegerStep {
         return offsetof(IntegerStep, words) + words_for(count) * sizeof words[0];
     }
 
-    INLINE void write(int output, const float* from, int count) {
+    INLINE void write(int output, const float* from, int count, bool is_bfloat) {
         Group<Integer> group(from, count);
-        uint32_t low_bits = 0;
-        if (!IS_BYTES)
-            for (int k = 0; k < count; k++) low_bits |= read_as<uint32_t>(from + k) & 0xFFFF;
-        if (!IS_BYTES && !low_bits && group.scale == group.scale) {
+        if (!IS_BYTES && is_bfloat && group.scale == group.scale) {
             // With a power of two, all but the smallest bfloat16 values stay exact.
             uint32_t bits = (read_as<uint32_t>(&group.scale) + 0x7FFFFF) & 0xFF800000;
             group.scale = read_as<float>(&bits);

@@ -99,6 +99,9 @@ INLINE Shorts narrow(Vec x) {
 #endif
 
 INLINE Vec load(const Half* from) { return widen(read_as<Shorts>(from)); }
+INLINE Vec load(const BFloat* from) {
+    return Vec(__builtin_convertvector(read_as<Shorts>(from), Bits) << 16);
+}
 
 // Saturates: one infinity in the KV cache would turn the rest of its sequence into NaN.
 INLINE void store(Half* to, Vec x) {

@@ -11,6 +11,7 @@ from ferrule.backends import sdk
 from ferrule.backends.cpu import linear
 from ferrule.backends.cpu.device import CpuDevice
 from ferrule.backends.cpu.library import Library
+from ferrule.backends.sdk_torch import to_numpy
 from tests.support.ops import as_int8, get_op, normal, quick
 
 
@@ -111,16 +112,18 @@ def test_int16_is_harmless_where_squares_underflow(device):
         assert out == 0 or out == pytest.approx(384 * size, rel=1e-3, abs=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("width", [5, 64, 384, 450])
-def test_embeddings_come_back(device, width):
-    table, token_ids = normal(70, width).bfloat16().float(), torch.tensor([69, 0, 33]).int()
-    expected, rows = table[token_ids], {}
+def test_embeddings_come_back(device, width, dtype):
+    table, token_ids = normal(70, width).to(dtype), torch.tensor([69, 0, 33]).int()
+    expected, rows = table[token_ids].float(), {}
     for quantization in ("int8", "int16"):
         op = get(device, quantization, sdk.Embedding, sdk.EmbeddingSpec(70, width))
-        rows[quantization] = op(op.pack(table.numpy()), token_ids)
+        rows[quantization] = op(op.pack(to_numpy(table)), token_ids)
     assert (rows["int8"] - expected).norm() < 0.01 * expected.norm()
-    large = expected.abs() > 0.125
-    assert torch.equal(rows["int16"][large], expected[large])
+    if dtype == torch.bfloat16:
+        large = expected.abs() > 0.125
+        assert torch.equal(rows["int16"][large], expected[large])
     assert (rows["int16"] - expected).abs().max() < 2**-11
 
 
