@@ -9,20 +9,22 @@ import numpy as np
 from ferrule.backends.runner.one_prompt import hidden_states
 from ferrule.conformance.bench import Bench
 from ferrule.conformance.check import NotRun, case, require
-from ferrule.conformance.compare import OP_TOLERANCE, coarsest
+from ferrule.conformance.compare import OP_TOLERANCE, QUANTIZED_TOLERANCE, coarsest
 from ferrule.conformance.families import reference_for
 from ferrule.conformance.reference.base import Stage
 from ferrule.conformance.reference.ops import wide
 from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.device import HostArray
-from ferrule.core.contract.ops import Ops, OpT
-from ferrule.core.contract.optional import PackedAttention
+from ferrule.core.contract.fused import MLP, GatedMLP
+from ferrule.core.contract.ops import Embedding, Linear, Ops, OpT
+from ferrule.core.contract.optional import Experts, PackedAttention
 from ferrule.core.plugins import Plugins
 from ferrule.core.tree import Tree, leaves
 from ferrule.models.pooler import Pooler
 from ferrule.models.weights import open_weights
 
 _ATTENTIONS = Attention.kind, PackedAttention.kind
+_WITH_MATRICES = Linear.kind, Embedding.kind, MLP.kind, GatedMLP.kind, Experts.kind
 
 
 class _Call(NamedTuple):
@@ -73,6 +75,8 @@ def trace_against_reference(bench: Bench, plugins: Plugins, token_ids: HostArray
         tolerance = OP_TOLERANCE[precision.activations]
         if call.kind in _ATTENTIONS:  # real scores are large, and `exp` magnifies their rounding
             tolerance = 3 * OP_TOLERANCE[coarsest(precision.activations, precision.kv)]
+        elif precision.quantization and call.kind in _WITH_MATRICES:
+            tolerance = max(tolerance, QUANTIZED_TOLERANCE[precision.quantization])
         with case(f"{stage.module}: {call.implementation} {call.kind}{skipped}"):
             pairs = zip(call.results, expected, strict=True)
             errors.append((max(_row_error(*pair, tolerance) for pair in pairs), stage.module))

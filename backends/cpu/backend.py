@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
@@ -26,6 +26,9 @@ from ferrule.backends.sdk import (
     full_table_width,
     usable_cores,
 )
+
+if TYPE_CHECKING:
+    from ferrule.backends.cpu.graphs import CpuCapturer
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +55,7 @@ class CpuBackend(RunnerBackend):
     auto_priority = 10
     Options = CpuOptions
     options: CpuOptions
+    _capturer: "CpuCapturer | None" = None
 
     @classmethod
     def probe(cls) -> Probe:
@@ -92,8 +96,10 @@ class CpuBackend(RunnerBackend):
         return precision
 
     def buckets(self, settings: Settings) -> Sequence[StepShape]:
-        if self.config.spec.pooling:
-            return []
+        # An op in Python would work on all of a prompt's padding, and an encoder's pages grow
+        # with the bucket.
+        if self.config.spec.pooling or (self._capturer and self._capturer.has_python_ops):
+            return super().buckets(settings)
         limits, width = settings.limits, full_table_width(settings)
         sizes = {min(tokens, limits.max_tokens) for tokens in _MIXED_TOKENS}
         mixed = [StepShape(size, min(size, limits.capacity), width, False) for size in sizes]
@@ -118,4 +124,5 @@ class CpuBackend(RunnerBackend):
     def create_capturer(self, device: Any) -> GraphCapturer | None:
         from ferrule.backends.cpu.graphs import CpuCapturer
 
-        return CpuCapturer(device) if self.instruction_set else None
+        self._capturer = CpuCapturer(device) if self.instruction_set else None
+        return self._capturer

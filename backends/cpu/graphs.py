@@ -111,6 +111,7 @@ class CpuCapturer(GraphCapturer):
     def __init__(self, device: CpuDevice) -> None:
         self._device = device
         self._arena = Arena()
+        self.has_python_ops = False
 
     def estimate(self, keys: Sequence[GraphKey], step_bytes: int) -> int:
         return step_bytes
@@ -118,6 +119,7 @@ class CpuCapturer(GraphCapturer):
     def adapt(self, op: OpT) -> OpT:
         if isinstance(op, Native) or op.composite:
             return op
+        self.has_python_ops = True
         return cast(OpT, _PythonOp(op, self._device))
 
     def capture(

@@ -101,7 +101,7 @@ class GenerationRunner(Runner):
             )
         )
         sampled_hidden, hidden = self._body(shape, body_inputs, step.tokens)
-        scores = [device.download(self._score(shape, hidden, tile)) for tile in tiles]
+        scores = [device.download(self._score(shape, hidden, t, SCORE_TILE_ROWS)) for t in tiles]
         head = None
         if num_sampled:
             outputs = self._head(head_rows, sampled_hidden, head_inputs, num_sampled)
@@ -122,7 +122,7 @@ class GenerationRunner(Runner):
         for head_inputs in heads:
             self._head(rows, sampled_hidden, head_inputs, live_rows=0)
         if not shape.decode_only:
-            self._score(shape, hidden, tile)
+            self._score(shape, hidden, tile, live_rows=0)
 
     def _update_slots(self, plan: StepPlan) -> None:
         for admission in plan.admitted:
@@ -161,6 +161,8 @@ class GenerationRunner(Runner):
         )
         return outputs
 
-    def _score(self, shape: StepShape, hidden: Any, tile: ScoreInputs[Any]) -> LogprobRows[Any]:
+    def _score(
+        self, shape: StepShape, hidden: Any, tile: ScoreInputs[Any], live_rows: int
+    ) -> LogprobRows[Any]:
         key, function = _score_key(shape), self._functions.score
-        return self._launcher.run(key, function, None, (hidden, tile), SCORE_TILE_ROWS)[0]
+        return self._launcher.run(key, function, None, (hidden, tile), live_rows)[0]

@@ -25,7 +25,8 @@ from ferrule.core.plugins import Plugins
 from ferrule.models.decoder import Decoder
 from ferrule.server.checkpoint import resolve_config
 
-_WARMUP = Workload("warmup", requests=2, prompt_tokens=64, output_tokens=4, timed="all")
+_WARMUP = Workload("warmup", requests=8, prompt_tokens=64, output_tokens=4, timed="all")
+"""As many tokens as a timed prompt, so that its buffers have been touched."""
 _EXTRAS = "start", "divergence"
 _SETTLE_SECONDS = 0.3
 """Longer than any contender's threads spin after their work."""

@@ -90,7 +90,7 @@ def test_an_op_in_python_splits_the_recording(tiny_llama, op):
     with open_engine(tiny_llama, plugins, device="cpu", dtype="float32", max_num_seqs=8) as engine:
         assert f"python ({op.kind})" in engine.executor.describe()["ops"]
         generations = generate(engine, PROMPTS, PARAMS)
-        assert engine.stats().graph_replays == 30
+        assert engine.stats().graph_replays == 29
     for actual, wanted in zip(generations, expected, strict=True):
         assert actual.token_ids == wanted.token_ids
         logprobs = [entry.logprob for entry in wanted.logprobs]
