@@ -75,11 +75,13 @@ def trace_against_reference(bench: Bench, plugins: Plugins, token_ids: HostArray
         tolerance = OP_TOLERANCE[precision.activations]
         if call.kind in _ATTENTIONS:  # real scores are large, and `exp` magnifies their rounding
             tolerance = 3 * OP_TOLERANCE[coarsest(precision.activations, precision.kv)]
-        elif precision.quantization and call.kind in _WITH_MATRICES:
-            tolerance = max(tolerance, QUANTIZED_TOLERANCE[precision.quantization])
+        quantization = precision.quantization if call.kind in _WITH_MATRICES else None
+        if quantization:
+            tolerance = max(tolerance, QUANTIZED_TOLERANCE[quantization])
         with case(f"{stage.module}: {call.implementation} {call.kind}{skipped}"):
             pairs = zip(call.results, expected, strict=True)
-            errors.append((max(_row_error(*pair, tolerance) for pair in pairs), stage.module))
+            worst = max(_row_error(*pair, tolerance, bool(quantization)) for pair in pairs)
+            errors.append((worst, stage.module))
         return tuple(map(wide, call.results))
 
     reference = reference_for(spec, precision, compare)
@@ -104,11 +106,15 @@ def _run_model(bench: Bench, plugins: Plugins, token_ids: HostArray) -> deque[_C
     return ops.calls
 
 
-def _row_error(actual: HostArray, expected: HostArray, tolerance: float) -> float:
+def _row_error(actual: HostArray, expected: HostArray, tolerance: float, quantized: bool) -> float:
     """As a share of each row's length: real activations have outliers a thousand times the rest."""
     require(actual.shape == expected.shape, f"a result of shape {expected.shape}", actual.shape)
     gaps = wide(actual) - expected
-    errors = np.linalg.norm(gaps, axis=1) / np.maximum(np.linalg.norm(expected, axis=1), 1e-30)
+    lengths = np.linalg.norm(expected, axis=1)
+    # Quantizing errs in proportion to the inputs, also where a row's sums cancel to almost nothing,
+    # as the values of a token that only soaks up attention do.
+    least = max(float(np.median(lengths)) * quantized, 1e-30)
+    errors = np.linalg.norm(gaps, axis=1) / np.maximum(lengths, least)
     for row, error in enumerate(errors):
         column = np.argmax(abs(gaps[row]))
         require(

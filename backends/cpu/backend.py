@@ -89,7 +89,7 @@ class CpuBackend(RunnerBackend):
         # bfloat16 KV would put twenty times float16's error into the logprobs.
         kv: FloatType = "float32" if self.config.dtype == "float32" else "float16"
         precision = replace(super().precision(), activations="float32", kv=kv)
-        # These products round less than float16 would, and take about half the time.
+        # These products round about as much as float16 would, and take about half the time.
         is_open = self.config.dtype == "auto" and precision.quantization is None
         if is_open and precision.weights != "float32" and self.instruction_set in _FASTER_IN_INT16:
             return replace(precision, quantization="int16")

@@ -18,7 +18,7 @@ struct Tiles<IntegerStep<Integer>> {
         INLINE void fill(const float* from, int count) {
             Group<Integer> group(from, count);
             int used = Step::words_for(count);
-            std::fill(words + count / Step::PER_WORD, words + used, 0);
+            std::fill(words + round_up(count, TURN) / Step::PER_WORD, words + used, 0);
             group.round_into(words);
             scale = group.scale;
             if constexpr (Step::OFFSET) excess = offset_excess(words, used);

@@ -43,7 +43,7 @@ struct Pack {
             std::copy(from + whole, from + count, padded);
             store(values + whole, load(padded));
         });
-        step.write(output, values, count, source_type == FloatType::bfloat16);
+        step.write(output, values, count);
     }
 };
 

@@ -74,19 +74,14 @@ struct IntegerStep {
     int32_t words[WORDS][PANEL];
 
     static constexpr int words_for(int count) {
-        return round_up(count, IS_BYTES ? TURN : BEAT_WORDS * PER_WORD) / PER_WORD;
+        return round_up(round_up(count, TURN) / PER_WORD, BEAT_WORDS);
     }
     static constexpr int64_t bytes_for(int count) {
         return offsetof(IntegerStep, words) + words_for(count) * sizeof words[0];
     }
 
-    INLINE void write(int output, const float* from, int count, bool is_bfloat) {
+    INLINE void write(int output, const float* from, int count) {
         Group<Integer> group(from, count);
-        if (!IS_BYTES && is_bfloat && group.scale == group.scale) {
-            // With a power of two, all but the smallest bfloat16 values stay exact.
-            uint32_t bits = (read_as<uint32_t>(&group.scale) + 0x7FFFFF) & 0xFF800000;
-            group.scale = read_as<float>(&bits);
-        }
         int32_t whole[WORDS + 1] = {};
         group.round_into(whole);
         head.scales[output] = group.scale;
@@ -102,7 +97,7 @@ struct IntegerStep {
             std::memcpy(whole + word * PER_WORD, &words[word][output], 4);
         for (int k = 0; k < words_for(count) * PER_WORD; k++)
             values[k] = head.scales[output] * Integer(whole[k] ^ OFFSET);
-        if (IS_BYTES) rotate_back(values, count);
+        rotate_back(values, count);
         std::copy_n(values, count, to);
     }
 };

@@ -8,7 +8,7 @@
 
 constexpr int GROUP = 384;
 
-// Eight bits have too few levels for a group with an outlier. So each TURN values first get fixed
+// An outlier would leave the rest of its group few levels. So each TURN values first get fixed
 // random signs and a Hadamard transform, which spreads an outlier over all of them. It is a
 // rotation, so a product of two rotated sides is unchanged. The signs spread a constant too.
 constexpr int TURN = 64;
@@ -67,10 +67,8 @@ public:
                 std::copy(from + first, from + count, padded);
                 UNROLL for (int i = 0; i < TURN; i += LANES) x[i / LANES] = load(padded + i);
             }
-            if constexpr (IS_BYTES) {
-                UNROLL for (int i = 0; i < TURN; i += LANES) x[i / LANES] *= load(SIGNS.of + i);
-                hadamard(x);
-            }
+            UNROLL for (int i = 0; i < TURN; i += LANES) x[i / LANES] *= load(SIGNS.of + i);
+            hadamard(x);
             UNROLL for (int v = 0; v < TURN / LANES; v++) {
                 values_[first / LANES + v] = x[v];
                 largest = larger(Ints(x[v]) & 0x7FFFFFFF, largest);
@@ -83,8 +81,7 @@ public:
         scale += scale * 0;
     }
 
-    // The least that fits, and NaN if a value is not finite. It may be raised before `round_into`.
-    float scale;
+    float scale;  // the least that fits, and NaN if a value is not finite
 
     INLINE void round_into(void* to) const {
         // Below this, the squares that bound a length would have underflowed.

@@ -25,15 +25,18 @@ def multiply(device, quantization, x, weight):
     return op(op.pack([weight.numpy()]), x)[0].double()
 
 
+def rotation():
+    signs = torch.tensor([1.0 - 2 * (0x9E3779B97F4A7C15 >> bit & 1) for bit in range(64)])
+    hadamard = torch.tensor([[(-1) ** (i & j).bit_count() for i in range(64)] for j in range(64)])
+    return signs[:, None] * hadamard / 8
+
+
 def rotated_and_rounded(matrix):
     def in_runs(values, length):
         padding = 0, -values.shape[-1] % length
         return torch.nn.functional.pad(values, padding).unflatten(-1, (-1, length))
 
-    signs = torch.tensor([1.0 - 2 * (0x9E3779B97F4A7C15 >> bit & 1) for bit in range(64)])
-    hadamard = torch.tensor([[(-1) ** (i & j).bit_count() for i in range(64)] for j in range(64)])
-    turns = (in_runs(matrix, 64) * signs) @ hadamard.float() / 8
-    groups = in_runs(turns.flatten(1), 384)
+    groups = in_runs((in_runs(matrix, 64) @ rotation()).flatten(1), 384)
     scales = groups.abs().amax(-1, keepdim=True) / 127
     return ((groups * (1 / scales)).nan_to_num(0).round().double() * scales).flatten(1)
 
@@ -83,7 +86,7 @@ def test_int8_error_beside_that_of_q8_0(device, kind, most):
 def test_int16_linear_is_closer_than_float16(device, rows, depth, size, scale):
     op = get(device, "int16", sdk.Linear, sdk.LinearSpec(depth, (size,)))
     weight, x = normal(size, depth), normal(rows, depth, seed=1)
-    weight[0], x[-1] = 1, 1  # the largest sum that a step can have
+    weight[0], x[-1] = 1, 1  # parallel sides give the largest sum
     params = op.pack([weight.numpy()])
     (out,) = op(params, x * scale)
     errors = out.double() / scale - x.double() @ weight.double().T
@@ -101,7 +104,8 @@ def test_int16_linear_is_closer_than_float16(device, rows, depth, size, scale):
 def test_int16_sums_and_crossed_sums_do_not_overflow(device, count):
     """Equal values give the largest sum of products, and few of them the largest values."""
     ones = (torch.arange(384) < count).float()
-    sides = torch.stack([ones, -ones, ones.roll(2), -ones.roll(2)] * 3) * 0.99999
+    rotated = torch.stack([ones, -ones, ones.roll(2), -ones.roll(2)] * 3)
+    sides = (rotated.view(-1, 64) @ rotation().T).view(-1, 384)
     exact = sides.double() @ sides.double().T
     torch.testing.assert_close(multiply(device, "int16", sides, sides), exact, rtol=5e-4, atol=0)
 
@@ -121,10 +125,7 @@ def test_embeddings_come_back(device, width, dtype):
         op = get(device, quantization, sdk.Embedding, sdk.EmbeddingSpec(70, width))
         rows[quantization] = op(op.pack(to_numpy(table)), token_ids)
     assert (rows["int8"] - expected).norm() < 0.01 * expected.norm()
-    if dtype == torch.bfloat16:
-        large = expected.abs() > 0.125
-        assert torch.equal(rows["int16"][large], expected[large])
-    assert (rows["int16"] - expected).abs().max() < 2**-11
+    assert (rows["int16"] - expected).norm() < 1.5e-4 * expected.norm()
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int16"])
