@@ -97,7 +97,7 @@ class EngineOptions(Validated):
         description="The type that weights are held in; auto lets the backend choose.",
     )
     quantization: Quantization | None = Field(
-        default=None, description="Quantise the matrices at load. Default: keep them as they are."
+        default=None, description="Quantise the matrices at load. Default: keep their size."
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
         default="auto", description="dummy makes seeded random weights and reads none."

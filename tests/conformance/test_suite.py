@@ -8,15 +8,23 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from ferrule.backends.cpu.linear import NativeLinear
 from ferrule.backends.portable.ops import PortableLinear, PortableRMSNorm
-from ferrule.backends.sdk import BackendError, Capabilities, ConfigError, Plugins, StepLimits
+from ferrule.backends.sdk import (
+    BackendError,
+    Capabilities,
+    ConfigError,
+    Plugins,
+    StepLimits,
+    hookimpl,
+)
 from ferrule.cli import app
 from ferrule.conformance import REPORT_VERSION, Status, check_names, run_conformance
 from ferrule.core.errors import FerruleError
 from tests.conformance.broken_ops import AddWorksInPlace
 from tests.conformance.faults import NAME, SoundBackend, StaticCapturer, plugins_with
 from tests.models.test_families import FAMILIES as MODELS
-from tests.support.checkpoints import save_tiny_model
+from tests.support.checkpoints import SMOLLM2, save_tiny_model
 
 
 def run(part, only, **options):
@@ -175,6 +183,31 @@ def test_the_trace_names_the_first_layer_and_op_that_diverge(tiny_llama):
 
     (failed,) = run(SecondLayerIsPackedWrongly, "checkpoint.layers", model=str(tiny_llama)).failures
     assert failed.failure.case.endswith("model.layers.1.self_attn: faulty linear")
+
+
+@pytest.mark.slow
+def test_a_real_checkpoint_is_traced_in_the_precision_that_the_cpu_picks():
+    report = run_conformance("cpu", model=SMOLLM2, only="checkpoint.layers")
+    assert report.counts()["passed"] == 1, str(report)
+
+
+def test_the_trace_finds_a_small_fault_in_int16_products(tmp_path):
+    class SlightlyLarge(NativeLinear):
+        priority = 1
+
+        def pack(self, weights, biases=()):
+            return super().pack([weight.astype("float32") * 1.002 for weight in weights], biases)
+
+    class Plugin:
+        @hookimpl
+        def ferrule_register_ops(self):
+            return [SlightlyLarge]
+
+    plugins, model = Plugins.discover(), str(save_tiny_model(tmp_path, dtype=torch.bfloat16))
+    plugins.add("faulty", Plugin())
+    report = run_conformance("cpu", plugins=plugins, model=model, only="checkpoint.layers")
+    (failed,) = report.failures
+    assert failed.failure.case.endswith("model.layers.0.self_attn: native linear")
 
 
 def test_a_device_that_cannot_be_opened_is_an_error_and_not_a_failure_of_each_check():
