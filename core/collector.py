@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_FROZEN_BY_PYTHON = 1000
+"""3.12 keeps a few hundred immortal objects frozen. A `gc.freeze()` takes several thousand."""
 
 
 def settle_collector() -> None:
@@ -36,6 +38,8 @@ def _skip_young_collections() -> None:
 
     Thawing puts objects in the oldest generation. It would thaw what the caller has frozen too.
     """
-    if gc.get_count()[0] > _OBJECTS_BETWEEN_COLLECTIONS and not gc.get_freeze_count():
+    if gc.get_count()[0] <= _OBJECTS_BETWEEN_COLLECTIONS:
+        return
+    if gc.get_freeze_count() < _FROZEN_BY_PYTHON:
         gc.freeze()
         gc.unfreeze()

@@ -31,7 +31,14 @@ def test_what_a_long_pause_made_skips_the_young_collections():
         made = many_objects()
     assert is_old(made[-1])
     assert gc.isenabled()
-    assert gc.get_freeze_count() == 0
+    assert gc.get_freeze_count() < 1000
+
+
+def test_what_python_froze_by_itself_is_no_reason_to_stop(monkeypatch):
+    monkeypatch.setattr(gc, "get_freeze_count", lambda: 375)  # as 3.12 starts
+    with collector_paused():
+        made = many_objects()
+    assert is_old(made[-1])
 
 
 def test_a_short_pause_leaves_garbage_young():
