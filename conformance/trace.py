@@ -30,6 +30,7 @@ _WITH_MATRICES = Linear.kind, Embedding.kind, MLP.kind, GatedMLP.kind, Experts.k
 class _Call(NamedTuple):
     kind: str
     implementation: str
+    may_quantize: bool
     results: list[HostArray]
 
 
@@ -45,7 +46,10 @@ class _TracedOp:
         with case(f"op {len(ops.calls)} of the model, {op.name} {op.kind}"):
             results = op(*arguments)
             shown = results[0] if op.kind == Attention.kind else results  # not the KV
-            ops.calls.append(_Call(op.kind, op.name, leaves(ops.device.download(shown).wait())))
+            on_host = leaves(ops.device.download(shown).wait())
+        is_sensitive = op.kind == Linear.kind and op.spec.sensitive
+        may_quantize = op.kind in _WITH_MATRICES and not is_sensitive
+        ops.calls.append(_Call(op.kind, op.name, may_quantize, on_host))
         return results
 
 
@@ -75,7 +79,7 @@ def trace_against_reference(bench: Bench, plugins: Plugins, token_ids: HostArray
         tolerance = OP_TOLERANCE[precision.activations]
         if call.kind in _ATTENTIONS:  # real scores are large, and `exp` magnifies their rounding
             tolerance = 3 * OP_TOLERANCE[coarsest(precision.activations, precision.kv)]
-        quantization = precision.quantization if call.kind in _WITH_MATRICES else None
+        quantization = precision.quantization if call.may_quantize else None
         if quantization:
             tolerance = max(tolerance, QUANTIZED_TOLERANCE[quantization])
         with case(f"{stage.module}: {call.implementation} {call.kind}{skipped}"):

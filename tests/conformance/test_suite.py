@@ -191,23 +191,28 @@ def test_a_real_checkpoint_is_traced_in_the_precision_that_the_cpu_picks():
     assert report.counts()["passed"] == 1, str(report)
 
 
-def test_the_trace_finds_a_small_fault_in_int16_products(tmp_path):
+@pytest.mark.parametrize(
+    ("family", "is_router", "factor", "module"),
+    [("llama", False, 1.002, "self_attn"), ("mixtral", True, 1.0003, "block_sparse_moe.gate")],
+)
+def test_the_trace_finds_a_small_fault_beside_int16(tmp_path, family, is_router, factor, module):
     class SlightlyLarge(NativeLinear):
         priority = 1
 
-        def pack(self, weights, biases=()):
-            return super().pack([weight.astype("float32") * 1.002 for weight in weights], biases)
+        def __call__(self, params, x):
+            scale = factor if self.spec.sensitive == is_router else 1
+            return tuple(y * scale for y in super().__call__(params, x))
 
     class Plugin:
         @hookimpl
         def ferrule_register_ops(self):
             return [SlightlyLarge]
 
-    plugins, model = Plugins.discover(), str(save_tiny_model(tmp_path, dtype=torch.bfloat16))
+    plugins, model = Plugins.discover(), save_tiny_model(tmp_path, family, dtype=torch.bfloat16)
     plugins.add("faulty", Plugin())
-    report = run_conformance("cpu", plugins=plugins, model=model, only="checkpoint.layers")
+    report = run_conformance("cpu", plugins=plugins, model=str(model), only="checkpoint.layers")
     (failed,) = report.failures
-    assert failed.failure.case.endswith("model.layers.0.self_attn: native linear")
+    assert failed.failure.case.endswith(f"model.layers.0.{module}: native linear")
 
 
 def test_a_device_that_cannot_be_opened_is_an_error_and_not_a_failure_of_each_check():
