@@ -97,7 +97,9 @@ class EngineOptions(Validated):
         description="The type that weights are held in; auto lets the backend choose.",
     )
     quantization: Quantization | None = Field(
-        default=None, description="Quantise the matrices at load. Default: keep their size."
+        default=None,
+        description="Quantise the matrices at load. Default: keep their size, though with "
+        "--dtype auto a backend may hold 16 bits as int16.",
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
         default="auto", description="dummy makes seeded random weights and reads none."

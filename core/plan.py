@@ -53,7 +53,7 @@ class StepPlan:
     """Prompt pieces with more to come. Not sampled."""
     last_chunks: tuple[Row, ...] = ()
     generation: tuple[Row, ...] = ()
-    """The input is the token that the slot sampled last, which the host may not have seen yet."""
+    """One token each: the one that the slot sampled last, which the host may not have seen yet."""
     preempted: tuple[int, ...] = ()
     finished: tuple[int, ...] = ()
     """After an interrupted step this may name requests that hold no slot. Ignore those."""

@@ -34,7 +34,9 @@ logger = logging.getLogger(__name__)
 
 _FASTER_IN_INT16 = "avx512", "avx2"
 _MIXED_TOKENS = 64, 512
-"""Native ops skip padding, so two buckets do. Beside a longer step, Python's time is nothing."""
+"""Native ops skip padded rows, so two buckets do. Beside a longer step, Python's time is small."""
+_MIXED_CONTEXT = 8192
+"""Block tables are padded and copied whole, which at 128,000 tokens is megabytes a step."""
 _NOT_BUILT = (
     "the native CPU kernels were not built, so the slower torch ops are used; "
     "install a C++ compiler and reinstall Ferrule to get them"
@@ -89,7 +91,7 @@ class CpuBackend(RunnerBackend):
         # bfloat16 KV would put twenty times float16's error into the logprobs.
         kv: FloatType = "float32" if self.config.dtype == "float32" else "float16"
         precision = replace(super().precision(), activations="float32", kv=kv)
-        # These products round about as much as float16 would, and take about half the time.
+        # These products take half the time. On real models they err less than float16 ones.
         is_open = self.config.dtype == "auto" and precision.quantization is None
         if is_open and precision.weights != "float32" and self.instruction_set in _FASTER_IN_INT16:
             return replace(precision, quantization="int16")
@@ -100,7 +102,8 @@ class CpuBackend(RunnerBackend):
         # with the bucket.
         if self.config.spec.pooling or (self._capturer and self._capturer.has_python_ops):
             return super().buckets(settings)
-        limits, width = settings.limits, full_table_width(settings)
+        limits = settings.limits
+        width = min(full_table_width(settings), -(-_MIXED_CONTEXT // settings.block_size))
         sizes = {min(tokens, limits.max_tokens) for tokens in _MIXED_TOKENS}
         mixed = [StepShape(size, min(size, limits.capacity), width, False) for size in sizes]
         return [*super().buckets(settings), *mixed]

@@ -11,6 +11,11 @@ FLOAT_TYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3, "int16
 ACTIVATIONS = "identity", "silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"
 """In the order of their codes."""
 ALL_ROWS = 2**62
+_ENTRY_POINTS = "open_pool", "close_pool", "run", "lanes", "panel_bytes"
+
+
+def _stale(name: str) -> BackendError:
+    return BackendError(f"the native {name} is from another build; reinstall Ferrule")
 
 
 def _load(instruction_set: str) -> ctypes.CDLL | None:
@@ -37,6 +42,8 @@ class Library:
         native = _load(instruction_set)
         if native is None:
             raise BackendError(f"the {instruction_set} kernels cannot be loaded")
+        if missing := [name for name in _ENTRY_POINTS if not hasattr(native, f"ferrule_{name}")]:
+            raise _stale(missing[0])
         native.ferrule_open_pool.restype = ctypes.c_void_p
         native.ferrule_run.restype = ctypes.c_bool
         native.ferrule_run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_int64] * 2]
@@ -60,9 +67,11 @@ class Library:
         """A call, to be run or joined into a program. Arguments follow the kernel's C++ fields."""
         if kernel not in self._layouts:
             codes = "".join("d" if isinstance(value, float) else "q" for value in arguments)
+            if not hasattr(self._native, f"ferrule_{kernel}"):
+                raise _stale(kernel)
             argument_bytes = ctypes.c_int64.in_dll(self._native, f"ferrule_{kernel}")
             if argument_bytes.value != 8 * len(arguments):
-                raise BackendError(f"the {kernel} kernel is from another build; reinstall Ferrule")
+                raise _stale(kernel)
             self._layouts[kernel] = ctypes.addressof(argument_bytes), struct.Struct(f"q{codes}")
         address, layout = self._layouts[kernel]
         return layout.pack(address, *arguments)

@@ -1,7 +1,9 @@
 import subprocess
 import sys
+from pydoc_data.topics import topics
 
 import pytest
+import torch
 import transformers
 
 from ferrule.core.config import EngineOptions
@@ -16,6 +18,7 @@ TEXTS = [
     "def fibonacci(n):\n    ",
     "A ferrule is a ring of metal that keeps the end of a handle from splitting. " * 16,
 ]
+PROSE = topics["specialnames"][:1000]
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +53,25 @@ def test_gpt2_matches_transformers():
     errors = list(map(Reference(model).largest_error, prompts, generations))
     print(f"largest logprob error: {max(errors):.2g}")
     assert max(errors) < 0.01
+
+
+@pytest.mark.parametrize("model", [SMOLLM2, "openai-community/gpt2"])  # GPT-2 has huge outliers
+def test_int16_errs_less_than_transformers_in_float16(model):
+    prompt = transformers.AutoTokenizer.from_pretrained(model)(PROSE).input_ids[:64]
+
+    @torch.no_grad()
+    def logprobs_in(dtype):
+        peer = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        logits = peer(torch.tensor([prompt])).logits[0].float()
+        return logits.log_softmax(-1)[range(len(prompt) - 1), prompt[1:]]
+
+    with open_engine(model, device="cpu", quantization="int16") as engine:
+        (generation,) = generate(engine, [prompt], greedy(1, prompt_logprobs=0))
+    ours = torch.tensor([entry.logprob for entry in generation.prompt_logprobs if entry])
+    exact = logprobs_in(torch.float32)
+    error, float16_error = ((x - exact).abs().mean() for x in (ours, logprobs_in(torch.float16)))
+    print(f"mean logprob error: {error:.2g}, and {float16_error:.2g} in float16")
+    assert error < float16_error / 2
 
 
 PEAK_MEMORY = """

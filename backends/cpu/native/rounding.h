@@ -81,7 +81,7 @@ public:
         scale += scale * 0;
     }
 
-    float scale;  // the least that fits, and NaN if a value is not finite
+    float scale;  // the least that fits; NaN if a value, or in 16 bits its square, is not finite
 
     INLINE void round_into(void* to) const {
         // Below this, the squares that bound a length would have underflowed.

@@ -1,4 +1,4 @@
-// One vector type for every instruction set. They differ only in this file and in integers.h.
+// One vector type for every instruction set. They differ only here, in integers.h and in crossed.h.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,6 @@
 """Recorded graphs, options, and life without the native kernels."""
 
+import ctypes
 import gc
 import threading
 import weakref
@@ -8,11 +9,11 @@ import psutil
 import pytest
 import torch
 
-from ferrule.backends.cpu import backend
+from ferrule.backends.cpu import backend, library
 from ferrule.backends.cpu.library import Library, usable_instruction_sets
 from ferrule.backends.portable import ops, sampler
 from ferrule.backends.portable.attention import PortableAttention
-from ferrule.backends.sdk import ConfigError, Plugins, hookimpl
+from ferrule.backends.sdk import BackendError, ConfigError, Plugins, hookimpl
 from tests.support.checkpoints import save_tiny_model
 from tests.support.engines import Reference, generate, greedy, open_engine, random_prompts
 
@@ -45,6 +46,14 @@ def test_a_prompt_step_is_recorded_up_to_512_tokens(tmp_path, length, is_recorde
     with open_engine(model, device="cpu", max_num_batched_tokens=1024) as engine:
         generate(engine, random_prompts(length), greedy(1))
         assert engine.stats().graph_replays == is_recorded
+
+
+def test_a_long_context_does_not_widen_the_tables_of_prompt_steps(tmp_path):
+    model = save_tiny_model(tmp_path, max_position_embeddings=32_768)
+    with open_engine(model, device="cpu", max_num_batched_tokens=512) as engine:
+        generate(engine, random_prompts(8192 + 3), greedy(2))
+        stats = engine.stats()
+    assert (stats.graph_replays, stats.graph_misses) == (16 + 1, 1)
 
 
 @pytest.mark.parametrize("instruction_set", usable_instruction_sets())
@@ -124,6 +133,16 @@ def test_without_kernels_it_runs_on_torch_and_says_so_once(tiny_llama, monkeypat
 def test_a_bad_backend_option_is_named(tiny_llama, device, option, message):
     with pytest.raises(ConfigError, match=message):
         open_engine(tiny_llama, device=device, backend_options=option)
+
+
+def test_kernels_from_another_build_ask_for_a_reinstall(monkeypatch):
+    with pytest.raises(BackendError, match="newer is from another build; reinstall"):
+        Library("baseline", 1).encode("newer", (1,))
+    with pytest.raises(BackendError, match="take_rows is from another build; reinstall"):
+        Library("baseline", 1).encode("take_rows", (1,))
+    monkeypatch.setattr(library, "_load", lambda _: ctypes.CDLL(None))  # has no entry points
+    with pytest.raises(BackendError, match="from another build; reinstall"):
+        Library("baseline", 1)
 
 
 def test_closing_gives_back_threads_and_weights(tiny_llama):
