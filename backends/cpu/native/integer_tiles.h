@@ -60,7 +60,7 @@ private:
     // On its own, or GCC spills the sums to make room for the code that follows.
     template <int ROWS, int PANELS, int PREFETCHES, bool CROSSED>
     __attribute__((noinline)) static void sum_step(Tile<Step>& tile, Bits (*out)[ROWS][2]) {
-        constexpr int HEAD = sizeof tile.weights->head;
+        constexpr int HEAD = sizeof tile.weights->head, BEAT_LINES = Step::BEAT_BYTES / CACHE_LINE;
         const int64_t stride = tile.panel_stride, prefetch_step = tile.prefetch_step;
         const int64_t words = Step::words_for(std::min<int64_t>(tile.depth, Step::DEPTH));
         const Step* step = tile.weights;
@@ -72,6 +72,11 @@ private:
         Ints dots[PANELS][ROWS][2] = {};
         for (int64_t word = 0; word < words; word += Step::BEAT_WORDS, prefetch += prefetch_step) {
             prefetch_lines<2, PANELS, PREFETCHES>(prefetch, stride);
+            // A 16-bit panel and a tile's inputs do not fit the L1 cache together.
+            if constexpr (CROSSED && LANES == 16) {
+                auto now = reinterpret_cast<const char*>(step->words + word);
+                prefetch_lines<1, PANELS, BEAT_LINES>(now + 4 * Step::BEAT_BYTES, stride);
+            }
             UNROLL for (int p = 0; p < PANELS; p++)
                 beat<ROWS, CROSSED>(dots[p], moved(step, p * stride)->words + word, x, word);
         }

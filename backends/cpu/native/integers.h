@@ -11,18 +11,18 @@
 #if defined(FERRULE_AVX512)
 constexpr int BYTE_OFFSET = 128;  // the instruction wants one side unsigned
 
-// Around the intrinsics, GCC copies each sum to another register and back.
-INLINE Ints dot(int8_t, Ints sums, Ints weights, const int32_t& inputs) {
-    asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(weights), "m"(inputs));
-    return sums;
-}
-INLINE Ints dot(int16_t, Ints sums, Ints weights, const int32_t& inputs) {
-    asm volatile("vpdpwssd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(weights), "m"(inputs));
+// Around the intrinsics, GCC copies each sum to another register and back. The inputs are spread
+// into a register that two products share: spread from memory by each, loads set the pace on Zen 5.
+INLINE Ints dot(int8_t, Ints sums, Ints weights, int32_t inputs) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(Ints{} + inputs));
     return sums;
 }
 INLINE Ints dot_lanes(int16_t, Ints sums, Ints a, Ints b) {
     asm volatile("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
     return sums;
+}
+INLINE Ints dot(int16_t, Ints sums, Ints weights, int32_t inputs) {
+    return dot_lanes(int16_t{}, sums, weights, Ints{} + inputs);
 }
 
 // What the weights' offset adds to a sum over these words of inputs, which fill whole vectors.
