@@ -59,8 +59,6 @@ def test_int8_linear(device, rows, depth, size):
     expected = rotated_and_rounded(x) @ rotated_and_rounded(weight).T
     assert (out - expected).norm() < 1e-6 * expected.norm()
     assert torch.equal(op(params, x[-1:])[0], out[-1:])
-    x[0, -1] = torch.nan
-    assert op(params, x)[0].isnan().all(1).tolist() == [True] + [False] * (rows - 1)
 
 
 @pytest.mark.parametrize(("kind", "most"), [("plain", 1.45), ("positive", 1.45), ("outliers", 1)])
@@ -96,8 +94,6 @@ def test_int16_linear_is_closer_than_float16(device, rows, depth, size, scale):
         rounded = x.half().double() @ weight.half().double().T - x.double() @ weight.double().T
         assert errors[:-1, 1:].norm() < rounded[:-1, 1:].norm()
     assert torch.equal(op(params, x[-1:] * scale)[0], out[-1:])
-    x[0, -1] = torch.nan
-    assert op(params, x)[0].isnan().all(1).tolist() == [True] + [False] * (rows - 1)
 
 
 @pytest.mark.parametrize("count", [1, 2, 4, 7, 8, 9, 384])
@@ -108,6 +104,17 @@ def test_int16_sums_and_crossed_sums_do_not_overflow(device, count):
     sides = (rotated.view(-1, 64) @ rotation().T).view(-1, 384)
     exact = sides.double() @ sides.double().T
     torch.testing.assert_close(multiply(device, "int16", sides, sides), exact, rtol=5e-4, atol=0)
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int16"])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize(("rows", "depth"), [(1, 5), (7, 384), (131, 3300)])
+def test_a_value_that_is_not_finite_spoils_its_own_row(device, quantization, bad, rows, depth):
+    x = normal(rows, depth, seed=1)
+    x[0, -1] = bad
+    out = multiply(device, quantization, x, normal(70, depth))
+    assert out[0].isnan().all()
+    assert out[1:].isfinite().all()
 
 
 def test_int16_is_harmless_where_squares_underflow(device):
