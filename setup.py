@@ -11,7 +11,8 @@ from setuptools.command.build_ext import build_ext
 INSTRUCTION_SETS = {"baseline": ["-DFERRULE_BASELINE"]}
 if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
-    INSTRUCTION_SETS["avx512"] = ["-mavx512bw", "-mavx512vl", "-mavx512vnni", "-mfma", "-mf16c"]
+    INSTRUCTION_SETS["avx512bw"] = [*INSTRUCTION_SETS["avx2"], "-mavx512bw", "-mavx512vl"]
+    INSTRUCTION_SETS["avx512"] = [*INSTRUCTION_SETS["avx512bw"], "-mavx512vnni"]
 elif platform.machine().lower() in ("aarch64", "arm64"):
     INSTRUCTION_SETS["neon"] = []
 

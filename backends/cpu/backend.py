@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _FASTER_IN_INT16 = "avx512", "avx2"
+"""Not avx512bw: with no VNNI, a product and its addition take as long as two float FMAs."""
 _MIXED_TOKENS = 64, 512
 """Native ops skip padded rows, so two buckets do. Beside a longer step, Python's time is small."""
 _MIXED_CONTEXT = 8192
@@ -91,7 +92,7 @@ class CpuBackend(RunnerBackend):
         # bfloat16 KV would put twenty times float16's error into the logprobs.
         kv: FloatType = "float32" if self.config.dtype == "float32" else "float16"
         precision = replace(super().precision(), activations="float32", kv=kv)
-        # These products take half the time. On real models they err less than float16 ones.
+        # These products are up to twice as fast. On real models they err less than float16 ones.
         is_open = self.config.dtype == "auto" and precision.quantization is None
         if is_open and precision.weights != "float32" and self.instruction_set in _FASTER_IN_INT16:
             return replace(precision, quantization="int16")

@@ -5,7 +5,7 @@
 
 #include "integers.h"
 
-#if defined(FERRULE_AVX512) || defined(FERRULE_AVX2)
+#if defined(FERRULE_VNNI) || defined(FERRULE_AVX2)
 constexpr bool CAN_CROSS = true;
 
 // Intel's 512-bit adders share their ports with its multipliers. AVX2 has no fused instruction to

@@ -8,7 +8,7 @@
 // `dot` adds to each lane of `sums` the products of that lane's four or two weights with the
 // `inputs`. 8-bit values are from -127 to 127, and such weights are stored plus BYTE_OFFSET.
 // On x86, `dot_lanes` does the same for 16 bits with inputs of its own in each lane.
-#if defined(FERRULE_AVX512)
+#if defined(FERRULE_VNNI)
 constexpr int BYTE_OFFSET = 128;  // the instruction wants one side unsigned
 
 // Around the intrinsics, GCC copies each sum to another register and back. The inputs are spread
@@ -32,16 +32,29 @@ INLINE uint32_t offset_excess(const int32_t* words, int count) {
         sums = _mm512_dpbusd_epi32(sums, offsets, read_as<__m512i>(words + i));
     return sum_lanes(Bits(sums));
 }
-#elif defined(FERRULE_AVX2)
+#elif defined(FERRULE_AVX512) || defined(FERRULE_AVX2)
 constexpr int BYTE_OFFSET = 0;
 
 // Left free, the compiler reorders a step's integer sums, and spills the products that then wait.
-INLINE Ints add_in_order(Ints sums, __m256i products) {
-    asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
+template <class Products>
+INLINE Ints add_in_order(Ints sums, Products products) {
+    asm volatile("vpaddd %1, %0, %0" : "+v"(sums) : "v"(products));
     return sums;
 }
+
+// With the weights' signs moved to the inputs, a pair of 8-bit products fits 16 bits.
+#if defined(FERRULE_AVX512)
 INLINE Ints dot(int8_t, Ints sums, Ints weights, int32_t inputs) {
-    // With the weights' signs moved to the inputs, a pair of products fits 16 bits.
+    __m512i w = __m512i(weights), x = _mm512_set1_epi32(inputs);
+    __m512i signed_inputs = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x);
+    __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(w), signed_inputs);
+    return add_in_order(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+}
+INLINE Ints dot_lanes(int16_t, Ints sums, Ints a, Ints b) {
+    return add_in_order(sums, _mm512_madd_epi16(__m512i(a), __m512i(b)));
+}
+#else
+INLINE Ints dot(int8_t, Ints sums, Ints weights, int32_t inputs) {
     __m256i signed_inputs = _mm256_sign_epi8(_mm256_set1_epi32(inputs), __m256i(weights));
     __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(weights)), signed_inputs);
     return add_in_order(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
@@ -49,6 +62,7 @@ INLINE Ints dot(int8_t, Ints sums, Ints weights, int32_t inputs) {
 INLINE Ints dot_lanes(int16_t, Ints sums, Ints a, Ints b) {
     return add_in_order(sums, _mm256_madd_epi16(__m256i(a), __m256i(b)));
 }
+#endif
 INLINE Ints dot(int16_t, Ints sums, Ints weights, int32_t inputs) {
     return dot_lanes(int16_t{}, sums, weights, Ints{} + inputs);
 }
@@ -77,7 +91,7 @@ INLINE Ints dot(Integer, Ints sums, Ints weights, int32_t inputs) {
 }
 #endif
 
-#if !defined(FERRULE_AVX512)
+#if !defined(FERRULE_VNNI)
 uint32_t offset_excess(const int32_t*, int);  // named only in a branch that is compiled out
 #endif
 

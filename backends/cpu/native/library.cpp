@@ -14,9 +14,10 @@ EXPORT const char* ferrule_instruction_sets() {
     __get_cpuid(1, &a, &b, &features, &d);
     if (!(__builtin_cpu_supports("avx2") && features & bit_FMA && features & bit_F16C))
         return "baseline";
-    bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                  __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-    return avx512 ? "avx512 avx2 baseline" : "avx2 baseline";
+    if (!(__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")))
+        return "avx2 baseline";
+    if (!__builtin_cpu_supports("avx512vnni")) return "avx512bw avx2 baseline";
+    return "avx512 avx512bw avx2 baseline";
 #elif defined(__aarch64__)
     return "neon baseline";
 #else

@@ -9,6 +9,9 @@
 constexpr int LANES = 4, REGISTERS = 16;
 #elif defined(__AVX512F__)
 #define FERRULE_AVX512
+#if defined(__AVX512VNNI__)
+#define FERRULE_VNNI
+#endif
 #include <immintrin.h>
 constexpr int LANES = 16, REGISTERS = 32;
 #elif defined(__AVX2__)

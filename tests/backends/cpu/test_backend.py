@@ -2,8 +2,10 @@
 
 import ctypes
 import gc
+import sys
 import threading
 import weakref
+from pathlib import Path
 
 import psutil
 import pytest
@@ -67,7 +69,7 @@ def test_a_long_context_does_not_widen_the_tables_of_prompt_steps(tmp_path):
     ],
 )
 def test_only_auto_turns_16_bits_into_int16(tmp_path, instruction_set, stored, options, weights):
-    weights = weights or ("int16" if instruction_set.startswith("avx") else "bfloat16")
+    weights = weights or ("int16" if instruction_set in ("avx512", "avx2") else "bfloat16")
     options = options | {"backend_options": {"instruction_set": instruction_set}}
     with open_engine(save_tiny_model(tmp_path, dtype=stored), device="cpu", **options) as engine:
         assert engine.executor.describe()["precision"].startswith(f"{weights} weights")
@@ -158,3 +160,16 @@ def test_closing_gives_back_threads_and_weights(tiny_llama):
     gc.collect()
     assert len(started - native_threads()) == 4
     assert weights() is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the flags from /proc")
+def test_every_instruction_set_of_the_processor_is_used():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    needs = {
+        "avx512": {"avx512bw", "avx512vl", "avx512_vnni"},
+        "avx512bw": {"avx512bw", "avx512vl"},
+        "avx2": {"avx2", "fma", "f16c"},
+        "neon": {"asimd"},
+        "baseline": set(),
+    }
+    assert usable_instruction_sets() == [name for name in needs if needs[name] <= flags]
