@@ -21,10 +21,13 @@ def test_the_default_sizes():
     assert bucket_sizes(70) == [1, 2, 4, 8, 16, 32, 48, 64, 70]
 
 
-@pytest.mark.parametrize("limit", ["max_num_seqs", "max_num_batched_tokens"])
-def test_a_batch_of_17_replays_the_graph_of_20(tiny_llama, monkeypatch, limit):
+@pytest.mark.parametrize(
+    ("limit", "prompt_rows"), [("max_num_seqs", 64), ("max_num_batched_tokens", 20)]
+)
+def test_a_batch_of_17_replays_the_graph_of_20(tiny_llama, monkeypatch, limit, prompt_rows):
     with open_engine(tiny_llama, device="cpu", **{limit: 20}) as engine:
-        assert engine.executor.describe()["graphs"].endswith("8, 16, 20 sequences")
+        graphs = engine.executor.describe()["graphs"]
+        assert graphs.startswith("decode steps of 1, 2, 4, 8, 16, 20 sequences;")
         steps, run = [], Launcher.run
 
         def spy(self, key, function, state, inputs, live_rows):
@@ -33,8 +36,8 @@ def test_a_batch_of_17_replays_the_graph_of_20(tiny_llama, monkeypatch, limit):
 
         monkeypatch.setattr(Launcher, "run", spy)
         generate(engine, random_prompts(*[1] * 17), greedy(3))
-        assert steps == [(17, 17), (20, 17), (20, 17)]
-        assert (engine.stats().graph_misses, engine.stats().graph_replays) == (1, 2)
+        assert steps == [(prompt_rows, 17), (20, 17), (20, 17)]
+        assert (engine.stats().graph_misses, engine.stats().graph_replays) == (0, 3)
 
 
 def test_a_decode_step_that_no_bucket_holds_runs_eagerly(tiny_llama, monkeypatch):
