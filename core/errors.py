@@ -27,6 +27,19 @@ class InvalidRequestError(FerruleError, ValueError):
         self.field = field
 
 
+class ContextLengthError(InvalidRequestError):
+    """An input is longer than the model's context. Clients match on the first sentence."""
+
+    def __init__(self, max_model_len: int, detail: str, field: str | None = None) -> None:
+        super().__init__(
+            f"This model's maximum context length is {max_model_len} tokens. {detail}", field
+        )
+
+
+class RequestFailedError(FerruleError):
+    """One request failed through no fault of its own. The engine carries on."""
+
+
 def first_problem(error: ValidationError) -> tuple[str, str]:
     """The field and the reason of a validation error's first complaint."""
     problem = error.errors(include_url=False)[0]

@@ -11,8 +11,9 @@ from ferrule.core.request import RequestLimits
 from ferrule.core.sampling import SamplingParams
 from ferrule.server import params as front_params
 from ferrule.server.chat.dialect import Dialect
+from ferrule.server.chat.grammar import reply_grammar
 from ferrule.server.chat.request import Chat
-from ferrule.server.chat.shape import ReplyShape, reply_grammar
+from ferrule.server.chat.shape import ReplyShape
 from ferrule.server.defaults import load_sampling_defaults
 from ferrule.server.files import open_checkpoint
 from ferrule.server.generation import Generation
@@ -22,7 +23,8 @@ from ferrule.server.options import TextOptions
 from ferrule.server.params import Handling, StructuredOutputsParams
 from ferrule.server.pooling import Pooler, Pooling, PoolingParams
 from ferrule.server.sentence_modules import require_plain_text
-from ferrule.server.tokenizer import Prompt, Tokenizer, load_tokenizer
+from ferrule.server.tokenizer import Prompt, Tokenizer
+from ferrule.server.tokenizer_loader import load_tokenizer
 
 logger = logging.getLogger(__name__)
 

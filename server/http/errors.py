@@ -8,7 +8,12 @@ from fastapi import Response
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from ferrule.core.errors import FerruleError, InvalidRequestError
+from ferrule.core.errors import (
+    ContextLengthError,
+    FerruleError,
+    InvalidRequestError,
+    RequestFailedError,
+)
 from ferrule.server.dispatcher import QueueFullError
 
 # Fields of several shapes, for which pydantic would complain of only the first.
@@ -41,12 +46,16 @@ class ApiError:
         match error:
             case UnknownModelError():
                 return cls(404, str(error), error.field, "model_not_found")
+            case ContextLengthError():
+                return cls(400, str(error), error.field, "context_length_exceeded")
             case InvalidRequestError():
                 return cls(400, str(error), error.field)
             case QueueFullError():
                 return cls(429, str(error), code="queue_full", headers={"Retry-After": "1"})
             case HTTPException():
                 return cls(error.status_code, error.detail, headers=error.headers)
+            case RequestFailedError():
+                return cls(500, str(error))
             case FerruleError():
                 return cls(503, str(error))
         return cls(500, "internal error; the server's log has the details")

@@ -16,7 +16,8 @@ from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ConfigError
 from ferrule.core.hooks import hookimpl
 from ferrule.core.plugins import Plugins
-from ferrule.server.tokenizer import Tokenizer, load_tokenizer
+from ferrule.server.tokenizer import Tokenizer
+from ferrule.server.tokenizer_loader import load_tokenizer
 from tests.support.engines import greedy
 
 

@@ -13,7 +13,8 @@ from ferrule.server.dispatcher import QueueFullError
 from ferrule.server.params import Handling
 from ferrule.server.pooling import Pooler, PoolingParams
 from ferrule.server.pooling_queue import run_pooling
-from ferrule.server.tokenizer import Prompt, load_tokenizer
+from ferrule.server.tokenizer import Prompt
+from ferrule.server.tokenizer_loader import load_tokenizer
 from tests.server.test_dispatcher import scripted
 
 pytestmark = pytest.mark.anyio

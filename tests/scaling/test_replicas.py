@@ -17,7 +17,7 @@ from ferrule.server.options import QueueOptions
 from ferrule.server.params import Handling
 from ferrule.server.process import EngineError
 from ferrule.server.replicas import Replica, route
-from ferrule.server.tokenizer import load_tokenizer
+from ferrule.server.tokenizer_loader import load_tokenizer
 
 STATS = EngineStats(1, 0, 10, 2, 0, 0, 0, 0, 0)
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from ferrule.core.config import EngineOptions
-from ferrule.server.tokenizer import load_tokenizer
+from ferrule.server.tokenizer_loader import load_tokenizer
 from tests.server.running import run_server
 from tests.server.talkers import save_talker
 from tests.support.checkpoints import save_tiny_model

@@ -16,7 +16,7 @@ from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ModelError
 from ferrule.server.checkpoint import resolve_config
 from ferrule.server.defaults import _read
-from ferrule.server.tokenizer import load_tokenizer
+from ferrule.server.tokenizer_loader import load_tokenizer
 
 INDEX = "model.safetensors.index.json"
 

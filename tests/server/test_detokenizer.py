@@ -11,7 +11,8 @@ from ferrule.core.config import EngineOptions
 from ferrule.core.request import RequestUpdate, TokenLogprobs
 from ferrule.core.sampling import SamplingParams
 from ferrule.server.detokenizer import Delta, Detokenizer, StopMatcher
-from ferrule.server.tokenizer import Tokenizer, load_tokenizer
+from ferrule.server.tokenizer import Tokenizer
+from ferrule.server.tokenizer_loader import load_tokenizer
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 

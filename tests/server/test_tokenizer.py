@@ -6,7 +6,8 @@ from tokenizers import processors
 
 from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ConfigError, InvalidRequestError, ModelError
-from ferrule.server.tokenizer import Tokenizer, load_tokenizer
+from ferrule.server.tokenizer import Tokenizer
+from ferrule.server.tokenizer_loader import load_tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

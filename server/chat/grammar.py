@@ -1,0 +1,100 @@
+"""The grammar that holds a chat's reply to its tools or its response format."""
+
+import json
+
+from ferrule.server.chat.dialect import END_THINK, THINK, CallFormat
+from ferrule.server.chat.request import Chat, Function
+from ferrule.server.chat.shape import ReplyShape
+from ferrule.server.grammar.definition import Grammar, GrammarWriter, literal
+from ferrule.server.params import StructuredOutputsParams
+from ferrule.server.tokenizer import Tokenizer
+
+_ANY_TEXT = "/(?s:.*)/"
+_SPACE = r"/[ \n]{1,4}/?"
+
+
+def reply_grammar(
+    chat: Chat, shape: ReplyShape, form: StructuredOutputsParams | None, tokenizer: Tokenizer
+) -> Grammar | None:
+    """None if the model is free. Its reasoning always is."""
+    functions = chat.callable_functions
+    if form is None and not chat.must_call and not any(function.strict for function in functions):
+        return None
+    writer = _ReplyWriter(shape, tokenizer)
+    if chat.must_call:
+        answer = writer.calls(functions, all_strict=True)
+    elif form is None:
+        answer = writer.text_or_calls(functions)
+    elif functions:
+        answer = f"{writer.structured(form)} | {writer.calls(functions)}"
+    else:
+        answer = writer.structured(form)
+    field = "tools" if form is None or chat.must_call else "structured_outputs"
+    return writer.finish(f"{writer.reasoning()} ({answer})", field)
+
+
+class _ReplyWriter(GrammarWriter):
+    def __init__(self, shape: ReplyShape, tokenizer: Tokenizer) -> None:
+        super().__init__()
+        self._shape = shape
+        self._tokenizer = tokenizer
+
+    @property
+    def _format(self) -> CallFormat:
+        assert self._shape.calls is not None
+        return self._shape.calls
+
+    def reasoning(self) -> str:
+        if self._shape.reasoning == "never":
+            return ""
+        rest = f"{self._text_through(END_THINK)} {_SPACE}"
+        return rest if self._shape.reasoning == "begun" else f"({self._marker(THINK)} {rest})?"
+
+    def calls(self, functions: list[Function], *, all_strict: bool = False) -> str:
+        opener = self._marker(self._format.opener) + "?" * self._format.is_opener_optional
+        return f"{opener} {self._after_opener(functions, all_strict)}"
+
+    def text_or_calls(self, functions: list[Function]) -> str:
+        opener = self._format.opener
+        if self._format.is_opener_optional:
+            text = self.rule("TEXT", rf"/\s*[^\s{{](?s:.*)/ & {self._text_without(opener)}")
+            return f"{text} | {self.calls(functions)}"
+        calls = f"{self._text_through(opener)} {self._after_opener(functions, False)}"
+        return f"{self._text_without(opener)}? | {calls}"
+
+    def _after_opener(self, functions: list[Function], all_strict: bool) -> str:
+        calls = self._format
+        call = self.rule("call", " | ".join(self._call(f, all_strict) for f in functions))
+        opener = self._marker(calls.opener)
+        if calls.closer:
+            call = f'"\\n" {call} "\\n" {self._marker(calls.closer)}'
+            separator = f'"\\n" {opener}'
+        elif calls.arguments_marker:
+            separator = opener
+        else:
+            separator = '", "' if calls.is_listed else '"; "'
+        several = f"{call} ({separator} {call})*" if self._shape.may_call_several else call
+        return f'" "? "[" {several} "]"' if calls.is_listed else several
+
+    def _call(self, function: Function, all_strict: bool) -> str:
+        schema = function.arguments_schema if all_strict or function.strict else {"type": "object"}
+        arguments = literal("{}") if schema is None else self.json_schema(schema)
+        if marker := self._format.arguments_marker:
+            return f"{literal(function.name)} {self._marker(marker)} {arguments}"
+        name = json.dumps(function.name, ensure_ascii=False)
+        head = f'{{"name": {name}, "{self._format.arguments_key}": '
+        return f'{literal(head)} {arguments} "}}"'
+
+    def _marker(self, marker: str) -> str:
+        """To llguidance, an added token matches no text, so it is named by its id."""
+        token_id = self._tokenizer.added_id(marker)
+        return literal(marker) if token_id is None else f"<[{token_id}]>"
+
+    def _text_without(self, marker: str) -> str:
+        """The parser would act on a marker that is spelled out, and the grammar would not."""
+        return self.rule("TEXT", f"{_ANY_TEXT} & ~({_ANY_TEXT} {literal(marker)} {_ANY_TEXT})")
+
+    def _text_through(self, marker: str) -> str:
+        if self._tokenizer.added_id(marker) is None:
+            return self.rule("through", f"{_ANY_TEXT} {literal(marker)}", "[lazy]")
+        return f"{self._text_without(marker)}? {self._marker(marker)}"
