@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from ferrule.core.engine import EngineStats
-from ferrule.core.errors import FerruleError, InvalidRequestError
+from ferrule.core.errors import FerruleError, InvalidRequestError, RequestFailedError
 from ferrule.core.request import RequestUpdate
 from ferrule.server import wire
 from ferrule.server.egress import Outbox, SlowClientError
@@ -154,7 +154,7 @@ class Dispatcher:
                     if choice := self._choices.get(update.request_id):  # else it crossed an abort
                         self._deliver(choice, update)
             case wire.Refused(request_id, reason, field) if request_id in self._choices:
-                error = InvalidRequestError(reason, field) if field else FerruleError(reason)
+                error = InvalidRequestError(reason, field) if field else RequestFailedError(reason)
                 self._fail(self._choices[request_id], error)
             case wire.Answer(call_id, stats):
                 replica.stats = stats
@@ -171,12 +171,12 @@ class Dispatcher:
             self._abort(generation.abort())
             choice.outbox.fail(error)
             return
-        except InvalidRequestError as error:
+        except (InvalidRequestError, RequestFailedError) as error:
             self._fail(choice, error)
             return
         except Exception:  # a bug, which must not end other requests
             logger.exception("a request's output could not be handled")
-            self._fail(choice, FerruleError("internal error; the log has the details"))
+            self._fail(choice, RequestFailedError("internal error; the log has the details"))
             return
         choice.last_output_at = self.metrics.count_output(generation, delta, choice.last_output_at)
         if delta.finish_reason is None:

@@ -21,8 +21,8 @@ class TextOptions(Validated):
     )
     generation_config: _Name = Field(
         default="auto",
-        description="Where sampling defaults come from: auto (the model's generation_config.json), "
-        "a folder with such a file, or none.",
+        description="Where sampling defaults and further end tokens come from: auto (the model's "
+        "generation_config.json), a folder with such a file, or none.",
     )
     override_generation_config: dict[str, Any] | Json[dict[str, Any]] | None = Field(
         default=None, description="A JSON object of sampling defaults that win over that file."
@@ -35,6 +35,10 @@ class TextOptions(Validated):
     )
     grammar_timeout: _Seconds = Field(
         default=5, description="Seconds of CPU time that compiling a grammar may take."
+    )
+    truncate_long_inputs: bool = Field(
+        default=False,
+        description="Cut an embedding or scoring input that is past the limit. Default: refuse it.",
     )
 
 

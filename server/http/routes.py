@@ -15,10 +15,12 @@ from ferrule.server.http.replies import ChatReply, CompletionReply, Json, Reply
 from ferrule.server.http.response import GenerationResponse
 from ferrule.server.http.service import Service
 
+_PAGE_FOLDER = files("ferrule.server.http") / "page"
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 PAGE_FILES = {
-    "/": ("index.html", "text/html"),
-    "/chat.css": ("chat.css", "text/css"),
-    "/chat.js": ("chat.js", "text/javascript"),
+    "/" if file.name == "index.html" else f"/{file.name}": (file.name, media_type)
+    for file in _PAGE_FOLDER.iterdir()
+    if (media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]))
 }
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -140,7 +142,7 @@ def page() -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
     def add(path: str, name: str, media_type: str) -> None:
-        content = files("ferrule.server.http").joinpath("page", name).read_bytes()
+        content = (_PAGE_FOLDER / name).read_bytes()
 
         @router.get(path)
         async def send_file() -> Response:

@@ -76,7 +76,7 @@ def test_a_compiler_that_cannot_start_fails_only_its_request(endless_llama):
         engine = server.engine_process
         soft, hard = engine.rlimit(psutil.RLIMIT_NOFILE)
         engine.rlimit(psutil.RLIMIT_NOFILE, (engine.num_fds(), hard))
-        assert server.http.post("/v1/completions", json=constrained).status_code == 503
+        assert server.http.post("/v1/completions", json=constrained).status_code == 500
         engine.rlimit(psutil.RLIMIT_NOFILE, (soft, hard))
         assert server.http.post("/v1/completions", json=constrained).status_code == 200
         assert (server.stats()["num_running"], next(other).choices[0].finish_reason) == (1, None)
