@@ -1,5 +1,7 @@
 """Errors whose message is written for the user: front ends print it without a traceback."""
 
+from typing import Any, Self
+
 from pydantic import ValidationError
 
 
@@ -25,6 +27,16 @@ class InvalidRequestError(FerruleError, ValueError):
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field
+
+    def reworded(self, message: str, field: str | None = None) -> Self:
+        """A copy of the same class with another message and, if one is given, another field."""
+        copy = type(self).__new__(type(self), message)
+        copy.field = field or self.field
+        return copy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # pickle would pass the finished message to `__init__`, where subclasses take its parts.
+        return type(self).__new__, (type(self), *self.args), self.__dict__
 
 
 class ContextLengthError(InvalidRequestError):

@@ -45,8 +45,21 @@ class NamedChoice(BaseModel):
     function: _FunctionName
 
 
+class _AllowedTools(BaseModel):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[NamedChoice], Field(fail_fast=True)]
+
+
+class AllowedChoice(BaseModel):
+    """The prompt shows every tool, and the reply may call only these."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: _AllowedTools
+
+
 Tools = Annotated[list[Tool], Field(fail_fast=True)]
-ToolChoice = Literal["none", "auto", "required"] | NamedChoice
+ToolChoice = Literal["none", "auto", "required"] | NamedChoice | AllowedChoice
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Chat(RequestPart):
@@ -58,10 +71,13 @@ class Chat(RequestPart):
     continue_final_message: bool = False
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: ReasoningEffort | None = None
 
     @property
     def must_call(self) -> bool:
-        return self.tool_choice not in ("none", "auto")
+        if isinstance(choice := self.tool_choice, AllowedChoice):
+            return choice.allowed_tools.mode == "required"
+        return choice not in ("none", "auto")
 
     @property
     def may_call_several(self) -> bool:
@@ -69,16 +85,33 @@ class Chat(RequestPart):
 
     @property
     def callable_functions(self) -> list[Function]:
-        functions = [tool.function for tool in self.tools or ()]
-        if isinstance(choice := self.tool_choice, NamedChoice):
-            return [function for function in functions if function.name == choice.function.name]
-        return [] if choice == "none" else functions
+        names = self._chosen_names()
+        return [tool.function for tool in self.tools or () if tool.function.name in names]
+
+    @property
+    def limits_names(self) -> bool:
+        """Whether the reply may call some of the tools that the prompt shows, but not all."""
+        return 0 < len(self.callable_functions) < len(self.tools or ())
+
+    def _chosen_names(self) -> set[str]:
+        match self.tool_choice:
+            case "none":
+                return set()
+            case NamedChoice(function=function):
+                return {function.name}
+            case AllowedChoice(allowed_tools=allowed):
+                return {tool.function.name for tool in allowed.tools}
+        return {tool.function.name for tool in self.tools or ()}
 
     @model_validator(mode="after")
     def _check_tools(self) -> Self:
         names = [tool.function.name for tool in self.tools or ()]
         if len(set(names)) < len(names):
             raise InvalidRequestError("tools: two have the same name", "tools")
+        if missing := self._chosen_names().difference(names):
+            raise InvalidRequestError(
+                f"tool_choice: the request defines no {min(missing)!r:.80}", "tool_choice"
+            )
         if self.must_call and not self.callable_functions:
-            raise InvalidRequestError("tool_choice: tools holds no such function", "tool_choice")
+            raise InvalidRequestError("tool_choice: there is no function to call", "tool_choice")
         return self
