@@ -1,15 +1,12 @@
-"""One sequence's tokens into text, a token at a time, at a cost that does not grow with it."""
+"""Decodes a sequence's tokens one at a time, and defines the deltas that carry its output."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ferrule.core.request import FinishReason, RequestUpdate, TokenLogprobs
-from ferrule.core.sampling import SamplingParams
+from ferrule.core.request import FinishReason, TokenLogprobs
 from ferrule.server.tokenizer import Tokenizer
-
-_MOST_PENDING_BYTES = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +33,9 @@ class Delta:
     text_offsets: list[int] = field(default_factory=list)
     """Where each token starts in the choice's whole text."""
     logprobs: list[TokenLogprobs] = field(default_factory=list)
+    """An entry for each of `token_ids`."""
+    text_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    """The entries of the tokens that spell `text`: none for reasoning, calls or the end token."""
     prompt_logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | Literal["tool_calls"] | None = None
     stop_reason: str | int | None = None
@@ -51,6 +51,7 @@ class Delta:
         self.token_ids += later.token_ids
         self.text_offsets += later.text_offsets
         self.logprobs += later.logprobs
+        self.text_logprobs += later.text_logprobs
         if later.prompt_logprobs is not None:
             self.prompt_logprobs = later.prompt_logprobs
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
@@ -67,112 +68,37 @@ class TextDecoder:
     """Keeps the bytes of an unfinished character until the token that finishes it."""
 
     def __init__(
-        self, tokenizer: Tokenizer, *, skip_special_tokens: bool, markers: Sequence[str] = ()
+        self, tokenizer: Tokenizer, *, skip_special_tokens: bool, kept_ids: Collection[int] = ()
     ) -> None:
-        """`markers` are spelled out even if they are special tokens."""
+        """`kept_ids` are spelled out even if they are special tokens."""
         self._tokenizer = tokenizer
-        self._marker_ids = [tokenizer.added_id(marker) for marker in markers]
+        self._kept_ids = kept_ids
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
+    @property
+    def is_inside_character(self) -> bool:
+        return bool(self._utf8.getstate()[0])
+
+    def skips(self, token_id: int) -> bool:
+        return token_id in self._skipped and token_id not in self._kept_ids
+
     def add(self, token_id: int) -> str:
-        if token_id in self._skipped and token_id not in self._marker_ids:
+        if self.skips(token_id):
             return ""
         return self._utf8.decode(self._tokenizer.token_bytes(token_id))
 
 
-class StopMatcher:
-    """Passes text on, less any end of it that may yet grow into a stop string."""
+def num_prefix_spaces(tokenizer: Tokenizer, token_id: int, text: str) -> int:
+    """How many spaces the token's `text` loses when it starts a text.
 
-    def __init__(self, stops: Sequence[str], *, keep_match: bool) -> None:
-        self._stops = stops
-        self._keep_match = keep_match
-        self._held = ""
-
-    def add(self, piece: str, *, may_stop: bool = True) -> tuple[str, str | None]:
-        """The text that is safe to send, and the stop string if `piece` completed one."""
-        if not self._stops:
-            return piece, None
-        text = self._held + piece
-        if may_stop and (match := self._first_match(text)):
-            end, start = match
-            self._held = ""
-            return text[: end if self._keep_match else start], text[start:end]
-        safe = min(_start_of_partial_match(text, stop) for stop in self._stops)
-        self._held = text[safe:]
-        return text[:safe], None
-
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
-
-    def _first_match(self, text: str) -> tuple[int, int] | None:
-        """(end, start) of the match that ends first: the same however the text was split."""
-        matches = [
-            (start + len(stop), start)
-            for stop in self._stops
-            if (start := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
-        ]
-        return min(matches, default=None)
+    SentencePiece puts a space before the first word, and its decoder takes that off again.
+    """
+    if tokenizer.source is None or not text.startswith(" "):
+        return 0
+    alone: str = tokenizer.source.backend_tokenizer.decode([token_id], skip_special_tokens=False)
+    return max(0, _num_leading_spaces(text) - _num_leading_spaces(alone))
 
 
-def _start_of_partial_match(text: str, stop: str) -> int:
-    start = max(0, len(text) - len(stop) + 1)
-    while (start := text.find(stop[0], start)) >= 0:
-        if stop.startswith(text[start:]):
-            return start
-        start += 1
-    return len(text)
-
-
-class Detokenizer:
-    """Turns the engine's updates for one choice into deltas, and ends it at a stop string."""
-
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        prompt_token_ids: Sequence[int],
-        params: SamplingParams,
-        index: int = 0,
-        markers: Sequence[str] = (),
-    ) -> None:
-        self.index = index
-        self._params = params
-        self._decoder = TextDecoder(
-            tokenizer, skip_special_tokens=params.skip_special_tokens, markers=markers
-        )
-        self._matcher = StopMatcher(params.stop, keep_match=params.include_stop_str_in_output)
-        self._num_tokens = 0
-        self._num_chars = 0
-        for token_id in prompt_token_ids[-_MOST_PENDING_BYTES:]:  # it may end inside a character
-            self._decoder.add(token_id)
-
-    def feed(self, update: RequestUpdate) -> Delta:
-        """Tokens after a stop string are dropped, and so is a character left unfinished."""
-        delta = Delta(
-            self.index,
-            is_first=self._num_tokens == 0,
-            prompt_logprobs=update.prompt_logprobs,
-            finish_reason=update.finish_reason,
-        )
-        for position, token_id in enumerate(update.token_ids, 1):
-            is_stop_token = update.finish_reason == "stop" and position == len(update.token_ids)
-            if is_stop_token and token_id in self._params.stop_token_ids:
-                delta.stop_reason = token_id
-            hidden = is_stop_token and not self._params.include_stop_str_in_output
-            piece = "" if hidden else self._decoder.add(token_id)
-            delta.token_ids.append(token_id)
-            delta.text_offsets.append(self._num_chars)
-            self._num_tokens += 1
-            self._num_chars += len(piece)
-            may_stop = self._num_tokens > self._params.min_tokens
-            text, stop = self._matcher.add(piece, may_stop=may_stop)
-            delta.text += text
-            if stop is not None:
-                delta.finish_reason, delta.stop_reason = "stop", stop
-                break
-        if delta.finish_reason is not None:
-            delta.text += self._matcher.flush()
-        if update.logprobs is not None:
-            delta.logprobs = update.logprobs[: len(delta.token_ids)]
-        return delta
+def _num_leading_spaces(text: str) -> int:
+    return len(text) - len(text.lstrip(" "))

@@ -2,24 +2,22 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice, takewhile
 from time import monotonic
-from typing import NamedTuple, Self
+from typing import Self
 
-from ferrule.core.errors import InvalidRequestError
+from ferrule.core.errors import InvalidRequestError, RequestFailedError
 from ferrule.core.request import Request, RequestLimits, RequestUpdate
 from ferrule.core.sampling import SamplingParams
-from ferrule.server.chat.parser import ReplyParser
 from ferrule.server.chat.shape import ReplyShape
-from ferrule.server.detokenizer import Delta, Detokenizer
+from ferrule.server.detokenizer import Delta
 from ferrule.server.grammar.definition import Grammar
 from ferrule.server.lifecycle import Event, Lifecycle
+from ferrule.server.output_processor import OutputProcessor
 from ferrule.server.params import Handling, for_engine
+from ferrule.server.stops import Stops
 from ferrule.server.tokenizer import Prompt, Tokenizer
-
-
-class _Running(NamedTuple):
-    detokenizer: Detokenizer
-    parser: ReplyParser | None
 
 
 class Generation:
@@ -37,7 +35,7 @@ class Generation:
         self.num_prompt_tokens = 0
         self.num_output_tokens = 0
         self._limits = limits
-        self._running: dict[int, _Running] = {}  # by engine request id
+        self._running: dict[int, OutputProcessor] = {}  # by engine request id
         self._cached_by_prompt: dict[int, int] = {}
 
     @property
@@ -67,6 +65,7 @@ class Generation:
         if params.stop and self.tokenizer.source is None:
             raise InvalidRequestError("stop: the model has no tokenizer to match text with", "stop")
         self.params, self._handling = for_engine(params), handling
+        self._stops = Stops(self.params, self.tokenizer)
         self.lifecycle.advance(Event.VALIDATE)
 
     def set_prompts(self, prompts: Iterable[Prompt]) -> None:
@@ -78,44 +77,55 @@ class Generation:
             self.num_prompt_tokens += len(prompt.token_ids)
         self.lifecycle.advance(Event.TOKENIZE)
 
+    def set_shape(self, shape: ReplyShape, grammar: Grammar | None) -> None:
+        """Makes it a chat's reply."""
+        # A grammar leaves the reasoning free, so a call made there would escape it.
+        self.shape, self.grammar = replace(shape, may_call_in_reasoning=grammar is None), grammar
+        has_grammar = grammar is not None
+        self._stops = Stops(self.params, self.tokenizer, shape.markers, has_grammar=has_grammar)
+
     def start(self, request_ids: Iterator[int]) -> list[Request]:
         """The engine request of each choice."""
         if not self.lifecycle.advance(Event.QUEUE):
             return []
-        params, handling, markers = self.params, self._handling, self.shape.markers
+        handling, stops = self._handling, self._stops
+        # The engine gets only the stops that it acts on.
+        token_ids = tuple(i for i in self.params.stop_token_ids if i not in stops.answer_token_ids)
+        params = self.params.model_copy(update={"stop": (), "stop_token_ids": token_ids})
         requests = []
-        for index in range(self.num_choices):
+        ids = list(islice(request_ids, self.num_choices))
+        for index, request_id in enumerate(ids):
             prompt = self.prompt_of(index)
             request = Request(
-                next(request_ids),
+                request_id,
                 prompt.token_ids,
                 params,
                 handling.priority,
                 index % params.n,
                 handling.cache_salt,
                 prompt.second_segment,
+                group_id=ids[0],
             )
-            self._running[request.request_id] = _Running(
-                Detokenizer(self.tokenizer, request.prompt_token_ids, params, index, markers),
-                ReplyParser(self.shape) if markers else None,
+            self._running[request.request_id] = OutputProcessor(
+                self.tokenizer, prompt.token_ids, self.params, stops, self.shape, index
             )
             requests.append(request)
         return requests
 
     def accept(self, update: RequestUpdate) -> Delta | None:
-        """None for late output. Raises `InvalidRequestError` if the grammar has failed."""
+        """None for late output. Raises a `FerruleError` if the engine or the grammar failed it."""
         running = self._running.get(update.request_id)
         if running is None:
             return None
+        if update.failure is not None:
+            raise RequestFailedError(update.failure)
         if update.error is not None:
             assert self.grammar is not None
             field = self.grammar.field
             raise InvalidRequestError(f"{field}: it cannot be followed ({update.error})", field)
         self.lifecycle.advance(Event.OUTPUT)
-        delta = running.detokenizer.feed(update)
+        delta = running.feed(update)
         delta.pooled = update.pooled
-        if running.parser is not None:
-            running.parser.split(delta)
         self.num_output_tokens += len(delta.token_ids)
         prompt_index, sample_index = divmod(delta.index, self.params.n)
         if sample_index == 0:  # the other samples hit the cache on their own sibling
@@ -142,10 +152,22 @@ class Generation:
         return list(running)
 
     def _truncated(self, prompt: Prompt) -> Prompt:
-        most = self._handling.truncate_prompt_tokens
+        """Its last tokens, after the special ones that start every text, such as BOS."""
+        token_ids, most = prompt.token_ids, self._handling.truncate_prompt_tokens
         if most == -1:
-            wanted = self.params.max_tokens
-            most = max(1, self._limits.max_model_len - (1 if wanted is None else wanted))
-        if most is None or len(prompt.token_ids) <= most:
+            context, wanted = self._limits.max_model_len, self.params.max_tokens
+            if len(token_ids) + (wanted != 0) <= context:
+                return prompt
+            most = context - min(1 if wanted is None else wanted, context // 2)
+        if most is None or len(token_ids) <= most:
             return prompt
-        return Prompt(prompt.token_ids[len(prompt.token_ids) - most :])
+        head = self._opening_of(token_ids)[:most]
+        return Prompt(head + token_ids[len(token_ids) - most + len(head) :], is_cut=True)
+
+    def _opening_of(self, token_ids: list[int]) -> list[int]:
+        if (source := self.tokenizer.source) is None:
+            return []
+        added = self.tokenizer.encode("").token_ids
+        pairs = takewhile(lambda pair: pair[0] == pair[1], zip(token_ids, added, strict=False))
+        # A chat template writes BOS itself, even where the tokenizer adds none.
+        return [i for i, _ in pairs] or [i for i in token_ids[:1] if i == source.bos_token_id]

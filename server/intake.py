@@ -12,17 +12,16 @@ from ferrule.core.sampling import SamplingParams
 from ferrule.server import params as front_params
 from ferrule.server.chat.dialect import Dialect
 from ferrule.server.chat.grammar import reply_grammar
+from ferrule.server.chat.prompt import chat_prompt
 from ferrule.server.chat.request import Chat
 from ferrule.server.chat.shape import ReplyShape
-from ferrule.server.defaults import load_sampling_defaults
-from ferrule.server.files import open_checkpoint
+from ferrule.server.defaults import load_sampling_defaults, with_defaults
 from ferrule.server.generation import Generation
 from ferrule.server.grammar.definition import GrammarWriter
 from ferrule.server.grammar.matcher import Vocabulary
 from ferrule.server.options import TextOptions
 from ferrule.server.params import Handling, StructuredOutputsParams
 from ferrule.server.pooling import Pooler, Pooling, PoolingParams
-from ferrule.server.sentence_modules import require_plain_text
 from ferrule.server.tokenizer import Prompt, Tokenizer
 from ferrule.server.tokenizer_loader import load_tokenizer
 
@@ -46,13 +45,13 @@ class ModelText:
 
     @classmethod
     def load(cls, config: EngineConfig, text: TextOptions) -> Self:
-        source = config if text.tokenizer is None else EngineOptions(model=text.tokenizer)
+        name = text.tokenizer or config.model
+        revision = text.tokenizer_revision or (config.revision if name == config.model else None)
+        source = EngineOptions(model=name, revision=revision, download_dir=config.download_dir)
         tokenizer = load_tokenizer(source, text.chat_template)
         dialect = Dialect.of(tokenizer, text)
         if config.spec.pooling is not None:
-            files = open_checkpoint(config.model, config.revision)
-            require_plain_text(files, has_chat_template=bool(tokenizer.template_text()))
-            return cls(tokenizer, dialect, {}, Pooler(tokenizer, config.spec))
+            return cls(tokenizer, dialect, {}, Pooler.load(config, text, tokenizer))
         defaults = load_sampling_defaults(config, text)
         logger.info(
             "text: tool calls %s, reasoning %s, sampling defaults %s",
@@ -87,7 +86,7 @@ class Intake:
             )
 
     def default_params(self) -> SamplingParams:
-        return front_params.SamplingParams(**self.sampling_defaults)
+        return front_params.SamplingParams(**with_defaults(self.sampling_defaults, {}))
 
     def completion(
         self,
@@ -118,10 +117,10 @@ class Intake:
             generation.set_params(params, handling)
             prompt, form = self.render(chat, self._most_tokens(handling)), _form(params)
             generation.set_prompts([prompt])
-            generation.shape = shape = ReplyShape.of(
+            shape = ReplyShape.of(
                 chat, prompt.text or "", self._dialect, is_structured=form is not None
             )
-            generation.grammar = reply_grammar(chat, shape, form, self.tokenizer)
+            generation.set_shape(shape, reply_grammar(chat, shape, form, self.tokenizer))
         return generation
 
     def embedding(
@@ -130,7 +129,7 @@ class Intake:
         params: PoolingParams,
         handling: Handling,
         *,
-        add_special_tokens: bool = True,
+        add_special_tokens: bool | None = None,
     ) -> Pooling:
         return self._pooler_for("embed").embedding(
             inputs, params, handling, self.limits, add_special_tokens=add_special_tokens
@@ -146,15 +145,7 @@ class Intake:
         return self._pooler_for("score").scoring(queries, documents, params, handling, self.limits)
 
     def render(self, chat: Chat, most_tokens: int | None = None) -> Prompt:
-        return self.tokenizer.encode_chat(
-            chat.messages,
-            tools=[tool.model_dump(exclude_none=True) for tool in chat.tools or ()],
-            add_generation_prompt=chat.add_generation_prompt,
-            continue_final_message=chat.continue_final_message,
-            add_special_tokens=chat.add_special_tokens,
-            template_variables=chat.chat_template_kwargs,
-            most_tokens=most_tokens,
-        )
+        return chat_prompt(chat, self.tokenizer, self._dialect, most_tokens)
 
     def decode(self, token_ids: list[int]) -> str:
         for token_id in token_ids:

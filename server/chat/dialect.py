@@ -20,6 +20,8 @@ class ThinkTags(NamedTuple):
 THINK_TAGS = ThinkTags("<think>", "</think>")
 MISTRAL_THINK_TAGS = ThinkTags("[THINK]", "[/THINK]")
 
+SHORT_ID = re.compile("[a-zA-Z0-9]{9}")
+
 
 @dataclass(frozen=True, slots=True)
 class CallFormat:

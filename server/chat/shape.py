@@ -1,10 +1,11 @@
 """What one reply may consist of."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal, Self
 
 from ferrule.core.errors import InvalidRequestError
-from ferrule.server.chat.dialect import HERMES, THINK_TAGS, CallFormat, Dialect, ThinkTags
+from ferrule.server.chat.dialect import HERMES, SHORT_ID, THINK_TAGS, CallFormat, Dialect, ThinkTags
 from ferrule.server.chat.request import Chat
 
 Reasoning = Literal["never", "optional", "begun"]
@@ -20,6 +21,12 @@ class ReplyShape:
     may_call_several: bool = True
     may_call_after_text: bool = True
     think_tags: ThinkTags = THINK_TAGS
+    may_call_in_reasoning: bool = True
+    is_continued: bool = False
+    """It goes on from the words that the last message ends with."""
+    starts_a_text: bool = False
+    """The space that a tokenizer puts before a text's first word is no part of it."""
+    earlier_call_ids: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, chat: Chat, prompt: str, dialect: Dialect, *, is_structured: bool) -> Self:
@@ -30,13 +37,18 @@ class ReplyShape:
                 'tool_choice to "required" or to a function, or start with --tool-call-parser',
                 "tools",
             )
+        calls = (dialect.calls or HERMES) if functions else None
+        begun = str(chat.messages[-1].get("content") or "") if chat.continue_final_message else ""
         return cls(
-            _reasoning(chat, prompt, dialect.think_tags) if dialect.thinks else "never",
-            (dialect.calls or HERMES) if functions else None,
+            _reasoning(prompt, begun, dialect.think_tags) if dialect.thinks else "never",
+            calls,
             frozenset(function.name for function in functions),
             chat.may_call_several,
             may_call_after_text=not is_structured,
             think_tags=dialect.think_tags,
+            is_continued=bool(begun),
+            starts_a_text=not begun and not is_structured,  # a grammar has counted the space
+            earlier_call_ids=_call_ids_in(prompt, calls),
         )
 
     @property
@@ -44,15 +56,22 @@ class ReplyShape:
         """Tokens that the parser must see, even if they are special."""
         markers = [] if self.reasoning == "never" else list(self.think_tags)
         if calls := self.calls:
-            markers += filter(None, [calls.opener, calls.closer, calls.arguments_marker])
+            inner = [calls.id_marker, calls.arguments_marker]
+            markers += filter(None, [calls.opener, *inner, calls.closer])
         return markers
 
 
-def _reasoning(chat: Chat, prompt: str, tags: ThinkTags) -> Reasoning:
-    if chat.continue_final_message:
-        begun = str(chat.messages[-1].get("content"))
+def _reasoning(prompt: str, begun: str, tags: ThinkTags) -> Reasoning:
+    """`begun` is the message that the reply continues, if any."""
+    if begun:
         return "begun" if begun.rfind(tags.opener) > begun.rfind(tags.closer) else "never"
     ending = prompt.rstrip()
     if ending.endswith(tags.opener):
         return "begun"
     return "never" if ending.endswith(tags.closer) else "optional"  # how templates turn it off
+
+
+def _call_ids_in(prompt: str, calls: CallFormat | None) -> frozenset[str]:
+    if calls is None or calls.id_marker is None:
+        return frozenset()
+    return frozenset(re.findall(rf"{re.escape(calls.id_marker)}\s*({SHORT_ID.pattern})", prompt))

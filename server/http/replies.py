@@ -13,6 +13,7 @@ from ferrule.server.detokenizer import Delta, TextDecoder, ToolCall
 from ferrule.server.generation import Generation
 from ferrule.server.http.bodies import ChatBody, CompletionBody, GenerationBody
 from ferrule.server.logprobs import by_token_id
+from ferrule.server.tokenizer import Prompt
 
 Json = dict[str, Any]
 
@@ -33,7 +34,7 @@ class Reply(ABC):
             "created": int(time.time()),
             "model": body.model,
         }
-        self.shows_prompt = body.echo or body.prompt_logprobs is not None
+        self.shows_prompt = body.echo or body.return_token_ids or body.prompt_logprobs is not None
         """If so, rendering a choice's first delta takes as long as its prompt is."""
 
     def whole(self, choices: list[Delta]) -> Json:
@@ -47,10 +48,9 @@ class Reply(ABC):
 
     def chunks(self, deltas: list[Delta]) -> Iterator[Json]:
         for delta in deltas:
-            shows_tokens = delta.logprobs or self.body.return_token_ids
             has_text = delta.text or delta.reasoning or delta.tool_calls
-            if has_text or delta.is_first or delta.finish_reason or shows_tokens:
-                yield self._chunk([self._choice(delta)]) | self._beside_choices(delta)
+            if has_text or delta.finish_reason or self.body.return_token_ids or self._shows(delta):
+                yield self._chunk([self._choice(delta)])
 
     def closing_chunks(self) -> Iterator[Json]:
         if self.body.stream_options.include_usage:
@@ -58,6 +58,10 @@ class Reply(ABC):
 
     @abstractmethod
     def _content(self, delta: Delta) -> Json: ...
+
+    @abstractmethod
+    def _shows(self, delta: Delta) -> bool:
+        """Whether a delta with no text still needs a chunk."""
 
     def _beside_choices(self, delta: Delta) -> Json:
         return {}
@@ -107,7 +111,10 @@ class CompletionReply(Reply):
 
     def __init__(self, body: CompletionBody, generation: Generation) -> None:
         super().__init__(body, generation)
-        self._echo_lengths: dict[int, int] = {}
+        self._echoes: dict[int, tuple[str, list[int]]] = {}  # by prompt, which samples share
+
+    def _shows(self, delta: Delta) -> bool:
+        return delta.is_first or bool(delta.logprobs)
 
     def _content(self, delta: Delta) -> Json:
         text, token_ids, offsets = "", [], list[int]()
@@ -116,11 +123,10 @@ class CompletionReply(Reply):
             text, offsets = self._echo(delta.index)
             token_ids = self.generation.prompt_of(delta.index).token_ids
             entries = [None, *(delta.prompt_logprobs or ())]
-            self._echo_lengths[delta.index] = len(text)
         logprobs = None
         if self.body.logprobs is not None:
             entries += delta.logprobs
-            start = self._echo_lengths.get(delta.index, 0)
+            start = len(self._echo(delta.index)[0]) if self.body.echo else 0
             logprobs = {
                 "tokens": [self._tokenizer.token_label(i) for i in token_ids + delta.token_ids],
                 "token_logprobs": [entry and _finite(entry).logprob for entry in entries],
@@ -131,7 +137,12 @@ class CompletionReply(Reply):
 
     def _echo(self, choice_index: int) -> tuple[str, list[int]]:
         """The prompt's text, and where each of its tokens starts."""
-        prompt = self.generation.prompt_of(choice_index)
+        prompt_index = choice_index // self.generation.params.n
+        if prompt_index not in self._echoes:
+            self._echoes[prompt_index] = self._spell(self.generation.prompts[prompt_index])
+        return self._echoes[prompt_index]
+
+    def _spell(self, prompt: Prompt) -> tuple[str, list[int]]:
         skip = prompt.text is None and self.generation.params.skip_special_tokens
         decoder = TextDecoder(self._tokenizer, skip_special_tokens=skip)
         pieces = [decoder.add(token_id) for token_id in prompt.token_ids]
@@ -154,28 +165,47 @@ class ChatReply(Reply):
     _CHUNK_OBJECT = "chat.completion.chunk"
     body: ChatBody
 
+    def __init__(self, body: ChatBody, generation: Generation) -> None:
+        super().__init__(body, generation)
+        self._has_opened = False
+        self._spellings: dict[int, Json] = {}  # by token id; logprobs name each many times
+        # As in vLLM, only a last message of the assistant's own is repeated.
+        last = body.messages[-1]
+        is_echoed = body.echo and last["role"] == "assistant"
+        self._echo = text_of(last.get("content") or "") if is_echoed else ""
+
+    def chunks(self, deltas: list[Delta]) -> Iterator[Json]:
+        """A stream opens with a chunk for each choice that has only the role.
+
+        OpenAI's client needs the choices to open in order, and counts logprobs there twice.
+        """
+        if not self._has_opened:
+            self._has_opened = True
+            for index in range(self.generation.num_choices):
+                choice = self._choice(Delta(index, is_first=False))
+                choice["delta"] = {"role": "assistant", "content": ""}
+                yield self._chunk([choice]) | ({} if index else self._beside_choices(deltas[0]))
+        yield from super().chunks(deltas)
+
+    def _shows(self, delta: Delta) -> bool:
+        return delta.is_first and bool(self._echo)
+
     def _content(self, delta: Delta) -> Json:
         logprobs = None
         if self.generation.params.logprobs is not None:
-            logprobs = {"content": [self._scored(_finite(entry)) for entry in delta.logprobs]}
+            logprobs = {"content": [self._scored(_finite(entry)) for entry in delta.text_logprobs]}
         key = "delta" if self.body.stream else "message"
         return {key: self._message(delta), "logprobs": logprobs}
 
     def _message(self, delta: Delta) -> Json:
-        message: Json = {"role": "assistant"} if delta.is_first else {}
-        text = self._echo() + delta.text if delta.is_first else delta.text
+        message: Json = {} if self.body.stream else {"role": "assistant"}
+        text = self._echo + delta.text if delta.is_first else delta.text
         message["content"] = text or (None if delta.tool_calls or delta.reasoning else "")
         if delta.reasoning and self.body.include_reasoning:
             message["reasoning"] = delta.reasoning
         if delta.tool_calls:
             message["tool_calls"] = list(map(self._call, delta.tool_calls))
         return message
-
-    def _echo(self) -> str:
-        """As in vLLM, only a last message of the assistant's own is repeated."""
-        last = self.body.messages[-1]
-        is_echoed = self.body.echo and last["role"] == "assistant"
-        return text_of(last.get("content") or "") if is_echoed else ""
 
     def _call(self, call: ToolCall) -> Json:
         place = {"index": call.index} if self.body.stream else {}
@@ -192,11 +222,12 @@ class ChatReply(Reply):
         return self._token(entry.token_id, entry.logprob) | {"top_logprobs": list(top)}
 
     def _token(self, token_id: int, logprob: float) -> Json:
-        return {
-            "token": self._tokenizer.token_label(token_id),
-            "logprob": logprob,
-            "bytes": list(self._tokenizer.token_bytes(token_id)),
-        }
+        if token_id not in self._spellings:
+            self._spellings[token_id] = {
+                "token": self._tokenizer.token_label(token_id),
+                "bytes": list(self._tokenizer.token_bytes(token_id)),
+            }
+        return self._spellings[token_id] | {"logprob": logprob}
 
 
 def _finite(entry: TokenLogprobs) -> TokenLogprobs:

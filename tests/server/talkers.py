@@ -1,7 +1,17 @@
 """A tiny model with the markers of reasoning and tool calls, and tools for it to call."""
 
+from itertools import count, pairwise
+
 import transformers
 
+from ferrule.core.request import RequestLimits, RequestUpdate, TokenLogprobs
+from ferrule.server.chat.dialect import Dialect
+from ferrule.server.chat.request import Chat
+from ferrule.server.detokenizer import Delta
+from ferrule.server.intake import Intake, ModelText
+from ferrule.server.options import TextOptions
+from ferrule.server.params import Handling, SamplingParams
+from ferrule.server.tokenizer import Tokenizer
 from tests.support.checkpoints import save_tiny_model
 
 # As in real vocabularies, some are special tokens and some are only added.
@@ -53,3 +63,62 @@ def save_talker(folder, **overrides):
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
     return folder
+
+
+class Actor:
+    """Plays a model that writes a given script, through all of the front that does no I/O."""
+
+    def __init__(self, source, template=TEMPLATE, context=4096):
+        self.tokenizer = tokenizer = Tokenizer(source, template)
+        text = ModelText(tokenizer, Dialect.of(tokenizer, TextOptions()), {})
+        self.intake = Intake(text, RequestLimits(len(source), context, 20))
+
+    def ids(self, script):
+        """`¦` cuts the script, so `<¦think>` is spelled out in ordinary tokens."""
+        parts = (self.tokenizer.encode(p, add_special_tokens=False) for p in script.split("¦"))
+        return [token_id for part in parts for token_id in part.token_ids]
+
+    def chat(self, **fields):
+        chat = {name: fields.pop(name) for name in fields.keys() & Chat.model_fields}
+        chat = {"messages": [{"role": "user", "content": "Hi"}]} | chat
+        return self.intake.chat(Chat(**chat), SamplingParams(max_tokens=None, **fields), Handling())
+
+    def play(self, generation, script, cuts=None, ending="stop"):
+        """Each choice's deltas: one for each token, or for each run between `cuts`."""
+        token_ids = self.ids(script) if isinstance(script, str) else script
+        token_ids = token_ids + [self.tokenizer.source.eos_token_id] * (ending == "stop")
+        choices = []
+        for request in generation.start(count()):
+            stops = [at for at, i in enumerate(token_ids, 1) if i in request.params.stop_token_ids]
+            length, reason = (stops[0], "stop") if stops else (len(token_ids), ending)
+            inner = sorted(set(range(1, length)) & set(range(length) if cuts is None else cuts))
+            choices.append(deltas := [])
+            for start, end in pairwise([0, *inner, length]):
+                update = RequestUpdate(request.request_id, token_ids[start:end])
+                update.finish_reason = reason if end == length else None
+                if request.params.logprobs is not None:
+                    update.logprobs = [TokenLogprobs(i, -1.0, 1, [], []) for i in update.token_ids]
+                deltas.append(generation.accept(update))
+                if deltas[-1].finish_reason:
+                    break
+        return choices
+
+    def reply(self, script, ending="stop", **fields):
+        """The whole reply, which must not depend on how tokens are grouped."""
+        (streamed,) = map(joined, self.play(self.chat(**fields), script, None, ending))
+        (whole,) = map(joined, self.play(self.chat(**fields), script, (), ending))
+        assert calls_of(streamed) == calls_of(whole)
+        whole.tool_calls = streamed.tool_calls  # their ids are random
+        assert streamed == whole
+        return streamed
+
+
+def joined(deltas):
+    whole = Delta(deltas[0].index)
+    for delta in deltas:
+        whole.extend(delta)
+    return whole
+
+
+def calls_of(delta):
+    return [(call.name, call.arguments) for call in delta.tool_calls]

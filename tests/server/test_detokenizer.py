@@ -10,20 +10,27 @@ from tokenizers import decoders, models, normalizers
 from ferrule.core.config import EngineOptions
 from ferrule.core.request import RequestUpdate, TokenLogprobs
 from ferrule.core.sampling import SamplingParams
-from ferrule.server.detokenizer import Delta, Detokenizer, StopMatcher
+from ferrule.server.chat.shape import ReplyShape
+from ferrule.server.detokenizer import Delta
+from ferrule.server.output_processor import OutputProcessor
+from ferrule.server.stops import StopMatcher, StopPrefix, Stops
 from ferrule.server.tokenizer import Tokenizer
 from ferrule.server.tokenizer_loader import load_tokenizer
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
 
+def processor(tokenizer, prompt, params):
+    return OutputProcessor(tokenizer, prompt, params, Stops(params, tokenizer), ReplyShape())
+
+
 def stream(tokenizer, token_ids, *, prompt=(), ending="length", **params):
-    """A delta for each token, until the detokenizer ends the sequence."""
-    detokenizer = Detokenizer(tokenizer, prompt, SamplingParams(**params))
+    """A delta for each token, until the sequence ends."""
+    output = processor(tokenizer, prompt, SamplingParams(**params))
     deltas = []
     for position, token_id in enumerate(token_ids, 1):
         reason = ending if position == len(token_ids) else None
-        deltas.append(detokenizer.feed(RequestUpdate(0, [token_id], reason)))
+        deltas.append(output.feed(RequestUpdate(0, [token_id], reason)))
         if deltas[-1].finish_reason:
             break
     return deltas
@@ -85,7 +92,7 @@ def test_any_tokens_stream_as_the_tokenizer_decodes_them(byte_tokenizer, ids, to
 @seeded
 @given(
     pieces=st.lists(st.text("ab", max_size=4), min_size=2),
-    stops=st.lists(st.text("ab", min_size=2, max_size=5), min_size=1, max_size=3),
+    stops=st.lists(st.text("ab", min_size=1, max_size=7), min_size=1, max_size=6),
     keep_match=st.booleans(),
 )
 def test_no_split_changes_where_the_text_stops(pieces, stops, keep_match):
@@ -97,7 +104,7 @@ def test_no_split_changes_where_the_text_stops(pieces, stops, keep_match):
             expected = whole[: end if keep_match else end - len(expected_stop)]
             break
 
-    matcher, sent, stop = StopMatcher(stops, keep_match=keep_match), "", None
+    matcher, sent, stop = StopMatcher(StopPrefix(stops), keep_match=keep_match), "", None
     while pieces and stop is None:
         text, stop = matcher.add(pieces.pop(0))
         sent += text
@@ -113,8 +120,8 @@ def test_only_what_may_become_a_stop_is_held_and_it_is_flushed_at_the_end(byte_t
 def test_a_stop_string_drops_the_rest_of_its_update(byte_tokenizer, ids):
     token_ids = ids("abcdef")
     logprobs = [TokenLogprobs(token_id, -1.0, 1, [], []) for token_id in token_ids]
-    detokenizer = Detokenizer(byte_tokenizer, [], SamplingParams(stop=["abcde", "cd"]))
-    delta = detokenizer.feed(RequestUpdate(0, token_ids, "length", logprobs=logprobs))
+    output = processor(byte_tokenizer, [], SamplingParams(stop=["abcde", "cd"]))
+    delta = output.feed(RequestUpdate(0, token_ids, "length", logprobs=logprobs))
     assert (delta.text, delta.finish_reason, delta.stop_reason) == ("ab", "stop", "cd")
     assert (delta.token_ids, delta.logprobs) == (token_ids[:4], logprobs[:4])
 
@@ -151,13 +158,13 @@ def test_no_grouping_of_tokens_makes_a_stream_differ_from_the_whole(
 ):
     token_ids = ids(text)
     params = SamplingParams(stop=stops, min_tokens=min_tokens, include_stop_str_in_output=keep)
-    whole = Detokenizer(byte_tokenizer, [], params).feed(RequestUpdate(0, token_ids, "length"))
+    whole = processor(byte_tokenizer, [], params).feed(RequestUpdate(0, token_ids, "length"))
 
-    detokenizer, joined = Detokenizer(byte_tokenizer, [], params), Delta(0)
+    output, joined = processor(byte_tokenizer, [], params), Delta(0)
     ends = [*sorted(cut for cut in cuts if cut < len(token_ids)), len(token_ids)]
     for start, end in pairwise([0, *ends]):
         if joined.finish_reason is None:
             reason = "length" if end == len(token_ids) else None
-            joined.extend(detokenizer.feed(RequestUpdate(0, token_ids[start:end], reason)))
+            joined.extend(output.feed(RequestUpdate(0, token_ids[start:end], reason)))
     assert joined == whole
     assert text.startswith(whole.text)

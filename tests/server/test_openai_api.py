@@ -122,6 +122,16 @@ def test_a_chats_chunks_join_to_the_whole(server):
         assert streamed == [entry.bytes for entry in choice.logprobs.content]
 
 
+def test_the_clients_stream_helper_gathers_the_whole_reply(server):
+    fields = {"model": "tiny", "messages": HELLO, "seed": 2, "n": 6, "max_tokens": 5}
+    fields |= {"logprobs": True, "logit_bias": ASCII_ONLY}
+    with server.client.chat.completions.stream(**fields) as stream:
+        streamed = stream.get_final_completion()
+    for choice in (*streamed.choices, *server.client.chat.completions.create(**fields).choices):
+        assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
+        assert choice.message.content == streamed.choices[choice.index].message.content
+
+
 def test_a_stream_is_one_event_a_line_and_ends_with_done(server):
     separators = "\x85\u2028\u2029\r\n"
     body = {"prompt": separators, "echo": True, "max_tokens": 0, "stream": True}
@@ -277,9 +287,9 @@ def test_only_requests_with_the_same_salt_share_a_prefix(server):
 def test_a_long_prompt_can_be_cut_to_its_last_tokens(server):
     (choice,) = complete(server, "abcdef", echo=True, extra={"truncate_prompt_tokens": 2}).choices
     assert choice == complete(server, "ef", echo=True).choices[0]
-    room = {"max_tokens": 2**18 - 3, "stop": "!", "logit_bias": {3: 100}}
+    room = {"max_tokens": 2**19, "stop": "!", "logit_bias": {3: 100}}
     reply = complete(server, "abcdef", extra={"truncate_prompt_tokens": -1}, **room)
-    assert reply.usage.prompt_tokens == 3
+    assert reply.usage.prompt_tokens == 6
 
 
 def test_a_chat_echoes_the_message_that_it_continues(server):

@@ -39,6 +39,12 @@ def test_it_answers(real):
     assert choice.finish_reason == "stop"
 
 
+def test_a_special_token_is_a_stop_string(real):
+    (choice,) = answer(real, stop=["<|im_start|>"], logit_bias={1: 100}).choices
+    assert (choice.message.content, choice.finish_reason) == ("", "stop")
+    assert choice.stop_reason == "<|im_start|>"
+
+
 def test_text_with_no_tokens_is_refused(real):
     with pytest.raises(openai.BadRequestError, match="no tokens"):
         real.client.completions.create(model=SMOLLM2, prompt="\x04")

@@ -6,11 +6,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ferrule.server.chat.dialect import HERMES, LLAMA3, MISTRAL, NEWER_MISTRAL, Dialect
-from ferrule.server.chat.parser import ReplyParser
+from ferrule.core.request import RequestUpdate
+from ferrule.core.sampling import SamplingParams
+from ferrule.server.chat.dialect import (
+    HERMES,
+    LLAMA3,
+    MISTRAL,
+    MISTRAL_THINK_TAGS,
+    NEWER_MISTRAL,
+    Dialect,
+)
 from ferrule.server.chat.shape import ReplyShape
 from ferrule.server.detokenizer import Delta
 from ferrule.server.options import TextOptions
+from ferrule.server.output_processor import OutputProcessor
+from ferrule.server.stops import Stops
 from ferrule.server.tokenizer import Tokenizer
 
 F = '{"name": "f", "arguments": {"a": 1}}'
@@ -20,11 +30,13 @@ TRICKY = '{"a": "\\"}</tool_call>\\\\", "b": [{}]}'
 
 
 def deltas_of(pieces, ending="stop", **shape):
-    parser = ReplyParser(ReplyShape(**{"function_names": frozenset("fg")} | shape))
-    deltas = [Delta(0, text=piece) for piece in pieces]
-    deltas[-1].finish_reason = ending
-    for delta in deltas:
-        parser.split(delta)
+    """Each piece is an ordinary token, so the markers are text."""
+    tokenizer = Tokenizer(None)
+    tokenizer.token_bytes = lambda token_id: [*pieces, ""][token_id].encode()
+    shape, params = ReplyShape(**{"function_names": frozenset("fg")} | shape), SamplingParams()
+    output = OutputProcessor(tokenizer, [], params, Stops(params, tokenizer), shape)
+    deltas = [output.feed(RequestUpdate(0, [token_id])) for token_id in range(len(pieces))]
+    deltas[-1].extend(output.feed(RequestUpdate(0, [len(pieces)], ending)))
     return deltas
 
 
@@ -137,14 +149,14 @@ def test_reasoning_is_split_from_the_answer(reasoning, text, expected):
     assert parse(text, reasoning=reasoning)[:2] == expected
 
 
-def test_a_call_counts_after_reasoning_and_not_inside_it():
+def test_a_call_inside_reasoning_yields_to_one_after_it():
     text = f"<think><tool_call>{G}</think>\n<tool_call>{F}</tool_call>"
     assert parse(text, reasoning="optional", calls=HERMES)[:3] == (f"<tool_call>{G}", "", [CALL_F])
 
 
 FRAGMENTS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]"),
-    *("[ARGS]", F, G, TRICKY, '{"name": "f"', '"arguments": ', *'{}[]",:;<\\ \nf'),
+    *("[ARGS]", "[CALL_ID]", F, G, TRICKY, '{"name": "f"', '"arguments": ', *'{}[]",:;<\\ \nf'),
 ]
 
 
@@ -170,6 +182,12 @@ def test_no_cut_changes_the_result_and_no_plain_text_is_lost(text, cuts, calls, 
         ("{{ tools }}<tool_call></think>", {}, Dialect(HERMES, thinks=True)),
         ("{{ tools }}[TOOL_CALLS]", {}, Dialect(MISTRAL, thinks=False)),
         ('{{ tools }}ipython "parameters"', {}, Dialect(LLAMA3, thinks=False)),
+        (
+            "{{ tools }}[TOOL_CALLS][ARGS][/THINK]",
+            {},
+            Dialect(NEWER_MISTRAL, True, MISTRAL_THINK_TAGS),
+        ),
+        (None, {"reasoning_parser": "mistral"}, Dialect(None, True, MISTRAL_THINK_TAGS)),
         ("{{ tools }}<tool_call><function=", {}, Dialect(None, thinks=False)),
         ("{{ messages }}<tool_call></think>", {"reasoning_parser": "none"}, Dialect(None, False)),
         (None, {"tool_call_parser": "hermes", "reasoning_parser": "qwen3"}, Dialect(HERMES, True)),
