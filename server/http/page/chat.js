@@ -1,188 +1,186 @@
-// All that comes from the server or the user enters the page as text, never as markup.
-// Addresses are relative, so the page also works under a proxy's prefix.
+// The chat page: connects its controls to the server and to the stored conversation.
+
+import { fetchModel, streamChat, useKey } from "./api.js";
+import { Conversation } from "./conversation.js";
+import { keepDraft } from "./draft.js";
+import { showKvUse, startMeters } from "./meters.js";
+import { explain, explainTasks } from "./problems.js";
+import { hasUnsaved, watchStorage } from "./storage.js";
+import { transcript } from "./transcript.js";
 
 const $ = (id) => document.getElementById(id);
-const KV_POLL_MS = 500;
+const SAVE_EVERY_MS = 50; // a streaming reply is stored and drawn together, this often
 
-let apiKey = ""; // in memory only
-let history = [];
-let running = null; // the AbortController of the reply that is streaming
+watchStorage(() => ($("unsaved").hidden = !hasUnsaved()));
+const setDraft = keepDraft($("message"));
+const showTurns = transcript($("log"), retry);
+const conversation = new Conversation(draw);
+let model = null;
+let running = null; // the reply that is streaming: { turn, request, meters, saveTimer }
 
-async function call(path, options = {}) {
-  const headers = { "Content-Type": "application/json" };
-  if (apiKey) headers.Authorization = `Bearer ${apiKey}`;
-  const response = await fetch(path, { ...options, headers });
-  if (response.ok) return response;
-  if (response.status === 401) {
-    $("unlock").hidden = false;
-    $("key").focus();
-    throw new Error(apiKey ? "The server refused that key." : "This server needs an API key.");
-  }
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
-}
-
-async function* chunksOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const events = (unfinished + read.value).split("\n\n");
-    unfinished = events.pop();
-    for (const event of events) {
-      const data = event.slice("data: ".length);
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
-  }
-  throw new Error("The connection ended before the reply did.");
-}
-
-function showProblem(error) {
-  $("problem").textContent = error?.message ?? "";
-  $("problem").hidden = !error;
-}
-
-function add(parent, tag, className, text = "") {
-  const element = document.createElement(tag);
-  element.className = className;
-  element.textContent = text;
-  parent.append(element);
-  return element;
+function draw() {
+  keepingTheEndInView(() => {
+    showTurns(conversation.turns);
+    $("cleared").hidden = !conversation.canUndo;
+  });
 }
 
 function keepingTheEndInView(change) {
-  const log = $("log");
-  const wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+  const { scrollHeight, scrollTop, clientHeight } = $("scroller");
   change();
-  if (wasAtEnd) log.scrollTop = log.scrollHeight;
+  if (scrollHeight - scrollTop - clientHeight < 40) scrollToEnd();
 }
 
-async function showKvUse() {
-  try {
-    const stats = await (await call("stats")).json();
-    const percent = (100 * stats.num_blocks_held) / Math.max(1, stats.num_blocks);
-    $("kv").textContent = `${percent.toFixed(1)}% (${stats.num_blocks_held} blocks)`;
-  } catch {
-    $("kv").textContent = "–";
+function scrollToEnd() {
+  $("scroller").scrollTop = $("scroller").scrollHeight;
+}
+
+function showProblem(text) {
+  keepingTheEndInView(() => {
+    $("problem").textContent = text;
+    $("problem").hidden = !text;
+  });
+}
+
+function showError(error, hasHistory) {
+  showProblem(explain(error, hasHistory));
+  if (error.status === 401) {
+    $("unlock").hidden = false;
+    $("key").focus();
+    $("key").select();
   }
 }
 
-function speedometer() {
-  const sentAt = performance.now();
-  let first = null;
-  $("speed").textContent = $("latency").textContent = "–";
-  return (tokens) => {
-    const now = performance.now();
-    first ??= { at: now, tokens };
-    $("latency").textContent = `${Math.round(first.at - sentAt)} ms`;
-    if (tokens > first.tokens && now > first.at) {
-      $("speed").textContent = ((1000 * (tokens - first.tokens)) / (now - first.at)).toFixed(1);
-    }
-  };
-}
-
-async function streamReply(messages, view, signal) {
-  const measure = speedometer();
-  const stream_options = { include_usage: true, continuous_usage_stats: true };
-  const body = JSON.stringify({ messages, stream: true, stream_options });
-  const response = await call("v1/chat/completions", { method: "POST", body, signal });
-  for await (const { choices, usage } of chunksOf(response)) {
-    measure(usage.completion_tokens);
-    for (const { delta, finish_reason } of choices) {
-      keepingTheEndInView(() => {
-        if (delta.reasoning) view.reasoning.append(delta.reasoning);
-        if (delta.content) view.content.append(delta.content);
-        if (finish_reason === "length") view.note.textContent = "Cut off at the length limit.";
-      });
-    }
-  }
-}
-
-function setRunning(controller) {
-  running = controller;
+function setRunning(reply) {
+  running = reply;
+  // A button that is hidden drops the focus, and the next Tab could land anywhere.
+  if ($("actions").contains(document.activeElement)) $("message").focus();
   $("send").hidden = Boolean(running);
   $("stop").hidden = !running;
   $("log").ariaBusy = String(Boolean(running));
 }
 
-async function send(text) {
-  const conversation = history; // Clear replaces it, perhaps while the reply streams
-  const question = { role: "user", content: text };
-  const asked = add($("log"), "article", "user", text);
-  const reply = add($("log"), "article", "assistant");
-  const view = Object.fromEntries(
-    ["reasoning", "content", "note"].map((part) => [part, add(reply, "p", part)]),
-  );
-  $("log").scrollTop = $("log").scrollHeight;
-  showProblem(null);
-  setRunning(new AbortController());
-  const polling = setInterval(showKvUse, KV_POLL_MS);
+async function send(question) {
+  const history = conversation.messages;
+  const messages = [...history, { role: "user", content: question }];
+  const turn = conversation.ask(question);
+  const reply = { turn, request: new AbortController(), meters: startMeters(), saveTimer: null };
+  setRunning(reply);
+  showProblem("");
+  scrollToEnd();
+  loadModel().catch(() => {}); // the server may have restarted with another; `send` reports errors
   try {
-    await streamReply([...conversation, question], view, running.signal);
-  } catch (error) {
-    if (error.name === "AbortError") {
-      view.note.textContent = "Stopped.";
-    } else {
-      showProblem(error);
-      asked.remove();
-      reply.remove();
-      $("message").value ||= text;
-      return;
+    for await (const chunk of streamChat(messages, reply.request.signal)) {
+      if (running !== reply) return;
+      receive(chunk);
     }
-  } finally {
-    clearInterval(polling);
-    setTimeout(showKvUse, KV_POLL_MS);
-    setRunning(null);
+    if (running === reply) finish("interrupted");
+  } catch (error) {
+    if (running !== reply) return;
+    const isWhole = turn.ending !== null;
+    finish(error.status < 500 ? "refused" : "interrupted");
+    if (!isWhole) showError(error, history.length > 0);
   }
-  conversation.push(question, { role: "assistant", content: view.content.textContent });
+}
+
+function receive({ choices: [choice], usage }) {
+  if (!choice) return;
+  const { turn, meters } = running;
+  const { reasoning, content } = choice.delta;
+  turn.reasoning += reasoning ?? "";
+  turn.content += content ?? "";
+  if (usage && (reasoning || content)) meters.count(usage.completion_tokens);
+  if (choice.finish_reason === "length") {
+    turn.ending = usage?.total_tokens >= model?.max_model_len ? "context" : "length";
+  } else if (choice.finish_reason) {
+    turn.ending = "complete";
+  }
+  running.saveTimer ??= setTimeout(() => {
+    running.saveTimer = null;
+    conversation.save(turn);
+  }, SAVE_EVERY_MS);
+}
+
+/** Ends the running reply at once. `ending` applies unless the server has given its own. */
+function finish(ending) {
+  if (!running) return;
+  const { turn, request, meters, saveTimer } = running;
+  clearTimeout(saveTimer);
+  request.abort();
+  meters.stop();
+  if (turn.ending || turn.reasoning || turn.content || $("message").value) {
+    conversation.save({ ...turn, ending: turn.ending ?? ending });
+  } else {
+    conversation.remove(turn); // nothing came and the box is free, so the question goes back
+    setDraft(turn.question);
+  }
+  setRunning(null);
+}
+
+function retry(turn) {
+  $("message").focus();
+  if (running) return;
+  if (!turn.reasoning) conversation.remove(turn);
+  send(turn.question);
+}
+
+async function loadModel() {
+  model = await fetchModel();
+  $("model").textContent = model.id;
 }
 
 async function connect() {
   try {
-    const models = await (await call("v1/models")).json();
-    const { id, tasks } = models.data[0];
-    $("model").textContent = id;
-    $("unlock").hidden = true;
-    if (!tasks.includes("generate")) {
-      $("compose").hidden = true;
-      const routes = `${tasks.includes("embed") ? "/v1/embeddings, " : ""}/v1/rerank or /score`;
-      throw new Error(`This model cannot chat; it can ${tasks.join(" and ")}. Use ${routes}.`);
-    }
-    $("message").focus();
-    showProblem(null);
-    await showKvUse();
+    await loadModel();
   } catch (error) {
-    showProblem(error);
+    return showError(error);
   }
+  const canChat = model.tasks.includes("generate");
+  $("compose").hidden = !canChat;
+  showProblem(canChat ? "" : explainTasks(model.tasks));
+  if (!$("unlock").hidden) $("message").focus();
+  $("unlock").hidden = true;
+  $("key").value = "";
+  if (canChat) await showKvUse();
 }
 
 $("compose").addEventListener("submit", (event) => {
   event.preventDefault();
   const text = $("message").value;
   if (running || !text.trim()) return;
-  $("message").value = "";
+  setDraft("");
   send(text);
 });
 $("message").addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
-    event.preventDefault();
-    $("compose").requestSubmit();
-  }
+  // Safari ends a composition before its Enter arrives, which only the key code shows.
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
+  event.preventDefault();
+  if (!event.repeat) $("compose").requestSubmit();
 });
-$("stop").addEventListener("click", () => running?.abort());
+$("actions").addEventListener("mousedown", (event) => {
+  event.preventDefault(); // or a double click's second half would take the focus from the box
+  $("message").focus();
+});
+$("stop").addEventListener("click", () => finish("stopped"));
 $("clear").addEventListener("click", () => {
-  running?.abort();
-  history = [];
-  $("log").replaceChildren();
-  showProblem(null);
+  finish("stopped");
+  conversation.clear();
+  if ($("unlock").hidden && !$("compose").hidden) showProblem("");
+  $("message").focus();
+});
+$("undo").addEventListener("click", () => {
+  conversation.undo();
+  $("message").focus();
 });
 $("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
-  apiKey = $("key").value.trim();
-  $("key").value = "";
+  useKey($("key").value.trim());
   connect();
 });
+addEventListener("pagehide", () => finish("interrupted"));
+addEventListener("beforeunload", (event) => {
+  if (hasUnsaved()) event.preventDefault();
+});
 
+draw();
 connect();
