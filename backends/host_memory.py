@@ -8,8 +8,7 @@ import numpy as np
 import psutil
 
 from ferrule.core.contract.device import HostArray
-
-_CGROUP = Path("/sys/fs/cgroup")
+from ferrule.core.host import memory_limits
 
 
 def map_zeros(num_bytes: int, *, huge_pages: bool = False) -> HostArray:
@@ -27,12 +26,9 @@ def map_zeros(num_bytes: int, *, huge_pages: bool = False) -> HostArray:
 
 
 def total_and_free_bytes() -> tuple[int, int]:
-    """Within the container's limit, if there is one."""
+    """Within the tightest limit on this process, if there is one."""
     machine = psutil.virtual_memory()
-    try:
-        limit = int((_CGROUP / "memory.max").read_text())
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        used = int(usage["anon"])  # cached files give way
-    except (OSError, ValueError, KeyError):
-        return machine.total, machine.available
-    return min(machine.total, limit), min(machine.available, max(0, limit - used))
+    total, free = machine.total, machine.available
+    for limit, used in memory_limits():
+        total, free = min(total, limit), min(free, max(0, limit - used))
+    return total, free

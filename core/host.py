@@ -1,10 +1,15 @@
-"""What this process may use of its machine."""
+"""What this process may use of its machine: containers, systemd and Slurm limit it by cgroups."""
 
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from math import ceil
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import psutil
+
+_MEMBERSHIPS = Path("/proc/self/cgroup")
+_MOUNT = Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
@@ -12,8 +17,48 @@ def usable_cores() -> int:
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
+    for group in _cgroups("cpu"):
+        match _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+            case [quota, period] if quota > 0:  # no quota is "max" in v2, and -1 in v1
+                cores = min(cores, ceil(quota / period))
+    return cores
+
+
+def memory_limits() -> Iterator[tuple[int, int]]:
+    """Each limit on this process in bytes, with how much of it is used."""
+    for group in _cgroups("memory"):
+        words = _words(group / "memory.stat")
+        stats = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+        held = ("total_rss", "total_shmem") if "total_rss" in stats else ("anon", "shmem")
+        used = sum(stats.get(key, 0) for key in held)  # cached files give way
+        limits = _numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes")
+        if "hierarchical_memory_limit" in stats:  # of v1's parents, which a container cannot see
+            limits.append(stats["hierarchical_memory_limit"])
+        if limits:
+            yield min(limits), used
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of each parent, whose limits hold for it too.
+
+    Some may not exist: a container sees the host's path, but has its own cgroup at the mount.
+    """
+    with suppress(OSError):  # not Linux
+        for line in _MEMBERSHIPS.read_text(errors="surrogateescape").splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):  # v2 names none
+                mount = _MOUNT / controller if controllers else _MOUNT
+                own = PurePosixPath(path.lstrip("/"))
+                yield from (mount / each for each in (own, *own.parents))
+
+
+def _numbers(group: Path, *names: str) -> list[int]:
+    words = (word for name in names for word in _words(group / name))
+    return [int(word) for word in words if word != "max"]
+
+
+def _words(path: Path) -> list[str]:
     try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # no container, or a quota of "max"
-        return cores
+        return path.read_text().split()
+    except OSError:
+        return []
