@@ -1,6 +1,7 @@
 """Text and conversations into token ids, and token ids into bytes. Safe to call from any thread."""
 
 import inspect
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,13 +11,16 @@ from tokenizers.decoders import Decoder
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from ferrule.core.errors import InvalidRequestError
-from ferrule.server.chat.messages import plain_messages
+from ferrule.core.errors import ContextLengthError, InvalidRequestError
+from ferrule.server.chat.template import TemplateFit
 from ferrule.server.files import one_line
 
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
-_DEVELOPER_ROLE = re.compile(r"""["']developer["']""")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class TemplateRefusedError(InvalidRequestError):
+    """The chat template raised an error."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +46,7 @@ class Tokenizer:
         self._added_ids = {token.content: i for i, token in self._added.items()}
         self._longest_token: int | None = None
         self._bytes: dict[int, bytes] = {}
+        self._fits: dict[str, TemplateFit] = {}  # by template
         if source is not None:
             # The first call switches off stored padding and truncation. Two threads doing that at
             # once would fail with "already borrowed".
@@ -57,7 +62,7 @@ class Tokenizer:
     def encode(
         self, text: str, *, add_special_tokens: bool = True, most_tokens: int | None = None
     ) -> Prompt:
-        """Text with too many characters for `most_tokens` is refused unread."""
+        """Text with too many characters for a context of `most_tokens` is refused unread."""
         source = self._require("prompt")
         self._check(text, "prompt", most_tokens)
         return Prompt(
@@ -73,9 +78,13 @@ class Tokenizer:
         continue_final_message: bool = False,
         add_special_tokens: bool = False,
         template_variables: Mapping[str, Any] | None = None,
+        reply_start: str = "",
         most_tokens: int | None = None,
     ) -> Prompt:
-        """Render the chat template, in Jinja's sandbox. A template writes its own BOS."""
+        """Render the chat template, in Jinja's sandbox, followed by `reply_start`.
+
+        A template writes its own BOS.
+        """
         source, template = self._require("messages"), self.chat_template(tools)
         if add_generation_prompt and continue_final_message:
             raise InvalidRequestError(
@@ -84,13 +93,14 @@ class Tokenizer:
             )
         # The variables share one namespace with the arguments, the template itself among them.
         variables = template_variables or {}
-        if taken := variables.keys() & inspect.signature(source.apply_chat_template).parameters:
+        arguments = inspect.signature(source.apply_chat_template).parameters.keys() - {"documents"}
+        if taken := variables.keys() & arguments:
             raise InvalidRequestError(
                 f"chat_template_kwargs: {min(taken)!r} cannot be set", "chat_template_kwargs"
             )
-        conversation = plain_messages(
-            messages, has_developer_role=bool(_DEVELOPER_ROLE.search(template))
-        )
+        conversation = self._fit(template).conversation(messages)
+        if reply_start:  # Jinja drops a template's last newline, which would no longer be last
+            template = template.removesuffix("\n") + f"{{{{ {json.dumps(reply_start)} }}}}"
 
         def apply(**output: Any) -> Any:
             try:
@@ -104,7 +114,7 @@ class Tokenizer:
                     **variables,
                 )
             except Exception as error:  # a template is a program, and fails as one
-                raise InvalidRequestError(
+                raise TemplateRefusedError(
                     f"messages: the chat template refused them ({one_line(error)})", "messages"
                 ) from None
 
@@ -157,6 +167,17 @@ class Tokenizer:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
+    def _fit(self, template: str) -> TemplateFit:
+        def render(messages: list[Any], tools: list[Any]) -> str:
+            text = self._require("messages").apply_chat_template(
+                messages, tools, chat_template=template, add_generation_prompt=True, tokenize=False
+            )
+            return str(text)
+
+        if template not in self._fits:
+            self._fits[template] = TemplateFit(template, render)
+        return self._fits[template]
+
     def _spell(self, token_id: int) -> bytes:
         backend = self.source.backend_tokenizer if self.source is not None else None
         token: str | None = backend.id_to_token(token_id) if backend is not None else None
@@ -178,9 +199,8 @@ class Tokenizer:
     def _check(self, text: str, field: str, most_tokens: int | None) -> None:
         size = len(text)
         if most_tokens and size > most_tokens and size > most_tokens * self.longest_token():
-            raise InvalidRequestError(
-                f"{field}: its {size} characters cannot fit the maximum context length", field
-            )
+            detail = f"However, your {field} resulted in {size} characters, which cannot fit."
+            raise ContextLengthError(most_tokens, detail, field)
         check_text(text, field)
 
     def _require(self, field: str) -> PreTrainedTokenizerFast:

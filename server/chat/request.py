@@ -2,22 +2,33 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import AliasChoices, BaseModel, Field, model_validator
 
 from ferrule.core.errors import InvalidRequestError
 from ferrule.server.params import RequestPart
+from ferrule.server.spelling import refuse_misspelt
 
 MAX_NAME_LENGTH = 256
 
 _LABELS = ("type", "title", "description", "$schema")
 
 
-class Function(BaseModel):
+class FunctionName(BaseModel):
     name: str = Field(min_length=1, max_length=MAX_NAME_LENGTH)
+
+
+class Function(FunctionName):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = Field(default=None, exclude=True)
     """Whether the arguments must fit `parameters` even when the model chose to make the call."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_slips(cls, fields: object) -> object:
+        if isinstance(fields, dict):
+            refuse_misspelt(fields, cls.model_fields)
+        return fields
 
     @property
     def arguments_schema(self) -> dict[str, Any] | None:
@@ -36,18 +47,18 @@ class Tool(BaseModel):
     function: Function
 
 
-class _FunctionName(BaseModel):
-    name: str
-
-
 class NamedChoice(BaseModel):
     type: Literal["function"] = "function"
-    function: _FunctionName
+    function: FunctionName
+
+
+class _AllowedTool(BaseModel):
+    function: FunctionName = Field(validation_alias=AliasChoices("function", "custom"))
 
 
 class _AllowedTools(BaseModel):
     mode: Literal["auto", "required"]
-    tools: Annotated[list[NamedChoice], Field(fail_fast=True)]
+    tools: Annotated[list[_AllowedTool], Field(fail_fast=True)]
 
 
 class AllowedChoice(BaseModel):

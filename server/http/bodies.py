@@ -2,18 +2,44 @@
 
 import json
 from abc import abstractmethod
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated, Any, Literal, TypeVar, cast
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, cast
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    Strict,
+    TypeAdapter,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from ferrule.core.errors import InvalidRequestError
-from ferrule.server.chat.request import Chat, ToolChoice, Tools
+from ferrule.server.chat.messages import text_of
+from ferrule.server.chat.request import (
+    Chat,
+    Function,
+    FunctionName,
+    NamedChoice,
+    ReasoningEffort,
+    Tool,
+    ToolChoice,
+)
+from ferrule.server.defaults import with_defaults
 from ferrule.server.generation import Generation
+from ferrule.server.http.calls import AnyTool, CallWriter, CustomChoice, CustomTool
+from ferrule.server.http.fields import UNSUPPORTED, UNSUPPORTED_FOR_POOLING, Neutral, unknown_fields
 from ferrule.server.http.reading import check_values
+from ferrule.server.http.reply_size import limit_reply
 from ferrule.server.intake import Intake
 from ferrule.server.options import HttpOptions
 from ferrule.server.params import Handling, SamplingParams, StructuredOutputsParams
+from ferrule.server.spelling import refuse_misspelt
 from ferrule.server.tokenizer import Prompt
 
 _T = TypeVar("_T")
@@ -21,49 +47,14 @@ ListOf = Annotated[list[_T], Field(fail_fast=True)]  # or a million bad items ma
 
 MAX_LISTED_TOKENS = 1024
 
-_WITHOUT_EFFECT = frozenset(
-    {
-        "metadata",
-        "parallel_tool_calls",
-        "prediction",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-        "request_id",
-        "safety_identifier",
-        "service_tier",
-        "store",
-        "user",
-    }
-)
-# Features that are not supported, with the values that ask for none of them.
-_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    "bad_words": ([],),
-    "best_of": (1,),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "length_penalty": (1,),
-    "modalities": (["text"],),
-    "return_tokens_as_token_ids": (False,),
-    "spaces_between_special_tokens": (True,),
-    "suffix": ("",),
-    "use_activation": (True,),
-    "use_beam_search": (False,),
-}
-_ADVICE = {
-    "best_of": "use n",
-    "chat_template": "start the server with --chat-template",
-    "function_call": "use tool_choice",
-    "functions": "use tools",
-    "return_tokens_as_token_ids": "use return_token_ids",
-    **{
-        f"guided_{form}": f"use structured_outputs.{form}"
-        for form in ("json", "regex", "choice", "grammar")
-    },
-}
+_NUMBER = TypeAdapter[int | float](int | FiniteFloat)
+_Lax = Annotated[_T, Strict(False)]
+_Listed = Annotated[_T, Field(max_length=MAX_LISTED_TOKENS)]
 
 
 class _Object(BaseModel):
+    """Strict, because pydantic's lax mode would read `true` as 1 and `["1", 2]` as token ids."""
+
     model_config = ConfigDict(strict=True, extra="allow")
 
     @model_validator(mode="before")
@@ -73,29 +64,64 @@ class _Object(BaseModel):
             return {name: value for name, value in fields.items() if value is not None}
         return fields
 
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _take_lax_forms(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return validate(value)
+        except ValidationError:
+            for reading in _other_readings(value):
+                with suppress(ValidationError):
+                    return validate(reading)
+            raise
+
     def _given(self, kind: type[BaseModel]) -> dict[str, Any]:
         """The fields that the client set and `kind` has too."""
         shared = kind.model_fields.keys() & type(self).model_fields.keys() & self.model_fields_set
         return {name: getattr(self, name) for name in shared}
 
 
+def _other_readings(value: object) -> Iterator[object]:
+    """What else the value plainly means: forms and templates quote numbers, and some languages
+    have only floats, or no booleans."""
+    if isinstance(value, str) and len(value) <= 32:
+        if value.lower() in ("true", "false"):
+            yield value.lower() == "true"
+        with suppress(ValidationError):
+            value = _NUMBER.validate_python(value)
+            yield value
+    if isinstance(value, float | list):
+        yield _with_whole_numbers(value)
+    if isinstance(value, int) and value in (0, 1):
+        yield bool(value)
+
+
+def _with_whole_numbers(value: object) -> object:
+    if isinstance(value, list):
+        return list(map(_with_whole_numbers, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 class Body(_Object):
     model: str | None = None
+    _unsupported: ClassVar[Neutral] = UNSUPPORTED | UNSUPPORTED_FOR_POOLING
+    _ignored: list[str] = []
+
+    @property
+    def ignored(self) -> list[str]:
+        """The unknown fields that `refuse_unsupported` let through."""
+        return self._ignored
 
     def refuse_unsupported(self) -> None:
-        """A field that Ferrule would have to ignore is an error."""
-        for name, value in (self.model_extra or {}).items():
-            if name not in _WITHOUT_EFFECT and value not in _NEUTRAL_VALUES.get(name, ()):
-                advice = f"; {_ADVICE[name]}" if name in _ADVICE else ""
-                raise InvalidRequestError(
-                    f"{name:.80}: this field is not supported{advice}", name[:80]
-                )
+        """A field that would change the output, if Ferrule knew it or it were spelt right."""
+        known = {name: getattr(self, name) for name in type(self).model_fields}
+        self._ignored = unknown_fields(self.model_extra or {}, known, self._unsupported)
 
     def in_its_own_words(self, error: InvalidRequestError) -> InvalidRequestError:
         """The error, with the client's name for the field."""
         if error.field is None or (field := self._names().get(error.field)) is None:
             return error
-        return InvalidRequestError(str(error).replace(error.field, field, 1), field)
+        return error.reworded(str(error).replace(error.field, field, 1), field)
 
     def _names(self) -> dict[str, str]:
         return {}
@@ -105,9 +131,22 @@ class StreamOptions(_Object):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
+    @model_validator(mode="after")
+    def _refuse_slips(self) -> Self:
+        sent = self._given(StreamOptions) | (self.model_extra or {})
+        refuse_misspelt(sent, StreamOptions.model_fields)
+        return self
+
 
 class JsonSchemaFormat(_Object):
-    schema_: dict[str, Any] = Field(alias="schema")
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
+
+    def form(self) -> StructuredOutputsParams | None:
+        """None if keys other than labels suggest a schema in the wrong place."""
+        if self.schema_ is not None:
+            return StructuredOutputsParams(json=self.schema_)
+        has_only_labels = (self.model_extra or {}).keys() <= {"name", "description", "strict"}
+        return StructuredOutputsParams(json_object=True) if has_only_labels else None
 
 
 class ResponseFormat(_Object):
@@ -115,9 +154,10 @@ class ResponseFormat(_Object):
     json_schema: JsonSchemaFormat | None = None
 
     def form(self) -> StructuredOutputsParams | None:
-        if self.type == "json_schema" and self.json_schema is not None:
-            return StructuredOutputsParams(json=self.json_schema.schema_)
-        if self.type == "json_schema" or self.json_schema or self.model_extra:
+        if self.type == "json_schema" and self.json_schema and (form := self.json_schema.form()):
+            return form
+        others = (self.model_extra or {}).values()
+        if self.type == "json_schema" or self.json_schema or dict in map(type, others):
             raise InvalidRequestError(
                 'response_format: a schema goes in json_schema.schema, with the type "json_schema"',
                 "response_format",
@@ -128,6 +168,8 @@ class ResponseFormat(_Object):
 class GenerationBody(Body):
     """The fields that completions and chat share."""
 
+    _unsupported: ClassVar[Neutral] = UNSUPPORTED
+
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     echo: bool = False
@@ -137,6 +179,7 @@ class GenerationBody(Body):
     priority: int | None = None
     cache_salt: str | None = None
     truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left"] = "left"
 
     n: int | None = None
     temperature: float | None = None
@@ -146,17 +189,26 @@ class GenerationBody(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[str, float], Field(max_length=MAX_LISTED_TOKENS)] | None = None
+    logit_bias: _Listed[dict[str, _Lax[float]]] | None = None
     seed: int | None = None
     max_tokens: int | None = None
+    max_completion_tokens: int | None = None
     min_tokens: int | None = None
     stop: str | ListOf[str] | None = None
-    stop_token_ids: Annotated[ListOf[int], Field(max_length=MAX_LISTED_TOKENS)] | None = None
+    stop_token_ids: _Listed[ListOf[_Lax[int]]] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     prompt_logprobs: int | None = Field(default=None, ge=0)
     structured_outputs: StructuredOutputsParams | None = None
+
+    @field_validator("structured_outputs", mode="before")
+    @classmethod
+    def _drop_unset_options(cls, form: object) -> object:
+        """vLLM's own class is sent with all its options, such as `disable_any_whitespace`."""
+        if isinstance(form, dict):
+            return {key: v for key, v in form.items() if v is not None and v is not False}
+        return form
 
     def _params(self, defaults: dict[str, Any], limits: HttpOptions) -> SamplingParams:
         if (self.n or 1) > limits.max_n:
@@ -169,7 +221,24 @@ class GenerationBody(Body):
                 f"stop: at most {most} characters in each (--max-stop-length)", "stop"
             )
         own = self._own_settings() | {"structured_outputs": self._form(limits.max_json_depth)}
-        return SamplingParams(**defaults | self._given(SamplingParams) | own)
+        if self.max_completion_tokens is not None:
+            own["max_tokens"] = self.max_completion_tokens
+        return SamplingParams(**with_defaults(defaults, self._given(SamplingParams) | own))
+
+    def _limited(self, generation: Generation, intake: Intake, limits: HttpOptions) -> Generation:
+        with generation.preparing():
+            limit_reply(
+                generation,
+                limits,
+                intake.limits.max_model_len,
+                echoed_tokens=self._echoed_tokens(generation),
+                is_stream=self.stream,
+                has_max_tokens=(self.max_tokens, self.max_completion_tokens) != (None, None),
+            )
+        return generation
+
+    def _echoed_tokens(self, generation: Generation) -> int:
+        return generation.num_prompt_tokens if self.echo or self.return_token_ids else 0
 
     def _form(self, max_depth: int) -> StructuredOutputsParams | None:
         form = self.structured_outputs
@@ -189,7 +258,10 @@ class GenerationBody(Body):
         return Handling(**self._given(Handling))
 
     def _names(self) -> dict[str, str]:
-        return {} if self.structured_outputs else {"structured_outputs": "response_format"}
+        names = {} if self.structured_outputs else {"structured_outputs": "response_format"}
+        if self.max_completion_tokens is not None:
+            names["max_tokens"] = "max_completion_tokens"
+        return names
 
     @abstractmethod
     def _own_settings(self) -> dict[str, Any]: ...
@@ -199,6 +271,16 @@ class CompletionBody(GenerationBody):
     prompt: str | ListOf[str] | ListOf[int] | ListOf[ListOf[int]]
     logprobs: int | None = None
     add_special_tokens: bool = True
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _take_the_form_of_chat(cls, count: object) -> object:
+        return (1 if count else None) if isinstance(count, bool) else count
+
+    def refuse_unsupported(self) -> None:
+        if self.model_extra and self.model_extra.get("best_of") == (self.n or 1):
+            del self.model_extra["best_of"]  # every sample is returned, so none is chosen
+        super().refuse_unsupported()
 
     def prepare(self, intake: Intake, limits: HttpOptions, most_choices: int) -> Generation:
         params = self._params(intake.sampling_defaults, limits)
@@ -210,12 +292,17 @@ class CompletionBody(GenerationBody):
             )
         if "" in prompts:  # a tokenizer that adds BOS would let it through
             raise InvalidRequestError("prompt: it is empty", "prompt")
-        return intake.completion(
+        generation = intake.completion(
             [prompt if isinstance(prompt, str) else Prompt(prompt) for prompt in prompts],
             params,
             self._handling(),
             add_special_tokens=self.add_special_tokens,
         )
+        return self._limited(generation, intake, limits)
+
+    def _names(self) -> dict[str, str]:
+        is_implied = self.prompt_logprobs is None
+        return super()._names() | ({"prompt_logprobs": "logprobs"} if is_implied else {})
 
     def _own_settings(self) -> dict[str, Any]:
         if not self.echo or self.logprobs is None:
@@ -226,50 +313,86 @@ class CompletionBody(GenerationBody):
 class _Rendering(_Object):
     """The fields beside `messages` that shape a chat's prompt."""
 
-    tools: Tools | None = None
+    tools: ListOf[AnyTool] | None = None
+    functions: ListOf[Function] | None = None
+    documents: ListOf[dict[str, Any]] | None = None
+    reasoning_effort: ReasoningEffort | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
+    def _chat(self, **overrides: Any) -> Chat:
+        if self.tools and self.functions:
+            raise InvalidRequestError("functions: give either this or tools", "functions")
+        fields = self._given(Chat)
+        fields["tools"] = [
+            *(t.as_function() if isinstance(t, CustomTool) else t for t in self.tools or ()),
+            *(Tool(function=function) for function in self.functions or ()),
+        ]
+        if self.documents is not None:
+            variables = self.chat_template_kwargs or {}
+            fields["chat_template_kwargs"] = {"documents": self.documents} | variables
+        return Chat(**fields | overrides)
+
 
 class ChatBody(GenerationBody, _Rendering):
     messages: ListOf[dict[str, Any]] = Field(examples=[[{"role": "user", "content": "Hello"}]])
-    tool_choice: ToolChoice = "auto"
+    tool_choice: ToolChoice | CustomChoice = "auto"
+    function_call: Literal["none", "auto"] | FunctionName | None = None
     parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
     include_reasoning: bool = True
-    max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
 
     def prepare(self, intake: Intake, limits: HttpOptions) -> Generation:
         params = self._params({"max_tokens": None} | intake.sampling_defaults, limits)
-        fields = self._given(Chat)
-        if self.reasoning_effort is not None:
-            if "reasoning_effort" not in intake.tokenizer.template_text():
+        chat = self._chat(
+            tool_choice=self._choice(),
+            parallel_tool_calls=self.parallel_tool_calls and not self.functions,
+        )
+        custom_tools = self._custom_tools()
+        for function in chat.callable_functions if chat.must_call else ():
+            if (tool := custom_tools.get(function.name)) and tool.has_lark_grammar:
                 raise InvalidRequestError(
-                    "reasoning_effort: the model's chat template has no such setting; see whether "
-                    "chat_template_kwargs can set another, such as enable_thinking",
-                    "reasoning_effort",
+                    f"tools: the Lark grammar of {function.name!r} cannot be enforced; a regex can",
+                    "tools",
                 )
-            effort = {"reasoning_effort": self.reasoning_effort}
-            fields["chat_template_kwargs"] = effort | (self.chat_template_kwargs or {})
-        return intake.chat(Chat(**fields), params, self._handling())
+        return self._limited(intake.chat(chat, params, self._handling()), intake, limits)
+
+    def call_writer(self) -> CallWriter:
+        is_legacy = bool(self.functions)
+        return CallWriter(self._custom_tools(), is_legacy=is_legacy, is_stream=self.stream)
+
+    def _custom_tools(self) -> dict[str, CustomTool]:
+        return {tool.custom.name: tool for tool in self.tools or () if isinstance(tool, CustomTool)}
+
+    def _choice(self) -> ToolChoice:
+        if isinstance(self.function_call, FunctionName):
+            return NamedChoice(function=self.function_call)
+        if isinstance(self.tool_choice, CustomChoice):
+            return self.tool_choice.as_function()
+        return "none" if self.functions and self.function_call == "none" else self.tool_choice
+
+    def _echoed_tokens(self, generation: Generation) -> int:
+        """An echo repeats the last message whole, even if the prompt was cut."""
+        last = self.messages[-1]
+        is_echoed = self.echo and last["role"] == "assistant"
+        characters = len(text_of(last.get("content") or "")) if is_echoed else 0
+        return characters + (generation.num_prompt_tokens if self.return_token_ids else 0)
 
     def _names(self) -> dict[str, str]:
         names = super()._names() | {"prompt": "messages", "logprobs": "top_logprobs"}
-        if self.max_completion_tokens is not None:
-            names["max_tokens"] = "max_completion_tokens"
+        if self.functions:
+            names["tools"] = "functions"
+        if isinstance(self.function_call, FunctionName):
+            names["tool_choice"] = "function_call"
         return names
 
     def _own_settings(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs: it needs logprobs to be true", "top_logprobs")
-        settings = {"logprobs": self.top_logprobs if self.logprobs else None}
-        if self.max_completion_tokens is not None:
-            settings["max_tokens"] = self.max_completion_tokens
-        return settings
+        return {"logprobs": self.top_logprobs if self.logprobs else None}
 
 
 class TokenizeBody(Body, _Rendering):
@@ -281,7 +404,7 @@ class TokenizeBody(Body, _Rendering):
         if (self.prompt is None) == (self.messages is None):
             raise InvalidRequestError("prompt: give either this or messages", "prompt")
         if self.prompt is None:
-            return intake.render(Chat(**self._given(Chat)))
+            return intake.render(self._chat())
         add_special_tokens = self.add_special_tokens is not False
         return intake.tokenizer.encode(self.prompt, add_special_tokens=add_special_tokens)
 

@@ -25,7 +25,9 @@ _SHAPES = {
     ),
     "documents": 'a list of strings; to rerank, each may also be {"text": ...}',
     "stop": "a string or a list of strings",
-    "tool_choice": '"none", "auto", "required" or {"type": "function", "function": {"name": ...}}',
+    "tool_choice": '"none", "auto", "required", {"type": "function", "function": {"name": ...}} or '
+    '{"type": "allowed_tools", "allowed_tools": {"mode": ..., "tools": [...]}}',
+    "function_call": '"none", "auto" or {"name": ...}',
 }
 
 
@@ -76,6 +78,9 @@ def refusal_of(error: ValidationError) -> InvalidRequestError:
     field = str(problem["loc"][0])
     if field in _SHAPES and problem["type"] != "missing":
         return InvalidRequestError(f"{field}: it must be {_SHAPES[field]}", field)
-    path = ".".join(map(str, problem["loc"]))
+    steps = list(problem["loc"])
+    if field == "tools":
+        del steps[2:3]  # pydantic's name for the kind of tool, which is no key of the request
+    path = ".".join(map(str, steps))
     reason = problem["msg"].removeprefix("Value error, ")
     return InvalidRequestError(f"{path:.120}: {reason:.300}", field)

@@ -1,7 +1,7 @@
 """What all routes share: the front, the options, the model's names, and the way to read a body."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from fastapi import Request
@@ -11,6 +11,7 @@ from ferrule.core.errors import InvalidRequestError
 from ferrule.server.front import Front
 from ferrule.server.http.bodies import Body
 from ferrule.server.http.errors import UnknownModelError, refusal_of
+from ferrule.server.http.fields import IgnoredFields
 from ferrule.server.http.reading import parse_object, read_bytes
 from ferrule.server.options import HttpOptions
 
@@ -23,6 +24,7 @@ class Service:
     front: Front
     options: HttpOptions
     model_names: Sequence[str]
+    _ignored: IgnoredFields = field(default_factory=IgnoredFields, init=False)
 
     def served(self, name: str | None) -> str:
         """A request that names no model gets the first."""
@@ -44,6 +46,7 @@ class Service:
                 raise refusal_of(error) from None
             body.model = self.served(body.model)
             body.refuse_unsupported()
+            self._ignored.log(body.ignored)
             try:
                 return use(body)
             except InvalidRequestError as error:

@@ -1,0 +1,77 @@
+"""Renders a chat request as a prompt, with the reasoning effort that it asks for."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from ferrule.server.chat.dialect import Dialect
+from ferrule.server.chat.request import Chat, ReasoningEffort
+from ferrule.server.tokenizer import Prompt, TemplateRefusedError, Tokenizer
+
+_LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_SWITCHES = ("enable_thinking", "thinking")
+
+
+def chat_prompt(
+    chat: Chat,
+    tokenizer: Tokenizer,
+    dialect: Dialect,
+    most_tokens: int | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> Prompt:
+    """A template variable comes from `chat_template_kwargs`, else from `reasoning_effort`, else
+    from the server's `defaults`."""
+    tools = [tool.model_dump(exclude_none=True) for tool in chat.tools or ()]
+    encode = partial(
+        tokenizer.encode_chat,
+        chat.messages,
+        tools=tools,
+        add_generation_prompt=chat.add_generation_prompt,
+        continue_final_message=chat.continue_final_message,
+        add_special_tokens=chat.add_special_tokens,
+        most_tokens=most_tokens,
+    )
+    given, effort = chat.chat_template_kwargs or {}, chat.reasoning_effort
+    base = dict(defaults or {})
+    if effort is None:
+        return encode(template_variables=base | given)
+
+    template = tokenizer.chat_template(tools)
+    switch = next((name for name in _SWITCHES if _reads(template, name)), None)
+    has_levels = _reads(template, "reasoning_effort")
+    if switch:
+        base[switch] = effort != "none"
+    # A template may refuse the levels that its model was not trained on.
+    for level in _nearest_first(effort) if has_levels else ():
+        with suppress(TemplateRefusedError):
+            variables = base | {"reasoning_effort": level} | given
+            prompt = encode(template_variables=variables)
+            break
+    else:
+        variables = base | given
+        prompt = encode(template_variables=variables)
+
+    wants_none = effort == "none" and not given.keys() & {"reasoning_effort", *_SWITCHES}
+    if not (wants_none and dialect.thinks and chat.add_generation_prompt):
+        return prompt
+    # A model with no way to turn its reasoning off is shown that it has ended.
+    (opener, closer), ending = dialect.think_tags, (prompt.text or "").rstrip()
+    if ending.endswith(opener):
+        return encode(template_variables=variables, reply_start=f"\n{closer}\n\n")
+    if closer in template and not (switch or has_levels or ending.endswith(closer)):
+        return encode(template_variables=variables, reply_start=f"{opener}\n\n{closer}\n\n")
+    return prompt
+
+
+def _reads(template: str, variable: str) -> bool:
+    """Whether a Jinja tag names the variable. A message's key of that name does not count."""
+    return re.search(rf"""{{[{{%][^}}]*(?<![\w.'"]){variable}\b""", template) is not None
+
+
+def _nearest_first(effort: ReasoningEffort) -> list[str]:
+    if effort == "none":
+        return [effort, *_LEVELS]
+    place = _LEVELS.index(effort)
+    return sorted(_LEVELS, key=lambda level: abs(_LEVELS.index(level) - place))

@@ -1,0 +1,42 @@
+"""Tells a misspelt name from one that is simply unknown."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+
+def intended_name(name: str, known: Iterable[str]) -> str | None:
+    """The known name that `name` is nearest to, if it is near enough to be a slip.
+
+    Case, hyphens and underscores are free. Beyond those, a name of four letters or more may be one
+    edit away, and a name of ten or more may be two.
+    """
+    given = _letters(name)
+    candidates = [(each, _letters(each)) for each in known]
+    for edits, shortest in ((0, 0), (1, 4), (2, 10)):
+        for each, letters in candidates:
+            if len(letters) >= shortest and _is_within(given, letters, edits):
+                return each
+    return None
+
+
+def refuse_misspelt(fields: Mapping[str, object], known: Collection[str]) -> None:
+    """Raises `ValueError` for a key with a value that seems to stand for a known, missing one."""
+    for key, value in fields.items():
+        meant = None if key in known or not value else intended_name(str(key), known)
+        if meant is not None and meant not in fields:
+            raise ValueError(f"{key!r:.80} is not known; did you mean {meant}?")
+
+
+def _letters(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "").strip()
+
+
+def _is_within(a: str, b: str, edits: int) -> bool:
+    """An edit adds, drops or changes a letter, or swaps two neighbours."""
+    if edits == 0 or a == b:
+        return a == b
+    if abs(len(a) - len(b)) > edits or len(set(a) ^ set(b)) > 2 * edits:
+        return False
+    while a[:1] == b[:1]:
+        a, b = a[1:], b[1:]
+    edited = ((a[1:], b), (a, b[1:]), (a[1:], b[1:]), (a[1::-1] + a[2:], b))
+    return any(_is_within(*pair, edits - 1) for pair in edited)
