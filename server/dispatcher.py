@@ -64,10 +64,7 @@ class Dispatcher:
     def submit(self, generation: Generation) -> Iterator[Outbox]:
         """Leaving the block aborts whatever is still running."""
         with generation.preparing():
-            if generation.num_choices > (most := self.options.max_num_queued_reqs):
-                raise InvalidRequestError(
-                    f"n: the prompts times n exceed {most} (--max-num-queued-reqs)", "n"
-                )
+            self._check_size(generation)
             self.check_room(generation.num_choices)
         # One step gives a chunk for each choice, before the reader has any chance.
         outbox = Outbox(max(self.options.max_unread_chunks, 2 * generation.num_choices))
@@ -81,6 +78,10 @@ class Dispatcher:
         finally:
             self._abort(generation.abort())
             self.metrics.count_end(generation)
+
+    def fail(self, generation: Generation) -> None:
+        """Ends a submitted generation as failed, where leaving its block would count an abort."""
+        self._abort(generation.fail())
 
     async def call(self, action: wire.Action) -> EngineStats:
         """Runs between two steps of each engine. The reply is their summed statistics after it."""
@@ -116,6 +117,23 @@ class Dispatcher:
         self.error = self.error or error
         for replica in self._replicas:
             self._fail_all_on(replica, error)
+
+    def _check_size(self, generation: Generation) -> None:
+        if generation.num_choices > (most := self.options.max_num_queued_reqs):
+            raise InvalidRequestError(
+                f"n: the prompts times n exceed {most} (--max-num-queued-reqs)", "n"
+            )
+        # Each sequence has its own copy of these, which is sent, checked and kept.
+        params, most = generation.params, self.options.max_request_tokens
+        listed = len(params.logit_bias or ()) + len(params.stop_token_ids)
+        tokens = generation.num_prompt_tokens * params.n + listed * generation.num_choices
+        if generation.num_choices > 1 and tokens > most:
+            field = "n" if params.n > 1 else "prompt"
+            raise InvalidRequestError(
+                f"{field}: the request's {generation.num_choices} sequences hold {tokens} token "
+                f"ids, and the most is {most} (--max-request-tokens); send fewer at once",
+                field,
+            )
 
     def _live(self) -> list[Replica]:
         return [replica for replica in self._replicas if replica.is_up]
@@ -171,7 +189,11 @@ class Dispatcher:
             self._abort(generation.abort())
             choice.outbox.fail(error)
             return
-        except (InvalidRequestError, RequestFailedError) as error:
+        except RequestFailedError as error:
+            logger.error("a request failed: %s", error)
+            self._fail(choice, error)
+            return
+        except InvalidRequestError as error:
             self._fail(choice, error)
             return
         except Exception:  # a bug, which must not end other requests
@@ -190,7 +212,7 @@ class Dispatcher:
             choice.outbox.complete()
 
     def _fail(self, choice: _Choice, error: FerruleError) -> None:
-        self._abort(choice.generation.fail())
+        self.fail(choice.generation)
         choice.outbox.fail(error)
 
     def _abort(self, request_ids: list[int]) -> None:

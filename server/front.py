@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from ferrule.core.collector import collector_paused
 from ferrule.core.config import EngineConfig
 from ferrule.server.dispatcher import Dispatcher, QueueFullError
 from ferrule.server.engines import Engines
@@ -15,6 +16,7 @@ _T = TypeVar("_T")
 
 LARGE_BYTES = 2**18
 MOST_LARGE_WAITING = 64
+LARGE_REPLY_ENTRIES = 2**15
 
 
 class Front:
@@ -24,6 +26,7 @@ class Front:
         # Tokenizing takes a hundred times a text's size in memory, so large ones go one at a time.
         self._large_lane = ThreadPoolExecutor(1, "intake-large")
         self._small_lane = ThreadPoolExecutor(4, "intake")
+        self._reply_lane = ThreadPoolExecutor(1, "reply-large")
         self._num_preparing = 0
         self._num_large = 0
 
@@ -45,8 +48,19 @@ class Front:
             self._num_preparing -= 1
             self._num_large -= is_large
 
+    async def render(self, num_entries: int, work: Callable[[], _T]) -> _T:
+        """Does `work`, which lists that many tokens and logprobs, off the loop.
+
+        A large reply is millions of short-lived objects. So such replies go one at a time, and the
+        garbage collector, which would walk them all with the GIL held, waits until they are gone.
+        """
+        if num_entries <= LARGE_REPLY_ENTRIES:
+            return await asyncio.to_thread(work)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._reply_lane, collector_paused()(work))
+
     def close(self) -> None:
-        for lane in (self._large_lane, self._small_lane):
+        for lane in (self._large_lane, self._small_lane, self._reply_lane):
             lane.shutdown(wait=False, cancel_futures=True)
 
 

@@ -6,6 +6,7 @@ import ipaddress
 import logging
 import socket
 import ssl
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
@@ -17,6 +18,8 @@ from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ConfigError
 from ferrule.core.plugins import Plugins
 from ferrule.server.engines import Engines
+from ferrule.server.http.acceptor import Acceptor
+from ferrule.server.http.connection import MAX_HEAD_BYTES
 from ferrule.server.options import HttpOptions, QueueOptions, TextOptions
 from ferrule.server.process import EngineError
 from ferrule.server.ranks.placing import with_torchrun_settings
@@ -30,6 +33,10 @@ _SECONDS_TO_SEND_ERRORS = 2
 _SECONDS_TO_DISMISS = 3
 # Longer than clients keep an idle connection (httpx: 5 s), or they would reuse one as it closes.
 _KEEP_ALIVE_SECONDS = 75
+_BACKLOG = 2048
+# The loop gives up the GIL at each read and write, and a busy thread keeps it for this long. At
+# Python's 5 ms, a step of a hundred streams would take half a second.
+_SWITCH_SECONDS = 0.0005
 
 
 def serve(
@@ -43,30 +50,32 @@ def serve(
     _check_certificate(http)
     with _listen(http) as listener, closing(Engines(options)) as engines, ExitStack() as stack:
         with collector_paused():
-            engine_config = engines.load()
+            engine_config = engines.load(text)
 
             # These imports take seconds. Placed here, they run while the child loads.
             from ferrule.server.front import start_front
             from ferrule.server.http.app import create_app
-            from ferrule.server.http.connection import impatient_protocol
 
             names = http.served_model_name or (options.model,)
             front = start_front(engines, engine_config, text, queue, names[0])
             stack.callback(front.close)
         config = uvicorn.Config(
-            create_app(front, http, names),
-            http=impatient_protocol(http.client_timeout),
+            create_app(front, http, names, is_loopback=_is_loopback(listener)),
+            http="h11",
+            h11_max_incomplete_event_size=MAX_HEAD_BYTES,
             ws="none",
             lifespan="off",
             log_config=None,
-            access_log=not http.disable_uvicorn_access_log,
+            access_log=not http.disable_uvicorn_access_log
+            and http.uvicorn_log_level in ("info", "debug", "trace"),
             ssl_certfile=http.ssl_certfile,
             ssl_keyfile=http.ssl_keyfile,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         gc.freeze()  # a full collection over transformers and torch would stall every stream
+        sys.setswitchinterval(_SWITCH_SECONDS)
         _announce(listener, http, names[0])
-        asyncio.run(_Server(config, front.dispatcher, http.shutdown_timeout).run_on(listener))
+        asyncio.run(_Server(config, front.dispatcher, http).run_on(listener))
 
 
 def _follow(options: EngineOptions, drain_seconds: float) -> None:
@@ -81,20 +90,26 @@ def _follow(options: EngineOptions, drain_seconds: float) -> None:
 class _Server(uvicorn.Server):
     """Ends with the engine, and lets no request end without an answer."""
 
-    def __init__(self, config: uvicorn.Config, dispatcher: "Dispatcher", drain: float) -> None:
+    def __init__(self, config: uvicorn.Config, dispatcher: "Dispatcher", http: HttpOptions) -> None:
         super().__init__(config)
         self._dispatcher = dispatcher
-        self._drain_seconds = drain
+        self._http = http
 
     async def run_on(self, listener: socket.socket) -> None:
+        self._acceptor = Acceptor(listener, self, self._http.client_timeout)
         dispatching = asyncio.create_task(self._dispatcher.run())
         dispatching.add_done_callback(lambda _: setattr(self, "should_exit", True))
-        await self.serve([listener])
+        await self.serve(sockets=[])  # uvicorn itself accepts nothing
         if dispatching.done():
             raise dispatching.result()
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._acceptor.start()
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        drain = 0 if self._dispatcher.error else self._drain_seconds
+        self._acceptor.close()
+        drain = 0 if self._dispatcher.error else self._http.shutdown_timeout
         too_late = EngineError("the server shut down before the request was complete")
         asyncio.get_running_loop().call_later(drain, self._dispatcher.close, too_late)
         self.config.timeout_graceful_shutdown = int(drain) + _SECONDS_TO_SEND_ERRORS
@@ -130,7 +145,7 @@ def _listen(http: HttpOptions) -> Iterator[socket.socket]:
                 milliseconds = max(1, int(1000 * http.client_timeout))
                 listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
             listener.bind(address)
-            listener.listen()
+            listener.listen(_BACKLOG)
         except (OSError, UnicodeError) as error:
             reason = getattr(error, "strerror", None) or error
             raise ConfigError(
@@ -142,10 +157,15 @@ def _listen(http: HttpOptions) -> Iterator[socket.socket]:
 
 def _announce(listener: socket.socket, http: HttpOptions, model_name: str) -> None:
     host, port, *_ = listener.getsockname()
-    if not http.api_key and not ipaddress.ip_address(host).is_loopback:
+    if not http.api_key and not _is_loopback(listener):
         logger.warning("anyone who can reach port %d may use this server: set --api-key", port)
     scheme = "https" if http.ssl_certfile else "http"
     logger.info("serving %s at %s://%s:%d", model_name, scheme, _bracketed(host), port)
+
+
+def _is_loopback(listener: socket.socket) -> bool:
+    address = ipaddress.ip_address(listener.getsockname()[0])
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def _bracketed(host: str) -> str:

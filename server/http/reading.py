@@ -14,6 +14,15 @@ from ferrule.core.errors import InvalidRequestError
 from ferrule.server.options import HttpOptions
 
 MAX_OBJECT_KEYS = 2**16
+MAX_VALUES = 2**18
+"""Parsing, validating, collecting and freeing values all hold the GIL, and so the event loop."""
+
+_TOO_MANY = f"holds more than {MAX_VALUES} JSON keys and values other than token ids"
+_TOKEN_ID_FIELDS = ("prompt", "input", "tokens")
+_JSON_TEXT_KEYS = ("arguments", "json")
+"""A tool call's arguments and a schema may come as JSON text, which is parsed later."""
+# The parser keeps the GIL except inside Python code, and a body may hold millions of numbers.
+_DECODER = json.JSONDecoder(parse_int=lambda text: int(text), parse_float=lambda text: float(text))
 
 
 async def read_bytes(request: Request, options: HttpOptions) -> bytearray:
@@ -39,22 +48,36 @@ async def read_bytes(request: Request, options: HttpOptions) -> bytearray:
 def parse_object(body: bytearray, max_depth: int) -> dict[str, Any]:
     """What passes can be written as JSON and as MessagePack, and walked by recursion."""
     try:
-        fields = json.loads(body)
+        text = body.decode(json.detect_encoding(body))
+    except UnicodeDecodeError as error:
+        raise InvalidRequestError(f"the body is not valid JSON: {error!s:.200}") from None
+    num_strings, rest = _without_strings(text)
+    if num_strings + rest.count("[") + rest.count("{") > MAX_VALUES:
+        raise InvalidRequestError(f"the body {_TOO_MANY}")
+    try:
+        fields = _DECODER.decode(text)
     except RecursionError:
         raise InvalidRequestError(f"the body {_too_deep(max_depth)}") from None
     except ValueError as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error!s:.200}") from None
     if not isinstance(fields, dict) or len(fields) > MAX_OBJECT_KEYS:
         raise InvalidRequestError(f"the body must be an object of up to {MAX_OBJECT_KEYS} keys")
+    num_values = 1
     for name, value in fields.items():
-        check_values([name, value], name[:80], max_depth, depth=1)
+        field = name[:80]
+        num_values += check_values([name, value], field, max_depth, depth=1)
+        if num_values > MAX_VALUES:
+            raise InvalidRequestError(f"{field}: with it, the body {_TOO_MANY}", field)
     return fields
 
 
-def check_values(values: Iterable[object], field: str, max_depth: int, depth: int = 0) -> None:
-    """`depth` containers are around the values."""
+def check_values(values: Iterable[object], field: str, max_depth: int, depth: int = 0) -> int:
+    """Counts the values and all inside them, token ids aside. `depth` containers surround them."""
+    count = 0
     for value in values:
-        problem = None
+        if type(value) is int and field in _TOKEN_ID_FIELDS:
+            continue
+        count, problem = count + 1, None
         if isinstance(value, str):
             if not value.isascii() and not _is_unicode(value):
                 problem = "holds a lone surrogate"
@@ -64,13 +87,16 @@ def check_values(values: Iterable[object], field: str, max_depth: int, depth: in
             if depth >= max_depth:
                 problem = _too_deep(max_depth)
             elif isinstance(value, list):
-                check_values(value, field, max_depth, depth + 1)
+                count += check_values(value, field, max_depth, depth + 1)
             elif len(value) > MAX_OBJECT_KEYS:
                 problem = f"holds an object of more than {MAX_OBJECT_KEYS} keys"
             else:
-                check_values([*value, *value.values()], field, max_depth, depth + 1)
+                count += check_values([*value, *value.values()], field, max_depth, depth + 1)
+                texts = (value.get(key) for key in _JSON_TEXT_KEYS)
+                count += sum(_count_in(text) for text in texts if isinstance(text, str))
         if problem:
             raise InvalidRequestError(f"{field}: it {problem}", field)
+    return count
 
 
 def documented(body_type: type[BaseModel]) -> dict[str, Any]:
@@ -94,6 +120,19 @@ def documented(body_type: type[BaseModel]) -> dict[str, Any]:
 def _check_size(size: int, options: HttpOptions) -> None:
     if size > (most := options.max_body_bytes):
         raise HTTPException(413, f"the body is larger than {most} bytes (--max-body-bytes)")
+
+
+def _without_strings(text: str) -> tuple[int, str]:
+    """The number of strings in JSON text, and what lies between them, found without parsing it."""
+    unescaped = text.replace("\\\\", "").replace('\\"', "")
+    pieces = unescaped.split('"', 2 * MAX_VALUES + 1)
+    return len(pieces) // 2, "".join(pieces[::2])
+
+
+def _count_in(text: str) -> int:
+    """About as many values and keys as parsing it would make: each follows one of these marks."""
+    num_strings, rest = _without_strings(text)
+    return max(num_strings, sum(map(rest.count, "[{,:")))
 
 
 def _too_deep(max_depth: int) -> str:

@@ -5,11 +5,11 @@ from dataclasses import asdict
 from importlib.metadata import version
 from importlib.resources import files
 
-import msgspec
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from ferrule.server.http.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from ferrule.server.http.encoding import json_pieces
 from ferrule.server.http.reading import documented
 from ferrule.server.http.replies import ChatReply, CompletionReply, Json, Reply
 from ferrule.server.http.response import GenerationResponse
@@ -36,7 +36,7 @@ def generation(service: Service) -> APIRouter:
 
     def respond(reply: Reply, received_at: float) -> Response:
         reply.generation.received_at = received_at
-        return GenerationResponse(front.dispatcher, reply)
+        return GenerationResponse(front, reply)
 
     @router.post("/v1/completions", openapi_extra=documented(CompletionBody))
     async def complete(request: Request) -> Response:
@@ -154,4 +154,4 @@ def page() -> APIRouter:
 
 
 def _json(**fields: object) -> Response:
-    return Response(msgspec.json.encode(fields), media_type="application/json")
+    return Response(b"".join(json_pieces(fields)), media_type="application/json")

@@ -2,10 +2,12 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from dataclasses import fields
 
 import pytest
 
-from ferrule.core.errors import FerruleError, InvalidRequestError
+from ferrule.core.engine import EngineStats
+from ferrule.core.errors import FerruleError, InvalidRequestError, RequestFailedError
 from ferrule.core.request import RequestLimits, RequestUpdate
 from ferrule.core.sampling import SamplingParams
 from ferrule.server import wire
@@ -13,6 +15,7 @@ from ferrule.server.dispatcher import Dispatcher, QueueFullError
 from ferrule.server.egress import SlowClientError
 from ferrule.server.generation import Generation
 from ferrule.server.grammar.definition import Grammar
+from ferrule.server.http.errors import ApiError
 from ferrule.server.lifecycle import State
 from ferrule.server.options import QueueOptions
 from ferrule.server.params import Handling
@@ -200,6 +203,23 @@ async def test_a_failure_in_one_requests_output_ends_it_alone(byte_tokenizer, up
                 await read(failing)
             assert await read(other) == [(0, "b")]
         assert (engine.aborted, generation.lifecycle.state) == ([0, 1], State.FAILED)
+
+
+@pytest.mark.parametrize(
+    "report", [wire.Refused(0, "no memory", None), wire.Progress([RequestUpdate(0, None)], None)]
+)
+async def test_a_failure_that_is_not_the_clients_is_a_500_and_is_counted(byte_tokenizer, report):
+    async with scripted(byte_tokenizer) as engine:
+        with engine.dispatcher.submit(engine.generation()) as outbox:
+            await engine.report(
+                report, wire.Progress([], EngineStats(*[0] * len(fields(EngineStats))))
+            )
+            with pytest.raises(RequestFailedError) as failure:
+                await read(outbox)
+    failed = engine.dispatcher.metrics.registry.get_sample_value(
+        "ferrule:requests_ended_total", {"model_name": "model", "outcome": "failed"}
+    )
+    assert (ApiError.of(failure.value).status, failed) == (500, 1)
 
 
 async def test_each_control_call_gets_one_reply_whatever_happens(byte_tokenizer):

@@ -3,12 +3,13 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import httpx
+import psutil
 import pytest
 
-from tests.server.running import ENDLESS, error_of, run_server, wait_until
+from tests.server.running import ENDLESS, PATIENCE, error_of, run_server, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -121,9 +122,80 @@ def test_a_head_that_never_ends_is_given_up(guarded):
         assert all_that_comes(halting).endswith(b'{"status":"ok"}')
 
 
+def filled(item, size=8 * 10**6):
+    return "[" + f"{item}," * (size // (len(item) + 1)) + "0]"
+
+
+@pytest.mark.parametrize(
+    ("item", "size"),
+    [
+        ("[]", 8 * 10**6),
+        ("{}", 8 * 10**6),
+        ('"\\\\"', 8 * 10**6),
+        ("0", 10**6),
+        ("null", 2 * 10**6),
+    ],
+)
+def test_a_body_of_too_many_values_is_refused(server, item, size):
+    body = f'{{"prompt": "Hi", "max_tokens": 1, "metadata": {filled(item, size)}}}'
+    error = error_of(server.http.post(COMPLETIONS, content=body, headers=JSON))
+    assert "more than 262144 JSON keys and values" in error["message"]
+
+
+def test_json_text_inside_a_body_counts_towards_its_values(server):
+    call = {"id": "a", "function": {"name": "f", "arguments": filled("[]", 300_000)}}
+    body = {"messages": [{"role": "assistant", "tool_calls": [call, call]}], "max_tokens": 1}
+    error = error_of(server.http.post("/v1/chat/completions", json=body))
+    assert (error["param"], "262144" in error["message"]) == ("messages", True)
+
+
+def test_text_and_token_ids_do_not_count_as_values(server):
+    text = '\\"[{,:' * 2**18 + "\\"
+    assert server.http.post(COMPLETIONS, json=SHORT | {"metadata": [text, text]}).is_success
+    assert server.http.post("/detokenize", json={"tokens": [5] * (2**18 + 1)}).is_success
+
+
+def test_a_long_prompt_times_n_is_bounded(server):
+    response = server.http.post(COMPLETIONS, json=SHORT | {"prompt": [5] * 16385, "n": 128})
+    assert "--max-request-tokens" in error_of(response)["message"]
+
+
+@pytest.mark.skipif(not hasattr(psutil, "RLIMIT_NOFILE"), reason="needs another process's limits")
+def test_idle_connections_past_the_descriptor_limit_make_way(server):
+    front, log_start = psutil.Process(server.process.pid), len(server.log)
+    soft, hard = front.rlimit(psutil.RLIMIT_NOFILE)
+    with ExitStack() as stack:
+        busy = stack.enter_context(server.send_unread(SHORT, length=999))
+        front.rlimit(psutil.RLIMIT_NOFILE, (128, hard))
+        stack.callback(front.rlimit, psutil.RLIMIT_NOFILE, (soft, hard))
+        for _ in range(150):
+            stack.enter_context(server.connect())
+        wait_until(lambda: server.log[log_start:])
+        assert "Traceback" not in server.log
+        for path in ("/version", "/metrics"):  # both open files
+            assert httpx.get(server.url + path, timeout=PATIENCE, trust_env=False).is_success
+        busy.sendall(b" " * (999 - len(json.dumps(SHORT))))
+        assert busy.recv(12) == b"HTTP/1.1 200"
+    (line,) = (line for line in server.log[log_start:].splitlines() if "HTTP/1.1" not in line)
+    assert "128 open files (ulimit -n)" in line
+
+
+def test_a_clients_control_characters_are_escaped_in_the_log(server):
+    log_start = len(server.log)
+    with server.connect() as connection:
+        connection.sendall(
+            b"GET /health?%0a%1b HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+            b"X-Forwarded-For: a\x1b[2J\x08\x7f\x85\x9bz\r\n\r\n"
+        )
+        assert all_that_comes(connection).startswith(b"HTTP/1.1 200")
+    (line,) = server.log[log_start:].splitlines()
+    assert line.isprintable()
+    assert r"a\x1b[2J\x08\x7f\x85\x9bz" in line
+
+
 def test_text_that_cannot_fit_is_refused_untokenized(server):
     response = server.http.post(COMPLETIONS, json={"prompt": "a" * 2**22})
-    assert "characters cannot fit" in error_of(response)["message"]
+    assert "4194304 characters" in error_of(response)["message"]
 
 
 def test_a_full_queue_answers_429_until_there_is_room(guarded):

@@ -1,0 +1,53 @@
+"""Writes replies as JSON and as server-sent events, without holding the GIL for long."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+_SLICE_ITEMS = 512
+
+
+def json_pieces(value: dict[str, Any]) -> list[bytes]:
+    """The JSON text in pieces. Encoding millions of values in one call would stall every stream.
+
+    So would freeing them at once. If the caller keeps no reference, they go a slice at a time.
+    """
+    parts, pieces = deque(_parts(value)), []
+    del value
+    while parts:
+        part = parts.popleft()
+        pieces.append(part if isinstance(part, bytes) else msgspec.json.encode(part)[1:-1])
+    return pieces
+
+
+def event(data: bytes) -> bytes:
+    return b"data: " + on_one_line(data) + b"\n\n"
+
+
+def on_one_line(data: bytes) -> bytes:
+    """JSON allows these three raw, but clients that use `str.splitlines` break an event there."""
+    if not data.isascii():
+        for separator in "\x85\u2028\u2029":
+            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return data
+
+
+def _parts(value: object, *, has_large_items: bool = False) -> Iterator[bytes | list[Any]]:
+    """Finished text, and slices of lists that are still to be encoded."""
+    if isinstance(value, dict) and value:
+        for index, (key, item) in enumerate(value.items()):
+            yield (b"," if index else b"{") + msgspec.json.encode(str(key)) + b":"
+            yield from _parts(item, has_large_items=key == "choices")
+        yield b"}"
+    elif isinstance(value, list) and value:
+        for start in range(0, len(value), 1 if has_large_items else _SLICE_ITEMS):
+            yield b"," if start else b"["
+            if has_large_items:
+                yield from _parts(value[start])
+            else:
+                yield value[start : start + _SLICE_ITEMS]
+        yield b"]"
+    else:
+        yield msgspec.json.encode(value)
