@@ -9,6 +9,8 @@ from ferrule.core.validated import Validated
 
 GREEDY_BELOW = 1e-5
 """A lower temperature means greedy: dividing logits by it would overflow float32."""
+_LEAST_TOP_P = 1e-9
+"""A lower top-p keeps one token of any vocabulary, and might be 0 in float32."""
 
 
 class SamplingParams(Validated):
@@ -24,7 +26,8 @@ class SamplingParams(Validated):
     temperature: float = Field(default=1.0, ge=0, le=1e6)
     top_k: int = Field(default=0, ge=-1, lt=2**31)
     """0 and -1 turn it off."""
-    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, ge=0, le=1)
+    """The likeliest token is always kept, so 0 is greedy."""
     min_p: float = Field(default=0.0, ge=0, le=1)
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
@@ -32,6 +35,7 @@ class SamplingParams(Validated):
     """Counts the prompt too, unlike the other two penalties."""
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    """-1 is None, as in vLLM and llama.cpp."""
     max_tokens: int | None = Field(default=16, ge=0, lt=2**31)
     """None runs to the model's length limit; 0 only scores the prompt."""
     min_tokens: int = Field(default=0, ge=0, lt=2**31)
@@ -55,6 +59,11 @@ class SamplingParams(Validated):
             return ()
         return (stops,) if isinstance(stops, str) else stops
 
+    @field_validator("seed")
+    @classmethod
+    def _leave_to_chance(cls, seed: int | None) -> int | None:
+        return None if seed == -1 else seed
+
     @field_validator("min_tokens")
     @classmethod
     def _fit_under_max_tokens(cls, min_tokens: int, info: ValidationInfo) -> int:
@@ -65,7 +74,7 @@ class SamplingParams(Validated):
 
     @property
     def is_greedy(self) -> bool:
-        return self.temperature < GREEDY_BELOW or self.top_k == 1
+        return self.temperature < GREEDY_BELOW or self.top_k == 1 or self.top_p < _LEAST_TOP_P
 
     @property
     def has_penalties(self) -> bool:
