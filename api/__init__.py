@@ -8,6 +8,7 @@ from ferrule.core.collector import collector_paused
 if TYPE_CHECKING:
     from ferrule.async_llm import AsyncLLM
     from ferrule.core.errors import FerruleError
+    from ferrule.inputs import TextPrompt, TokensPrompt
     from ferrule.llm import LLM
     from ferrule.outputs import (
         CompletionOutput,
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
         ScoringOutput,
         ScoringRequestOutput,
     )
-    from ferrule.server.params import SamplingParams, StructuredOutputsParams
+    from ferrule.sampling_params import SamplingParams, StructuredOutputsParams
     from ferrule.server.pooling import PoolingParams
 
     __version__: str
@@ -35,6 +36,8 @@ __all__ = [
     "ScoringOutput",
     "ScoringRequestOutput",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
 ]
 
 # Every worker and plugin imports this package, and `LLM` would bring transformers with it.
@@ -47,10 +50,12 @@ _MODULE_OF = {
     "FerruleError": "ferrule.core.errors",
     "PoolingParams": "ferrule.server.pooling",
     "RequestOutput": "ferrule.outputs",
-    "SamplingParams": "ferrule.server.params",
+    "SamplingParams": "ferrule.sampling_params",
     "ScoringOutput": "ferrule.outputs",
     "ScoringRequestOutput": "ferrule.outputs",
-    "StructuredOutputsParams": "ferrule.server.params",
+    "StructuredOutputsParams": "ferrule.sampling_params",
+    "TextPrompt": "ferrule.inputs",
+    "TokensPrompt": "ferrule.inputs",
 }
 
 

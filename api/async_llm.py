@@ -3,49 +3,55 @@
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
+from copy import deepcopy
 from itertools import count
 from typing import Any, Self, TypeVar
 
 from transformers import PreTrainedTokenizerFast
 
+from ferrule.core import sampling
 from ferrule.core.collector import collector_paused
+from ferrule.core.config import EngineOptions
 from ferrule.core.engine import EngineStats
-from ferrule.core.errors import FerruleError
-from ferrule.core.sampling import SamplingParams
+from ferrule.core.errors import FerruleError, InvalidRequestError
+from ferrule.failures import keeping_outputs
 from ferrule.inputs import (
+    CallOptions,
     Conversation,
     PromptInput,
-    engine_options,
-    read_pooling_params,
+    listed_prompts,
+    map_naming_refused,
+    read_chat,
     read_prompt,
-    read_prompts,
     read_texts,
-    take_options,
+    split_chat_keywords,
 )
 from ferrule.outputs import (
     EmbeddingRequestOutput,
     RequestOutput,
     ScoringRequestOutput,
     embedding_output,
+    joined,
     request_output,
     scoring_output,
 )
-from ferrule.server.chat.request import Chat
+from ferrule.pooling_batch import PoolingBatch
+from ferrule.sampling_params import RequestOutputKind, SamplingParams, snapshot
 from ferrule.server.dispatcher import Dispatcher
 from ferrule.server.engines import Engines
 from ferrule.server.front import start_front
 from ferrule.server.generation import Generation
 from ferrule.server.options import QueueOptions, TextOptions
-from ferrule.server.params import Handling
-from ferrule.server.pooling import Pooled, Pooling, PoolingParams
+from ferrule.server.pooling import Pooled, PoolingParams
 from ferrule.server.pooling_queue import run_pooling
 from ferrule.server.process import EngineError
+from ferrule.settings import check_keywords, make_options
 
 Stream = AsyncGenerator[RequestOutput, None]
 
-_T = TypeVar("_T")
+_O = TypeVar("_O", EmbeddingRequestOutput, ScoringRequestOutput)
 
 
 class AsyncLLM:
@@ -57,11 +63,13 @@ class AsyncLLM:
 
     @collector_paused()
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        text, queue = take_options(TextOptions, options), take_options(QueueOptions, options)
-        chosen = engine_options(os.fspath(model), options)
+        kinds = EngineOptions, TextOptions, QueueOptions
+        given = check_keywords(options | {"model": os.fspath(model)}, *kinds)
+        text, queue = make_options(TextOptions, given), make_options(QueueOptions, given)
+        chosen = make_options(EngineOptions, given)
         with ExitStack() as stack:
             engines = stack.enter_context(closing(Engines(chosen)))
-            self._front = start_front(engines, engines.load(), text, queue, chosen.model)
+            self._front = start_front(engines, engines.load(text), text, queue, chosen.model)
             stack.callback(self._front.close)
             self._release = weakref.finalize(self, stack.pop_all().close)
         self._intake = self._front.intake
@@ -72,47 +80,63 @@ class AsyncLLM:
         return self._intake.tokenizer.source
 
     def get_default_sampling_params(self) -> SamplingParams:
-        return self._intake.default_params()
+        return snapshot(self._intake.default_params())
 
     def generate(
         self,
         prompt: PromptInput,
-        sampling_params: SamplingParams | None = None,
+        sampling_params: sampling.SamplingParams | None = None,
+        request_id: str | None = None,
         *,
         priority: int = 0,
+        **call_options: Any,
     ) -> Stream:
-        """Each output holds only what is new, in one sample. Closing the stream aborts it."""
-        params, handling = self._settings(sampling_params, priority)
+        """Each output holds only what is new, in one sample. Closing the stream aborts it.
+
+        `output_kind` in the params changes that. A call with a `request_id` is in vLLM's form, and
+        has vLLM's default: each output holds everything so far.
+        """
+        params, call = self._params(sampling_params), CallOptions.of(call_options)
+        if request_id is not None and params.output_kind is None:
+            params.output_kind = RequestOutputKind.CUMULATIVE
         read = read_prompt(prompt)
-        size = len(read if isinstance(read, str) else read.token_ids)
-        return self._stream(size, lambda: self._intake.completion([read], params, handling))
+        return self._stream(
+            read.size,
+            lambda: call.completion(self._intake, read, params, priority),
+            params,
+            request_id,
+        )
 
     def chat(
         self,
         messages: Conversation,
-        sampling_params: SamplingParams | None = None,
+        sampling_params: sampling.SamplingParams | None = None,
         *,
         priority: int = 0,
         **chat_settings: Any,
     ) -> Stream:
         """Like `generate`, with the arguments of `LLM.chat`."""
-        params, handling = self._settings(sampling_params, priority)
-        chat = Chat(messages=list(messages), **chat_settings)
-        return self._stream(len(str(messages)), lambda: self._intake.chat(chat, params, handling))
+        params, (settings, call) = self._params(sampling_params), split_chat_keywords(chat_settings)
+        # It is rendered later, in a thread, and the caller may be adding to the conversation.
+        chat = deepcopy(read_chat(messages, settings))
+        size = len(str(chat.messages))
+        return self._stream(size, lambda: call.chat(self._intake, chat, params, priority), params)
 
     async def embed(
         self,
-        prompts: PromptInput | Sequence[PromptInput],
+        prompts: PromptInput | Iterable[PromptInput],
         *,
         pooling_params: PoolingParams | None = None,
         priority: int = 0,
+        **call_options: Any,
     ) -> list[EmbeddingRequestOutput]:
-        """As `LLM.embed`. Cancelling it aborts the request."""
-        inputs = read_prompts(prompts)
-        settings = read_pooling_params(pooling_params), Handling(priority=priority)
-        size = sum(len(each if isinstance(each, str) else each.token_ids) for each in inputs)
+        """As `LLM.embed`, but a failure is raised. Cancelling it aborts the request."""
+        call = CallOptions.of(call_options)
+        inputs = map_naming_refused(read_prompt, listed_prompts(prompts), "prompts")
         return await self._pool(
-            size, lambda: self._intake.embedding(inputs, *settings), embedding_output
+            sum(each.size for each in inputs),
+            lambda: PoolingBatch.of_prompts(self._intake, inputs, pooling_params, call, priority),
+            embedding_output,
         )
 
     async def score(
@@ -123,13 +147,15 @@ class AsyncLLM:
         *,
         pooling_params: PoolingParams | None = None,
         priority: int = 0,
+        **call_options: Any,
     ) -> list[ScoringRequestOutput]:
-        """As `LLM.score`. Cancelling it aborts the request."""
+        """As `LLM.score`, but a failure is raised. Cancelling it aborts the request."""
+        call = CallOptions.of(call_options)
         sides = read_texts(queries, "queries"), read_texts(documents, "documents")
-        settings = read_pooling_params(pooling_params), Handling(priority=priority)
-        size = sum(len(text) for side in sides for text in side)
         return await self._pool(
-            size, lambda: self._intake.scoring(*sides, *settings), scoring_output
+            sum(len(text) for side in sides for text in side),
+            lambda: PoolingBatch.of_pairs(self._intake, sides, pooling_params, call, priority),
+            scoring_output,
         )
 
     async def stats(self) -> EngineStats:
@@ -151,10 +177,10 @@ class AsyncLLM:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _settings(
-        self, params: SamplingParams | None, priority: int
-    ) -> tuple[SamplingParams, Handling]:
-        return params or self.get_default_sampling_params(), Handling(priority=priority)
+    def _params(self, given: object) -> SamplingParams:
+        if not isinstance(given, sampling.SamplingParams | None):
+            raise InvalidRequestError("sampling_params: give one SamplingParams", "sampling_params")
+        return snapshot(given or self._intake.default_params())
 
     def _dispatcher(self) -> Dispatcher:
         dispatcher = self._front.dispatcher
@@ -170,23 +196,37 @@ class AsyncLLM:
         await self._front.dispatcher.run()
 
     async def _pool(
-        self, size: int, prepare: Callable[[], Pooling], output: Callable[[str, Pooled], _T]
-    ) -> list[_T]:
+        self,
+        size: int,
+        prepare: Callable[[], PoolingBatch],
+        make: Callable[[str, Pooled | FerruleError | None], _O],
+    ) -> list[_O]:
         dispatcher = self._dispatcher()
-        pooling = await self._front.prepare(size, prepare)
-        await run_pooling(dispatcher, pooling)
-        return await asyncio.to_thread(
-            lambda: [output(str(next(self._output_ids)), result) for result in pooling.results()]
-        )
+        batch = await self._front.prepare(size, prepare)
+        # Not for a cancellation, which nobody reads and which must not hold up the loop.
+        with keeping_outputs(lambda: batch.outputs(self._output_ids, make), FerruleError):
+            for part in batch.parts:
+                await run_pooling(dispatcher, part.pooling)
+        return await asyncio.to_thread(batch.outputs, self._output_ids, make)
 
-    async def _stream(self, size: int, prepare: Callable[[], Generation]) -> Stream:
-        dispatcher, request_id = self._dispatcher(), str(next(self._output_ids))
+    async def _stream(
+        self,
+        size: int,
+        prepare: Callable[[], Generation],
+        params: SamplingParams,
+        request_id: str | None = None,
+    ) -> Stream:
+        dispatcher, kind = self._dispatcher(), params.output_kind or RequestOutputKind.DELTA
+        name = str(next(self._output_ids)) if request_id is None else request_id
         generation = await self._front.prepare(size, prepare)
-        num_unfinished = generation.num_choices
+        num_unfinished, whole = generation.num_choices, None
         with dispatcher.submit(generation) as outbox:
             async for deltas in outbox:
                 for delta in deltas:
                     num_unfinished -= delta.finish_reason is not None
-                    output = request_output(request_id, generation, [delta])
+                    output = request_output(name, generation, [delta], has_text=params.detokenize)
                     output.finished = num_unfinished == 0
-                    yield output
+                    if kind is not RequestOutputKind.DELTA:
+                        output = whole = output if whole is None else joined(whole, output)
+                    if output.finished or kind is not RequestOutputKind.FINAL_ONLY:
+                        yield output

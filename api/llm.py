@@ -1,26 +1,30 @@
 """`LLM`: batches of generations, embeddings and scores from Python."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from itertools import count
 from typing import Any, Self, TypeVar
 
 from transformers import PreTrainedTokenizerFast
 
+from ferrule.core import sampling
 from ferrule.core.collector import collector_paused
+from ferrule.core.config import EngineOptions
 from ferrule.core.engine import Engine
-from ferrule.core.errors import InvalidRequestError
+from ferrule.core.errors import FerruleError, InvalidRequestError
 from ferrule.core.plugins import Plugins
-from ferrule.core.sampling import SamplingParams
+from ferrule.failures import keeping_outputs, log_failures
 from ferrule.inputs import (
+    CallOptions,
     Conversation,
     PromptInput,
-    engine_options,
-    read_pooling_params,
-    read_prompts,
+    listed_prompts,
+    map_naming_refused,
+    read_chat,
+    read_prompt,
     read_texts,
-    take_options,
+    split_chat_keywords,
 )
 from ferrule.local import LocalEngine
 from ferrule.outputs import (
@@ -31,30 +35,39 @@ from ferrule.outputs import (
     request_output,
     scoring_output,
 )
+from ferrule.pooling_batch import PoolingBatch
 from ferrule.progress import ProgressBar
-from ferrule.server.chat.request import Chat
+from ferrule.sampling_params import SamplingParams, snapshot
 from ferrule.server.detokenizer import Delta
 from ferrule.server.generation import Generation
 from ferrule.server.options import TextOptions
-from ferrule.server.params import Handling
-from ferrule.server.pooling import Pooled, Pooling, PoolingParams
+from ferrule.server.pooling import Pooled, PoolingParams
+from ferrule.settings import check_keywords, make_options
 
 _T = TypeVar("_T")
+_O = TypeVar("_O", EmbeddingRequestOutput, ScoringRequestOutput)
+_Params = sampling.SamplingParams | Sequence[sampling.SamplingParams] | None
+_Priority = int | Sequence[int] | None
 
 
 class LLM:
     """A model, loaded into this process.
 
     `options` are the fields of `EngineOptions` and `TextOptions`, which are also flags of
-    `ferrule serve`. `plugins` replaces the installed plugins.
+    `ferrule serve`, and vLLM's keywords. `plugins` replaces the installed plugins.
+
+    Each call returns an output for each input, in order, and takes the fields of `CallOptions`.
+    If an input is refused, none is run. If one fails later, its output has `error` set and the
+    others go on; the error is raised only if nothing succeeded.
     """
 
     @collector_paused()
     def __init__(
         self, model: str | os.PathLike[str], *, plugins: Plugins | None = None, **options: Any
     ) -> None:
-        text = take_options(TextOptions, options)
-        self._local = LocalEngine(engine_options(os.fspath(model), options), text, plugins)
+        chosen = check_keywords(options | {"model": os.fspath(model)}, EngineOptions, TextOptions)
+        text = make_options(TextOptions, chosen)
+        self._local = LocalEngine(make_options(EngineOptions, chosen), text, plugins)
         self._intake = self._local.intake
         self._output_ids = count()
 
@@ -68,51 +81,65 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call with no `sampling_params` uses: the checkpoint's recommended settings."""
-        return self._intake.default_params()
+        return snapshot(self._intake.default_params())
 
     def generate(
         self,
-        prompts: PromptInput | Sequence[PromptInput],
-        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        prompts: PromptInput | Iterable[PromptInput],
+        sampling_params: _Params = None,
         *,
         use_tqdm: bool = True,
-        priority: int | Sequence[int] = 0,
+        priority: _Priority = None,
+        **call_options: Any,
     ) -> list[RequestOutput]:
-        """An output for each prompt, in order. If any prompt is refused, none is run."""
-        singles = [[prompt] for prompt in read_prompts(prompts)]
-        return self._run(self._intake.completion, singles, sampling_params, priority, use_tqdm)
+        """Continues one prompt or each of a list."""
+        call = CallOptions.of(call_options)
+
+        def prepare(prompt: object, params: SamplingParams, priority: int) -> Generation:
+            return call.completion(self._intake, read_prompt(prompt), params, priority)
+
+        batch = listed_prompts(prompts)
+        return self._run(prepare, batch, "prompts", sampling_params, priority, use_tqdm)
 
     def chat(
         self,
-        messages: Conversation | Sequence[Conversation],
-        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
-        *,
+        messages: Conversation | Iterable[Conversation],
+        sampling_params: _Params = None,
         use_tqdm: bool = True,
-        priority: int | Sequence[int] = 0,
+        *,
+        priority: _Priority = None,
+        chat_template: str | None = None,
         **chat_settings: Any,
     ) -> list[RequestOutput]:
-        """Like `generate`, for one conversation of OpenAI-style messages or a list of them.
+        """Answers one conversation of OpenAI-style messages, or each of a list.
 
         `chat_settings` are the fields of `Chat`, such as `tools` and `chat_template_kwargs`.
         """
-        is_batch = all(isinstance(item, list | tuple) for item in messages)
-        conversations: Sequence[Any] = messages if is_batch else [messages]
-        chats = [Chat(messages=conversation, **chat_settings) for conversation in conversations]
-        return self._run(self._intake.chat, chats, sampling_params, priority, use_tqdm)
+        settings, call = split_chat_keywords(chat_settings)
+        intake = self._local.intake_with_template(chat_template) if chat_template else self._intake
+
+        def prepare(conversation: object, params: SamplingParams, priority: int) -> Generation:
+            return call.chat(intake, read_chat(conversation, settings), params, priority)
+
+        items = list(messages)
+        batch: Sequence[object] = (
+            items if all(isinstance(i, list | tuple) for i in items) else [items]
+        )
+        return self._run(prepare, batch, "messages", sampling_params, priority, use_tqdm)
 
     def embed(
         self,
-        prompts: PromptInput | Sequence[PromptInput],
+        prompts: PromptInput | Iterable[PromptInput],
         *,
         pooling_params: PoolingParams | None = None,
         use_tqdm: bool = True,
+        **call_options: Any,
     ) -> list[EmbeddingRequestOutput]:
-        """An embedding for each prompt, in order. One that is too long is cut."""
-        params = read_pooling_params(pooling_params)
-        results = self._pool(
-            self._intake.embedding(read_prompts(prompts), params, Handling()), use_tqdm
-        )
-        return [embedding_output(str(next(self._output_ids)), result) for result in results]
+        """An embedding for each prompt."""
+        call = CallOptions.of(call_options)
+        inputs = map_naming_refused(read_prompt, listed_prompts(prompts), "prompts")
+        batch = PoolingBatch.of_prompts(self._intake, inputs, pooling_params, call, 0)
+        return self._pool(batch, embedding_output, "prompts", use_tqdm)
 
     def score(
         self,
@@ -122,12 +149,18 @@ class LLM:
         *,
         pooling_params: PoolingParams | None = None,
         use_tqdm: bool = True,
+        **call_options: Any,
     ) -> list[ScoringRequestOutput]:
         """A score for each document, against the one query or against its own."""
+        call = CallOptions.of(call_options)
         sides = read_texts(queries, "queries"), read_texts(documents, "documents")
-        params = read_pooling_params(pooling_params)
-        results = self._pool(self._intake.scoring(*sides, params, Handling()), use_tqdm)
-        return [scoring_output(str(next(self._output_ids)), result) for result in results]
+        batch = PoolingBatch.of_pairs(self._intake, sides, pooling_params, call, 0)
+        return self._pool(batch, scoring_output, "documents", use_tqdm)
+
+    def reset_prefix_cache(self) -> bool:
+        """Waits for any other thread's call. The result is vLLM's word for success."""
+        self._local.reset_prefix_cache()
+        return True
 
     def close(self) -> None:
         """Release the weights and the KV pool."""
@@ -139,42 +172,86 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _pool(self, pooling: Pooling, show_progress: bool) -> list[Pooled]:
-        slices = list(pooling.slices(len(pooling.prompts)))
-        with (
-            ProgressBar(len(pooling.prompts), visible=show_progress, pools=True) as bar,
-            closing(self._local.run([part.generation for part in slices])) as deltas,
-        ):
-            for position, delta in deltas:
-                pooling.take(slices[position], delta)
-                bar.count(delta)
-        return pooling.results()
+    def _pool(
+        self,
+        batch: PoolingBatch,
+        make: Callable[[str, Pooled | FerruleError | None], _O],
+        field: str,
+        show_progress: bool,
+    ) -> list[_O]:
+        total = sum(len(part.pooling.prompts) for part in batch.parts)
+        slices = [(part, piece) for part in batch.parts for piece in part.pooling.slices(total)]
+        with keeping_outputs(lambda: batch.outputs(self._output_ids, make)):
+            with (
+                ProgressBar(total, visible=show_progress, pools=True) as bar,
+                closing(self._local.run([piece.generation for _, piece in slices])) as progress,
+            ):
+                for position, delta, error in progress:
+                    part, piece = slices[position]
+                    if error is None:
+                        part.pooling.take(piece, delta)
+                    else:
+                        part.failures[piece.start + delta.index] = error
+                    bar.count(delta)
+            outputs = batch.outputs(self._output_ids, make)
+        if outputs and outputs[0].error and all(output.error for output in outputs):
+            raise outputs[0].error
+        log_failures(outputs, field)
+        return outputs
 
     def _run(
         self,
-        prepare: Callable[[_T, SamplingParams, Handling], Generation],
-        inputs: Sequence[_T],
-        sampling_params: SamplingParams | Sequence[SamplingParams] | None,
-        priority: int | Sequence[int],
+        prepare: Callable[[object, SamplingParams, int], Generation],
+        batch: Sequence[object],
+        field: str,
+        sampling_params: _Params,
+        priority: _Priority,
         show_progress: bool,
     ) -> list[RequestOutput]:
-        chosen = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        params = _one_each(chosen, SamplingParams, len(inputs), "sampling_params")
-        priorities = _one_each(priority, int, len(inputs), "priority")
-        handlings = [Handling(priority=each) for each in priorities]
-        generations = list(map(prepare, inputs, params, handlings))
+        if batch:
+            self._intake.require("generate")
+        params = self._params_for_each(sampling_params, len(batch))
+        priorities = _one_each(0 if priority is None else priority, int, len(batch), "priority")
+        generations = map_naming_refused(
+            lambda i: prepare(batch[i], params[i], priorities[i]), range(len(batch)), field
+        )
         choices = [[Delta(i) for i in range(generation.num_choices)] for generation in generations]
-        with (
-            ProgressBar(sum(map(len, choices)), visible=show_progress) as bar,
-            closing(self._local.run(generations)) as deltas,
-        ):
-            for position, delta in deltas:
-                choices[position][delta.index].extend(delta)
-                bar.count(delta)
-        return [
-            request_output(str(next(self._output_ids)), generation, its_choices)
-            for generation, its_choices in zip(generations, choices, strict=True)
-        ]
+        errors: dict[int, FerruleError] = {}
+
+        def outputs_so_far() -> list[RequestOutput]:
+            return [
+                request_output(
+                    str(next(self._output_ids)),
+                    generation,
+                    choices[i],
+                    has_text=params[i].detokenize,
+                    error=errors.get(i),
+                )
+                for i, generation in enumerate(generations)
+            ]
+
+        with keeping_outputs(outputs_so_far):
+            with (
+                ProgressBar(sum(map(len, choices)), visible=show_progress) as bar,
+                closing(self._local.run(generations, field)) as progress,
+            ):
+                for position, delta, error in progress:
+                    if error is not None:
+                        errors.setdefault(position, error)
+                    choices[position][delta.index].extend(delta)
+                    bar.count(delta)
+            outputs = outputs_so_far()
+        if errors and all(choice.finish_reason == "error" for each in choices for choice in each):
+            raise errors[0]
+        log_failures(outputs, field)
+        return outputs
+
+    def _params_for_each(self, given: _Params, number: int) -> list[SamplingParams]:
+        chosen = self._intake.default_params() if given is None else given
+        if isinstance(chosen, sampling.SamplingParams):
+            return [snapshot(chosen)] * number
+        each = _one_each(chosen, sampling.SamplingParams, number, "sampling_params")
+        return map_naming_refused(snapshot, each, "sampling_params")
 
 
 def _one_each(given: _T | Sequence[_T], kind: type[_T], number: int, field: str) -> list[_T]:

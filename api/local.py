@@ -2,12 +2,16 @@
 
 import threading
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from itertools import count
+from typing import NamedTuple
 
 from ferrule.core.config import EngineOptions
-from ferrule.core.errors import FerruleError
+from ferrule.core.errors import FerruleError, InvalidRequestError
 from ferrule.core.plugins import Plugins
-from ferrule.core.request import Constraint
+from ferrule.core.request import Constraint, Request, RequestUpdate
+from ferrule.inputs import map_naming_refused
+from ferrule.server.chat.dialect import Dialect
 from ferrule.server.checkpoint import resolve_config
 from ferrule.server.detokenizer import Delta
 from ferrule.server.generation import Generation
@@ -15,6 +19,17 @@ from ferrule.server.grammar.compiler import GrammarCompiler
 from ferrule.server.intake import Intake, ModelText
 from ferrule.server.options import TextOptions
 from ferrule.server.ranks.launch import check_single_engine, launch_engine
+from ferrule.server.tokenizer import Tokenizer
+
+
+class Progress(NamedTuple):
+    """What is new in one choice of one generation."""
+
+    position: int
+    """Of the generation."""
+    delta: Delta
+    error: FerruleError | None = None
+    """Why the choice has ended, if its `finish_reason` is "error"."""
 
 
 class LocalEngine:
@@ -26,45 +41,60 @@ class LocalEngine:
         check_single_engine(options)
         plugins = plugins or Plugins.discover()
         plugins.choose_backend(options.device)  # a mistyped device should cost no download
-        config = resolve_config(options, plugins)
+        config = resolve_config(options, plugins, text_options)
         self._text = ModelText.load(config, text_options)
         self.engine = launch_engine(config, plugins)
         self.intake = Intake(self._text, self.engine.request_limits)
-        self._grammar_timeout = text_options.grammar_timeout
+        self._text_options = text_options
         self._compiler: GrammarCompiler | None = None
         self._request_ids = count()
         self._turn = threading.RLock()
         self._is_closed = False
 
-    def run(self, generations: Sequence[Generation]) -> Generator[tuple[int, Delta], None, None]:
-        """Each delta with its generation's position. Closing the generator aborts the rest."""
+    def intake_with_template(self, chat_template: str) -> Intake:
+        if "{{" not in chat_template and "{%" not in chat_template:
+            raise InvalidRequestError(
+                "chat_template: give a Jinja template's text", "chat_template"
+            )
+        tokenizer = Tokenizer(self._text.tokenizer.source, chat_template)
+        dialect = Dialect.of(tokenizer, self._text_options)
+        return Intake(replace(self._text, tokenizer=tokenizer, dialect=dialect), self.intake.limits)
+
+    def run(
+        self, generations: Sequence[Generation], field: str = "prompts"
+    ) -> Generator[Progress, None, None]:
+        """A refusal comes before the first step, and a later failure ends only its own choice.
+
+        Closing the generator aborts the rest. `field` is what a refusal calls the generations.
+        """
         with self._turn:
             if self._is_closed:
                 raise FerruleError("the engine is closed")
-            owners: dict[int, int] = {}
+            owners: dict[int, tuple[int, int]] = {}  # the generation's position, and the choice
+
+            def add(position: int) -> None:
+                requests = generations[position].start(self._request_ids)
+                owners.update({r.request_id: (position, i) for i, r in enumerate(requests)})
+                self._add(generations[position], requests)
+
             try:
-                for position, generation in enumerate(generations):
-                    requests = generation.start(self._request_ids)
-                    constraints = self._constraints(generation)
-                    for request, constraint in zip(requests, constraints, strict=True):
-                        owners[request.request_id] = position
-                        self.engine.add(request, constraint)
+                map_naming_refused(add, range(len(generations)), field)
                 while self.engine.has_work:
                     for update in self.engine.step():
-                        position = owners.get(update.request_id, -1)
                         # Unowned if a second Ctrl-C cut an earlier call's cleanup short.
-                        delta = generations[position].accept(update) if position >= 0 else None
-                        if delta is None or delta.finish_reason is not None:
+                        if (owner := owners.get(update.request_id)) is None:
                             self.engine.abort(update.request_id)
-                        if delta is not None:
-                            if delta.finish_reason is not None:
-                                generations[position].finish(update.request_id)
-                            yield position, delta
+                        elif progress := self._accept(generations[owner[0]], *owner, update):
+                            yield progress
             finally:
                 for request_id in owners:
                     self.engine.abort(request_id)
                 for generation in generations:
                     generation.abort()
+
+    def reset_prefix_cache(self) -> None:
+        with self._turn:
+            self.engine.reset_prefix_cache()
 
     def close(self) -> None:
         with self._turn:
@@ -74,10 +104,30 @@ class LocalEngine:
                 if self._compiler is not None:
                     self._compiler.close()
 
+    def _add(self, generation: Generation, requests: list[Request]) -> None:
+        for request, constraint in zip(requests, self._constraints(generation), strict=True):
+            self.engine.add(request, constraint)
+
+    def _accept(
+        self, generation: Generation, position: int, choice: int, update: RequestUpdate
+    ) -> Progress | None:
+        try:
+            delta = generation.accept(update)
+        except FerruleError as error:
+            self.engine.abort(update.request_id)
+            return Progress(position, Delta(choice, finish_reason="error"), error)
+        if delta is None or delta.finish_reason is not None:
+            self.engine.abort(update.request_id)
+        if delta is None:
+            return None
+        if delta.finish_reason is not None:
+            generation.finish(update.request_id)
+        return Progress(position, delta)
+
     def _constraints(self, generation: Generation) -> Sequence[Constraint | None]:
         if generation.grammar is None:
             return [None] * generation.num_choices
         if self._compiler is None:
             vocabulary = self._text.vocabulary(self.engine.config.spec)
-            self._compiler = GrammarCompiler(vocabulary, self._grammar_timeout)
+            self._compiler = GrammarCompiler(vocabulary, self._text_options.grammar_timeout)
         return self._compiler.compile(generation.grammar, generation.num_choices)

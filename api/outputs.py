@@ -1,8 +1,9 @@
 """What `LLM` returns and `AsyncLLM` streams, with vLLM's names."""
 
-from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
 
+from ferrule.core.errors import FerruleError
 from ferrule.server.detokenizer import Delta, ToolCall
 from ferrule.server.generation import Generation
 from ferrule.server.logprobs import Logprob, by_token_id
@@ -23,11 +24,14 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     """For each token, by token id: the token itself, then the likeliest others."""
     finish_reason: str | None
-    """One of stop, length and tool_calls."""
+    """One of stop, length, tool_calls and error; None while it has not finished."""
     stop_reason: str | int | None
     """The stop string or stop token id that ended it; None for the model's own end token."""
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
 
 
 @dataclass(slots=True)
@@ -43,6 +47,11 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_cached_tokens: int
     finished: bool = True
+    error: FerruleError | None = None
+    """Why a sample's `finish_reason` is "error"."""
+    metrics: None = None
+    """As in vLLM when it keeps no statistics. Programs test this and the next for None."""
+    lora_request: None = None
 
 
 @dataclass(slots=True)
@@ -60,6 +69,18 @@ class ScoringOutput:
 
 
 @dataclass(slots=True)
+class _NoOutput:
+    """Stands for the embedding or the score of an input that has none. Reading it raises."""
+
+    error: FerruleError
+
+    def _raise(self) -> None:
+        raise self.error
+
+    embedding = hidden_size = score = property(_raise)
+
+
+@dataclass(slots=True)
 class _PoolingRequestOutput(Generic[_O]):
     request_id: str
     outputs: _O
@@ -69,6 +90,8 @@ class _PoolingRequestOutput(Generic[_O]):
     """Whether the input was cut to fit."""
     num_cached_tokens: int
     finished: bool = True
+    error: FerruleError | None = None
+    """Why it failed. Its embedding or score raises this."""
 
 
 class EmbeddingRequestOutput(_PoolingRequestOutput[EmbeddingOutput]):
@@ -79,21 +102,45 @@ class ScoringRequestOutput(_PoolingRequestOutput[ScoringOutput]):
     """One pair and its score."""
 
 
-def embedding_output(request_id: str, result: Pooled) -> EmbeddingRequestOutput:
+def embedding_output(
+    request_id: str, result: Pooled | FerruleError | None
+) -> EmbeddingRequestOutput:
+    if not isinstance(result, Pooled):
+        return EmbeddingRequestOutput(request_id, **_without_result(result))
     output = EmbeddingOutput(result.values.tolist())
     return EmbeddingRequestOutput(
         request_id, output, result.token_ids, result.is_cut, result.num_cached_tokens
     )
 
 
-def scoring_output(request_id: str, result: Pooled) -> ScoringRequestOutput:
+def scoring_output(request_id: str, result: Pooled | FerruleError | None) -> ScoringRequestOutput:
+    if not isinstance(result, Pooled):
+        return ScoringRequestOutput(request_id, **_without_result(result))
     output = ScoringOutput(result.values.item())
     return ScoringRequestOutput(
         request_id, output, result.token_ids, result.is_cut, result.num_cached_tokens
     )
 
 
-def request_output(request_id: str, generation: Generation, choices: list[Delta]) -> RequestOutput:
+def _without_result(error: FerruleError | None) -> dict[str, Any]:
+    return {
+        "outputs": _NoOutput(error or FerruleError("the call ended before this input was run")),
+        "prompt_token_ids": [],
+        "truncated": False,
+        "num_cached_tokens": 0,
+        "finished": error is not None,
+        "error": error,
+    }
+
+
+def request_output(
+    request_id: str,
+    generation: Generation,
+    choices: list[Delta],
+    *,
+    has_text: bool,
+    error: FerruleError | None = None,
+) -> RequestOutput:
     (prompt,) = generation.prompts
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     if (entries := choices[0].prompt_logprobs) is not None:
@@ -103,19 +150,52 @@ def request_output(request_id: str, generation: Generation, choices: list[Delta]
         prompt=prompt.text,
         prompt_token_ids=prompt.token_ids,
         prompt_logprobs=prompt_logprobs,
-        outputs=[_completion_output(generation, choice) for choice in choices],
+        outputs=[_completion_output(generation, choice, has_text) for choice in choices],
         num_cached_tokens=generation.num_cached_tokens,
+        finished=all(choice.finish_reason is not None for choice in choices),
+        error=error,
     )
 
 
-def _completion_output(generation: Generation, choice: Delta) -> CompletionOutput:
+def joined(earlier: RequestOutput, later: RequestOutput) -> RequestOutput:
+    """Two outputs of a stream as one. Neither is changed: the reader may have kept them."""
+    samples = {sample.index: sample for sample in earlier.outputs}
+    for new in later.outputs:
+        samples[new.index] = _continued(samples[new.index], new) if new.index in samples else new
+    return replace(
+        later,
+        outputs=[samples[index] for index in sorted(samples)],
+        prompt_logprobs=earlier.prompt_logprobs or later.prompt_logprobs,
+    )
+
+
+def _continued(sample: CompletionOutput, new: CompletionOutput) -> CompletionOutput:
+    calls = Delta(sample.index, tool_calls=list(sample.tool_calls))
+    for piece in new.tool_calls:
+        calls.add_to_call(piece)
+    whole = replace(
+        new,
+        text=sample.text + new.text,
+        reasoning=sample.reasoning + new.reasoning,
+        token_ids=sample.token_ids + new.token_ids,
+        tool_calls=calls.tool_calls,
+    )
+    if sample.logprobs is not None:
+        whole.logprobs = sample.logprobs + (new.logprobs or [])
+        whole.cumulative_logprob = (sample.cumulative_logprob or 0.0) + (
+            new.cumulative_logprob or 0.0
+        )
+    return whole
+
+
+def _completion_output(generation: Generation, choice: Delta, has_text: bool) -> CompletionOutput:
     cumulative, logprobs = None, None
     if generation.params.logprobs is not None:
         cumulative = sum((entry.logprob for entry in choice.logprobs), 0.0)
         logprobs = [by_token_id(entry, generation.tokenizer) for entry in choice.logprobs]
     return CompletionOutput(
         index=choice.index,
-        text=choice.text,
+        text=choice.text if has_text else "",
         token_ids=choice.token_ids,
         cumulative_logprob=cumulative,
         logprobs=logprobs,

@@ -37,6 +37,18 @@ class Validated(BaseModel):
         return type(self)(**{**chosen, **update})
 
     @classmethod
+    def problems(cls, fields: Mapping[str, Any]) -> dict[str, str]:
+        """The reason for each field that would be refused. Making one reports only the first."""
+        found: dict[str, str] = {}
+        try:
+            BaseModel.__init__(cls.__new__(cls), **fields)
+        except ValidationError as error:
+            for problem in error.errors():
+                field = str(problem["loc"][0]) if problem["loc"] else ""
+                found.setdefault(field, problem["msg"].removeprefix("Value error, "))
+        return found
+
+    @classmethod
     def _refusal(cls, message: str, field: str | None) -> FerruleError:
         return ConfigError(message)
 

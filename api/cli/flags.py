@@ -1,9 +1,7 @@
 """Makes a flag of each field of an options class, which alone holds the defaults and the checks."""
 
 import inspect
-import re
-from collections.abc import Callable, Iterable, Iterator
-from decimal import Decimal
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any, get_args, get_origin
 
 import typer
@@ -12,17 +10,15 @@ from pydantic.fields import FieldInfo
 from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ConfigError
 from ferrule.core.validated import Validated
+from ferrule.settings import SIZES, VLLM_NAMES, make_options, refuse, value_problems
 
-_SPELLINGS = {
-    "backend_options": ["--backend-option"],
-    "data_parallel_size": ["--data-parallel-size", "-dp"],
-    "num_kv_blocks": ["--num-kv-blocks", "--num-gpu-blocks-override"],
-    "quantization": ["--quantization", "-q"],
-    "tensor_parallel_size": ["--tensor-parallel-size", "-tp"],
+_SHORT_SPELLINGS = {
+    "data_parallel_size": "-dp",
+    "nnodes": "-n",
+    "node_rank": "-r",
+    "quantization": "-q",
+    "tensor_parallel_size": "-tp",
 }
-_MEANING_UNSET = {"max_model_len": ("auto", "-1"), "quantization": ("None",)}
-_SIZES = {"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", "max_body_bytes"}
-_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)([kmgKMG])")
 
 
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -38,14 +34,13 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     } | {first.name: EngineOptions}
 
     def run(**arguments: Any) -> None:
-        options = {
-            group: _options(kind, {name: arguments.pop(name) for name in kind.model_fields})
-            for group, kind in groups.items()
-        }
-        command(**options, **arguments)
+        chosen = check_flags(groups.values(), arguments)
+        options = {group: make_options(kind, chosen) for group, kind in groups.items()}
+        command(**options, **{own.name: arguments[own.name] for own in plain})
 
+    plain = [own for own in rest if own.name not in groups]
     parameters = [
-        *(own.replace(kind=own.KEYWORD_ONLY) for own in rest if own.name not in groups),
+        *(own.replace(kind=own.KEYWORD_ONLY) for own in plain),
         *(_parameter(*field) for kind in groups.values() for field in kind.model_fields.items()),
     ]
     run.__name__, run.__doc__ = command.__name__, command.__doc__
@@ -54,8 +49,26 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def check_flags(
+    kinds: Iterable[type[Validated]], arguments: Mapping[str, Any], earlier: Iterable[str] = ()
+) -> dict[str, Any]:
+    """Refuses every bad value, along with `earlier` problems. The result is for `make_options`."""
+    chosen = {name: value for name, value in arguments.items() if value != ()}
+    problems = list(earlier)
+    try:
+        chosen["backend_options"] = backend_options(chosen.pop("backend_options", None) or ())
+    except ConfigError as error:
+        problems.append(str(error))
+    refuse(problems + value_problems(kinds, chosen, lambda name: _spellings(name)[0]))
+    return chosen
+
+
 def _spellings(name: str) -> list[str]:
-    return _SPELLINGS.get(name, ["--" + name.replace("_", "-")])
+    if name == "model":
+        return ["MODEL"]
+    names = ["backend_option" if name == "backend_options" else name, VLLM_NAMES.get(name)]
+    flags = ["--" + each.replace("_", "-") for each in names if each]
+    return [*flags, _SHORT_SPELLINGS[name]] if name in _SHORT_SPELLINGS else flags
 
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
@@ -66,12 +79,13 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
 
     spellings, description = _spellings(name), field.description or ""
     members = list(_members(field.annotation))
-    kind: Any = next((kind for kind in (bool, int, float) if kind in members), str)
-    metavar = None
+    # Numbers stay text, since Typer would stop at the first that it cannot read.
+    kind: Any = bool if bool in members else str
+    metavar = "INTEGER" if int in members else "FLOAT" if float in members else None
     if name == "backend_options":
         kind, metavar = list[str], "KEY=VALUE"
-    elif name in _SIZES:
-        kind, metavar = str, "SIZE"
+    elif name in SIZES:
+        metavar = "SIZE"
     elif get_origin(field.annotation) is tuple:
         kind, metavar = list[str], "TEXT..."
     elif kind is bool:
@@ -91,32 +105,6 @@ def _members(annotation: object) -> Iterator[object]:
         yield annotation
     for member in get_args(annotation):
         yield from _members(member)
-
-
-def _options(kind: type[Validated], chosen: dict[str, Any]) -> Validated:
-    given = {
-        name: value
-        for name, value in chosen.items()
-        if value is not None and value not in _MEANING_UNSET.get(name, ())
-    }
-    given |= {name: _size(given[name]) for name in _SIZES & given.keys()}
-    if "backend_options" in given:
-        given["backend_options"] = backend_options(given["backend_options"])
-    try:
-        return kind(**given)
-    except ConfigError as error:
-        name, _, reason = str(error).partition(": ")
-        raise ConfigError(
-            f"{'MODEL' if name == 'model' else _spellings(name)[0]}: {reason}"
-        ) from None
-
-
-def _size(text: str) -> int | str:
-    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
-    if (match := _SIZE.fullmatch(text)) is None:
-        return text
-    number, unit = match.groups()
-    return int(Decimal(number) * (1000 if unit.islower() else 1024) ** " kmg".index(unit.lower()))
 
 
 def backend_options(settings: Iterable[str]) -> dict[str, str]:

@@ -26,13 +26,8 @@ def serve(
     config: Annotated[  # `ServeCommand` has read it by now
         Path | None, typer.Option(metavar="FILE", help="YAML of flags. The command line wins.")
     ] = None,
-    download_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The Hub's cache. Default: HF_HUB_CACHE.")
-    ] = None,
 ) -> None:
     """Serve a model over the OpenAI API."""
-    if download_dir is not None:  # huggingface_hub reads this when it is first imported
-        os.environ["HF_HUB_CACHE"] = str(download_dir.expanduser().absolute())
     if not http.api_key and (key := next(filter(None, map(os.getenv, _KEY_VARIABLES)), None)):
         http = http.model_copy(update={"api_key": [key]})
     from ferrule.server import serve

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from importlib import import_module
 
 from ferrule.core.config import EngineOptions
-from ferrule.core.errors import ConfigError, InvalidRequestError
+from ferrule.core.errors import ConfigError, InvalidRequestError, RequestFailedError
 from ferrule.core.sampling import SamplingParams
 from ferrule.local import LocalEngine
 from ferrule.server.options import TextOptions
@@ -38,8 +38,8 @@ def run_chat(
             asked = [*history, {"role": "user", "content": line}]
             try:
                 answer = _answer(local, asked, params)
-            except InvalidRequestError as error:
-                print(f"{error}. /clear starts over.", file=sys.stderr)
+            except (InvalidRequestError, RequestFailedError) as error:
+                print(f"{str(error).removesuffix('.')}. /clear starts over.", file=sys.stderr)
             else:
                 history = [*asked, {"role": "assistant", "content": answer}]
 
@@ -67,7 +67,10 @@ def _answer(local: LocalEngine, messages: list[dict[str, str]], params: Sampling
     generation = local.intake.completion([prompt], params, Handling())
     answer = ""
     with suppress(KeyboardInterrupt), closing(local.run([generation])) as deltas:
-        for _, delta in deltas:
+        for _, delta, error in deltas:
+            if error is not None:
+                print()
+                raise error
             answer += delta.text
             print(_CONTROL_CHARACTERS.sub("", delta.text), end="", flush=True)
     print()

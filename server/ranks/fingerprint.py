@@ -10,7 +10,15 @@ from ferrule.core.plugins import Plugins
 from ferrule.server.ranks.plugin_set import plugin_versions
 
 # Each node has its own. For the first two, what they resolve to is compared.
-_LOCAL_OPTIONS = {"model", "revision", "node_rank", "master_addr", "master_port", "backend_options"}
+_LOCAL_OPTIONS = {
+    "model",
+    "revision",
+    "download_dir",
+    "node_rank",
+    "master_addr",
+    "master_port",
+    "backend_options",
+}
 _LOCAL_CONFIG_KEYS = {"_name_or_path", "transformers_version"}
 _SAMPLES, _SAMPLE_BYTES = 256, 2**14
 
@@ -20,6 +28,7 @@ Fingerprint = dict[str, str]
 def fingerprint(config: EngineConfig, plugins: Plugins) -> Fingerprint:
     no_paths = {"weight_files": True, "pooling": {"layers": {"__all__": {"weight_files"}}}}
     spec = config.spec.model_dump(exclude=no_paths)  # type: ignore[arg-type]
+    del spec["eos_token_ids"]  # only node 0 ends sequences, and reads the flags that add to them
     spec["config"] = {k: v for k, v in spec["config"].items() if k not in _LOCAL_CONFIG_KEYS}
     return {
         "the version of Ferrule": version("ferrule"),

@@ -95,6 +95,44 @@ async def test_the_prefix_cache_can_be_reset(llm):
     assert not await cached()
 
 
+async def test_a_cache_salt_keeps_tenants_apart(llm):
+    async def cached(stream):
+        return (await collect(stream))[0].num_cached_tokens > 0
+
+    text = "salted " * 10
+    prompts = [{"prompt": text, "cache_salt": salt} for salt in "aba"]
+    assert [await cached(llm.generate(p, greedy(1))) for p in prompts] == [False, False, True]
+    messages = [{"role": "user", "content": text}]
+    found = [await cached(llm.chat(messages, greedy(1), cache_salt=salt)) for salt in "aba"]
+    assert found == [False, False, True]
+
+
+async def test_a_request_keeps_what_it_was_submitted_with(llm):
+    params = SamplingParams(max_tokens=3, logit_bias={3: 100})
+    messages = [{"role": "user", "content": "Hi"}]
+    stream = llm.chat(messages, params)
+    params.max_tokens, messages[0]["content"] = 1, "Changed"
+    params.logit_bias.clear()
+    outputs = await collect(stream)
+    assert "".join(output.outputs[0].text for output in outputs) == "!!!"
+    assert "Changed" not in outputs[0].prompt
+
+
+async def test_a_call_in_vllms_form_streams_everything_so_far(llm):
+    from ferrule.sampling_params import RequestOutputKind
+
+    params = SamplingParams(n=2, max_tokens=3, logit_bias={3: 100}, logprobs=0, prompt_logprobs=0)
+    outputs = await collect(llm.generate("Hi", params, request_id="mine"))
+    assert [sum(len(sample.text) for sample in o.outputs) for o in outputs] == [1, 2, 3, 4, 5, 6]
+    params.output_kind = RequestOutputKind.FINAL_ONLY
+    for last in (outputs[-1], *await collect(llm.generate("Hi", params, "mine"))):
+        assert (last.request_id, last.finished, len(last.prompt_logprobs)) == ("mine", True, 2)
+        assert [(s.text, len(s.logprobs)) for s in last.outputs] == [("!!!", 3)] * 2
+    params.output_kind = RequestOutputKind.DELTA
+    outputs = await collect(llm.generate("Hi", params, "mine"))
+    assert [output.outputs[0].text for output in outputs] == ["!"] * 6
+
+
 async def test_another_event_loop_is_refused(llm):
     await llm.stats()
     with pytest.raises(FerruleError, match="event loop"):

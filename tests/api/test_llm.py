@@ -92,11 +92,11 @@ def test_a_stop_string_ends_the_work_of_the_engine(llm, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "refused", ["", "a" * 512, {"prompt_token_ids": [259]}, {"prompt_token_ids": [1.5]}, [1, 2]]
+    "refused", ["", "a" * 512, {"prompt_token_ids": [259]}, {"prompt_token_ids": [1.5]}, b"a"]
 )
 def test_one_refused_prompt_runs_none(llm, refused):
     queries = llm.engine.stats().prefix_cache_queries
-    with pytest.raises(InvalidRequestError, match="prompt: "):
+    with pytest.raises(InvalidRequestError, match=r"prompt.*\(in prompts\[1\]\)$"):
         llm.generate(["Hello", refused])
     assert llm.engine.stats().prefix_cache_queries == queries
 

@@ -2,48 +2,17 @@
 
 import logging
 import re
-import shlex
-import signal
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import typer
-from typer.testing import CliRunner
 
 from ferrule.cli import app
-from ferrule.cli.vllm_flags import FOREIGN_FLAGS
 from ferrule.core.errors import ConfigError
-from ferrule.server import serve
 from ferrule.server.options import HttpOptions
+from ferrule.vllm_flags import FOREIGN_FLAGS
 
 DOCS = Path(__file__).parents[2] / "docs"
-
-
-@pytest.fixture
-def parse(monkeypatch):
-    """All the options that `ferrule serve` would start with."""
-    calls = []
-    monkeypatch.setattr(serve, "serve", lambda *groups: calls.append(groups))
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-
-    def run(command_line, **env):
-        env = {"FERRULE_API_KEY": None, "VLLM_API_KEY": None} | env
-        arguments = ["serve", *shlex.split(command_line)]
-        result = CliRunner().invoke(app, arguments, env=env, catch_exceptions=False)
-        assert result.exit_code == 0, result.output
-        return SimpleNamespace(**{name: value for group in calls.pop() for name, value in group})
-
-    return run
-
-
-@pytest.fixture
-def config(tmp_path):
-    def write(text, encoding="utf-8"):
-        (tmp_path / "config.yaml").write_bytes(text.encode(encoding))
-        return f"--config {tmp_path / 'config.yaml'}"
-
-    return write
 
 
 def test_by_default_it_is_private(parse):
