@@ -64,6 +64,8 @@ class ModelSpec(_Frozen):
     short_context: int | None = None
     """A longer sequence has other rope angles throughout, so one that outgrows it is recomputed."""
     pooling: PoolingSpec | None = None
+    checks_weights: bool = True
+    """Whether a weight that is not finite is refused. The conformance suite plants one."""
 
     @property
     def task(self) -> Task:
@@ -84,6 +86,18 @@ class EngineOptions(Validated):
 
     model: str = Field(min_length=1, description="A Hugging Face name or a checkpoint folder.")
     revision: str | None = Field(default=None, description="The Hub branch, tag or commit.")
+    download_dir: str | None = Field(
+        default=None, min_length=1, description="The Hub's cache. Default: HF_HUB_CACHE."
+    )
+    runner: Literal["auto", "generate", "pooling"] = Field(
+        default="auto", description="Refuse a checkpoint that does not do this."
+    )
+    convert: Literal["auto", "none", "embed", "classify"] = Field(
+        default="auto", description="Refuse a checkpoint that does not pool in this way."
+    )
+    task: Literal["auto", "generate", "embed", "embedding", "score", "classify"] = Field(
+        default="auto", description="vLLM's earlier flag for --runner and --convert."
+    )
     device: str = Field(default="auto", description="The backend; `ferrule devices` lists them.")
     backend_options: dict[str, Any] = Field(
         default_factory=dict, description="Options that the chosen backend defines."
@@ -99,7 +113,7 @@ class EngineOptions(Validated):
     quantization: Quantization | None = Field(
         default=None,
         description="Quantise the matrices at load. Default: keep their size, though with "
-        "--dtype auto a backend may hold 16 bits as int16.",
+        "--dtype auto a backend may hold bfloat16 as int16.",
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
         default="auto", description="dummy makes seeded random weights and reads none."

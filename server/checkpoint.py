@@ -2,10 +2,9 @@
 
 import json
 import logging
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
-import msgspec
 from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING, AutoConfig
 
@@ -13,11 +12,17 @@ from ferrule.core.config import EngineConfig, EngineOptions, FloatType, ModelSpe
 from ferrule.core.contract.model import Model, ModelTraits
 from ferrule.core.errors import ModelError
 from ferrule.core.plugins import Plugins
-from ferrule.server.files import CheckpointFiles, one_line, open_checkpoint
-from ferrule.server.sentence_modules import pooling_length, resolve_pooling
+from ferrule.server.end_tokens import end_token_ids
+from ferrule.server.files import CheckpointFiles, is_inside, one_line, open_checkpoint
+from ferrule.server.options import TextOptions
+from ferrule.server.sentence_modules import resolve_pooling
+from ferrule.server.sentence_text import pooling_length
+from ferrule.server.task_check import check_task
 
 logger = logging.getLogger(__name__)
 
+_ADAPTER = "adapter_config.json"
+_WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _DTYPES: dict[str | None, FloatType] = {
     None: "float32",
@@ -27,12 +32,15 @@ _DTYPES: dict[str | None, FloatType] = {
 }
 
 
-def resolve_config(options: EngineOptions, plugins: Plugins | None = None) -> EngineConfig:
+def resolve_config(
+    options: EngineOptions, plugins: Plugins | None = None, text: TextOptions | None = None
+) -> EngineConfig:
     """Find the checkpoint and download what the engine will read, or raise `ModelError`.
 
-    The weights come last, so that whatever the config rules out costs no download.
+    The weights come last, so that whatever the config rules out costs no download. `text` may
+    name further end tokens.
     """
-    files = open_checkpoint(options.model, options.revision)
+    files = open_checkpoint(options.model, options.revision, options.download_dir)
     stored = files.read_json("config.json")
     if stored is None:
         raise files.error(_other_format(files) or "it has no config.json")
@@ -47,9 +55,12 @@ def resolve_config(options: EngineOptions, plugins: Plugins | None = None) -> En
     check_split(options, traits.splits)
     max_length = _max_length(files, config) - traits.reserved_positions
     pooling = resolve_pooling(files, architecture, config, traits)
+    check_task(options, pooling.task if pooling else "generate")
     _check_what_was_passed_over(files, stored, pools=pooling is not None)
-    if pooling is not None:
-        max_length = min(max_length, pooling_length(files) or max_length)
+    if pooling is None:
+        end_tokens = end_token_ids(files, config, options, text or TextOptions())
+    else:
+        end_tokens, max_length = (), min(max_length, pooling_length(files) or max_length)
     spec = ModelSpec(
         architecture=architecture,
         config=config,
@@ -58,9 +69,10 @@ def resolve_config(options: EngineOptions, plugins: Plugins | None = None) -> En
         max_length=max_length,
         short_context=short_context,
         pooling=pooling,
-        eos_token_ids=_eos_token_ids(files, config, vocab_size),
-        weight_files=() if options.load_format == "dummy" else _weight_files(files),
+        eos_token_ids=end_tokens,
+        weight_files=() if options.load_format == "dummy" else _weight_files(files, stored),
     )
+    files.report_unseen()
     return EngineConfig(**{**dict(options), "spec": spec})
 
 
@@ -88,12 +100,8 @@ def _check_what_was_passed_over(
         if pools:
             raise files.error("it pools with code of its own (auto_map), which never runs")
         logger.warning("the checkpoint's own code (auto_map) is not run; Ferrule's model is")
-    if "modules.json" in files.unseen:
-        logger.warning(
-            "modules.json is not in the cache. If %s has one, it is an embedder that will not pool "
-            "as it should; start once with the Hub in reach",
-            files.model,
-        )
+    if files.find(_ADAPTER):
+        logger.warning("the adapter beside the weights (%s) is not applied; merge it", _ADAPTER)
 
 
 def _with_defaults(files: CheckpointFiles, stored: dict[str, Any]) -> dict[str, Any]:
@@ -153,65 +161,34 @@ def _max_length(files: CheckpointFiles, config: dict[str, Any]) -> int:
     return positions
 
 
-def _eos_token_ids(
-    files: CheckpointFiles, config: dict[str, Any], vocab_size: int
-) -> tuple[int, ...]:
-    listed = (files.read_json("generation_config.json") or {}).get("eos_token_id")
-    if listed is None:
-        listed = config.get("eos_token_id")
-    # Chat fine-tunes often change the tokenizer's end token and leave both configs as they were.
-    found = [*(listed if isinstance(listed, list) else [listed]), _tokenizer_eos(files)]
-    return tuple(dict.fromkeys(i for i in found if type(i) is int and 0 <= i < vocab_size))
+def _weight_files(files: CheckpointFiles, stored: dict[str, Any]) -> tuple[str, ...]:
+    """Those that transformers picks. Saving again can leave older ones beside them."""
+    named = stored.get("transformers_weights")
+    if named and not (isinstance(named, str) and is_inside(named)):
+        raise files.error(f"transformers_weights names {named!r}, which is outside the checkpoint")
+    candidates = [named] if named else [_WEIGHTS, _INDEX]
+    name = next(filter(files.find, candidates), None)
+    if name is None:
+        missing = " or ".join(candidates)
+        raise files.error(_other_format(files) or f"it has no weights: there is no {missing}")
+    names = _shards(files, name) if name.endswith(".index.json") else [name]
+    return tuple(_checked(files, each, listed_in=name) for each in names)
 
 
-class _AddedToken(msgspec.Struct):
-    id: int
-    content: str
-
-
-class _TokenizerFile(msgspec.Struct):
-    added_tokens: list[_AddedToken] = []
-
-
-def _tokenizer_eos(files: CheckpointFiles) -> int | None:
-    """Read without building the tokenizer, which takes a second for a large vocabulary."""
-    eos = (files.read_json("tokenizer_config.json") or {}).get("eos_token")
-    text = eos.get("content") if isinstance(eos, dict) else eos
-    if not text or (path := files.find("tokenizer.json")) is None:
-        return None
-    try:
-        added = msgspec.json.decode(path.read_bytes(), type=_TokenizerFile).added_tokens
-    except (OSError, ValueError, msgspec.DecodeError) as error:
-        raise files.error(f"tokenizer.json is damaged ({one_line(error)})") from None
-    return next((token.id for token in added if token.content == text), None)
-
-
-def _weight_files(files: CheckpointFiles) -> tuple[str, ...]:
-    index = files.read_json(_INDEX)
-    if index is not None:
-        return tuple(_checked(files, name, files.find(name)) for name in _shards(files, index))
-    path = files.find("model.safetensors")
-    if path is None:
-        raise files.error(
-            _other_format(files) or f"it has no weights: neither model.safetensors nor {_INDEX}"
-        )
-    return (_checked(files, path.name, path),)
-
-
-def _shards(files: CheckpointFiles, index: dict[str, Any]) -> list[str]:
-    weight_map = index.get("weight_map")
+def _shards(files: CheckpointFiles, index: str) -> list[str]:
+    weight_map = (files.read_json(index) or {}).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict):
-        raise files.error(f"{_INDEX} is damaged (it has no weight_map)")
+        raise files.error(f"{index} is damaged (it has no weight_map)")
     names = sorted({str(name) for name in weight_map.values()})
-    for path in map(PurePosixPath, names):
-        if path.is_absolute() or ".." in path.parts:
-            raise files.error(f"{_INDEX} names {str(path)!r}, which is outside the checkpoint")
+    for name in names:
+        if not is_inside(name):
+            raise files.error(f"{index} names {name!r}, which is outside the checkpoint")
     return names
 
 
-def _checked(files: CheckpointFiles, name: str, path: Path | None) -> str:
-    if path is None:
-        raise files.error(f"{name} is listed in {_INDEX} but missing")
+def _checked(files: CheckpointFiles, name: str, listed_in: str) -> str:
+    if (path := files.find(name)) is None:
+        raise files.error(f"{name} is listed in {listed_in} but missing")
     try:
         with safe_open(path, framework="numpy"):  # checks the header against the file's size
             return str(path)
@@ -220,7 +197,10 @@ def _checked(files: CheckpointFiles, name: str, path: Path | None) -> str:
 
 
 def _other_format(files: CheckpointFiles) -> str | None:
-    suffixes = {Path(name).suffix for name in files.names()}
+    names = [name for name in files.names() if "/" not in name]
+    if _ADAPTER in names:
+        return "it is a PEFT adapter, which is not supported; merge it into its base model"
+    suffixes = {Path(name).suffix for name in names}
     if ".safetensors" in suffixes:
         return None
     if ".gguf" in suffixes:

@@ -7,6 +7,7 @@ from ferrule.core.config import EngineConfig, EngineOptions
 from ferrule.core.request import RequestLimits
 from ferrule.server import wire
 from ferrule.server.grammar.matcher import Vocabulary
+from ferrule.server.options import TextOptions
 from ferrule.server.process import EngineError, EngineProcess
 from ferrule.server.ranks.launch import check_leads
 from ferrule.server.ranks.placing import first_placement, shared_cores_environment
@@ -28,13 +29,13 @@ class Engines:
             ]
             self.close = stack.pop_all().close
 
-    def load(self) -> EngineConfig:
+    def load(self, text: TextOptions | None = None) -> EngineConfig:
         """Finds the checkpoint and starts the load; `wait_until_started` has the outcome."""
         from ferrule.server.checkpoint import resolve_config  # seconds, beside the others' imports
 
         for process in self._processes:
             process.wait_for_device()  # a mistyped device should cost no download
-        config = resolve_config(self._options)
+        config = resolve_config(self._options, text=text)
         for replica, process in enumerate(self._processes):
             with self._naming(replica):
                 process.load(_with_own_seed(config, replica), replica)

@@ -1,25 +1,41 @@
 """One request for embeddings or scores, from its inputs to its numbers. It does no I/O."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from ferrule.core.config import ModelSpec
+from ferrule.core.config import EngineConfig, ModelSpec
 from ferrule.core.errors import InvalidRequestError
 from ferrule.core.request import RequestLimits
 from ferrule.core.sampling import SamplingParams
 from ferrule.server.detokenizer import Delta
+from ferrule.server.files import open_checkpoint
 from ferrule.server.generation import Generation
+from ferrule.server.options import TextOptions
 from ferrule.server.params import Handling, RequestPart
-from ferrule.server.pooling_text import PoolingTokenizer, check_repeats
+from ferrule.server.pooling_text import Limit, PoolingTokenizer, check_repeats
+from ferrule.server.sentence_text import check_text_settings, model_settings
 from ferrule.server.tokenizer import Prompt, Tokenizer
 
 _NO_OUTPUT = SamplingParams(max_tokens=0)
 _MOST_SLICE_TOKENS = 8192
+_SEND_TEXT = (
+    "Send text instead (in LangChain, check_embedding_ctx_length=False), or set "
+    "add_special_tokens to false if the ids are this model's and meant as they are"
+)
+
+_Vector = NDArray[np.float32]
+# By `similarity_fn_name`. As in sentence-transformers, a distance is negated: higher is closer.
+_SIMILARITIES: dict[str, Callable[[_Vector, _Vector], object]] = {
+    "cosine": lambda a, b: np.clip(_unit(a) @ _unit(b), -1, 1),
+    "dot": lambda a, b: a @ b,
+    "euclidean": lambda a, b: -np.linalg.norm(a - b),
+    "manhattan": lambda a, b: -np.abs(a - b).sum(),
+}
 
 
 class PoolingParams(RequestPart):
@@ -28,7 +44,8 @@ class PoolingParams(RequestPart):
     dimensions: int | None = Field(default=None, ge=1)
     """Keep this many leading values, normalised again if the model normalises."""
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
-    """Cut each input to this many tokens. -1 stands for the model's limit, which always holds."""
+    """Cut each input to this many tokens, or with -1 to the model's limit. Unless this or
+    `truncate_long_inputs` is set, an input past that limit is refused."""
 
 
 class Pooled(NamedTuple):
@@ -56,7 +73,7 @@ class Pooling:
         self.received_at = monotonic()
         self.dimensions: int | None = None
         self.num_queries = 0
-        """If set, that many prompts lead, and a result is the cosine of one with a later prompt."""
+        """If set, that many prompts lead, and a result compares one with a later prompt."""
         self._pooler, self._limits, self._handling = pooler, limits, handling
         self._rows: dict[int, tuple[bytes, int]] = {}  # with the tokens that were cached
 
@@ -80,33 +97,72 @@ class Pooling:
         self._rows[part.start + delta.index] = delta.pooled, cached
 
     def results(self) -> list[Pooled]:
-        rows = []
-        for index, prompt in enumerate(self.prompts):
-            data, cached = self._rows[index]
-            rows.append(Pooled(self._values(data), prompt.token_ids, prompt.is_cut, cached))
+        """Once every delta has been taken."""
+        assert len(self._rows) == len(self.prompts)
+        return [result for result in self.finished_results() if result is not None]
+
+    def finished_results(self) -> list[Pooled | None]:
+        """With None for each that still waits for a delta."""
+        rows = list(map(self._row, range(len(self.prompts))))
         if not self.num_queries:
             return rows
         documents = enumerate(rows[self.num_queries :])
-        return [_cosine(rows[index % self.num_queries], document) for index, document in documents]
+        return [self._score(rows[index % self.num_queries], row) for index, row in documents]
 
-    def _values(self, data: bytes) -> NDArray[np.float32]:
-        values = np.frombuffer(data, "<f4")
-        if self.dimensions is None or self.dimensions >= len(values):
-            return values
+    def _row(self, index: int) -> Pooled | None:
+        if index not in self._rows:
+            return None
+        (data, cached), prompt = self._rows[index], self.prompts[index]
+        return Pooled(self._values(data), prompt.token_ids, prompt.is_cut, cached)
+
+    def _values(self, data: bytes) -> _Vector:
+        values, spec = np.frombuffer(data, "<f4"), self._pooler.spec
+        if self.dimensions is None:
+            return values[: spec.dimensions]  # sentence-transformers does not normalise again
         kept = values[: self.dimensions]
-        return _unit(kept) if self._pooler.spec.normalize else kept
+        return _unit(kept) if spec.normalize and len(kept) < len(values) else kept
+
+    def _score(self, query: Pooled | None, document: Pooled | None) -> Pooled | None:
+        if query is None or document is None:
+            return None
+        return Pooled(
+            np.array([self._pooler.similarity(query.values, document.values)], np.float32),
+            query.token_ids + document.token_ids,
+            query.is_cut or document.is_cut,
+            query.num_cached_tokens + document.num_cached_tokens,
+        )
 
 
 class Pooler:
     """Prepares requests for a model that pools. Safe in any thread."""
 
-    def __init__(self, tokenizer: Tokenizer, model: ModelSpec) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        model: ModelSpec,
+        *,
+        similarity: str = "cosine",
+        always_cuts: bool = False,
+    ) -> None:
         assert model.pooling is not None
         self.tokenizer = tokenizer
         self.spec = spec = model.pooling
+        self.similarity = _SIMILARITIES[similarity]
+        self._always_cuts = always_cuts
         self._text = PoolingTokenizer(tokenizer, spec)
         hidden_size = model.config.get("hidden_size") or model.config.get("n_embd")
         self._width: int | None = spec.layers[-1].out_features if spec.layers else hidden_size
+
+    @classmethod
+    def load(cls, config: EngineConfig, text: TextOptions, tokenizer: Tokenizer) -> Self:
+        files = open_checkpoint(config.model, config.revision, config.download_dir)
+        files.find("config.json")  # on the Hub, the first file asked for must exist
+        check_text_settings(files, config.spec.task, has_template=bool(tokenizer.template_text()))
+        stored = str(model_settings(files).get("similarity_fn_name"))
+        similarity = stored if stored in _SIMILARITIES else "cosine"  # as in sentence-transformers
+        return cls(
+            tokenizer, config.spec, similarity=similarity, always_cuts=text.truncate_long_inputs
+        )
 
     def embedding(
         self,
@@ -115,10 +171,14 @@ class Pooler:
         handling: Handling,
         limits: RequestLimits,
         *,
-        add_special_tokens: bool = True,
+        add_special_tokens: bool | None = None,
     ) -> Pooling:
+        """Text gets special tokens unless `add_special_tokens` is False. If it is True, token ids
+        must come with theirs."""
         dimensions = self._dimensions(params)
-        prompts = self._singles(inputs, "input", params, limits, add_special_tokens)
+        if add_special_tokens:
+            self._refuse_foreign_ids(inputs, limits)
+        prompts = self._singles(inputs, "input", params, limits, add_special_tokens is not False)
         pooling = Pooling(self, limits, prompts, handling)
         pooling.dimensions = dimensions
         return pooling
@@ -131,7 +191,7 @@ class Pooler:
         handling: Handling,
         limits: RequestLimits,
     ) -> Pooling:
-        """A reranker reads each pair together; an embedder's score is the cosine of the two."""
+        """A reranker reads each pair together; an embedder compares their two embeddings."""
         if len(queries) not in (1, len(documents)):
             raise InvalidRequestError(
                 f"queries: give one text, or one for each of the {len(documents)} to be scored",
@@ -139,7 +199,7 @@ class Pooler:
             )
         dimensions = self._dimensions(params)
         if self.spec.task == "score":
-            pairs = self._text.pairs(queries, documents, _most_tokens(params, limits))
+            pairs = self._text.pairs(queries, documents, self._limit(params, limits))
             return Pooling(self, limits, _checked(pairs, "documents", limits), handling)
         prompts = self._singles(queries, "queries", params, limits)
         if len(queries) == 1:
@@ -157,21 +217,38 @@ class Pooler:
         limits: RequestLimits,
         add_special_tokens: bool = True,
     ) -> list[Prompt]:
-        most = _most_tokens(params, limits)
-        prompts = self._text.singles(inputs, most, field, add_special_tokens=add_special_tokens)
+        limit = self._limit(params, limits)
+        prompts = self._text.singles(inputs, limit, field, add_special_tokens=add_special_tokens)
         return _checked(prompts, field, limits)
+
+    def _refuse_foreign_ids(self, inputs: Sequence[str | Prompt], limits: RequestLimits) -> None:
+        """Clients written for OpenAI send tiktoken's ids, which mean something else here."""
+        for index, each in enumerate(inputs):
+            if isinstance(each, str) or not each.token_ids:
+                continue
+            if (highest := max(each.token_ids)) >= limits.vocab_size:
+                reason = f"{highest!r:.40} is not a token id of this model"
+            elif not self._text.is_framed(each.token_ids):
+                reason = "its token ids lack the model's special tokens"
+            else:
+                continue
+            raise InvalidRequestError(
+                f"input[{index}]: {reason}, so they may be another tokenizer's. {_SEND_TEXT}",
+                "input",
+            )
+
+    def _limit(self, params: PoolingParams, limits: RequestLimits) -> Limit:
+        wanted, most = params.truncate_prompt_tokens, limits.max_model_len
+        if wanted is None:
+            return Limit(most, cuts=self._always_cuts)
+        return Limit(most if wanted == -1 else min(wanted, most), cuts=True)
 
     def _dimensions(self, params: PoolingParams) -> int | None:
         if params.dimensions and self._width and params.dimensions > self._width:
             raise InvalidRequestError(
                 f"dimensions: the model gives at most {self._width}", "dimensions"
             )
-        return params.dimensions or self.spec.dimensions
-
-
-def _most_tokens(params: PoolingParams, limits: RequestLimits) -> int:
-    wanted = params.truncate_prompt_tokens
-    return limits.max_model_len if wanted in (None, -1) else min(wanted or 0, limits.max_model_len)
+        return params.dimensions
 
 
 def _checked(prompts: list[Prompt], field: str, limits: RequestLimits) -> list[Prompt]:
@@ -187,12 +264,3 @@ def _checked(prompts: list[Prompt], field: str, limits: RequestLimits) -> list[P
 
 def _unit(values: NDArray[np.float32]) -> NDArray[np.float32]:
     return values / np.float32(max(float(np.linalg.norm(values)), 1e-12))
-
-
-def _cosine(query: Pooled, document: Pooled) -> Pooled:
-    return Pooled(
-        np.array([_unit(query.values) @ _unit(document.values)]).clip(-1, 1),
-        query.token_ids + document.token_ids,
-        query.is_cut or document.is_cut,
-        query.num_cached_tokens + document.num_cached_tokens,
-    )

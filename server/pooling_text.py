@@ -1,17 +1,40 @@
 """Texts and pairs into the tokens that sentence-transformers would give a pooling model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import tokenizers
 from tokenizers import normalizers
 
 from ferrule.core.config import PoolingSpec
-from ferrule.core.errors import InvalidRequestError
+from ferrule.core.errors import ContextLengthError, InvalidRequestError
 from ferrule.server.tokenizer import Prompt, Tokenizer, check_text
 
 _MOST_REPEATED_TOKENS = 2**21
+_BATCH_TEXTS = 64
+# When both texts of a pair are cut, the longer keeps an odd token. They are compared up to here.
+_MOST_COMPARED_TOKENS = 2**14
+_CHARACTERS_PER_TOKEN = 16  # generous, so that one piece of a long text is nearly always enough
+_UNSETTLED_TOKENS = 256  # at the edge of a piece, these may change with the text that follows
+
+_Sliceable = TypeVar("_Sliceable", str, list[int])
+
+
+class Limit(NamedTuple):
+    """The most tokens of an input, and whether a longer one is cut or refused."""
+
+    most: int
+    cuts: bool
+
+    def check(self, is_over: bool, what: str, field: str) -> None:
+        if is_over and not self.cuts:
+            raise ContextLengthError(
+                self.most,
+                f"{what} is longer. Split it, or ask for a cut with truncate_prompt_tokens=-1; "
+                "--truncate-long-inputs cuts for every request.",
+                field,
+            )
 
 
 class _Frame(NamedTuple):
@@ -52,29 +75,39 @@ class PoolingTokenizer:
             self._keeps_end = source.truncation_side == "left"
 
     def singles(
-        self, inputs: Sequence[str | Prompt], most: int, field: str, *, add_special_tokens: bool
+        self, inputs: Sequence[str | Prompt], limit: Limit, field: str, *, add_special_tokens: bool
     ) -> list[Prompt]:
-        """Each of at most `most` tokens. Token ids get no prompt and no special tokens."""
+        """Token ids get no prompt and no special tokens."""
         texts = [self._prompt + each for each in inputs if isinstance(each, str)]
         frame = self._single if texts and add_special_tokens else _NO_FRAME
-        room = _room(most, frame)
-        encoded = iter(self._encode(texts, field))
-        return [
-            self._framed(next(encoded), frame, room)
-            if isinstance(each, str)
-            else self._cut_ids(each, most)
-            for each in inputs
-        ]
+        room = _room(limit.most, frame)
+        encoded = self._encode(texts, field, room)
+        prompts = []
+        for index, each in enumerate(inputs):
+            if isinstance(each, str):
+                prompts.append(self._framed(next(encoded), frame, room))
+            else:
+                prompts.append(self._cut_ids(each, limit.most))
+            limit.check(prompts[-1].is_cut, f"{field}[{index}]", field)
+        return prompts
 
-    def pairs(self, queries: Sequence[str], documents: Sequence[str], most: int) -> list[Prompt]:
+    def pairs(self, queries: Sequence[str], documents: Sequence[str], limit: Limit) -> list[Prompt]:
         """There is one query, or one for each document."""
-        frame, room = self._pair, _room(most, self._pair)
-        firsts = self._encode([self._prompt + query for query in queries], "queries")
+        frame, room = self._pair, _room(limit.most, self._pair)
+        firsts = []
+        prompted = [self._prompt + query for query in queries]
+        enough = max(room, _MOST_COMPARED_TOKENS) if limit.cuts else room
+        for index, first in enumerate(self._encode(prompted, "queries", enough)):
+            limit.check(len(first) > room, f"queries[{index}]", "queries")
+            firsts.append(first)
         if len(firsts) == 1:
             check_repeats(min(len(firsts[0]), room), len(documents))
         prompts = []
-        for index, second in enumerate(self._encode(documents, "documents")):
+        enough = min(enough, max([room, *map(len, firsts)]))
+        for index, second in enumerate(self._encode(documents, "documents", enough)):
             first = firsts[index % len(firsts)]
+            is_cut = len(first) + len(second) > room
+            limit.check(is_cut, f"Together with its query, documents[{index}]", "documents")
             kept_first, kept_second = _longest_first(len(first), len(second), room)
             head = [*frame.before, *self._cut(first, kept_first)]
             at = frame.second_type_at
@@ -82,20 +115,38 @@ class PoolingTokenizer:
                 Prompt(
                     [*head, *frame.between, *self._cut(second, kept_second), *frame.after],
                     second_segment=None if at is None else len(head) + at,
-                    is_cut=len(first) + len(second) > room,
+                    is_cut=is_cut,
                 )
             )
         return prompts
 
-    def _encode(self, texts: Sequence[str], field: str) -> list[list[int]]:
-        if not texts:
-            return []
-        if self._backend is None:
-            raise InvalidRequestError(f"{field}: the model has no tokenizer to read text", field)
-        for text in texts:
-            check_text(text, field)
-        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
-        return [encoding.ids for encoding in encodings]
+    def is_framed(self, token_ids: list[int]) -> bool:
+        """Whether they begin and end with the special tokens that a text would get."""
+        before, _, after, _ = self._single
+        ends = token_ids[: len(before)], token_ids[len(token_ids) - len(after) :]
+        return len(token_ids) >= self._single.size and ends == (before, after)
+
+    def _encode(self, texts: Sequence[str], field: str, enough: int) -> Iterator[list[int]]:
+        """Lazy, so that a refusal is quick. Past `enough` tokens, a text may be left unread."""
+        wanted = enough + _UNSETTLED_TOKENS
+        size = wanted * _CHARACTERS_PER_TOKEN
+        for start in range(0, len(texts), _BATCH_TEXTS):
+            if self._backend is None:
+                raise InvalidRequestError(
+                    f"{field}: the model has no tokenizer to read text", field
+                )
+            batch = texts[start : start + _BATCH_TEXTS]
+            for text in batch:
+                check_text(text, field)
+            pieces = [self._cut(text, size) for text in batch]
+            encodings = self._backend.encode_batch_fast(pieces, add_special_tokens=False)
+            for text, encoding in zip(batch, encodings, strict=True):
+                read = size
+                while read < len(text) and len(encoding) <= wanted:  # mostly whitespace, say
+                    read *= 4
+                    piece = [self._cut(text, read)]
+                    (encoding,) = self._backend.encode_batch_fast(piece, add_special_tokens=False)
+                yield encoding.ids
 
     def _framed(self, token_ids: list[int], frame: _Frame, room: int) -> Prompt:
         kept = self._cut(token_ids, room)
@@ -106,19 +157,20 @@ class PoolingTokenizer:
         token_ids, (before, _, after, _) = prompt.token_ids, self._single
         if len(token_ids) <= most:
             return prompt
-        stop = len(token_ids) - len(after)
-        if token_ids[: len(before)] != before or token_ids[stop:] != after:
+        if not self.is_framed(token_ids):
             return self._framed(token_ids, _NO_FRAME, most)
-        return self._framed(token_ids[len(before) : stop], self._single, _room(most, self._single))
+        body = token_ids[len(before) : len(token_ids) - len(after)]
+        return self._framed(body, self._single, _room(most, self._single))
 
-    def _cut(self, token_ids: list[int], length: int) -> list[int]:
-        start = max(0, len(token_ids) - length) if self._keeps_end else 0
-        return token_ids[start : start + length]
+    def _cut(self, whole: _Sliceable, length: int) -> _Sliceable:
+        start = max(0, len(whole) - length) if self._keeps_end else 0
+        return whole[start : start + length]
 
 
 def _lowercasing(shared: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     """A copy. Unlike `str.lower`, a normalizer spares special tokens written in the text."""
     backend = tokenizers.Tokenizer.from_str(shared.to_str())
+    backend.encode_special_tokens = shared.encode_special_tokens  # it is not saved
     own = backend.normalizer
     steps: Any = own if isinstance(own, normalizers.Sequence) else [] if own is None else [own]
     if not any(isinstance(step, normalizers.Lowercase) for step in steps):

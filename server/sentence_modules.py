@@ -8,7 +8,14 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from ferrule.core.config import Activation, DenseSpec, PoolingSpec
 from ferrule.core.contract.model import ModelTraits
-from ferrule.server.files import CheckpointFiles, one_line
+from ferrule.server.files import CheckpointFiles, is_inside, one_line
+from ferrule.server.sentence_text import (
+    MODEL_FILE,
+    TRANSFORMER_FILES,
+    default_prompt,
+    model_settings,
+    text_settings,
+)
 
 _Mode = Literal["mean", "cls", "last"]
 _MODES: Mapping[str, _Mode] = {
@@ -26,11 +33,8 @@ _ACTIVATIONS: Mapping[str, Activation] = {
     "GELU": "gelu",
     "SiLU": "silu",
 }
-_MODEL = "config_sentence_transformers.json"
-_TRANSFORMER_FILES = [  # early releases named the file after the family
-    f"sentence_{family}_config.json"
-    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
-]
+_MODEL_TYPES = ("SentenceTransformer", "CrossEncoder")
+_COMPANION_FILES = {MODEL_FILE, *TRANSFORMER_FILES, "1_Pooling/config.json"}
 
 
 class _Module(BaseModel):
@@ -50,49 +54,30 @@ def resolve_pooling(
         modules = _modules(files)
         scores = architecture.endswith("ForSequenceClassification")
         headless = architecture.endswith("Model") and not architecture.endswith("LMHeadModel")
-        if traits.causal and not (modules or scores or headless):
+        generates = traits.causal and not (modules or scores or headless)
+        if "modules.json" in files.unseen:
+            # A cache that transformers filled says nothing of that file. A model that generates
+            # needs none, and neither does a reranker whose config.json has its activation.
+            needs_none = generates or (scores and _declared_activation(config))
+            if not needs_none or _COMPANION_FILES.intersection(files.names()):
+                raise files.never_fetched("modules.json")
+        if generates:
             return None
-        settings = files.read_json(_MODEL) or {}
+        settings = model_settings(files)
+        if (kind := settings.get("model_type")) not in (None, *_MODEL_TYPES):
+            raise files.error(f"its model_type in {MODEL_FILE}, {kind}, is not supported")
         head = _scorer(files, config, traits, modules) if scores else _embedder(files, modules)
         return PoolingSpec.model_validate(
             head
             | {
                 "causal": traits.causal,
-                "lowercase": _text_settings(files).get("do_lower_case", False),
-                "prompt": _default_prompt(settings),
+                "lowercase": text_settings(files).get("do_lower_case", False),
+                "prompt": default_prompt(settings),
                 "dimensions": settings.get("truncate_dim"),
             }
         )
     except (ValidationError, KeyError, TypeError, AttributeError) as error:
         raise files.error(f"its pooling files are damaged ({one_line(error)})") from None
-
-
-def pooling_length(files: CheckpointFiles) -> int | None:
-    """The limit that sentence-transformers cuts inputs to."""
-    stated = _text_settings(files).get("max_seq_length")
-    stated = stated or (files.read_json("tokenizer_config.json") or {}).get("model_max_length")
-    return stated if type(stated) is int and stated > 1 else None
-
-
-def require_plain_text(files: CheckpointFiles, *, has_chat_template: bool) -> None:
-    """Raises if sentence-transformers would do more to a text than the front does."""
-    files.find("config.json")  # on the Hub, the first file asked for must exist
-    settings = _text_settings(files)
-    modalities = settings.get("modality_config")
-    if isinstance(modalities, dict) and "message" in modalities:
-        raise files.error("pooling through a chat template (modality_config) is not supported")
-    if has_chat_template and files.find("modules.json") is None:
-        raise files.error(
-            "with no modules.json, sentence-transformers would pool through the tokenizer's chat "
-            "template, which is not supported; add that file or remove the template"
-        )
-    if settings.get("processing_kwargs"):
-        raise files.error("the Transformer module's processing_kwargs are not supported")
-
-
-def _text_settings(files: CheckpointFiles) -> dict[str, Any]:
-    names = _TRANSFORMER_FILES if files.find("modules.json") else _TRANSFORMER_FILES[:1]
-    return next(filter(None, map(files.read_json, names)), {})
 
 
 def _modules(files: CheckpointFiles) -> list[_Module]:
@@ -106,14 +91,9 @@ def _modules(files: CheckpointFiles) -> list[_Module]:
     if not modules or (modules[0].kind, modules[0].path) != ("Transformer", ""):
         raise files.error("modules.json must begin with a Transformer in the checkpoint's folder")
     for module in modules:
-        if module.path.startswith("/") or ".." in module.path.split("/"):
+        if not is_inside(module.path):
             raise files.error(f"modules.json names {module.path!r}, outside the checkpoint")
     return modules[1:]
-
-
-def _default_prompt(settings: Mapping[str, Any]) -> str:
-    name = settings.get("default_prompt_name")
-    return settings["prompts"][name] if name else ""
 
 
 def _embedder(files: CheckpointFiles, modules: list[_Module]) -> dict[str, Any]:
@@ -125,6 +105,8 @@ def _embedder(files: CheckpointFiles, modules: list[_Module]) -> dict[str, Any]:
     if first.kind != "Pooling" or any(module.kind != "Dense" for module in dense):
         found = ", ".join(module.kind for module in modules)
         raise files.error(f"the modules {found} are not supported; Pooling, Dense, Normalize are")
+    if normalize:
+        _require_plain(files, rest[-1], files.read_json(f"{rest[-1].path}/config.json") or {})
     layers = [_dense(files, module) for module in dense]
     return {"task": "embed", "mode": _mode(files, first), "layers": layers, "normalize": normalize}
 
@@ -142,7 +124,7 @@ def _mode(files: CheckpointFiles, module: _Module) -> _Mode:
     name = modes if isinstance(modes, str) else "+".join(modes)
     if name not in _MODES:
         raise files.error(f"{name} pooling is not supported; mean, cls and lasttoken are")
-    if config.get("include_prompt") is False and _default_prompt(files.read_json(_MODEL) or {}):
+    if config.get("include_prompt") is False and default_prompt(model_settings(files)):
         raise files.error("pooling that leaves out the prompt (include_prompt) is not supported")
     return _MODES[name]
 
@@ -153,11 +135,15 @@ def _activation(files: CheckpointFiles, name: str) -> Activation:
     return _ACTIVATIONS[name.rpartition(".")[2]]
 
 
-def _dense(files: CheckpointFiles, module: _Module) -> DenseSpec:
-    config = _config(files, module)
+def _require_plain(files: CheckpointFiles, module: _Module, config: Mapping[str, Any]) -> None:
     names = {config.get("module_input_name"), config.get("module_output_name")}
     if config.get("use_residual") or names - {None, "sentence_embedding"}:
-        raise files.error(f"{module.path}: only a plain Dense module is supported")
+        raise files.error(f"{module.path}: only a plain {module.kind} module is supported")
+
+
+def _dense(files: CheckpointFiles, module: _Module) -> DenseSpec:
+    config = _config(files, module)
+    _require_plain(files, module, config)
     if (weights := files.find(f"{module.path}/model.safetensors")) is None:
         raise files.error(f"{module.path} has no model.safetensors, and pickles are not read")
     return DenseSpec(
@@ -178,11 +164,12 @@ def _scorer(
     *layers, last = traits.classifier
     if last.out_features != 1:
         raise files.error(f"it has {last.out_features} labels, and a reranker has one")
-    declared = (
-        (files.read_json(_MODEL) or {}).get("activation_fn")
-        or (config.get("sentence_transformers") or {}).get("activation_fn")
-        or config.get("sbert_ce_default_activation_function")
-    )
+    declared = model_settings(files).get("activation_fn") or _declared_activation(config)
     activation = _activation(files, declared) if declared else "sigmoid"
     last = last.model_copy(update={"activation": activation})
     return {"task": "score", "mode": "cls", "layers": [*layers, last]}
+
+
+def _declared_activation(config: Mapping[str, Any]) -> str | None:
+    newer: str | None = (config.get("sentence_transformers") or {}).get("activation_fn")
+    return newer or config.get("sbert_ce_default_activation_function")

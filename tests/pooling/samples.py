@@ -49,12 +49,12 @@ def save_pooler(folder, family="bert", frame="bert", *, head="", files=None, **t
     return folder
 
 
-def module_files(mode="mean"):
-    modules = [("", "Transformer"), ("1_Pooling", "Pooling")]
+def module_files(mode="mean", *, normalize=False):
+    modules = [("", "Transformer"), ("1_Pooling", "Pooling"), ("2_Normalize", "Normalize")]
     return {
         "modules.json": [
             {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
-            for i, (path, kind) in enumerate(modules)
+            for i, (path, kind) in enumerate(modules[: 2 + normalize])
         ],
         "1_Pooling/config.json": {"embedding_dimension": 64, "pooling_mode": mode},
     }

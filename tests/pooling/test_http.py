@@ -19,6 +19,7 @@ from tests.server.test_page import browser, page  # noqa: F401
 pytestmark = pytest.mark.slow
 
 CUT = "Ferrule-Truncated-Inputs"
+CUTTING = {"truncate_prompt_tokens": -1}
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,7 @@ def shared_embedder():
 
 @pytest.fixture(scope="module")
 def shared_reranker():
-    with run_server(MS_MARCO) as server:
+    with run_server(MS_MARCO, "--truncate-long-inputs") as server:
         yield server
 
 
@@ -51,12 +52,45 @@ def embed(server, inputs, **fields):
 
 def test_minilm_matches_at_5_200_and_300_tokens(embedder, minilm_reference):
     texts = [words(3), words(198), words(298), *DOCUMENTS]
-    actual, expected = embed(embedder, texts), minilm_reference.encode(texts)
+    actual, expected = embed(embedder, texts, extra_body=CUTTING), minilm_reference.encode(texts)
     assert np.vecdot(actual, expected).min() >= 0.9999
     np.testing.assert_allclose(actual, expected, atol=1e-4)
-    raw = embedder.client.embeddings.with_raw_response.create(model=MINILM, input=texts[:3])
+    raw = embedder.client.embeddings.with_raw_response.create(model=MINILM, input=texts[:3], extra_body=CUTTING)
     usage = raw.parse().usage
     assert (raw.headers[CUT], usage.prompt_tokens, usage.total_tokens) == ("1", 461, 461)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "name"),
+    [
+        ("/v1/embeddings", {"input": [words(254), words(255)]}, "input[1]"),
+        ("/v1/embeddings", {"input": [101, *[5] * 255, 102]}, "input[0]"),
+        ("/v1/embeddings", {"input": "a " * 3_000_000}, "input[0]"),
+        ("/score", {"text_1": "a", "text_2": ["b", words(300)]}, "text_2[1]"),
+        ("/rerank", {"query": "a", "documents": [words(300)]}, "documents[0]"),
+    ],
+    ids=["text", "ids", "megabytes", "score", "rerank"],
+)
+def test_an_input_past_the_limit_is_refused_unless_a_cut_is_asked_for(embedder, path, body, name):
+    error = error_of(embedder.http.post(path, json=body))
+    assert error["code"] == "context_length_exceeded"
+    assert error["message"].startswith(f"This model's maximum context length is 256 tokens. {name}")
+    assert "truncate_prompt_tokens" in error["message"]
+    assert embedder.http.post(path, json=body | CUTTING).headers[CUT] == "1"
+
+
+def test_a_text_that_is_read_in_part_is_cut_as_if_read_whole(embedder, minilm_reference):
+    texts = [words(5000), " " * 50_000 + words(300), "x" * 50_000 + " river", "a" + " " * 50_000]
+    actual = embed(embedder, texts, extra_body=CUTTING)
+    np.testing.assert_allclose(actual, minilm_reference.encode(texts), atol=1e-4)
+    assert (embed(embedder, texts[2:]) == actual[2:]).all()
+
+
+@pytest.mark.parametrize("ids", [[9906, 1917], [[101, 5, 102], [9906] * 999], [[100257]]], ids=len)
+def test_the_token_ids_of_another_tokenizer_are_refused(embedder, ids):
+    error = error_of(embedder.http.post("/v1/embeddings", json={"input": ids}))
+    assert "Send text" in error["message"]
+    assert "check_embedding_ctx_length=False" in error["message"]
 
 
 def test_every_form_of_input_and_output_gives_the_same_numbers(embedder):
@@ -65,7 +99,7 @@ def test_every_form_of_input_and_output_gives_the_same_numbers(embedder):
     for inputs in (QUERY, [QUERY], ids, [ids, ids]):
         assert (embed(embedder, inputs) == expected).all()
     bare = embed(embedder, QUERY, extra_body={"add_special_tokens": False})
-    assert (bare == embed(embedder, ids[1:-1])).all()
+    assert (bare == embed(embedder, ids[1:-1], extra_body={"add_special_tokens": False})).all()
     reply = embedder.http.post("/v1/embeddings", json={"input": ids, "encoding_format": "base64"})
     data = base64.b64decode(reply.json()["data"][0]["embedding"])
     assert (np.frombuffer(data, "<f4") == expected).all()
@@ -160,13 +194,13 @@ def test_a_disconnect_aborts_the_rest(embedder):
         ("/v1/embeddings", {"input": []}, "input: give 1 to 2048, not 0"),
         ("/v1/embeddings", {"input": ["a"] * 2049}, "input: give 1 to 2048, not 2049"),
         ("/v1/embeddings", {"input": ["a", 1]}, "input: it must be a string"),
-        ("/v1/embeddings", {"input": [[5], []]}, "input[1]: it has no tokens"),
+        ("/v1/embeddings", {"input": [[101, 102], []]}, "input[1]: it has no tokens"),
         ("/v1/embeddings", {"input": [30522]}, "input[0]: 30522 is not a token id"),
         ("/v1/embeddings", {"input": "a", "dimensions": 385}, "dimensions: the model gives at"),
         ("/v1/embeddings", {"input": "a", "dimensions": 0}, "dimensions: "),
         ("/v1/embeddings", {"input": "a", "encoding_format": "int8"}, "encoding_format: "),
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 2}, "truncate_prompt_tokens: "),
-        ("/v1/embeddings", {"input": [5], "truncate_prompt_tokens": 0}, "truncate_prompt_tokens: "),
+        ("/v1/embeddings", {"input": [101, 102], "truncate_prompt_tokens": 0}, "truncate_prompt_tokens: "),
         ("/rerank", {"query": "a", "documents": [{"image": "b"}]}, "documents: it must be"),
         ("/rerank", {"query": "a", "documents": ["b"] * 2049}, "documents: give 1 to 2048"),
         ("/rerank", {"query": "a", "documents": ["b"], "top_n": -1}, "top_n: "),

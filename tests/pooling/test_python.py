@@ -13,11 +13,12 @@ from ferrule import LLM, AsyncLLM, PoolingParams, SamplingParams
 from ferrule.bench.embedding import run_embedding_benchmark
 from ferrule.cli import app
 from ferrule.core.config import EngineOptions
-from ferrule.core.errors import ConfigError, InvalidRequestError, ModelError
+from ferrule.core.errors import ConfigError, ContextLengthError, InvalidRequestError, ModelError
 from tests.pooling.samples import module_files, save_pooler
 
 TEXTS = ["Hello", "  Padded \n", "", "ΟΔΟΣ <end> İ", "A text that is far too long to be read whole"]
 PROMPTED = {"prompts": {"query": "Q: "}, "default_prompt_name": "query"}
+CUT = PoolingParams(truncate_prompt_tokens=-1)
 RERANKER = {"head": "ForSequenceClassification"}
 
 
@@ -46,6 +47,34 @@ EMBEDDERS = {
             "config_sentence_transformers.json": PROMPTED | {"truncate_dim": 9},
         }
     },
+    "tokenizer_args": {
+        "files": module_files()
+        | {
+            "sentence_bert_config.json": {
+                "max_seq_length": 40,
+                "do_lower_case": True,
+                "tokenizer_args": {
+                    "model_max_length": 30,
+                    "truncation_side": "left",
+                    "split_special_tokens": True,
+                    "add_eos_token": True,
+                    "eos_token": "<end>",
+                    "trust_remote_code": True,
+                },
+                "model_args": {"attn_implementation": "eager"},
+            }
+        }
+    },
+    "truncate_dim after Normalize": {
+        "files": module_files(normalize=True)
+        | {"config_sentence_transformers.json": {"truncate_dim": 9}}
+    },
+    "settings with no modules": {
+        "files": {
+            "sentence_bert_config.json": {"do_lower_case": True},
+            "config_sentence_transformers.json": PROMPTED,
+        }
+    },
     "an early file name": {
         "files": module_files() | {"sentence_roberta_config.json": {"max_seq_length": 22}}
     },
@@ -59,7 +88,7 @@ def test_text_is_prepared_as_sentence_transformers_prepares_it(tmp_path, name):
     model = save_pooler(tmp_path, **EMBEDDERS[name])
     reference = SentenceTransformer(str(model), device="cpu")
     with LLM(model, device="portable") as llm:
-        outputs = llm.embed(TEXTS, use_tqdm=False)
+        outputs = llm.embed(TEXTS, pooling_params=CUT, use_tqdm=False)
         assert llm.get_tokenizer().tokenize("A") == ["A"]
     assert [each.prompt_token_ids for each in outputs] == [tokens_of(reference, t) for t in TEXTS]
     assert [each.truncated for each in outputs] == [False] * 4 + [True]
@@ -75,7 +104,7 @@ def test_pairs_are_cut_and_typed_as_cross_encoder_does(tmp_path, family, frame, 
     lengths = product([0, 1, 10, 11, 12, 20, 21, 23, 30, 32], repeat=2)
     pairs = [(text[:first], text[:second].upper()) for first, second in lengths]
     with LLM(model, device="portable") as llm:
-        outputs = llm.score(*zip(*pairs, strict=True), use_tqdm=False)
+        outputs = llm.score(*zip(*pairs, strict=True), pooling_params=CUT, use_tqdm=False)
         with pytest.raises(InvalidRequestError, match=r"cannot embed; it can score$"):
             llm.embed("a")
     assert [each.prompt_token_ids for each in outputs] == [tokens_of(reference, p) for p in pairs]
@@ -86,18 +115,58 @@ def test_pairs_are_cut_and_typed_as_cross_encoder_does(tmp_path, family, frame, 
 def test_token_ids_are_taken_as_given_and_cut_inside_their_special_tokens(embedder):
     body = list(range(10, 50))
     prompts = [{"prompt_token_ids": ids} for ids in ([7, 8], body, [1, *body, 2])]
-    outputs = embedder.embed(prompts, use_tqdm=False)
+    outputs = embedder.embed(prompts, pooling_params=CUT, use_tqdm=False)
     assert [each.prompt_token_ids for each in outputs] == [[7, 8], body[:24], [1, *body[:22], 2]]
 
 
 def test_an_embedder_scores_by_cosine(embedder, capsys):
-    query, *documents = vectors(embedder.embed(np.array(TEXTS)))
+    query, *documents = vectors(embedder.embed(np.array(TEXTS), pooling_params=CUT))
     assert "5/5" in capsys.readouterr().err
     expected = documents @ query / np.linalg.norm(documents, axis=1) / np.linalg.norm(query)
     for queries in (TEXTS[0], [TEXTS[0]] * 4):
-        scores = [each.outputs.score for each in embedder.score(queries, TEXTS[1:])]
+        outputs = embedder.score(queries, TEXTS[1:], pooling_params=CUT)
+        scores = [each.outputs.score for each in outputs]
         np.testing.assert_allclose(scores, expected, atol=1e-6)
     assert embedder.embed([]) == embedder.score("a", []) == []
+
+
+@pytest.mark.parametrize("name", ["dot", "euclidean", "manhattan"])
+def test_an_embedder_scores_by_its_stored_similarity(tmp_path, name):
+    stored = {"config_sentence_transformers.json": {"similarity_fn_name": name}}
+    model = save_pooler(tmp_path, files=module_files() | stored)
+    reference = SentenceTransformer(str(model), device="cpu")
+    (expected,) = reference.similarity(reference.encode(TEXTS[:1]), reference.encode(TEXTS[1:4]))
+    with LLM(model, device="portable") as llm:
+        scores = [each.outputs.score for each in llm.score(TEXTS[0], TEXTS[1:4])]
+    np.testing.assert_allclose(scores, expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (lambda llm: llm.embed(["a" * 22, "a" * 23]), "input[1]"),
+        (lambda llm: llm.embed([{"prompt_token_ids": [5] * n} for n in (24, 25)]), "input[1]"),
+        (lambda llm: llm.score("a" * 23, "b"), "queries[0]"),
+        (lambda llm: llm.score("a", ["b", "b", "b" * 23]), "documents[2]"),
+    ],
+)
+def test_an_input_past_the_limit_is_refused_by_its_index(embedder, call, name):
+    with pytest.raises(ContextLengthError, match="maximum context length is 24 tokens") as caught:
+        call(embedder)
+    assert f"{name} is longer" in str(caught.value)
+    assert "truncate_prompt_tokens" in str(caught.value)
+
+
+def test_a_pair_past_the_limit_is_refused_unless_the_option_cuts_it(tmp_path):
+    model = save_pooler(tmp_path, **RERANKER)
+    with LLM(model, device="portable") as llm:
+        with pytest.raises(ContextLengthError, match=r"its query, documents\[1\] is longer"):
+            llm.score("q" * 10, ["d" * 11, "d" * 12])
+        with pytest.raises(ContextLengthError, match=r"queries\[0\] is longer"):
+            llm.score("q" * 22, "d")
+    with LLM(model, device="portable", truncate_long_inputs=True) as llm:
+        outputs = llm.score("q" * 10, ["d" * 11, "d" * 12])
+    assert [each.truncated for each in outputs] == [False, True]
 
 
 def test_a_model_that_does_not_normalise_is_only_cut(embedder):
@@ -134,11 +203,43 @@ def test_a_model_that_generates_does_not_pool(tiny_llama):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"modality_config": {"message": {}}}, {"processing_kwargs": {"text": {"a": 1}}}]
+    ("settings", "name"),
+    [
+        ({"modality_config": {"message": {}}}, "modality_config"),
+        ({"modality_config": {"text": {"method_output_name": "pooler_output"}}}, "modality_config"),
+        ({"processing_kwargs": {"text": {"a": 1}}}, "processing_kwargs"),
+        ({"transformer_task": "fill-mask"}, "transformer_task"),
+        ({"tokenizer_name_or_path": "org/other"}, "tokenizer_name_or_path"),
+        ({"tokenizer_args": {"tokenizer_file": "other.json"}}, "tokenizer_file"),
+        ({"config_args": {"num_hidden_layers": 1}}, "config_args.num_hidden_layers"),
+        ({"model_kwargs": {"variant": "old"}}, "model_args.variant"),
+    ],
 )
-def test_text_settings_that_are_not_implemented_are_refused_by_name(tmp_path, settings):
-    with pytest.raises(ModelError, match=next(iter(settings))):
-        LLM(save_pooler(tmp_path, files={"sentence_bert_config.json": settings}))
+def test_text_settings_that_are_not_implemented_are_refused_by_name(tmp_path, settings, name):
+    files = module_files() | {"sentence_bert_config.json": settings}
+    with pytest.raises(ModelError, match=name):
+        LLM(save_pooler(tmp_path, files=files))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "SparseEncoder"),
+        ("2_Normalize/config.json", {"module_input_name": "token_embeddings"}, "plain Normalize"),
+    ],
+)
+def test_so_are_other_kinds_of_model(tmp_path, name, settings, message):
+    with pytest.raises(ModelError, match=message):
+        LLM(save_pooler(tmp_path, files=module_files(normalize=True) | {name: settings}))
+
+
+def test_settings_for_queries_or_documents_alone_are_named(tmp_path, caplog):
+    files = module_files() | {
+        "sentence_bert_config.json": {"query_length": 8},
+        "config_sentence_transformers.json": {"prompts": {"query": "Q: ", "document": ""}},
+    }
+    LLM(save_pooler(tmp_path, files=files), device="portable").close()
+    assert "query_length, prompts.query\n" in caplog.text
 
 
 def test_so_is_a_chat_template_that_sentence_transformers_would_apply(tmp_path):
@@ -166,6 +267,8 @@ def test_async_llm_shares_a_small_queue_between_large_requests(embedder):
 
     async def main():
         async with AsyncLLM(embedder.engine.config.model, max_num_queued_reqs=16) as llm:
+            with pytest.raises(ContextLengthError, match=r"input\[300\] is longer"):
+                await llm.embed([*texts, TEXTS[-1]])
             return await asyncio.gather(llm.embed(texts), llm.score("text", texts))
 
     embeddings, scores = asyncio.run(main())

@@ -1,11 +1,9 @@
+# ruff: noqa: F811
 import json
 import os
 import shutil
 import subprocess
 import sys
-import threading
-from hashlib import sha256
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -15,8 +13,10 @@ from huggingface_hub import constants
 from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ModelError
 from ferrule.server.checkpoint import resolve_config
-from ferrule.server.defaults import _read
+from ferrule.server.defaults import load_sampling_defaults
+from ferrule.server.options import TextOptions
 from ferrule.server.tokenizer_loader import load_tokenizer
+from tests.server.fake_hub import hub  # noqa: F401
 
 INDEX = "model.safetensors.index.json"
 
@@ -100,12 +100,84 @@ def test_rope_scaling_sets_the_length(folder, rope, length):
     assert spec_of(folder).max_length == length
 
 
-def test_end_tokens_come_from_the_generation_config_else_the_config_and_the_tokenizer(folder):
+def test_end_tokens_come_from_both_configs_and_the_tokenizer(folder):
     edit(folder / "config.json", eos_token_id=9)
     edit(folder / "generation_config.json", eos_token_id=[0, 7, 259, -1])
-    assert spec_of(folder).eos_token_ids == (0, 7, 2)
+    assert spec_of(folder).eos_token_ids == (0, 7, 9, 2)
     (folder / "generation_config.json").unlink()
     assert spec_of(folder).eos_token_ids == (9, 2)
+
+
+def test_gemma_3_has_end_tokens_in_its_outer_config(tmp_path):
+    stored = {
+        "architectures": ["Gemma3ForConditionalGeneration"],
+        "model_type": "gemma3",
+        "eos_token_id": [1, 106],
+        "text_config": {"model_type": "gemma3_text", "eos_token_id": 5},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(stored))
+    assert set(spec_of(tmp_path, load_format="dummy").eos_token_ids) == {1, 5, 106}
+
+
+def test_an_older_tokenizers_end_token_counts_and_the_familys_default_does_not(folder):
+    edit(folder / "config.json", "eos_token_id")
+    (folder / "generation_config.json").unlink()
+    (folder / "special_tokens_map.json").write_text(json.dumps({"eos_token": {"content": "a"}}))
+    expected = transformers.AutoTokenizer.from_pretrained(folder).eos_token_id
+    assert spec_of(folder).eos_token_ids == (expected,) != (2,)
+    (folder / "tokenizer.json").unlink()
+    (folder / "vocab.json").write_text(json.dumps({"a": 40}))
+    assert spec_of(folder).eos_token_ids == (40,)
+
+
+def test_the_weights_are_those_that_transformers_picks(folder, hub):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    (folder / "model.safetensors").rename(folder / "newer.safetensors")
+    model.save_pretrained(folder, max_shard_size="200KB")
+    shutil.copy(folder / "newer.safetensors", folder / "model.safetensors")
+    assert (folder / INDEX).exists()
+    for name in (folder, "org/model"):
+        assert [Path(path).name for path in spec_of(name).weight_files] == ["model.safetensors"]
+    edit(folder / "config.json", transformers_weights="newer.safetensors")
+    assert spec_of(folder).weight_files == (str(folder / "newer.safetensors"),)
+    edit(folder / "config.json", transformers_weights="../model/newer.safetensors")
+    assert "outside the checkpoint" in refusal(folder)
+
+
+def test_an_adapter_is_named(folder, caplog):
+    (folder / "adapter_config.json").write_text("{}")
+    spec_of(folder)
+    assert "adapter_config.json" in caplog.text
+    (folder / "config.json").unlink()
+    assert "PEFT adapter" in refusal(folder)
+
+
+@pytest.mark.parametrize("lists", [True, False], ids=["hub", "mirror"])
+def test_further_templates_come_by_hub_name_as_from_a_folder(hub, folder, lists):
+    hub.lists = lists
+    (folder / "additional_chat_templates").mkdir()
+    for name in ["tool_use", "rag"][: 1 + lists]:
+        (folder / f"additional_chat_templates/{name}.jinja").write_text(name + " {{ tools }}")
+    tokenizer = load_tokenizer(EngineOptions(model="org/model"))
+    expected = transformers.AutoTokenizer.from_pretrained(folder).chat_template
+    assert tokenizer.source.chat_template == expected
+    assert tokenizer.chat_template([{"type": "function"}]).startswith("tool_use")
+
+
+def test_a_template_may_be_only_in_the_processors_file(hub, folder):
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "{{ messages }}!"}))
+    for name in (folder, "org/model"):
+        assert load_tokenizer(EngineOptions(model=str(name))).chat_template() == "{{ messages }}!"
+
+
+def test_a_byte_level_tokenizer_that_is_labelled_as_llamas_keeps_its_spaces(folder):
+    """Many releases of transformers believe the label, and pyproject.toml rules them out."""
+    expected = load_tokenizer(EngineOptions(model=str(folder))).encode("a b").token_ids
+    edit(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
+    tokenizer = load_tokenizer(EngineOptions(model=str(folder)))
+    assert tokenizer.encode("a b", add_special_tokens=False).token_ids == expected
+    assert b"".join(map(tokenizer.token_bytes, expected)) == b"a b"
 
 
 @pytest.mark.parametrize(
@@ -142,6 +214,7 @@ def test_other_weight_formats_are_refused(folder, name, cause):
 
 
 def test_an_index_cannot_point_outside_its_checkpoint(folder):
+    (folder / "model.safetensors").unlink()
     (folder / INDEX).write_text(json.dumps({"weight_map": {"w": "../model/model.safetensors"}}))
     assert "outside the checkpoint" in refusal(folder)
 
@@ -159,62 +232,6 @@ def test_a_checkpoints_own_code_is_never_run(folder):
     assert spec_of(folder).vocab_size == 259
     assert load_tokenizer(EngineOptions(model=str(folder))).encode("a").token_ids
     assert not (folder / "ran").exists()
-
-
-class FakeHub(BaseHTTPRequestHandler):
-    """Serves one folder as org/model."""
-
-    COMMIT = "a" * 40
-
-    def do_HEAD(self):
-        self._answer()
-
-    def do_GET(self):
-        if (content := self._answer()) is not None:
-            self.server.downloads.append(Path(self.path).name)
-            self.wfile.write(content)
-
-    def _answer(self):
-        _, _, repo, _, revision, name = [*self.path.split("/"), "", ""][:6]
-        path = self.server.folder / name
-        if repo != "model":
-            return self._send(*{"gated": (403, "GatedRepo")}.get(repo, (404, "RepoNotFound")))
-        if revision not in ("main", "v1", self.COMMIT):
-            return self._send(404, "RevisionNotFound")
-        if not path.is_file():
-            return self._send(404, self.server.missing_file_code)
-        return self._send(200, None, path.read_bytes())
-
-    def _send(self, status, code, content=None):
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(content or b"")))
-        self.send_header("X-Repo-Commit", self.COMMIT)
-        self.send_header("ETag", f'"{sha256(content or b"").hexdigest()}"')
-        if code:
-            self.send_header("X-Error-Code", code)
-        self.end_headers()
-        return content
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(folder, tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), FakeHub) as hub:
-        hub.folder, hub.downloads, hub.missing_file_code = folder, [], "EntryNotFound"
-        hub.url = f"http://127.0.0.1:{hub.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
-        yield hub
-        hub.shutdown()
 
 
 @pytest.mark.parametrize("missing_file_code", ["EntryNotFound", None], ids=["hub", "mirror"])
@@ -249,7 +266,7 @@ def test_the_hubs_refusals_are_explained(hub, model, revision, cause):
 
 @pytest.mark.slow
 def test_a_cached_model_resolves_offline(hub):
-    hub.missing_file_code = None  # so the cache has no note of which files do not exist
+    hub.missing_file_code = None  # so huggingface_hub keeps no note of which files do not exist
     online = spec_of("org/model")
     program = (
         "from ferrule.server.checkpoint import *;"
@@ -263,13 +280,13 @@ def test_a_cached_model_resolves_offline(hub):
     command = [sys.executable, "-c", program]
     done = subprocess.run(command, env=os.environ | offline, capture_output=True, text=True)
     assert json.loads(done.stdout) == online.model_dump(mode="json")
-    assert "modules.json is not in the cache" in done.stderr
+    assert "not in the cache" not in done.stderr
 
 
 def test_a_mirrored_model_needs_no_generation_config(hub, folder):
     hub.missing_file_code = None
     (folder / "generation_config.json").unlink()
-    assert _read(EngineOptions(model="org/model"), "auto") == {}
+    assert load_sampling_defaults(EngineOptions(model="org/model"), TextOptions()) == {}
 
 
 def test_offline_no_client_is_made_and_a_miss_names_the_variable(hub, monkeypatch):
