@@ -21,6 +21,7 @@ from ferrule.core.contract.device import (
     Peaks,
     Precision,
 )
+from ferrule.core.host import usable_cores
 from ferrule.core.tree import Tree, map_leaves
 
 __all__ = [
@@ -72,6 +73,8 @@ class TorchDevice(Device[Tensor]):
         self.torch_device = torch.device(device)
         self.shares_host_memory = self.torch_device.type == "cpu"
         self._held_bytes = 0
+        if self.shares_host_memory and torch.get_num_threads() > (cores := usable_cores()):
+            torch.set_num_threads(cores)  # torch counts the machine's, whatever the quota
 
     def describe(self) -> str:
         return f"torch {torch.__version__} on {self.torch_device}"

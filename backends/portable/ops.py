@@ -34,6 +34,11 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """On a chip with AMX, torch's bfloat16 product reads past the columns of a sliced input."""
+    return functional.linear(x.contiguous(), weight, bias)
+
+
 class Portable:
     name = "portable"
     priority = -100
@@ -44,7 +49,7 @@ class PortableLinear(Portable, Linear[Tensor]):
         return self._stack(weights), self._stack(biases) if biases else None
 
     def __call__(self, params: Tree, x: Tensor) -> tuple[Tensor, ...]:
-        outputs: tuple[Tensor, ...] = functional.linear(x, *params).split(self.spec.out_features, 1)
+        outputs: tuple[Tensor, ...] = linear(x, *params).split(self.spec.out_features, 1)
         return outputs
 
     def _stack(self, parts: Sequence[HostArray]) -> Tensor:

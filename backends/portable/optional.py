@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ferrule.backends.portable.ops import ACTIVATIONS, Portable
+from ferrule.backends.portable.ops import ACTIVATIONS, Portable, linear
 from ferrule.backends.sdk import (
     Activate,
     Experts,
@@ -48,7 +48,7 @@ class PortableExperts(Portable, Experts[Tensor]):
         return tuple(tuple(store(matrix, dtype) for matrix in expert) for expert in experts)
 
     def __call__(self, params: Tree, x: Tensor, router_logits: Tensor) -> Tensor:
-        logits, linear = router_logits.float(), functional.linear
+        logits = router_logits.float()
         best = logits.argsort(descending=True, stable=True)[:, : self.spec.top_k]
         chosen = torch.zeros_like(logits, dtype=torch.bool).scatter(1, best, True)
         competing = logits.masked_fill(~chosen, -torch.inf) if self.spec.renormalize else logits
