@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from math import isfinite
 from pathlib import Path
 from zlib import crc32
 
@@ -21,7 +22,19 @@ _FLOAT_TYPES = {"F64", "F32", "F16", "BF16"}
 def open_weights(config: EngineConfig) -> Weights:
     if config.load_format == "dummy":
         return RandomWeights(config.spec.dtype)
-    return SafetensorsWeights(config.spec.weight_files)
+    return SafetensorsWeights(
+        config.spec.weight_files,
+        checks_values=config.spec.checks_weights,
+        as_float16=config.dtype == "float16",
+    )
+
+
+def _largest_magnitude(tensor: HostArray) -> float:
+    """NaN if a value is. It compares bits, which NumPy does fast for every type, with no copy."""
+    signed, unsigned = (tensor.view(f"{kind}{tensor.itemsize}") for kind in "iu")
+    # The highest as signed is the largest positive value, and as unsigned the largest negative.
+    extremes = [bits.max(initial=0).view(tensor.dtype) for bits in (signed, unsigned)]
+    return float(np.abs(np.array(extremes, np.float64)).max())
 
 
 @contextmanager
@@ -35,7 +48,10 @@ def _naming(file: str) -> Iterator[None]:
 class SafetensorsWeights(Weights):
     """Keeps its files open but not mapped: a mapping keeps all that it has read resident."""
 
-    def __init__(self, files: tuple[str, ...]) -> None:
+    def __init__(
+        self, files: tuple[str, ...], *, checks_values: bool = True, as_float16: bool = False
+    ) -> None:
+        self._checks_values, self._as_float16 = checks_values, as_float16
         self._opened: dict[str, safe_open] = {}
         self._file_of: dict[str, str] = {}
         for file in files:
@@ -70,6 +86,8 @@ class SafetensorsWeights(Weights):
             else:  # without a mapping, safetensors reads all of a tensor to cut a part from it
                 with safe_open(file, "numpy") as mapped:
                     tensor = mapped.get_slice(name)[part]
+        if self._checks_values:
+            self._check_values(name, tensor)
         self._unread.discard(name)
         return tensor
 
@@ -81,6 +99,17 @@ class SafetensorsWeights(Weights):
             first, others = min(self._unread), len(self._unread) - 1
             more = f" and {others} more" if others else ""
             raise ModelError(f"the checkpoint has a tensor that the model does not: {first}{more}")
+
+    def _check_values(self, name: str, tensor: HostArray) -> None:
+        largest, file = _largest_magnitude(tensor), Path(self._file_of[name]).name
+        if not isfinite(largest):
+            raise ModelError(f"the tensor {name} in {file} holds NaN or infinity")
+        # A norm's vector stays in float32.
+        if self._as_float16 and tensor.ndim > 1 and largest > np.finfo(np.float16).max.item():
+            raise ModelError(
+                f"the tensor {name} holds a magnitude of {largest:.3g}, which float16 cannot; "
+                "use --dtype bfloat16 or float32"
+            )
 
 
 class RandomWeights(Weights):

@@ -48,6 +48,24 @@ def test_a_wrong_tensor_is_named(model, changes, message):
         open_engine(model, device="cpu")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("value", [torch.nan, -torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("name", [NORM, "model.layers.0.self_attn.v_proj.weight"])
+def test_a_weight_that_is_not_finite_is_named(model, name, value, dtype):
+    tensor = load_file(model / "model.safetensors")[name].to(dtype)
+    tensor.view(-1)[37] = value
+    edit_tensors(model, {name: tensor})
+    with pytest.raises(ModelError, match=f"{name} in model.safetensors holds NaN or infinity"):
+        open_engine(model, device="cpu")
+
+
+def test_a_weight_that_float16_cannot_hold_is_named(model):
+    edit_tensors(model, {"lm_head.weight": torch.full((259, 64), -1e5)})
+    assert first_logprobs(model)
+    with pytest.raises(ModelError, match=r"lm_head\.weight holds a magnitude of 1e\+05"):
+        open_engine(model, device="cpu", dtype="float16")
+
+
 def test_a_cut_file_is_named(model):
     file = model / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-100])
