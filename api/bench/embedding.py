@@ -11,7 +11,6 @@ from time import perf_counter, sleep
 from typing import Any, Literal
 
 import numpy as np
-import psutil
 from pydantic import BaseModel
 from rich.console import Console
 from rich.table import Table
@@ -19,6 +18,7 @@ from rich.text import Text
 
 from ferrule.bench.output import check_writable, write_json
 from ferrule.core.config import EngineOptions
+from ferrule.core.host import usable_cores
 from ferrule.core.plugins import Plugins
 from ferrule.llm import LLM
 from ferrule.outputs import EmbeddingRequestOutput
@@ -93,9 +93,9 @@ def run_embedding_benchmark(
 def _measure(options: EngineOptions, texts: list[str], repeats: int) -> EmbeddingReport:
     keywords, chosen = options.model_dump(exclude_defaults=True), None
     if "threads" in Plugins.discover().choose_backend(options.device).Options.model_fields:
-        chosen = options.backend_options.get("threads") or psutil.cpu_count(logical=False) or 1
+        chosen = options.backend_options.get("threads") or usable_cores()
         keywords["backend_options"] = options.backend_options | {"threads": chosen}
-    with LLM(**keywords) as llm:
+    with LLM(**keywords, truncate_long_inputs=True) as llm:
         threads = None if chosen is None else int(chosen)  # the backend has checked it by now
 
         def embed(batch: list[str]) -> list[EmbeddingRequestOutput]:

@@ -16,7 +16,6 @@ from ferrule.backends.sdk import (
     ConfigError,
     Defaults,
     Device,
-    FloatType,
     GraphCapturer,
     Precision,
     Probe,
@@ -89,14 +88,16 @@ class CpuBackend(RunnerBackend):
     def precision(self) -> Precision:
         if self.instruction_set is None:
             return Precision("float32", "float32", "float32")
-        # bfloat16 KV would put twenty times float16's error into the logprobs.
-        kv: FloatType = "float32" if self.config.dtype == "float32" else "float16"
-        precision = replace(super().precision(), activations="float32", kv=kv)
-        # These products are up to twice as fast. On real models they err less than float16 ones.
-        is_open = self.config.dtype == "auto" and precision.quantization is None
-        if is_open and precision.weights != "float32" and self.instruction_set in _FASTER_IN_INT16:
-            return replace(precision, quantization="int16")
-        return precision
+        precision = super().precision()
+        integers = precision.quantization
+        # int16 is up to twice as fast, and `balance.py` keeps it finer than bfloat16. It has no
+        # such margin over float16.
+        is_open = self.config.dtype == "auto" and precision.weights == "bfloat16"
+        if is_open and self.instruction_set in _FASTER_IN_INT16:
+            integers = integers or "int16"
+        return replace(
+            precision, activations="float32", quantization=integers, quantizes_inputs=bool(integers)
+        )
 
     def buckets(self, settings: Settings) -> Sequence[StepShape]:
         # An op in Python would work on all of a prompt's padding, and an encoder's pages grow

@@ -11,7 +11,7 @@ FLOAT_TYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3, "int16
 ACTIVATIONS = "identity", "silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"
 """In the order of their codes."""
 ALL_ROWS = 2**62
-_ENTRY_POINTS = "open_pool", "close_pool", "run", "lanes", "panel_bytes"
+_ENTRY_POINTS = "open_pool", "close_pool", "run", "lanes", "packed_bytes"
 
 
 def _stale(name: str) -> BackendError:
@@ -47,8 +47,8 @@ class Library:
         native.ferrule_open_pool.restype = ctypes.c_void_p
         native.ferrule_run.restype = ctypes.c_bool
         native.ferrule_run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_int64] * 2]
-        native.ferrule_panel_bytes.restype = ctypes.c_int64
-        native.ferrule_panel_bytes.argtypes = [ctypes.c_int64] * 2
+        native.ferrule_packed_bytes.restype = ctypes.c_int64
+        native.ferrule_packed_bytes.argtypes = [ctypes.c_int64] * 3
         self.instruction_set = instruction_set
         self.threads = threads
         self.lanes: int = native.ferrule_lanes()
@@ -60,8 +60,8 @@ class Library:
         self.close = weakref.finalize(self, native.ferrule_close_pool, self._pool)
         self.close.atexit = False  # a daemon thread may be in the middle of a program
 
-    def panel_bytes(self, type_code: int, depth: int) -> int:
-        return int(self._native.ferrule_panel_bytes(type_code, depth))
+    def packed_bytes(self, dtype: str, depth: int, panels: int) -> int:
+        return int(self._native.ferrule_packed_bytes(FLOAT_TYPE_CODES[dtype], depth, panels))
 
     def encode(self, kernel: str, arguments: tuple[int | float, ...]) -> bytes:
         """A call, to be run or joined into a program. Arguments follow the kernel's C++ fields."""

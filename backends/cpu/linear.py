@@ -1,12 +1,13 @@
 """Ops on packed weights."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from ferrule.backends.cpu.device import Native, matrix
-from ferrule.backends.cpu.product import Packed, Product, WeightType
+from ferrule.backends.cpu.product import Packed, Product
 from ferrule.backends.sdk import (
     MLP,
     Embedding,
@@ -21,20 +22,15 @@ from ferrule.backends.sdk import (
     MLPSpec,
     Op,
     Ops,
-    Precision,
     Tree,
 )
-
-
-def _weight_type(precision: Precision) -> WeightType:
-    return precision.quantization or precision.weights
 
 
 class NativeLinear(Native[LinearSpec], Linear[Tensor]):
     def __init__(self, spec: LinearSpec, ops: Ops[Tensor]) -> None:
         super().__init__(spec, ops)
-        dtype = self.precision.weights if spec.sensitive else _weight_type(self.precision)
-        self._product = Product(self.device, dtype, spec.in_features, spec.out_features)
+        precision = replace(self.precision, quantization=None) if spec.sensitive else self.precision
+        self._product = Product(self.device, precision, spec.in_features, spec.out_features)
 
     def pack(self, weights: Sequence[HostArray], biases: Sequence[HostArray] = ()) -> Packed:
         return self._product.pack(weights, biases)
@@ -51,10 +47,10 @@ class _TwoProducts(Native[Any]):
 
     def __init__(self, spec: MLPSpec | GatedMLPSpec | ExpertsSpec, ops: Ops[Tensor]) -> None:
         super().__init__(spec, ops)
-        hidden, inner, dtype = spec.hidden_size, spec.intermediate_size, _weight_type(ops.precision)
+        hidden, inner, precision = spec.hidden_size, spec.intermediate_size, ops.precision
         sizes = (inner, inner) if self.gated else (inner,)
-        self._up = Product(self.device, dtype, hidden, sizes, spec.activation, self.gated)
-        self._down = Product(self.device, dtype, inner, (hidden,))
+        self._up = Product(self.device, precision, hidden, sizes, spec.activation, self.gated)
+        self._down = Product(self.device, precision, inner, (hidden,))
 
 
 class _FeedForward(_TwoProducts):
@@ -96,7 +92,7 @@ class NativeExperts(_TwoProducts, Experts[Tensor]):
         self.device.launch(
             "experts",
             *(word for each in (out, x, router_logits, *scratch) for word in matrix(each)),
-            *(*params, up.num_bytes, down.num_bytes, up.type_code, up.activation_code),
+            *(*params, up.num_bytes, down.num_bytes, up.activation_code),
             *(spec.intermediate_size, spec.top_k, spec.renormalize),
         )
         return out
@@ -107,8 +103,7 @@ class NativeEmbedding(Native[EmbeddingSpec], Embedding[Tensor]):
 
     def __init__(self, spec: EmbeddingSpec, ops: Ops[Tensor]) -> None:
         super().__init__(spec, ops)
-        dtype = _weight_type(self.precision)
-        self._product = Product(self.device, dtype, spec.hidden_size, (spec.vocab_size,))
+        self._product = Product(self.device, self.precision, spec.hidden_size, (spec.vocab_size,))
 
     def pack(self, table: HostArray) -> Tensor:
         return self._product.pack([table]).panels
@@ -119,7 +114,7 @@ class NativeEmbedding(Native[EmbeddingSpec], Embedding[Tensor]):
 
     def __call__(self, params: Tensor, token_ids: Tensor) -> Tensor:
         out = self.device.empty(token_ids.shape[0], self.spec.hidden_size)
-        self.device.launch("embed", *matrix(out), params, self._product.type_code, token_ids)
+        self.device.launch("embed", *matrix(out), params, token_ids)
         return out
 
 

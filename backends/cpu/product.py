@@ -6,12 +6,11 @@ from typing import NamedTuple, get_args
 import numpy as np
 from torch import Tensor
 
+from ferrule.backends.cpu.balance import BLOCK_ROWS, int16_safe_scales, typical_scales
 from ferrule.backends.cpu.device import CpuDevice, matrix
 from ferrule.backends.cpu.library import ACTIVATIONS, FLOAT_TYPE_CODES
-from ferrule.backends.sdk import Activation, FloatType, HostArray, Quantization
+from ferrule.backends.sdk import Activation, FloatType, HostArray, Precision, Quantization
 from ferrule.backends.sdk_torch import to_tensor
-
-WeightType = FloatType | Quantization
 
 _ROWS_AT_ONCE = 1024
 """A matrix is converted in pieces, which keeps the peak of memory low."""
@@ -28,41 +27,39 @@ class Product:
     def __init__(
         self,
         device: CpuDevice,
-        dtype: WeightType,
+        precision: Precision,
         depth: int,
         sizes: Sequence[int],
         activation: Activation = "identity",
         gated: bool = False,
     ) -> None:
         self._device = device
-        self._dtype = dtype
+        self._precision = precision
         self._depth = depth
         self._gated = gated
         self._lanes = lanes = device.library.lanes
         self._outputs = sum(sizes) + -sum(sizes) % (2 * lanes)
         self._first_outputs = [0, lanes] if gated else np.cumsum([0, *sizes[:-1]]).tolist()
-        self.type_code = FLOAT_TYPE_CODES[dtype]
         self.activation_code = ACTIVATIONS.index(activation)
-        panel_bytes = device.library.panel_bytes(self.type_code, depth)
-        self.num_bytes = self._outputs // (2 * lanes) * panel_bytes
+        # A matrix that is left in 16-bit floats fits the room of one in int16.
+        self.num_bytes = device.library.packed_bytes(
+            precision.quantization or precision.weights, depth, self._outputs // (2 * lanes)
+        )
         self.columns = self._outputs // 2 if gated else self._outputs
         """Of its result, padded to whole panels."""
 
     def pack_into(self, panels: Tensor, weights: Sequence[HostArray]) -> None:
-        gap = self._lanes if self._gated else 0
+        launch, gap = self._device.launch, self._lanes if self._gated else 0
+        dtype, scales = self._choose_type(weights)
+        scales_tensor = None if scales is None else to_tensor(scales)
+        launch("pack_header", panels, FLOAT_TYPE_CODES[dtype], scales_tensor, self._depth)
         for weight, first in zip(weights, self._first_outputs, strict=True):
-            source_type = self._source_type(weight)
-            types = self.type_code, FLOAT_TYPE_CODES[source_type]
+            # The kernel copies floats as they are, and makes integers of any float type.
+            source_type = dtype if scales is None else _kernel_type(weight)
             for row in range(0, len(weight), _ROWS_AT_ONCE):
                 rows = np.ascontiguousarray(weight[row : row + _ROWS_AT_ONCE], source_type)
                 place = len(rows), self._depth, first + row * (1 + self._gated), gap
-                self._device.launch("pack", panels, to_tensor(rows), *types, *place)
-
-    def _source_type(self, weight: HostArray) -> str:
-        """The kernel copies floats as they are, and makes integers of any float type."""
-        if not self._dtype.startswith("int"):
-            return self._dtype
-        return weight.dtype.name if weight.dtype.name in get_args(FloatType) else "float32"
+                launch("pack", panels, to_tensor(rows), FLOAT_TYPE_CODES[source_type], *place)
 
     def pack(self, weights: Sequence[HostArray], biases: Sequence[HostArray] = ()) -> Packed:
         panels = self._device.weight_bytes(self.num_bytes)
@@ -77,6 +74,35 @@ class Product:
 
     def __call__(self, packed: Packed, x: Tensor) -> Tensor:
         out = self._device.empty(x.shape[0], self.columns)
-        weights = packed.panels, self.type_code, packed.bias, self.activation_code, self._gated
+        weights = packed.panels, packed.bias, self.activation_code, self._gated
         self._device.launch("linear", *matrix(out), *matrix(x), *weights)
         return out
+
+    def _choose_type(
+        self, weights: Sequence[HostArray]
+    ) -> tuple[FloatType | Quantization, HostArray | None]:
+        """The type to hold these matrices in and, if it is an integer, their inputs' scales."""
+        floats, integers = self._precision.weights, self._precision.quantization
+        if integers is None:
+            return floats, None
+        energies = np.concatenate([column_energies(self._device, weight) for weight in weights])
+        if integers == "int8" or floats == "float32":  # floats would not fit the same room
+            return integers, typical_scales(energies)
+        scales = int16_safe_scales(energies)
+        return floats if scales is None else integers, scales
+
+
+def column_energies(device: CpuDevice, weight: HostArray) -> HostArray:
+    """[blocks, inputs], as `balance.py` takes them."""
+    (rows, depth), source_type = weight.shape, _kernel_type(weight)
+    energies = np.zeros((max(1, rows // BLOCK_ROWS), depth))
+    source = to_tensor(np.ascontiguousarray(weight, source_type))
+    sizes = rows, depth, len(energies)
+    device.launch(
+        "column_energies", to_tensor(energies), source, FLOAT_TYPE_CODES[source_type], *sizes
+    )
+    return energies
+
+
+def _kernel_type(weight: HostArray) -> str:
+    return weight.dtype.name if weight.dtype.name in get_args(FloatType) else "float32"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ferrule.backends.runner.buckets import decode_buckets
+from ferrule.core.config import FloatType
 from ferrule.core.contract.backend import Backend, Settings
 from ferrule.core.contract.collectives import Collectives
 from ferrule.core.contract.device import Device, Precision
@@ -30,10 +31,14 @@ class RunnerBackend(Backend):
         raise BackendError(f"device {self.name!r} claims collectives, but lacks create_collectives")
 
     def precision(self) -> Precision:
-        """One type throughout: that of `--dtype`, else the checkpoint's, else the first claimed."""
+        """One type throughout: that of `--dtype`, else the checkpoint's.
+
+        If that is not claimed, float32 holds all its values; the first claimed is the last resort.
+        """
         dtype, claimed = self.config.dtype, self.capabilities().dtypes
         if dtype == "auto":
-            dtype = self.config.spec.dtype if self.config.spec.dtype in claimed else claimed[0]
+            choices: tuple[FloatType, ...] = self.config.spec.dtype, "float32", claimed[0]
+            dtype = next(choice for choice in choices if choice in claimed)
         return Precision(dtype, dtype, dtype, self.config.quantization)
 
     def buckets(self, settings: Settings) -> Sequence[StepShape]:

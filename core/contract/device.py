@@ -27,6 +27,13 @@ class Precision:
     kv: FloatType
     quantization: Quantization | None = None
     """If set, ops that multiply by matrices quantise them, each in a scheme of its own."""
+    quantizes_inputs: bool = False
+    """Whether those ops round each product's input to the same integer type."""
+
+    def describe(self) -> str:
+        rounding = f" (rounded to {self.quantization} in products)" * self.quantizes_inputs
+        weights = self.quantization or self.weights
+        return f"{weights} weights, {self.activations} activations{rounding}, {self.kv} KV"
 
 
 @dataclass(frozen=True, slots=True)

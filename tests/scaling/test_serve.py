@@ -53,7 +53,7 @@ def assert_serves(model, process, log_path, prefix=()):
     with open_engine(model, device="cpu", max_num_seqs=1) as engine:
         (whole,) = generate(engine, [PROMPT], greedy(8, logprobs=0))
     expected = [entry.logprob for entry in whole.logprobs]
-    assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=5e-3)  # float16 KV
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=5e-3)
 
 
 def test_split_replicas_outlive_one_another(tmp_path):

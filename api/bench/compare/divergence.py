@@ -39,7 +39,7 @@ def measure_divergence(config: sdk.EngineConfig, num_windows: int = 8) -> Diverg
         return sum(float((p.exp() * (p - q.log_softmax(1))).sum()) for p, q in pairs) / tokens
 
     ours = mean_from_exact(_of_ferrule(config, windows))
-    _apply_q8_0(model)
+    apply_q8_0(model)
     return Divergence(tokens=tokens, ferrule=ours, q8_0=mean_from_exact(of_transformers()))
 
 
@@ -50,7 +50,7 @@ def _rounded_to_q8_0(x: Tensor) -> Tensor:
     return rounded.flatten(-2)[..., : x.shape[-1]]
 
 
-def _apply_q8_0(model: torch.nn.Module) -> None:
+def apply_q8_0(model: torch.nn.Module) -> None:
     """On a CPU, llama.cpp rounds each product's input as it rounds the weights."""
     for parameter in model.parameters():
         if parameter.ndim > 1:

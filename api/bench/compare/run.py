@@ -11,7 +11,6 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter, sleep
 
-import psutil
 
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.bench.compare.contenders import PEERS, Contender, Ferrule, FerruleFloat, Setup
@@ -21,6 +20,7 @@ from ferrule.bench.workloads import LONG_DECODE, WORKLOADS, Workload
 from ferrule.core.config import EngineConfig, EngineOptions
 from ferrule.core.contract.device import Peaks
 from ferrule.core.errors import ConfigError
+from ferrule.core.host import usable_cores
 from ferrule.core.plugins import Plugins
 from ferrule.models.decoder import Decoder
 from ferrule.server.checkpoint import resolve_config
@@ -50,7 +50,7 @@ for _kind in _KINDS:
 def set_up(
     options: EngineOptions, threads: int | None, gguf: Path | None, llama_cpp: Path | None
 ) -> Setup:
-    threads = threads or psutil.cpu_count(logical=False) or 1
+    threads = threads or usable_cores()
     if "threads" in Plugins.discover().choose_backend(options.device).Options.model_fields:
         backend_options = options.backend_options | {"threads": threads}
         options = options.model_copy(update={"backend_options": backend_options})

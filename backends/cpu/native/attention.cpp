@@ -30,8 +30,7 @@ struct Attention {
     double scale, norm_eps, softcap;
 
     void run(Pool& pool) const {
-        if (cache_type == FloatType::float32) run_with<float>(pool);
-        else run_with<Half>(pool);
+        with_type(cache_type, [&](auto cached) { run_with<decltype(cached)>(pool); });
     }
 
     int kv_heads() const { return k.columns / head_size; }

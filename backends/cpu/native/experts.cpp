@@ -16,9 +16,8 @@ struct Choice {
 struct Experts {
     Matrix out, x, logits;
     Matrix gathered, inner, result;  // scratch, with as many rows as `x`
-    const char *gate_ups, *downs;
+    const Packed *gate_ups, *downs;
     int64_t gate_up_bytes, down_bytes;  // of one expert
-    FloatType type;
     Activation activation;
     int64_t intermediate_size, top_k, renormalize;
 
@@ -54,10 +53,10 @@ struct Experts {
         for_each_row(pool, rows, x.columns, [&](int64_t row, int) {
             std::copy_n(x[choices[row].row], x.columns, inputs[row]);
         });
-        const char* gate_up = gate_ups + expert * gate_up_bytes;
-        const char* down = downs + expert * down_bytes;
-        Linear{inner, inputs, gate_up, type, nullptr, activation, true}.run(pool);
-        Linear{result, activated, down, type, nullptr, Activation::identity, false}.run(pool);
+        const Packed* gate_up = moved(gate_ups, expert * gate_up_bytes);
+        const Packed* down = moved(downs, expert * down_bytes);
+        Linear{inner, inputs, gate_up, nullptr, activation, true}.run(pool);
+        Linear{result, activated, down, nullptr, Activation::identity, false}.run(pool);
         for_each_row(pool, rows, x.columns, [&](int64_t row, int) {
             auto [target, share] = choices[row];
             float *to = out[target], *from = result[row];

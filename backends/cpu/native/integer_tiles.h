@@ -15,8 +15,8 @@ struct Tiles<IntegerStep<Integer>> {
         float scale;
         uint32_t excess;  // what these inputs alone add: by the weights' offset, or when crossed
 
-        INLINE void fill(const float* from, int count) {
-            Group<Integer> group(from, count);
+        INLINE void fill(const float* from, const float* input_scales, int count) {
+            Group<Integer> group(from, input_scales, count);
             int used = Step::words_for(count);
             std::fill(words + round_up(count, TURN) / Step::PER_WORD, words + used, 0);
             group.round_into(words);

@@ -39,7 +39,7 @@ struct Product : Linear {
     }
 
     const Step* panel(int64_t index) const {
-        return moved(static_cast<const Step*>(weights), index * panel_size);
+        return moved(weights->panels<const Step>(x.columns), index * panel_size);
     }
 
     static Inputs* inputs_in(Scratch& scratch, int64_t count) {
@@ -148,7 +148,7 @@ struct Product : Linear {
         for (int64_t row = 0; row < rows; row++) {
             const float* from = x[first_row + row];
             for_each_step<Step>(x.columns, [&](int64_t step, int64_t first, int count) {
-                to[step * rows + row].fill(from + first, count);
+                to[step * rows + row].fill(from + first, weights->input_scales() + first, count);
             });
         }
     }
@@ -174,7 +174,9 @@ struct Product : Linear {
 }  // namespace
 
 void Linear::run(Pool& pool) const {
-    with_step(type, [&](auto kind) { Product<std::decay_t<decltype(*kind)>>{*this}.run(pool); });
+    with_step(weights->type, [&](auto kind) {
+        Product<std::decay_t<decltype(*kind)>>{*this}.run(pool);
+    });
 }
 
 EXPORT_KERNEL(linear, Linear);

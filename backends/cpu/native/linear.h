@@ -1,13 +1,12 @@
 #pragma once
 
 #include "activation.h"
-#include "kernel.h"
+#include "panels.h"
 
 struct Linear {
     Matrix out;  // its rows hold whole panels
     Matrix x;
-    const void* weights;
-    FloatType type;
+    const Packed* weights;
     const float* bias;  // in the order of the panels' outputs, or null
     Activation activation;
     int64_t gated;  // a panel is LANES gates and their ups, and gives activation(gate) * up

@@ -45,7 +45,7 @@ struct FloatStep {
         UNROLL for (int k = 0; k < count; k++) weights[k][place] = from[k];
     }
 
-    void read(int output, float* to, int count) const {
+    void read(int output, float* to, const float*, int count) const {
         for (int k = 0; k < count; k++) {
             Vec halves[2];
             widen(weights[k], halves);
@@ -80,8 +80,8 @@ struct IntegerStep {
         return offsetof(IntegerStep, words) + words_for(count) * sizeof words[0];
     }
 
-    INLINE void write(int output, const float* from, int count) {
-        Group<Integer> group(from, count);
+    INLINE void write(int output, const float* from, const float* inverse_scales, int count) {
+        Group<Integer> group(from, inverse_scales, count);
         int32_t whole[WORDS + 1] = {};
         group.round_into(whole);
         head.scales[output] = group.scale;
@@ -90,7 +90,7 @@ struct IntegerStep {
             words[word][output] = whole[word] ^ OFFSET * 0x01010101u;
     }
 
-    void read(int output, float* to, int count) const {
+    void read(int output, float* to, const float* input_scales, int count) const {
         Integer whole[DEPTH];
         float values[DEPTH];
         for (int word = 0; word < words_for(count); word++)
@@ -98,7 +98,25 @@ struct IntegerStep {
         for (int k = 0; k < words_for(count) * PER_WORD; k++)
             values[k] = head.scales[output] * Integer(whole[k] ^ OFFSET);
         rotate_back(values, count);
-        std::copy_n(values, count, to);
+        for (int k = 0; k < count; k++) to[k] = values[k] * input_scales[k];
+    }
+};
+
+// A packed matrix starts with this. Then come a scale for each input, and the panels. Integer
+// weights are held divided by their input's scale, and inputs are multiplied by it before they are
+// rounded; `balance.py` says why. Floats ignore the scales.
+struct alignas(CACHE_LINE) Packed {
+    FloatType type;
+
+    static constexpr int64_t bytes_before_panels(int64_t depth) {
+        return sizeof(Packed) + round_up(depth, TURN) * sizeof(float);
+    }
+
+    const float* input_scales() const { return reinterpret_cast<const float*>(this + 1); }
+
+    template <class Step>
+    Step* panels(int64_t depth) const {
+        return reinterpret_cast<Step*>(uintptr_t(this) + bytes_before_panels(depth));
     }
 };
 

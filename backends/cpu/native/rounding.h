@@ -49,13 +49,14 @@ INLINE void rotate_back(float* values, int count) {
     }
 }
 
-// Up to GROUP values, ready to be rounded, and then zeros to the end of a turn.
+// Up to GROUP values, each times its factor and ready to be rounded, then zeros to the end of a
+// turn. `factors` is finite to the end of that turn.
 template <class Integer>
 class Group {
 public:
     static constexpr bool IS_BYTES = sizeof(Integer) == 1;
 
-    INLINE Group(const float* from, int count) : count_(round_up(count, TURN)) {
+    INLINE Group(const float* from, const float* factors, int count) : count_(round_up(count, TURN)) {
         Ints largest{};
         Vec squares[2] = {};
         for (int first = 0; first < count; first += TURN) {
@@ -67,7 +68,8 @@ public:
                 std::copy(from + first, from + count, padded);
                 UNROLL for (int i = 0; i < TURN; i += LANES) x[i / LANES] = load(padded + i);
             }
-            UNROLL for (int i = 0; i < TURN; i += LANES) x[i / LANES] *= load(SIGNS.of + i);
+            UNROLL for (int i = 0; i < TURN; i += LANES)
+                x[i / LANES] *= load(factors + first + i) * load(SIGNS.of + i);
             hadamard(x);
             UNROLL for (int v = 0; v < TURN / LANES; v++) {
                 values_[first / LANES + v] = x[v];
@@ -76,21 +78,32 @@ public:
             }
         }
         // 16 bits: two values must add up within 16 bits, and two lengths multiply within 32.
-        float peak = max_magnitude(Vec(largest)), length = sum_lanes(squares[0] + squares[1]);
-        scale = IS_BYTES ? peak / 127 : std::max(peak / 16382, std::sqrt(length) / 46300);
+        float peak = max_magnitude(Vec(largest));
+        float length = std::sqrt(sum_lanes(squares[0] + squares[1]));
+        if (!IS_BYTES && peak > 0 && (peak < 0x1p-40f || peak > 0x1p40f)) length = far_length(peak);
+        scale = IS_BYTES ? peak / 127 : std::max(peak / 16382, length / 46300);
         scale += scale * 0;
     }
 
-    float scale;  // the least that fits; NaN if a value, or in 16 bits its square, is not finite
+    float scale;  // the least that fits; NaN if a value is not finite
 
     INLINE void round_into(void* to) const {
-        // Below this, the squares that bound a length would have underflowed.
-        float factor = scale > (IS_BYTES ? 1e-36f : 1e-22f) ? 1 / scale : 0;
+        float factor = scale > 1e-38f ? 1 / scale : 0;
         for (int i = 0; i < count_; i += LANES)
             store_nearest<Integer>(static_cast<Integer*>(to) + i, values_[i / LANES] * factor);
     }
 
 private:
+    // For values whose squares would leave float32's range.
+    INLINE float far_length(float peak) const {
+        Vec squares{};
+        NO_UNROLL for (int v = 0; v < count_ / LANES; v++) {
+            Vec share = values_[v] / peak;
+            squares = mul_add(share, share, squares);
+        }
+        return peak * std::sqrt(sum_lanes(squares));
+    }
+
     Vec values_[GROUP / LANES];
     int count_;
 };

@@ -37,7 +37,7 @@ struct Tiles<FloatStep<Weight>> {
     struct Inputs {
         float values[Step::DEPTH];
 
-        INLINE void fill(const float* from, int count) {
+        INLINE void fill(const float* from, const float*, int count) {
             if (count < Step::DEPTH) *this = {};
             std::memcpy(values, from, count * sizeof(float));
         }

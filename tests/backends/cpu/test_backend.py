@@ -64,15 +64,19 @@ def test_a_long_context_does_not_widen_the_tables_of_prompt_steps(tmp_path):
     [
         (torch.bfloat16, {}, None),
         (torch.bfloat16, {"dtype": "bfloat16"}, "bfloat16"),
+        (torch.float16, {}, "float16"),
         (torch.bfloat16, {"quantization": "int8"}, "int8"),
         (torch.float32, {}, "float32"),
     ],
 )
-def test_only_auto_turns_16_bits_into_int16(tmp_path, instruction_set, stored, options, weights):
+def test_the_precision_is_chosen_and_named(tmp_path, instruction_set, stored, options, weights):
     weights = weights or ("int16" if instruction_set in ("avx512", "avx2") else "bfloat16")
     options = options | {"backend_options": {"instruction_set": instruction_set}}
     with open_engine(save_tiny_model(tmp_path, dtype=stored), device="cpu", **options) as engine:
-        assert engine.executor.describe()["precision"].startswith(f"{weights} weights")
+        line = engine.executor.describe()["precision"]
+    rounding = f" (rounded to {weights} in products)" * weights.startswith("int")
+    kv = str(stored).removeprefix("torch.")
+    assert line == f"{weights} weights, float32 activations{rounding}, {kv} KV"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Products in int8 and int16, on each instruction set here."""
 
 from contextlib import closing
+from unittest import mock
 
 import pytest
 import torch
@@ -8,21 +9,26 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ferrule.backends import sdk
-from ferrule.backends.cpu import linear
+from ferrule.backends.cpu import linear, product
 from ferrule.backends.cpu.device import CpuDevice
 from ferrule.backends.cpu.library import Library
 from ferrule.backends.sdk_torch import to_numpy
 from tests.support.ops import as_int8, get_op, normal, quick
 
 
-def get(device, quantization, kind, spec):
-    precision = sdk.Precision("float32", "float32", "float32", quantization)
+def get(device, quantization, kind, spec, weights="float32"):
+    precision = sdk.Precision(weights, "float32", "float32", quantization)
     return get_op(device, kind, spec, linear.OPS, precision)
 
 
 def multiply(device, quantization, x, weight):
-    op = get(device, quantization, sdk.Linear, sdk.LinearSpec(x.shape[1], (len(weight),)))
-    return op(op.pack([weight.numpy()]), x)[0].double()
+    spec = sdk.LinearSpec(x.shape[1], (len(weight),))
+    op = get(device, quantization, sdk.Linear, spec, to_numpy(weight).dtype.name)
+    return op(op.pack([to_numpy(weight)]), x)[0].double()
+
+
+def with_scales(scales):
+    return mock.patch.object(product, "typical_scales", return_value=scales.numpy())
 
 
 def rotation():
@@ -54,11 +60,13 @@ def test_int8_linear(device, rows, depth, size):
     weight, x = ((64 * m).round() / 64 for m in (normal(size, depth), normal(rows, depth, seed=1)))
     weight[0], x[:, 0] = 0, 30
     weight[0, 0] = -1  # which the rotation turns into a run of extremes
-    params = op.pack([weight.numpy()])
-    (out,) = op(params, x)
+    scales = 2.0 ** (torch.arange(depth) % 7 - 3)
+    with with_scales(scales):
+        params = op.pack([(weight * scales).numpy()])
+    (out,) = op(params, x / scales)
     expected = rotated_and_rounded(x) @ rotated_and_rounded(weight).T
     assert (out - expected).norm() < 1e-6 * expected.norm()
-    assert torch.equal(op(params, x[-1:])[0], out[-1:])
+    assert torch.equal(op(params, x[-1:] / scales)[0], out[-1:])
 
 
 @pytest.mark.parametrize(("kind", "most"), [("plain", 1.45), ("positive", 1.45), ("outliers", 1)])
@@ -103,7 +111,9 @@ def test_int16_sums_and_crossed_sums_do_not_overflow(device, count):
     rotated = torch.stack([ones, -ones, ones.roll(2), -ones.roll(2)] * 3)
     sides = (rotated.view(-1, 64) @ rotation().T).view(-1, 384)
     exact = sides.double() @ sides.double().T
-    torch.testing.assert_close(multiply(device, "int16", sides, sides), exact, rtol=5e-4, atol=0)
+    with with_scales(torch.ones(384)):
+        actual = multiply(device, "int16", sides, sides)
+    torch.testing.assert_close(actual, exact, rtol=5e-4, atol=0)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int16"])
@@ -117,10 +127,63 @@ def test_a_value_that_is_not_finite_spoils_its_own_row(device, quantization, bad
     assert out[1:].isfinite().all()
 
 
-def test_int16_is_harmless_where_squares_underflow(device):
-    for size in (1e-16, 1e-19, 1e-22, 1e-25, 1e-40):
-        out = multiply(device, "int16", torch.full((1, 384), size), torch.ones(1, 384)).item()
-        assert out == 0 or out == pytest.approx(384 * size, rel=1e-3, abs=0)
+@pytest.mark.parametrize("size", [1e-30, 1e-22, 1e-19, 1e19, 1e30])
+def test_int16_is_right_where_squares_leave_float32(device, size):
+    x, weight = torch.full((1, 384), size), torch.full((1, 384), 1 / size)
+    assert multiply(device, "int16", x, weight).item() == pytest.approx(384, rel=1e-3)
+
+
+def error_by_block(actual, exact):
+    """[inputs, blocks of 64 outputs]."""
+    return (actual - exact).unflatten(1, (-1, 64)).norm(dim=2)
+
+
+@quick
+@given(
+    spread=st.sampled_from([0, 1, 4, 12, 40]),
+    muted=st.sampled_from([1, 0.1, 0.03, 0.01, 1e-3, 1e-6, 0]),
+    seed=st.integers(0, 9),
+)
+def test_int16_beats_bfloat16_on_any_input_however_channels_are_scaled(device, spread, muted, seed):
+    """Some channels are huge, and one block of outputs may all but ignore just those."""
+    weight, x = normal(192, 450, seed=seed), normal(24, 450, seed=seed + 1)
+    x[8:, [5, 400]] *= 1e4
+    weight[64:128, [5, 400]] *= muted
+    weight[:, 77], x[:, 77] = 0, 1e9
+    columns, rows = (2 ** (spread * normal(n, seed=seed).clamp(-1, 1)) for n in (450, 192))
+    weight, x = (weight * rows[:, None] / columns).bfloat16(), x * columns
+    exact = x.double() @ weight.double().T
+    rounded = x.bfloat16().double() @ weight.double().T
+    ours, theirs = (
+        error_by_block(each / rows, exact / rows).square().view(3, 8, -1).sum(1)
+        for each in (multiply(device, "int16", x, weight), rounded)
+    )
+    assert (ours < theirs).all()
+
+
+def test_only_a_matrix_that_needs_it_is_left_in_floats(device):
+    weight, x = normal(192, 384), normal(4, 384, seed=1)
+    weight[:, ::50] *= 1e-6
+
+    def is_held_as_floats():
+        stored = weight.bfloat16()
+        return torch.equal(*(multiply(device, each, x, stored) for each in ("int16", None)))
+
+    assert not is_held_as_floats()
+    weight[:64, 3] *= 1e-3
+    assert is_held_as_floats()
+
+
+@pytest.mark.parametrize("run", [1, 32, 64])
+@pytest.mark.parametrize("spread", [3, 12])
+def test_int8_keeps_its_error_when_channels_are_rescaled(device, run, spread):
+    weight, x = normal(128, 768), normal(64, 768, seed=1)
+    scales = 2 ** (spread * normal(768 // run).clamp(-1, 1)).repeat_interleave(run)
+    exact = x.double() @ weight.double().T
+    error = (multiply(device, "int8", x * scales, weight / scales) - exact).norm()
+    as_before = (multiply(device, "int8", x, weight) - exact).norm()
+    q8_0 = as_int8(x * scales, torch.float32) @ as_int8(weight / scales, torch.float32).T
+    assert error < max(1.05 * as_before, (q8_0 - exact).norm())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)

@@ -70,16 +70,30 @@ def test_every_finite_float16_survives_the_embedding(device):
     np.testing.assert_array_equal(out.numpy(), table.astype(np.float32))
 
 
-def test_the_cache_rounds_to_nearest_even_and_saturates(device):
-    halves = np.arange(0x7BFF + 1, dtype=np.uint16).view(np.float16).astype(np.float32)
-    between = (halves[1:] + halves[:-1]) / 2
-    values = np.concatenate([between, -np.nextafter(between, 0), [1e9, -np.inf]], dtype=np.float32)
-    v = torch.from_numpy(values).view(-1, 16)
+def through_the_cache(device, dtype, values):
+    """Each row of 16 values is the only one that its token attends to."""
     spec = sdk.AttentionSpec(
         num_heads=1, num_kv_heads=1, head_size=16, scale=1, block_size=16, window=1
     )
-    out = attend(get(device, sdk.Attention, spec, kv="float16"), [(0, len(v))], v * 0, v)
-    assert torch.equal(out, v.clamp(-65504, 65504).half().float())
+    v = values.view(-1, 16)
+    return attend(get(device, sdk.Attention, spec, kv=dtype), [(0, len(v))], torch.zeros_like(v), v)
+
+
+@pytest.mark.parametrize(("dtype", "infinity"), [("float16", 0x7C00), ("bfloat16", 0x7F80)])
+def test_the_cache_rounds_to_nearest_even(device, dtype, infinity):
+    exact = torch.arange(infinity, dtype=torch.int16).view(torch_dtype(dtype)).double()
+    between = ((exact[1:] + exact[:-1]) / 2).float()
+    values = torch.cat([between, -between.nextafter(between * 0), exact[[0, -1]].float()])
+    out = through_the_cache(device, dtype, values)
+    assert torch.equal(out.flatten(), values.to(torch_dtype(dtype)).float())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [("float16", 65520), ("float16", -1e9), ("float16", torch.nan), ("bfloat16", -torch.inf)],
+)
+def test_what_the_cache_cannot_hold_is_not_clipped(device, dtype, value):
+    assert through_the_cache(device, dtype, torch.full((16,), float(value))).isnan().all()
 
 
 @quick
