@@ -18,8 +18,8 @@ if TYPE_CHECKING:
         ScoringOutput,
         ScoringRequestOutput,
     )
+    from ferrule.pooling_params import PoolingParams
     from ferrule.sampling_params import SamplingParams, StructuredOutputsParams
-    from ferrule.server.pooling import PoolingParams
 
     __version__: str
 
@@ -48,7 +48,7 @@ _MODULE_OF = {
     "EmbeddingOutput": "ferrule.outputs",
     "EmbeddingRequestOutput": "ferrule.outputs",
     "FerruleError": "ferrule.core.errors",
-    "PoolingParams": "ferrule.server.pooling",
+    "PoolingParams": "ferrule.pooling_params",
     "RequestOutput": "ferrule.outputs",
     "SamplingParams": "ferrule.sampling_params",
     "ScoringOutput": "ferrule.outputs",

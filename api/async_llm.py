@@ -131,11 +131,11 @@ class AsyncLLM:
         **call_options: Any,
     ) -> list[EmbeddingRequestOutput]:
         """As `LLM.embed`, but a failure is raised. Cancelling it aborts the request."""
-        call = CallOptions.of(call_options)
+        call, params = CallOptions.of(call_options), deepcopy(pooling_params)
         inputs = map_naming_refused(read_prompt, listed_prompts(prompts), "prompts")
         return await self._pool(
             sum(each.size for each in inputs),
-            lambda: PoolingBatch.of_prompts(self._intake, inputs, pooling_params, call, priority),
+            lambda: PoolingBatch.of_prompts(self._intake, inputs, params, call, priority),
             embedding_output,
         )
 
@@ -150,11 +150,11 @@ class AsyncLLM:
         **call_options: Any,
     ) -> list[ScoringRequestOutput]:
         """As `LLM.score`, but a failure is raised. Cancelling it aborts the request."""
-        call = CallOptions.of(call_options)
+        call, params = CallOptions.of(call_options), deepcopy(pooling_params)
         sides = read_texts(queries, "queries"), read_texts(documents, "documents")
         return await self._pool(
             sum(len(text) for side in sides for text in side),
-            lambda: PoolingBatch.of_pairs(self._intake, sides, pooling_params, call, priority),
+            lambda: PoolingBatch.of_pairs(self._intake, sides, params, call, priority),
             scoring_output,
         )
 

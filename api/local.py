@@ -9,13 +9,14 @@ from typing import NamedTuple
 from ferrule.core.config import EngineOptions
 from ferrule.core.errors import FerruleError, InvalidRequestError
 from ferrule.core.plugins import Plugins
-from ferrule.core.request import Constraint, Request, RequestUpdate
+from ferrule.core.request import Constraint, RequestUpdate
 from ferrule.inputs import map_naming_refused
 from ferrule.server.chat.dialect import Dialect
 from ferrule.server.checkpoint import resolve_config
 from ferrule.server.detokenizer import Delta
 from ferrule.server.generation import Generation
 from ferrule.server.grammar.compiler import GrammarCompiler
+from ferrule.server.grammar.definition import Grammar
 from ferrule.server.intake import Intake, ModelText
 from ferrule.server.options import TextOptions
 from ferrule.server.ranks.launch import check_single_engine, launch_engine
@@ -71,11 +72,15 @@ class LocalEngine:
             if self._is_closed:
                 raise FerruleError("the engine is closed")
             owners: dict[int, tuple[int, int]] = {}  # the generation's position, and the choice
+            refusals: dict[Grammar, InvalidRequestError] = {}
 
             def add(position: int) -> None:
-                requests = generations[position].start(self._request_ids)
-                owners.update({r.request_id: (position, i) for i, r in enumerate(requests)})
-                self._add(generations[position], requests)
+                generation = generations[position]
+                requests = generation.start(self._request_ids)
+                constraints = self._constraints(generation, refusals)
+                for choice, request in enumerate(requests):
+                    owners[request.request_id] = position, choice
+                    self.engine.add(request, constraints[choice])
 
             try:
                 map_naming_refused(add, range(len(generations)), field)
@@ -104,10 +109,6 @@ class LocalEngine:
                 if self._compiler is not None:
                     self._compiler.close()
 
-    def _add(self, generation: Generation, requests: list[Request]) -> None:
-        for request, constraint in zip(requests, self._constraints(generation), strict=True):
-            self.engine.add(request, constraint)
-
     def _accept(
         self, generation: Generation, position: int, choice: int, update: RequestUpdate
     ) -> Progress | None:
@@ -124,10 +125,18 @@ class LocalEngine:
             generation.finish(update.request_id)
         return Progress(position, delta)
 
-    def _constraints(self, generation: Generation) -> Sequence[Constraint | None]:
+    def _constraints(
+        self, generation: Generation, refusals: dict[Grammar, InvalidRequestError]
+    ) -> Sequence[Constraint | None]:
+        """`refusals` spares a batch that shares a bad grammar one timeout for each prompt."""
         if generation.grammar is None:
             return [None] * generation.num_choices
         if self._compiler is None:
             vocabulary = self._text.vocabulary(self.engine.config.spec)
             self._compiler = GrammarCompiler(vocabulary, self._text_options.grammar_timeout)
-        return self._compiler.compile(generation.grammar, generation.num_choices)
+        if generation.grammar not in refusals:
+            try:
+                return self._compiler.compile(generation.grammar, generation.num_choices)
+            except InvalidRequestError as error:
+                refusals[generation.grammar] = error
+        raise refusals[generation.grammar]

@@ -30,6 +30,9 @@ _UNSUPPORTED: Unsupported = {
     "logits_processors": (([],), "it is not supported; use logit_bias or structured_outputs"),
     "guided_decoding": ((), "use structured_outputs"),
     "extra_args": (({},), "it is not supported"),
+    "logprob_token_ids": (([],), "it is not supported; logprobs gives the likeliest tokens"),
+    "repetition_detection": ((), "it is not supported"),
+    "thinking_token_budget": ((), "it is not supported"),
     "flat_logprobs": ((False,), "logprobs are always a list of dicts"),
     "skip_reading_prefix_cache": ((False,), "give the prompt a cache_salt of its own"),
 }

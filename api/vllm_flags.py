@@ -74,7 +74,7 @@ FOREIGN_FLAGS = (
     *_accepted("--served-model-name", "only the server names its model", "several"),
     *_accepted("--disable-fastapi-docs", "there are no documentation pages"),
     *_accepted("--disable-custom-all-reduce", "sums always go through NCCL or gloo"),
-    *_accepted("--enable-expert-parallel/-ep", "--tensor-parallel-size alone places the experts"),
+    *_accepted("--enable-expert-parallel/-ep", "--tensor-parallel-size splits each expert"),
     *_accepted(
         "--trust-remote-code",
         "a checkpoint's code never runs, and a checkpoint that needs it is refused",

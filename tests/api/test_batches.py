@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from ferrule import LLM, FerruleError, SamplingParams
 from ferrule.progress import ProgressBar
+from ferrule.server.grammar.compiler import GrammarCompiler
 from tests.pooling.samples import module_files, save_pooler
 from tests.support.engines import greedy
 
@@ -82,6 +83,14 @@ def test_a_grammar_that_does_not_compile_is_named_before_any_runs(llm, form):
     with pytest.raises(ValueError, match=r"(?s)^structured_outputs: .*in prompts\[199\]"):
         llm.generate(["a"] * 200, params)
     assert llm.engine.stats().prefix_cache_queries == queries
+
+
+def test_a_bad_grammar_that_a_batch_shares_is_tried_once(llm, monkeypatch):
+    tries, original = [], GrammarCompiler.compile
+    monkeypatch.setattr(GrammarCompiler, "compile", lambda *a: tries.append(1) or original(*a))
+    with pytest.raises(ValueError, match=r"prompts\[10\] and 9 more"):
+        llm.generate(["a"] * 20, SamplingParams(structured_outputs={"regex": "("}))
+    assert len(tries) == 1
 
 
 def test_a_grammar_that_fails_midway_costs_only_its_own_output(llm, log):

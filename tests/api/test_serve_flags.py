@@ -140,4 +140,4 @@ def test_every_flag_is_documented():
     pages = "".join(path.read_text() for path in DOCS.glob("*.md")).replace("[no-]", "")
     own = [option.opts[0] for option in typer.main.get_command(app).commands["serve"].params]
     flags = {*own, *(flag.spellings[0] for flag in FOREIGN_FLAGS)} - {"model"}
-    assert flags - set(re.findall(r"--[a-z-]+", pages)) == set()
+    assert flags - set(re.findall(r"--[a-z\d-]+", pages)) == set()

@@ -35,7 +35,7 @@ def test_only_a_long_text_has_the_vocabulary_copied(tiny_llama, monkeypatch):
         assert not copies
         llm.generate("<start>" * 8, ONE_TOKEN)  # more characters than the context has tokens
         for _ in range(2):
-            with pytest.raises(FerruleError, match="characters cannot fit"):
+            with pytest.raises(FerruleError, match="characters, which cannot fit"):
                 llm.generate("a" * 10_000, ONE_TOKEN)
         assert len(copies) == 1
 

@@ -84,6 +84,8 @@ def test_each_embedded_prompt_has_its_own_cache_salt(embedder):
 def test_scores_take_a_cache_salt(embedder):
     pair = "what is scored", "is kept apart too"
     assert [hits(embedder.score(*pair, cache_salt=s))[0] for s in "aba"] == [False, False, True]
+    with pytest.raises(InvalidRequestError, match="documents: give a string"):
+        embedder.score("a", {"prompt": "a", "cache_salt": "c"})
 
 
 @pytest.mark.parametrize(
@@ -137,6 +139,15 @@ def test_changed_params_are_still_checked(llm):
     params.min_tokens = 17
     with pytest.raises(InvalidRequestError, match=r"^min_tokens: "):
         llm.generate("Hi", params)
+
+
+def test_pooling_params_can_be_changed(embedder):
+    params = ferrule.PoolingParams(use_activation=True)
+    params.dimensions = 8
+    assert embedder.embed("a", pooling_params=params.clone())[0].outputs.hidden_size == 8
+    for name, value in [("dimensions", 0), ("use_activation", False)]:
+        with pytest.raises(InvalidRequestError, match=f"^{name}: "):
+            setattr(params, name, value)
 
 
 def test_vllms_other_sampling_fields_are_honoured_or_refused(llm):
