@@ -4,6 +4,7 @@ Start-up goes `DeviceFound`, `Start`, `GrammarSetup`, `Started`. The engine may 
 any point.
 """
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import msgspec
@@ -12,6 +13,7 @@ from pydantic import BaseModel
 from ferrule.core.config import EngineConfig
 from ferrule.core.engine import EngineStats
 from ferrule.core.request import Request, RequestLimits, RequestUpdate
+from ferrule.core.sampling import SamplingParams
 from ferrule.server.grammar.definition import Grammar
 from ferrule.server.grammar.matcher import Vocabulary
 
@@ -33,6 +35,16 @@ class GrammarSetup(_Message):
 
 
 class Submit(_Message):
+    """The sequences of one client request. They share their `params`."""
+
+    requests: list[Request]
+    grammar: Grammar | None
+
+
+class _PackedSubmit(_Message):
+    """`Submit` as it travels: the settings that its requests share are sent and checked once."""
+
+    params: SamplingParams
     requests: list[Request]
     grammar: Grammar | None
 
@@ -97,18 +109,25 @@ def _from_fields(kind: type[BaseModel], fields: dict[str, Any]) -> BaseModel:
 
 
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=_to_fields)
-_COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(
-    Command, dec_hook=_from_fields
+_COMMANDS: msgspec.msgpack.Decoder[Command | _PackedSubmit] = msgspec.msgpack.Decoder(
+    Command | _PackedSubmit, dec_hook=_from_fields
 )
 _REPORTS: msgspec.msgpack.Decoder[Report] = msgspec.msgpack.Decoder(Report)
 
 
 def encode(message: Command | Report) -> bytes:
-    return _ENCODER.encode(message)
+    if not isinstance(message, Submit):
+        return _ENCODER.encode(message)
+    defaults = SamplingParams()
+    bare = [replace(request, params=defaults) for request in message.requests]
+    return _ENCODER.encode(_PackedSubmit(message.requests[0].params, bare, message.grammar))
 
 
 def decode_command(data: bytes) -> Command:
-    return _COMMANDS.decode(data)
+    command = _COMMANDS.decode(data)
+    if not isinstance(command, _PackedSubmit):
+        return command
+    return Submit([replace(r, params=command.params) for r in command.requests], command.grammar)
 
 
 def decode_report(data: bytes) -> Report:

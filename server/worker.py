@@ -9,15 +9,14 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing, suppress
-from typing import NamedTuple
 
 import zmq
 
 from ferrule.core.collector import collector_paused, settle_collector
 from ferrule.core.engine import Engine
-from ferrule.core.errors import FerruleError, InvalidRequestError
+from ferrule.core.errors import FerruleError, InvalidRequestError, RequestFailedError
 from ferrule.core.plugins import Plugins
 from ferrule.core.request import Constraint, Request
 from ferrule.server import wire
@@ -30,6 +29,8 @@ from ferrule.server.ranks.launch import launch_engine
 logger = logging.getLogger("ferrule.server.worker")  # __name__ is "__main__" here
 
 _COMPILE_POLL_MILLISECONDS = 1
+
+_Matchers = Future[list[Matcher]]
 
 
 class _Front:
@@ -62,12 +63,6 @@ class _Front:
         self.send(wire.Failed(str(reason).encode(errors="replace").decode()))
 
 
-class _Compiling(NamedTuple):
-    requests: dict[int, Request]
-    """Those not aborted meanwhile."""
-    matchers: Future[list[Matcher]]
-
-
 class _Loop:
     """Takes commands between steps. A constrained request joins once its grammar is compiled."""
 
@@ -75,8 +70,8 @@ class _Loop:
         self._front = front
         self._engine = engine
         self._compiler = compiler
-        self._thread = ThreadPoolExecutor(1, "grammar")
-        self._compiling: deque[_Compiling] = deque()
+        self._compiling: dict[_Matchers, dict[int, Request]] = {}  # the requests not yet aborted
+        self._compiled: deque[_Matchers] = deque()  # appended to by the compiler's threads
 
     def run(self) -> None:
         front, engine = self._front, self._engine
@@ -85,7 +80,6 @@ class _Loop:
             has_news = engine.has_work
             while front.has_command(patience):
                 if isinstance(command := front.receive(), wire.Shutdown):
-                    self._thread.shutdown(wait=False, cancel_futures=True)
                     return
                 self._obey(command)
                 patience, has_news = 0, True
@@ -99,8 +93,9 @@ class _Loop:
     def _obey(self, command: wire.Command) -> None:
         match command:
             case wire.Submit(requests, Grammar() as grammar):
-                matchers = self._thread.submit(self._compiler.compile, grammar, len(requests))
-                self._compiling.append(_Compiling({r.request_id: r for r in requests}, matchers))
+                matchers = self._compiler.submit(grammar, len(requests))
+                self._compiling[matchers] = {r.request_id: r for r in requests}
+                matchers.add_done_callback(self._compiled.append)
             case wire.Submit(requests):
                 self._add(requests, [None] * len(requests))
             case wire.Abort(request_ids):
@@ -113,23 +108,27 @@ class _Loop:
     def _abort(self, request_ids: list[int]) -> None:
         for request_id in request_ids:
             self._engine.abort(request_id)
-        for requests, matchers in self._compiling:
-            for request_id in requests.keys() & request_ids:
+        aborted = set(request_ids)
+        for matchers, requests in self._compiling.items():
+            for request_id in requests.keys() & aborted:
                 del requests[request_id]
             if not requests:
                 matchers.cancel()
 
     def _add_compiled(self) -> None:
-        while self._compiling and self._compiling[0].matchers.done():
-            requests, matchers = self._compiling.popleft()
-            if not requests:
+        while self._compiled:
+            matchers = self._compiled.popleft()
+            if not (requests := self._compiling.pop(matchers)):
                 continue
             match matchers.exception():
                 case None:
                     self._add(list(requests.values()), matchers.result())
                 case InvalidRequestError() as error:
                     self._front.send(wire.Refused(min(requests), str(error), error.field))
-                case error:  # no memory for the trial's process, say
+                case RequestFailedError() as error:
+                    logger.error("%s", error)
+                    self._front.send(wire.Refused(min(requests), str(error), None))
+                case error:
                     logger.error("a grammar could not be compiled", exc_info=error)
                     reason = "the grammar could not be compiled; the log has the details"
                     self._front.send(wire.Refused(min(requests), reason, None))

@@ -2,10 +2,10 @@
 
 import json
 
-from ferrule.server.chat.dialect import END_THINK, THINK, CallFormat
+from ferrule.server.chat.dialect import SHORT_ID, CallFormat
 from ferrule.server.chat.request import Chat, Function
 from ferrule.server.chat.shape import ReplyShape
-from ferrule.server.grammar.definition import Grammar, GrammarWriter, literal
+from ferrule.server.grammar.definition import Grammar, GrammarWriter, Part, literal
 from ferrule.server.params import StructuredOutputsParams
 from ferrule.server.tokenizer import Tokenizer
 
@@ -18,11 +18,12 @@ def reply_grammar(
 ) -> Grammar | None:
     """None if the model is free. Its reasoning always is."""
     functions = chat.callable_functions
-    if form is None and not chat.must_call and not any(function.strict for function in functions):
+    limits_calls = chat.must_call or chat.limits_names or any(f.strict for f in functions)
+    if form is None and not limits_calls:
         return None
     writer = _ReplyWriter(shape, tokenizer)
     if chat.must_call:
-        answer = writer.calls(functions, all_strict=True)
+        answer = writer.calls(functions, is_forced=True)
     elif form is None:
         answer = writer.text_or_calls(functions)
     elif functions:
@@ -47,12 +48,13 @@ class _ReplyWriter(GrammarWriter):
     def reasoning(self) -> str:
         if self._shape.reasoning == "never":
             return ""
-        rest = f"{self._text_through(END_THINK)} {_SPACE}"
-        return rest if self._shape.reasoning == "begun" else f"({self._marker(THINK)} {rest})?"
+        opener, closer = self._shape.think_tags
+        rest = f"{self._text_through(closer)} {_SPACE}"
+        return rest if self._shape.reasoning == "begun" else f"({self._marker(opener)} {rest})?"
 
-    def calls(self, functions: list[Function], *, all_strict: bool = False) -> str:
+    def calls(self, functions: list[Function], *, is_forced: bool = False) -> str:
         opener = self._marker(self._format.opener) + "?" * self._format.is_opener_optional
-        return f"{opener} {self._after_opener(functions, all_strict)}"
+        return f"{opener} {self._after_opener(functions, is_forced)}"
 
     def text_or_calls(self, functions: list[Function]) -> str:
         opener = self._format.opener
@@ -62,9 +64,9 @@ class _ReplyWriter(GrammarWriter):
         calls = f"{self._text_through(opener)} {self._after_opener(functions, False)}"
         return f"{self._text_without(opener)}? | {calls}"
 
-    def _after_opener(self, functions: list[Function], all_strict: bool) -> str:
+    def _after_opener(self, functions: list[Function], is_forced: bool) -> str:
         calls = self._format
-        call = self.rule("call", " | ".join(self._call(f, all_strict) for f in functions))
+        call = self.rule("call", " | ".join(self._call(f, is_forced) for f in functions))
         opener = self._marker(calls.opener)
         if calls.closer:
             call = f'"\\n" {call} "\\n" {self._marker(calls.closer)}'
@@ -76,11 +78,16 @@ class _ReplyWriter(GrammarWriter):
         several = f"{call} ({separator} {call})*" if self._shape.may_call_several else call
         return f'" "? "[" {several} "]"' if calls.is_listed else several
 
-    def _call(self, function: Function, all_strict: bool) -> str:
-        schema = function.arguments_schema if all_strict or function.strict else {"type": "object"}
-        arguments = literal("{}") if schema is None else self.json_schema(schema)
+    def _call(self, function: Function, is_forced: bool) -> str:
+        schema = function.arguments_schema if is_forced or function.strict else {"type": "object"}
+        if schema is None:
+            arguments = literal("{}")
+        else:
+            arguments = self.part(Part("json", schema, function.name, is_forced))
         if marker := self._format.arguments_marker:
-            return f"{literal(function.name)} {self._marker(marker)} {arguments}"
+            id_marker = self._format.id_marker
+            call_id = f"({self._marker(id_marker)} /{SHORT_ID.pattern}/)?" if id_marker else ""
+            return f"{literal(function.name)} {call_id} {self._marker(marker)} {arguments}"
         name = json.dumps(function.name, ensure_ascii=False)
         head = f'{{"name": {name}, "{self._format.arguments_key}": '
         return f'{literal(head)} {arguments} "}}"'
@@ -91,7 +98,9 @@ class _ReplyWriter(GrammarWriter):
         return literal(marker) if token_id is None else f"<[{token_id}]>"
 
     def _text_without(self, marker: str) -> str:
-        """The parser would act on a marker that is spelled out, and the grammar would not."""
+        """A marker that is an added token may be spelled out: the parser takes that for text."""
+        if self._tokenizer.added_id(marker) is not None:
+            return self.rule("TEXT", _ANY_TEXT)
         return self.rule("TEXT", f"{_ANY_TEXT} & ~({_ANY_TEXT} {literal(marker)} {_ANY_TEXT})")
 
     def _text_through(self, marker: str) -> str:

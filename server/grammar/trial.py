@@ -1,92 +1,142 @@
-"""Compiles a grammar in a process that can be lost, before the engine's process does.
+"""Translates and compiles a grammar in a process that can be lost, before the engine's compiles it.
 
 llguidance recurses as deep as a chain of references is long, so a schema can overflow the stack,
 and a regex can take minutes. A thread survives neither and cannot be stopped.
 """
 
-import resource
+import os
 import signal
 import subprocess
 import sys
 import threading
 from contextlib import suppress
-from typing import IO
 
 import msgspec
 
-from ferrule.server.grammar.matcher import GrammarError, Matcher, Vocabulary
+from ferrule.core.errors import RequestFailedError
+from ferrule.server.grammar.matcher import GrammarError, Vocabulary
 
-_STACK_BYTES = 2**20  # at most half of what a thread gets by default, so that a pass has a margin
+_START_SECONDS = 20.0
+
+
+class TooSlowError(GrammarError):
+    """A grammar used up its CPU time."""
+
+
+class Attempt(msgspec.Struct):
+    source: str
+    count: int
+    """How many copies the engine will make."""
+    cpu_seconds: float
+
+
+class Outcome(msgspec.Struct):
+    definition: str = ""
+    left_out: list[str] = []
+    refusal: str | None = None
+    exit_status: int = 0
+    """That of the fork which made the attempt. A signal's number is negative."""
 
 
 class Trial:
-    """Starts its process when first needed, and again after losing it. For one thread."""
+    """Starts `trial_process` when first needed, and again after losing it. For one thread."""
 
-    def __init__(self, vocabulary: Vocabulary, cpu_seconds: float) -> None:
+    def __init__(self, vocabulary: Vocabulary, wall_seconds: float) -> None:
         self._vocabulary = vocabulary
-        self._cpu_seconds = cpu_seconds
+        self._wall_seconds = wall_seconds
         self._child: subprocess.Popen[bytes] | None = None
 
-    def check(self, definition: str) -> None:
-        """Raises `GrammarError` unless the grammar compiles."""
-        messages: list[object] = [definition]
-        if self._child is None or self._child.poll() is not None:
-            self.close()
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(self._cpu_seconds)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,  # a panic may quote the grammar
-                process_group=0,
-            )
-            messages.insert(0, self._vocabulary)
-        child = self._child
-        assert child.stdin is not None
-        assert child.stdout is not None
+    def run(self, attempt: Attempt) -> Outcome:
+        """Raises `GrammarError` if the grammar is at fault, and `RequestFailedError` if not."""
         try:
-            with suppress(BrokenPipeError):
-                _write(child.stdin, *messages)
-            answer = child.stdout.readline()
+            outcome = self._exchange(attempt)
         except BaseException:  # after Ctrl-C, its answer would be taken for the next grammar's
             self.close()
             raise
-        if not answer:
-            raise GrammarError(self._cause_of_death(child.wait()))
-        if reason := msgspec.json.decode(answer):
-            raise GrammarError(reason)
+        status = outcome.exit_status
+        if status == -signal.SIGPROF:
+            raise TooSlowError(
+                f"compiling it takes more than {attempt.cpu_seconds:g} s (--grammar-timeout)"
+            )
+        if -status in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):  # out of stack or memory
+            raise GrammarError("it is too large or too deeply nested to compile")
+        if status:
+            raise _failure(f"ended {_manner(status)}", outcome.refusal)
+        if outcome.refusal is not None:
+            raise GrammarError(outcome.refusal)
+        return outcome
 
     def close(self) -> None:
         child, self._child = self._child, None
         if child is not None:
             with suppress(BrokenPipeError), child:
-                child.kill()
+                _kill(child)
 
-    def _cause_of_death(self, status: int) -> str:
-        if status == -signal.SIGPROF:
-            return f"compiling it takes more than {self._cpu_seconds:g} s (--grammar-timeout)"
-        return "it is too large or too deeply nested to compile"
+    def interrupt(self) -> None:
+        """Makes a `run` in another thread fail at once."""
+        if (child := self._child) is not None:
+            _kill(child)
 
+    def _exchange(self, attempt: Attempt) -> Outcome:
+        messages: list[object] = [attempt]
+        seconds = self._wall_seconds
+        if self._child is None or self._child.poll() is not None:
+            self.close()
+            self._child = _start()
+            messages.insert(0, self._vocabulary)
+            seconds += _START_SECONDS
+        child, is_late = self._child, threading.Event()
+        assert child.stdin is not None
+        assert child.stdout is not None
+        assert child.stderr is not None
 
-def _write(pipe: IO[bytes], *messages: object) -> None:
-    pipe.write(msgspec.json.Encoder().encode_lines(messages))
-    pipe.flush()
+        def give_up() -> None:
+            is_late.set()
+            _kill(child)
 
-
-def _answer_until_the_parent_is_gone(cpu_seconds: float) -> None:
-    vocabulary = msgspec.json.decode(sys.stdin.buffer.readline(), type=Vocabulary)
-    tokenizer = vocabulary.load()
-    for line in sys.stdin.buffer:
-        reason = None
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # with no handler, the signal kills
+        # A process that is stopped or starved uses no CPU time, so its own limit never ends it.
+        deadline = threading.Timer(seconds, give_up)
+        deadline.daemon = True
         try:
-            Matcher.compile(tokenizer, msgspec.json.decode(line), vocabulary.model_size)
-        except GrammarError as error:
-            reason = str(error)
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        _write(sys.stdout.buffer, reason)
+            deadline.start()
+            with suppress(BrokenPipeError):
+                child.stdin.write(msgspec.json.Encoder().encode_lines(messages))
+                child.stdin.flush()
+            if (answer := child.stdout.readline()).endswith(b"\n"):
+                return msgspec.json.decode(answer, type=Outcome)
+            last_words = child.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
+            status = child.wait()
+        finally:
+            deadline.cancel()
+        if is_late.is_set():
+            raise _failure(f"timed out: it gave no answer in {seconds:g} s")
+        raise _failure(f"ended {_manner(status)}", last_words)
 
 
-if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_answer_until_the_parent_is_gone, args=[float(sys.argv[1])]).start()
+def _start() -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__name__}_process"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            process_group=0,
+        )
+    except OSError as error:
+        raise _failure("cannot start", str(error)) from error
+
+
+def _kill(child: subprocess.Popen[bytes]) -> None:
+    """With its fork. Once it has been waited for, its id may be another's."""
+    if child.returncode is None:
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+
+
+def _manner(status: int) -> str:
+    return f"with status {status}" if status >= 0 else f"by a signal: {signal.strsignal(-status)}"
+
+
+def _failure(event: str, cause: str | None = None) -> RequestFailedError:
+    detail = f" ({cause:.300})" if cause else ""
+    return RequestFailedError(f"the process that compiles grammars {event}{detail}")

@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from random import Random
 
@@ -14,12 +15,21 @@ import transformers
 from ferrule import SamplingParams
 from ferrule.core.errors import InvalidRequestError
 from ferrule.core.request import Request, RequestLimits, RequestUpdate
-from ferrule.server.chat.dialect import HERMES, LLAMA3, MISTRAL, NEWER_MISTRAL, Dialect
+from ferrule.server.chat.dialect import (
+    HERMES,
+    LLAMA3,
+    MISTRAL,
+    MISTRAL_THINK_TAGS,
+    NEWER_MISTRAL,
+    THINK_TAGS,
+    Dialect,
+)
 from ferrule.server.chat.request import Chat
 from ferrule.server.detokenizer import Delta
 from ferrule.server.grammar.compiler import GrammarCompiler
 from ferrule.server.grammar.definition import GrammarWriter
 from ferrule.server.grammar.matcher import GrammarError, Matcher, Vocabulary
+from ferrule.server.grammar.translate import translate
 from ferrule.server.intake import Intake, ModelText
 from ferrule.server.params import Handling, StructuredOutputsParams
 from ferrule.server.tokenizer import Tokenizer
@@ -33,10 +43,10 @@ END = 2
 class Walker:
     """Plays a model that picks any token that the grammar allows."""
 
-    def __init__(self, source, calls=None):
+    def __init__(self, source, calls=None, think_tags=THINK_TAGS):
         self.tokenizer = Tokenizer(source, TEMPLATE)
         self.vocabulary = Vocabulary(source.backend_tokenizer.to_str(), len(source), 272, (END,))
-        text = ModelText(self.tokenizer, Dialect(calls, thinks=True), {})
+        text = ModelText(self.tokenizer, Dialect(calls, True, think_tags), {})
         self._intake = Intake(text, RequestLimits(VOCAB_SIZE, 4096, 5))
         self._loaded = self.vocabulary.load()
 
@@ -45,12 +55,18 @@ class Walker:
         chat = Chat(messages=messages, chat_template_kwargs={"reasoning_effort": effort}, **chat)
         generation = self._intake.chat(chat, SamplingParams(structured_outputs=form), Handling())
         generation.start(count())
-        return generation, Matcher.compile(self._loaded, generation.grammar.definition, VOCAB_SIZE)
+        return generation, self.compile(generation.grammar)
+
+    def compile(self, grammar, model_size=VOCAB_SIZE):
+        """In this process, as the trial's would."""
+        build = partial(Matcher.compile, self._loaded, model_size=model_size)
+        return build(translate(grammar.source, build)[0])
 
     def reply(self, seed, wanted="", **request):
         """It writes `wanted` for as long as it may, and then prefers tokens that end something."""
         (generation, matcher), whole, random = self.start(**request), Delta(0), Random(seed)
-        script = self.tokenizer.encode(wanted).token_ids
+        pieces = [wanted] if isinstance(wanted, str) else wanted
+        script = [token_id for each in pieces for token_id in self.tokenizer.encode(each).token_ids]
         while whole.finish_reason is None:
             bits = np.unpackbits(np.frombuffer(matcher.allowed_tokens(), "u1"), bitorder="little")
             allowed = bits.nonzero()[0].tolist()
@@ -127,13 +143,32 @@ def test_reasoning_is_free_and_the_answer_is_not(walker_for, has_marker_tokens, 
 
 
 def test_reasoning_cannot_be_ended_by_spelling_its_marker_out(walker_for):
-    walker = walker_for()
-    _, matcher = walker.start(form={"choice": ["yes"]}, effort="high")
-    *begun, last = (walker.tokenizer.encode(letter).token_ids[0] for letter in "</think>")
-    for token_id in begun:
-        matcher.advance(token_id)
-    with pytest.raises(GrammarError):
-        matcher.advance(last)
+    wanted = [*"a</think>no", "</think>", "yes"]
+    reply = walker_for().reply(0, wanted, form={"choice": ["yes"]}, effort="high")
+    assert (reply.reasoning, reply.text) == ("a</think>no", "yes")
+
+
+def test_a_call_whose_marker_is_spelled_out_does_not_escape_its_schema(walker_for):
+    text = '<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call>'
+    reply = walker_for(HERMES).reply(0, [*text, "<end>"], tools=TOOLS, effort="none")
+    assert (reply.text, reply.tool_calls) == (text, [])
+
+
+def test_mistrals_thought_and_call_id_are_allowed(tiny_llama):
+    source = add_markers(transformers.AutoTokenizer.from_pretrained(tiny_llama))
+    walker = Walker(source, NEWER_MISTRAL, MISTRAL_THINK_TAGS)
+    wanted = "[THINK]Hm[/THINK][TOOL_CALLS]time[CALL_ID]abcDEF123[ARGS]{}<end>"
+    reply = walker.reply(0, wanted, tools=TOOLS, tool_choice="required")
+    assert reply.token_ids == walker.tokenizer.encode(wanted).token_ids
+    assert (reply.reasoning, check_calls(reply)) == ("Hm", ["time"])
+
+
+def test_only_allowed_tools_can_be_called(walker_for):
+    tools = [{"function": {"name": name}} for name in ("drop", "time")]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [named("time")]}}
+    wanted = '<tool_call>\n{"name": "drop", "arguments": {}}\n</tool_call><end>'
+    reply = walker_for(HERMES).reply(0, wanted, tools=tools, tool_choice=choice, effort="none")
+    assert {call.name for call in reply.tool_calls} == {"time"}
 
 
 def test_with_tools_and_a_format_the_reply_is_one_or_the_other(walker_for):
@@ -197,7 +232,7 @@ def test_a_model_that_cannot_be_constrained_says_why(walker_for):
         with pytest.raises(InvalidRequestError, match=reason):
             GrammarCompiler(unfit, 1).compile(grammar_of(regex="a"), 1)
     with pytest.raises(GrammarError, match="model does not have"):
-        Matcher.compile(vocabulary.load(), grammar_of(grammar="start: <[260]>").definition, 259)
+        walker_for().compile(grammar_of(grammar="start: <[260]>"), 259)
 
 
 class Failing(ShiftingConstraint):
