@@ -1,5 +1,6 @@
 """A checkpoint's files, in a folder or on the Hugging Face Hub, fetched one at a time."""
 
+import functools
 import json
 import logging
 from abc import ABC, abstractmethod
@@ -153,9 +154,8 @@ class HubFiles(CheckpointFiles):
                 note.parent.mkdir(parents=True, exist_ok=True)
                 note.touch()
             return
-        if not self._cache_only:
-            logger.warning("the Hub is out of reach: using cached files of %s", self.model)
-            self._cache_only = True
+        self._cache_only = True
+        _warn_once_of_cache(self.model)
         if (listed := self._cached_listing()) is not None:
             if name in listed:
                 raise self.never_fetched(name)
@@ -208,6 +208,12 @@ class HubFiles(CheckpointFiles):
         except Exception as error:  # the HTTP client's own errors pass through huggingface_hub
             reason = f"downloading {name} failed ({one_line(error)})"
         raise self.error(reason)
+
+
+@functools.cache
+def _warn_once_of_cache(model: str) -> None:
+    """A start opens the checkpoint several times."""
+    logger.warning("the Hub is out of reach: using cached files of %s", model)
 
 
 def _paths_in(folder: Path) -> list[str]:
