@@ -102,7 +102,7 @@ class HubFiles(CheckpointFiles):
 
     @property
     def _commit(self) -> str | None:
-        return self._snapshot and self._snapshot.name
+        return self._snapshot.name if self._snapshot else None
 
     def error(self, reason: str) -> ModelError:
         note = " (only cached files were seen: the Hub is out of reach)" if self._cache_only else ""

@@ -55,7 +55,9 @@ def test_minilm_matches_at_5_200_and_300_tokens(embedder, minilm_reference):
     actual, expected = embed(embedder, texts, extra_body=CUTTING), minilm_reference.encode(texts)
     assert np.vecdot(actual, expected).min() >= 0.9999
     np.testing.assert_allclose(actual, expected, atol=1e-4)
-    raw = embedder.client.embeddings.with_raw_response.create(model=MINILM, input=texts[:3], extra_body=CUTTING)
+    raw = embedder.client.embeddings.with_raw_response.create(
+        model=MINILM, input=texts[:3], extra_body=CUTTING
+    )
     usage = raw.parse().usage
     assert (raw.headers[CUT], usage.prompt_tokens, usage.total_tokens) == ("1", 461, 461)
 
@@ -200,7 +202,11 @@ def test_a_disconnect_aborts_the_rest(embedder):
         ("/v1/embeddings", {"input": "a", "dimensions": 0}, "dimensions: "),
         ("/v1/embeddings", {"input": "a", "encoding_format": "int8"}, "encoding_format: "),
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 2}, "truncate_prompt_tokens: "),
-        ("/v1/embeddings", {"input": [101, 102], "truncate_prompt_tokens": 0}, "truncate_prompt_tokens: "),
+        (
+            "/v1/embeddings",
+            {"input": [101, 102], "truncate_prompt_tokens": 0},
+            "truncate_prompt_tokens: ",
+        ),
         ("/rerank", {"query": "a", "documents": [{"image": "b"}]}, "documents: it must be"),
         ("/rerank", {"query": "a", "documents": ["b"] * 2049}, "documents: give 1 to 2048"),
         ("/rerank", {"query": "a", "documents": ["b"], "top_n": -1}, "top_n: "),
