@@ -36,7 +36,8 @@ class TritonInt8Linear(TritonOp[LinearSpec], Linear[Tensor]):
         spec, padding = self.spec, -self.spec.in_features % _DEPTH
         outputs, inputs = sum(spec.out_features), spec.in_features + padding
         whole = self.runtime.zeros((outputs, inputs), torch.int8)
-        scales = self.runtime.zeros((outputs, inputs // _GROUP), torch.float16)
+        # In float16, the scale of a group of small weights would underflow.
+        scales = self.runtime.zeros((outputs, inputs // _GROUP), torch.bfloat16)
         for weight, first in zip(weights, accumulate([0, *spec.out_features]), strict=False):
             for row in range(0, len(weight), _ROWS_AT_ONCE):
                 piece = to_tensor(weight[row : row + _ROWS_AT_ONCE]).to(whole.device).float()

@@ -177,6 +177,6 @@ def test_int8_weights(device, dtype, rows, depth, bias):
     outputs = op(
         op.pack(weights, biases if bias else ()), device.store(x.numpy(), dtype)[:, :depth]
     )
-    expected = x[:, :depth] @ as_int8(weight, torch.float16).T + added
+    expected = x[:, :depth] @ as_int8(weight, torch.bfloat16).T + added
     actual = torch.cat(outputs, 1).float().cpu()
     torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCE[dtype])
