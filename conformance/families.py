@@ -17,7 +17,7 @@ from ferrule.core.contract.device import Precision
 
 VOCAB_SIZE = 259
 POISON_TOKEN = VOCAB_SIZE - 1
-"""In a family with a `poisoned_table` its embedding is NaN, and so is all that follows it."""
+"""In the base family its embedding is NaN, so a prompt of it fills blocks with NaN."""
 
 BASE_FAMILY = "llama"
 """Every backend must run it. Any other may be refused when it is loaded."""
@@ -32,8 +32,6 @@ class Family:
     reference: type[Reference] = ReferenceDecoder
     pooling: PoolingSpec | None = None
     in_small_profile: bool = False
-    poisoned_table: str | None = None
-    """The embedding whose row for `POISON_TOKEN` is NaN."""
 
 
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
@@ -120,9 +118,7 @@ _CLASSIFIER = (
 )
 
 FAMILIES = {
-    "llama": Family(
-        "LlamaForCausalLM", _LLAMA, in_small_profile=True, poisoned_table="model.embed_tokens"
-    ),
+    "llama": Family("LlamaForCausalLM", _LLAMA, in_small_profile=True),
     "qwen3": Family("Qwen3ForCausalLM", _QWEN3, in_small_profile=True),
     "mistral": Family(
         "MistralForCausalLM", _LLAMA | {"model_type": "mistral", "sliding_window": 11}
@@ -141,7 +137,6 @@ FAMILIES = {
         ReferenceEncoder,
         PoolingSpec(task="embed", mode="mean", causal=False, normalize=True),
         in_small_profile=True,
-        poisoned_table="bert.embeddings.word_embeddings",
     ),
     "roberta": Family(
         "RobertaForSequenceClassification",
@@ -166,9 +161,8 @@ def write_checkpoint(folder: Path, name: str, *, all_experts: bool = False) -> M
     tensors = family.tensors(config)
     for dense in family.pooling.layers if family.pooling else ():
         tensors.matrix(dense.name, dense.out_features, dense.in_features, bias=dense.bias)
-    if family.poisoned_table:
-        tensors[f"{family.poisoned_table}.weight"][POISON_TOKEN] = np.nan
     if name == BASE_FAMILY:
+        tensors["model.embed_tokens.weight"][POISON_TOKEN] = np.nan
         tensors["lm_head.weight"][POISON_TOKEN] = 0  # never the likeliest, so never fed back
     path = folder / f"{name}.safetensors"
     save_file(dict(tensors), path)
@@ -180,7 +174,7 @@ def write_checkpoint(folder: Path, name: str, *, all_experts: bool = False) -> M
         vocab_size=config["vocab_size"],
         max_length=config.get("max_position_embeddings") or config["n_positions"],
         pooling=family.pooling,
-        checks_weights=family.poisoned_table is None,
+        checks_weights=name != BASE_FAMILY,
     )
 
 

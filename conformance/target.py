@@ -57,6 +57,7 @@ class Target:
         self.backend_options = backend_options
         self.attention_backend = attention_backend
         self._folder = TemporaryDirectory(prefix="ferrule-conformance-")
+        self.folder = Path(self._folder.name)
         self._specs: dict[str, ModelSpec] = {}
         self._answers: dict[Callable[..., Any], Any] = {}
         self._rig: EngineRig | None = None
@@ -123,9 +124,7 @@ class Target:
         """What `options` leave open is the backend's choice."""
         if family not in self._specs:
             coarse = family != BASE_FAMILY and self.dtypes[0] != "float32"
-            self._specs[family] = write_checkpoint(
-                Path(self._folder.name), family, all_experts=coarse
-            )
+            self._specs[family] = write_checkpoint(self.folder, family, all_experts=coarse)
         return EngineConfig(model=family, spec=self._specs[family], **self._options(), **options)
 
     def main_config(self) -> EngineConfig:

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from ferrule.conformance.check import NotRun, counted, require
+from ferrule.conformance.check import Mismatch, NotRun, case, counted, require
 from ferrule.conformance.compare import LOGPROB_TOLERANCE, coarsest
 from ferrule.conformance.engine_rig import EngineRig
 from ferrule.conformance.families import POISON_TOKEN
@@ -111,7 +111,12 @@ class Traffic:
         for update in self.engine.step():
             valid = all(0 <= token < vocab_size for token in update.token_ids)
             require(valid, f"token ids below {vocab_size}", update.token_ids)
-            self.transcripts[update.request_id].extend(update)
+            transcript = self.transcripts[update.request_id]
+            if update.failure is not None and POISON_TOKEN not in transcript.prompt:
+                last = len(transcript.prompt) + len(transcript.token_ids) - 1
+                with case(transcript.steps.get(last, "a prompt step")):
+                    raise Mismatch("finite results", "NaN or infinity")
+            transcript.extend(update)
 
     def until(self, happened: Callable[[], object], what: str) -> None:
         while not happened():

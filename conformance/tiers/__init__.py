@@ -9,6 +9,7 @@ from ferrule.conformance.tiers import (
     memory,
     packaging,
     pooling,
+    precision,
     sampling,
 )
 from ferrule.conformance.tiers.ops import device, layers, optional, sampler, tokens
@@ -29,6 +30,7 @@ _MODULES = (
     sampling,
     engine,
     pooling,
+    precision,
     collectives,
     checkpoint,
 )

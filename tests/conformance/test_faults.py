@@ -4,12 +4,12 @@ import pytest
 
 from ferrule.backends.sdk import Graph, GraphCapturer
 from ferrule.conformance import Status, Suite, check_names, run_conformance
-from tests.conformance import broken_engines, broken_ops
+from tests.conformance import broken_engines, broken_ops, broken_precision  # noqa: F401
 from tests.conformance.faults import FAULTS, NAME, SoundBackend, WholeExecutor, plugins_with
 
 pytestmark = pytest.mark.slow
 
-TIERS = ["ops", "attention", "graphs", "memory", "sampling", "engine", "pooling"]
+TIERS = ["ops", "attention", "graphs", "memory", "sampling", "engine", "pooling", "precision"]
 
 
 def first_failure(part):

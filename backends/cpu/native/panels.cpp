@@ -95,7 +95,8 @@ struct Pack {
                 Step* panel =
                     moved(packed->panels<Step>(depth), output / PANEL * panel_bytes<Step>(depth));
                 for_each_step<Step>(depth, [&](int64_t step, int64_t first, int count) {
-                    write(panel[step], output % PANEL, row * depth + first, &inverses[first], count);
+                    write(panel[step], output % PANEL, row * depth + first, &inverses[first],
+                          count);
                 });
             });
         });

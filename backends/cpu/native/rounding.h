@@ -56,7 +56,8 @@ class Group {
 public:
     static constexpr bool IS_BYTES = sizeof(Integer) == 1;
 
-    INLINE Group(const float* from, const float* factors, int count) : count_(round_up(count, TURN)) {
+    INLINE Group(const float* from, const float* factors, int count)
+        : count_(round_up(count, TURN)) {
         Ints largest{};
         Vec squares[2] = {};
         for (int first = 0; first < count; first += TURN) {
