@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from ferrule.core.config import EngineConfig, EngineOptions, ModelSpec, Task
@@ -42,16 +42,21 @@ class ModelText:
     dialect: Dialect
     sampling_defaults: dict[str, Any]
     pooler: Pooler | None = None
+    template_defaults: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def load(cls, config: EngineConfig, text: TextOptions) -> Self:
         name = text.tokenizer or config.model
         revision = text.tokenizer_revision or (config.revision if name == config.model else None)
         source = EngineOptions(model=name, revision=revision, download_dir=config.download_dir)
-        tokenizer = load_tokenizer(source, text.chat_template)
+        tokenizer = load_tokenizer(
+            source, text.chat_template, pools=config.spec.pooling is not None
+        )
         dialect = Dialect.of(tokenizer, text)
+        template_defaults = text.default_chat_template_kwargs or {}
         if config.spec.pooling is not None:
-            return cls(tokenizer, dialect, {}, Pooler.load(config, text, tokenizer))
+            pooler = Pooler.load(config, text, tokenizer)
+            return cls(tokenizer, dialect, {}, pooler, template_defaults)
         defaults = load_sampling_defaults(config, text)
         logger.info(
             "text: tool calls %s, reasoning %s, sampling defaults %s",
@@ -59,7 +64,7 @@ class ModelText:
             "split from the answer" if dialect.thinks else "not split",
             defaults or "none",
         )
-        return cls(tokenizer, dialect, defaults)
+        return cls(tokenizer, dialect, defaults, None, template_defaults)
 
     def vocabulary(self, spec: ModelSpec) -> Vocabulary | None:
         if (source := self.tokenizer.source) is None:
@@ -78,6 +83,7 @@ class Intake:
         self.tasks = _ABILITIES[limits.task]
         self._dialect = text.dialect
         self._pooler = text.pooler
+        self._template_defaults = text.template_defaults
 
     def require(self, task: Task) -> None:
         if task not in self.tasks:
@@ -100,12 +106,20 @@ class Intake:
         with Generation(self.tokenizer, self.limits).preparing() as generation:
             generation.set_params(params, handling)
             most = self._most_tokens(handling)
-            generation.set_prompts(
-                self.tokenizer.encode(p, add_special_tokens=add_special_tokens, most_tokens=most)
-                if isinstance(p, str)
-                else p
-                for p in prompts
-            )
+            try:
+                generation.set_prompts(
+                    self.tokenizer.encode(
+                        p, add_special_tokens=add_special_tokens, most_tokens=most
+                    )
+                    if isinstance(p, str)
+                    else p
+                    for p in prompts
+                )
+            except InvalidRequestError as error:
+                if len(prompts) == 1 or error.field != "prompt":
+                    raise
+                index = len(generation.prompts)  # those before it were accepted
+                raise error.reworded(f"{error} (in prompt[{index}])") from None
             if form := _form(params):
                 writer = GrammarWriter()
                 generation.grammar = writer.finish(writer.structured(form), "structured_outputs")
@@ -145,7 +159,9 @@ class Intake:
         return self._pooler_for("score").scoring(queries, documents, params, handling, self.limits)
 
     def render(self, chat: Chat, most_tokens: int | None = None) -> Prompt:
-        return chat_prompt(chat, self.tokenizer, self._dialect, most_tokens)
+        return chat_prompt(
+            chat, self.tokenizer, self._dialect, most_tokens, self._template_defaults
+        )
 
     def decode(self, token_ids: list[int]) -> str:
         for token_id in token_ids:

@@ -134,7 +134,7 @@ class OutputProcessor:
             is_end = update.finish_reason == "stop" and position == len(update.token_ids) - 1
             logprobs = None if update.logprobs is None else update.logprobs[position]
             piece = self._spell(token_id, logprobs, delta, is_end=is_end)
-            if getattr(update, "is_mid_grammar", False):
+            if update.is_mid_grammar:
                 piece = piece._replace(is_mid_grammar=True)
             pieces, stop = self._matcher.add(piece, may_stop=self._may_stop)
             if is_end and token_id in self._params.stop_token_ids:
@@ -147,9 +147,7 @@ class OutputProcessor:
             return delta
         in_answer = self._pass_on(self._matcher.flush(), delta)
         if in_answer is None and self._parser is not None:
-            in_answer = self._apply(
-                self._parser.end(), delta, may_start=not getattr(update, "is_mid_grammar", False)
-            )
+            in_answer = self._apply(self._parser.end(), delta, may_start=not update.is_mid_grammar)
         return self._finish(delta, update, stop if in_answer is None else in_answer)
 
     @property

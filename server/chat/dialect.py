@@ -7,8 +7,6 @@ from typing import NamedTuple, Self
 from ferrule.server.options import TextOptions
 from ferrule.server.tokenizer import Tokenizer
 
-THINK, END_THINK = "<think>", "</think>"
-
 
 class ThinkTags(NamedTuple):
     """The markers around a model's reasoning."""

@@ -37,7 +37,9 @@ class ReplyParser:
         strict = [*shape.think_tags, *([shape.calls.opener] if shape.calls else [])]
         self._reader = reader = Reader({marker for marker in strict if marker in tokens})
         self._call_ids: set[str] = set()
-        self._calls = shape.calls and CallParser(reader, shape, self._call_ids, self._add_to_call)
+        self._calls: CallParser | None = None
+        if shape.calls is not None:
+            self._calls = CallParser(reader, shape, self._call_ids, self._add_to_call)
         self._drafts: list[ToolCall] = []
         self._draft_texts: list[str] = []
         self._space: list[str] = []  # ends the reasoning so far, and is sent only if more follows
@@ -78,8 +80,7 @@ class ReplyParser:
                 yield from reader.skip()
         if is_thinking:
             yield from self._reasoning()
-        if calls is not None:
-            assert shape.calls is not None
+        if calls is not None and shape.calls is not None:
             if (yield from reader.accept(shape.calls.opener)):
                 yield from calls.read()
             elif shape.calls.is_opener_optional and (yield from reader.peek()) == "{":

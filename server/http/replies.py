@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from ferrule.core.request import TokenLogprobs
 from ferrule.server.chat.messages import text_of
-from ferrule.server.detokenizer import Delta, TextDecoder, ToolCall
+from ferrule.server.detokenizer import Delta, TextDecoder
 from ferrule.server.generation import Generation
 from ferrule.server.http.bodies import ChatBody, CompletionBody, GenerationBody
 from ferrule.server.logprobs import by_token_id
@@ -168,6 +168,7 @@ class ChatReply(Reply):
     def __init__(self, body: ChatBody, generation: Generation) -> None:
         super().__init__(body, generation)
         self._has_opened = False
+        self._calls = body.call_writer()
         self._spellings: dict[int, Json] = {}  # by token id; logprobs name each many times
         # As in vLLM, only a last message of the assistant's own is repeated.
         last = body.messages[-1]
@@ -203,16 +204,10 @@ class ChatReply(Reply):
         message["content"] = text or (None if delta.tool_calls or delta.reasoning else "")
         if delta.reasoning and self.body.include_reasoning:
             message["reasoning"] = delta.reasoning
-        if delta.tool_calls:
-            message["tool_calls"] = list(map(self._call, delta.tool_calls))
-        return message
+        return message | self._calls.fields(delta)
 
-    def _call(self, call: ToolCall) -> Json:
-        place = {"index": call.index} if self.body.stream else {}
-        if call.id is None:
-            return place | {"function": {"arguments": call.arguments}}
-        function = {"name": call.name, "arguments": call.arguments}
-        return place | {"id": call.id, "type": "function", "function": function}
+    def _choice(self, delta: Delta) -> Json:
+        return super()._choice(delta) | {"finish_reason": self._calls.finish_reason(delta)}
 
     def _beside_choices(self, delta: Delta) -> Json:
         return self._prompt_fields(delta)

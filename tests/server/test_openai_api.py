@@ -126,7 +126,7 @@ def test_the_clients_stream_helper_gathers_the_whole_reply(server):
     fields = {"model": "tiny", "messages": HELLO, "seed": 2, "n": 6, "max_tokens": 5}
     fields |= {"logprobs": True, "logit_bias": ASCII_ONLY}
     with server.client.chat.completions.stream(**fields) as stream:
-        streamed = stream.get_final_completion()
+        streamed = stream.until_done().current_completion_snapshot
     for choice in (*streamed.choices, *server.client.chat.completions.create(**fields).choices):
         assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
         assert choice.message.content == streamed.choices[choice.index].message.content
@@ -153,6 +153,12 @@ def test_a_stop_string_across_tokens_ends_the_request(server):
     assert reply.usage.completion_tokens == len(before + stop)
     kept = complete(server, extra={"include_stop_str_in_output": True}, **endless)
     assert kept.choices[0].text == before + stop
+
+
+def test_a_stop_string_does_not_break_a_format(server):
+    extra = {"structured_outputs": {"regex": r"a\.b(\.c)*"}}
+    (choice,) = complete(server, stop=".", logit_bias={2: -100}, extra=extra).choices
+    assert (choice.text, choice.stop_reason) == ("a.b", ".")
 
 
 @pytest.mark.parametrize("stop_id", [0, 70])

@@ -85,6 +85,12 @@ def test_a_cut_keeps_bos(llama_2, qwen):
         cut(llama_2, "Yes", 0)
 
 
+@pytest.mark.parametrize("length", [300, 300_000])
+def test_the_prompt_that_is_too_long_among_several_is_named(llama_2, length):
+    with pytest.raises(InvalidRequestError, match=r"maximum context length.*in prompt\[2\]"):
+        llama_2.intake.completion(["a", "b", "c" * length, "d"], SamplingParams(), Handling())
+
+
 @pytest.mark.parametrize("tools", [None, TOOLS])
 def test_stop_strings_apply_to_the_answer(qwen, tools):
     reply = qwen.reply(f"{THOUGHT}Yes", stop=["\n\n"], tools=tools)
