@@ -1,5 +1,6 @@
 """The settings of the front. As in `EngineOptions`, each field is a flag and holds its default."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, Json, StringConstraints, ValidationInfo, field_validator
@@ -8,6 +9,9 @@ from ferrule.core.validated import Validated
 
 _Name = Annotated[str, Field(min_length=1)]
 _Seconds = Annotated[float, Field(gt=0, le=86_400)]
+_HOST = re.compile(
+    r"(?:https?://)?((?:\*|(?:\*\.)?[\w.-]+|\[[\da-f:.]+\])(?::\d{1,5})?)/?", re.ASCII
+)
 
 
 class TextOptions(Validated):
@@ -16,8 +20,14 @@ class TextOptions(Validated):
     tokenizer: _Name | None = Field(
         default=None, description="Another checkpoint to take the tokenizer from."
     )
+    tokenizer_revision: _Name | None = Field(
+        default=None, description="The tokenizer's Hub branch, tag or commit."
+    )
     chat_template: _Name | None = Field(
         default=None, description="A Jinja file or template, in place of the model's."
+    )
+    default_chat_template_kwargs: dict[str, Any] | Json[dict[str, Any]] | None = Field(
+        default=None, description="A JSON object of template variables; a request's own win."
     )
     generation_config: _Name = Field(
         default="auto",
@@ -30,11 +40,11 @@ class TextOptions(Validated):
     tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = Field(
         default="auto", description="How the model writes tool calls; auto reads its template."
     )
-    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1"] = Field(
-        default="auto", description="Split <think> text from answers; auto reads the template."
+    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "mistral"] = Field(
+        default="auto", description="Split reasoning from answers; auto reads the template."
     )
     grammar_timeout: _Seconds = Field(
-        default=5, description="Seconds of CPU time that compiling a grammar may take."
+        default=5, description="Seconds of CPU time that a request's grammar may take."
     )
     truncate_long_inputs: bool = Field(
         default=False,
@@ -47,6 +57,11 @@ class QueueOptions(Validated):
 
     max_num_queued_reqs: int = Field(
         default=4096, ge=1, description="Most sequences waiting or running."
+    )
+    max_request_tokens: int = Field(
+        default=2**21,
+        ge=1,
+        description="Most prompt tokens in a request of several sequences, counted for each.",
     )
     max_unread_chunks: int = Field(
         default=8192, ge=1, description="Most chunks that a client may leave unread."
@@ -71,6 +86,11 @@ class HttpOptions(Validated):
     allowed_origins: tuple[_Name, ...] = Field(
         default=(), description="Web origins that may call the API, or *. Default: none."
     )
+    allowed_hosts: tuple[_Name, ...] = Field(
+        default=(),
+        description="Names by which a proxy or its clients reach the server, *.DOMAIN, or *. "
+        "Default: loopback's alone, on loopback without a key; otherwise any.",
+    )
     ssl_certfile: _Name | None = Field(default=None, description="Serve HTTPS with this PEM file.")
     ssl_keyfile: _Name | None = Field(
         default=None, description="The private key, if the certificate's file does not hold it."
@@ -81,12 +101,24 @@ class HttpOptions(Validated):
     disable_uvicorn_access_log: bool = Field(
         default=False, description="Do not log a line for each request."
     )
+    uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = Field(
+        default="info", description="From warning up, requests are not logged."
+    )
     max_body_bytes: int = Field(default=8 * 2**20, ge=1, description="The largest request body.")
+    max_total_body_bytes: int = Field(
+        default=512 * 2**20, ge=1, description="The bodies of all open requests together."
+    )
     # llguidance's JSON reader gives up at 128, and a schema sits a few levels inside a grammar.
     max_json_depth: int = Field(
         default=64, ge=8, le=120, description="The deepest nesting in a body or a JSON schema."
     )
     max_n: int = Field(default=128, ge=1, le=1024, description="Most samples of one prompt.")
+    max_reply_tokens: int = Field(
+        default=2**22, ge=1, description="Most tokens that one reply holds, over all its choices."
+    )
+    max_reply_logprobs: int = Field(
+        default=2**20, ge=1, description="Most logprobs that one reply holds, over all its choices."
+    )
     max_stop_strings: int = Field(default=32, ge=0, description="Most stop strings in a request.")
     max_stop_length: int = Field(default=512, ge=1, description="Most characters in a stop string.")
     client_timeout: _Seconds = Field(
@@ -95,6 +127,16 @@ class HttpOptions(Validated):
     shutdown_timeout: float = Field(
         default=30, ge=0, le=86_400, description="Seconds that open requests get after SIGTERM."
     )
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _spell_as_browsers_do(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(map(_plain_origin, origins))
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _keep_names_and_ports(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(map(_plain_host, hosts))
 
     @field_validator("ssl_keyfile")
     @classmethod
@@ -107,3 +149,14 @@ class HttpOptions(Validated):
     @classmethod
     def _drop_last_slash(cls, path: str) -> str:
         return path.removesuffix("/")
+
+
+def _plain_origin(origin: str) -> str:
+    origin = re.sub(r"(?<=[^/])/$", "", origin.strip().lower())
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+
+
+def _plain_host(host: str) -> str:
+    if (match := _HOST.fullmatch(host.strip().lower())) is None:
+        raise ValueError(f"{host!r} is not a host like llm.example.com, *.example.com or [fd00::1]")
+    return match[1]

@@ -11,13 +11,18 @@ from ferrule.core.errors import FerruleError
 from ferrule.server.front import Front
 from ferrule.server.http import routes
 from ferrule.server.http.auth import RequireKey
+from ferrule.server.http.body_budget import BodyBudget
 from ferrule.server.http.errors import ApiError
+from ferrule.server.http.origins import RequireKnownHost, RequireKnownOrigin
 from ferrule.server.http.pooling_routes import TRUNCATED_HEADER, pooling
 from ferrule.server.http.service import Service
 from ferrule.server.options import HttpOptions
 
 
-def create_app(front: Front, options: HttpOptions, model_names: Sequence[str]) -> FastAPI:
+def create_app(
+    front: Front, options: HttpOptions, model_names: Sequence[str], *, is_loopback: bool = True
+) -> FastAPI:
+    """`is_loopback` says whether only this machine can reach the port."""
     app = FastAPI(
         title="Ferrule",
         version=version("ferrule"),
@@ -32,9 +37,10 @@ def create_app(front: Front, options: HttpOptions, model_names: Sequence[str]) -
         app.include_router(make_router(service))
     app.include_router(routes.page())
 
+    app.add_middleware(BodyBudget, options)  # each later one wraps those before it
     if options.api_key:
         app.add_middleware(RequireKey, options.api_key, {"/health", *routes.PAGE_FILES})
-    if options.allowed_origins:  # outermost, because a browser's preflight carries no key
+    if options.allowed_origins:  # outside the key check: a browser's preflight carries no key
         app.add_middleware(
             CORSMiddleware,
             allow_origins=options.allowed_origins,
@@ -42,6 +48,15 @@ def create_app(front: Front, options: HttpOptions, model_names: Sequence[str]) -
             allow_headers=["*"],
             expose_headers=["Retry-After", TRUNCATED_HEADER],
         )
+    # A key keeps web pages out by itself. On other interfaces, clients use names unknown to us.
+    if not options.api_key:
+        # Behind an unknown proxy, the chat page needs its scripts to explain what is refused.
+        scripts = {path for path in routes.PAGE_FILES if path.endswith(".js")}
+        app.add_middleware(
+            RequireKnownOrigin, options.allowed_origins, options.allowed_hosts, scripts
+        )
+    if options.allowed_hosts or (is_loopback and not options.api_key):
+        app.add_middleware(RequireKnownHost, (*options.allowed_hosts, options.host))
     return app
 
 

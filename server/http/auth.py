@@ -30,8 +30,7 @@ class RequireKey:
         await (self._app if is_allowed else _REFUSAL.response())(scope, receive, send)
 
     def _is_open(self, scope: Scope) -> bool:
-        path, root = scope["path"], scope.get("root_path", "")
-        return (path[len(root) :] if path.startswith(f"{root}/") else path) in self._open_paths
+        return route_path(scope) in self._open_paths
 
     def _has_key(self, scope: Scope) -> bool:
         header: bytes = dict(scope["headers"]).get(b"authorization", b"")
@@ -39,3 +38,10 @@ class RequireKey:
         digest = sha256(key.strip()).digest()
         matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
         return scheme.lower() == b"bearer" and matches > 0
+
+
+def route_path(scope: Scope) -> str:
+    """The request's path without the prefix of --root-path, which a proxy may have removed."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path.removeprefix(root) if path.startswith(f"{root}/") else path
