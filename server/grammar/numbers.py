@@ -9,7 +9,7 @@ import json
 import math
 from copy import deepcopy
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from ferrule.server.grammar.definition import literal
 from ferrule.server.grammar.matcher import GrammarError
@@ -43,6 +43,16 @@ def _standalone(node: Node, schema: Schema) -> dict[str, Any]:
     return root | {"$defs": reached, "x-guidance": schema.options}
 
 
+class _Members(NamedTuple):
+    """The rules for a run of an object's members."""
+
+    first: str
+    """At least one of them, with no comma before it."""
+    later: str
+    """Each of them that is present, after a comma."""
+    is_optional: bool
+
+
 class _RuleWriter:
     """Methods return Lark expressions."""
 
@@ -62,9 +72,9 @@ class _RuleWriter:
         lines = [f"start: {self._value(self._schema.root)}"]
         for index, reference in enumerate(self._used):  # it grows meanwhile
             lines.append(f"definition_{index}: {self._value(self._schema.definitions[reference])}")
-        options = self._schema.options
+        space = self._schema.options["whitespace_pattern"] or " "
         lines += [
-            f"SPACE: /{options['whitespace_pattern']}/",
+            f"SPACE: /{space}/",
             'comma: SPACE? "," SPACE?',
             'colon: SPACE? ":" SPACE?',
         ]
@@ -132,22 +142,32 @@ class _RuleWriter:
         properties = node.get("properties", {})
         properties = properties | {name: rest for name in required if name not in properties}
         quoted = {name: literal(json.dumps(name, ensure_ascii=False)) for name in properties}
-        # From the last member back: `first` has no comma before it, and `later` has.
-        first = later = '""'
+        members = [
+            self._member(quoted[name], value, "" if name in required else "?")
+            for name, value in properties.items()
+            if value is not False or name in required
+        ]
         if rest is not False:
             taken = f" & ~({' | '.join(quoted.values())})" if quoted else ""
-            member = self._rule(f"{self._rule(_ANY_NAME + taken, 'NAME')} colon {self._value(rest)}")
-            later = self._rule(f"(comma {member})*")
-            first = self._rule(f"({member} {later})?")
-        for name, value in reversed(properties.items()):
-            if name in required:
-                first = self._rule(f"{quoted[name]} colon {self._value(value)} {later}")
-                later = self._rule(f"comma {first}")
-            elif value is not False:
-                onward = self._rule(f"{quoted[name]} colon {self._value(value)} {later}")
-                first = self._rule(f"{onward} | {first}")
-                later = self._rule(f"comma {onward} | {later}")
-        return self._rule(f'"{{" SPACE? {first} SPACE? "}}"')
+            members.append(self._member(self._rule(_ANY_NAME + taken, "NAME"), rest, "*"))
+        inside = f"{self._joined(members).first}{'?' * (not required)} SPACE?" if members else ""
+        return self._rule(f'"{{" SPACE? {inside} "}}"')
+
+    def _member(self, name: str, value: Node, repetition: str) -> _Members:
+        member = self._rule(f"{name} colon {self._value(value)}")
+        later = self._rule(f"(comma {member}){repetition}")
+        first = self._rule(f"{member} {later}") if repetition == "*" else member
+        return _Members(first, later, is_optional=bool(repetition))
+
+    def _joined(self, members: list[_Members]) -> _Members:
+        """By halves, because llguidance recurses as deep as a chain of rules is long."""
+        if len(members) == 1:
+            return members[0]
+        half = len(members) // 2
+        left, right = self._joined(members[:half]), self._joined(members[half:])
+        first = f"{left.first} {right.later}" + f" | {right.first}" * left.is_optional
+        later = f"{left.later} {right.later}"
+        return _Members(self._rule(first), self._rule(later), left.is_optional and right.is_optional)
 
     def _array(self, node: dict[str, Any]) -> str:
         prefix, rest = node.get("prefixItems", []), node.get("items", True)

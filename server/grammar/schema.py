@@ -6,6 +6,7 @@ keyword's name and place, or in lenient mode the keyword is dropped.
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
@@ -95,7 +96,9 @@ class _Rewriter:
     def rewrite(self, schema: dict[str, Any]) -> Node:
         self._draft = specification_with(str(schema.get("$schema")), default=DRAFT202012)
         resource = self._draft.create_resource(schema)
-        root = self._node(schema, Registry().with_resource("", resource).resolver(), "#")
+        uri = (resource.id() if _has_id(schema) else None) or ""
+        registry: Registry[Any] = Registry().with_resources([("", resource), (uri, resource)])
+        root = self._node(schema, registry.resolver(), "#")
         for reference, target, path in self._targets:  # it grows meanwhile
             self.definitions[reference] = self._node(target.contents, target.resolver, path)
         # These need to see through references.
@@ -123,8 +126,9 @@ class _Rewriter:
             return True
         if node.get("not") in ({}, True):  # zod's `never`
             return False
-        if self._has_own_id(node):
-            resolver = resolver.in_subresource(self._draft.create_resource(node))
+        if _has_id(node):
+            with suppress(ValueError):  # it is no URI, so nothing refers to it
+                resolver = resolver.in_subresource(self._draft.create_resource(node))
         result: dict[str, Any] = {}
         for keyword, value in node.items():
             if value is not None or keyword == "const":
@@ -137,10 +141,6 @@ class _Rewriter:
             return only
         self._nodes.append((result, path))
         return result
-
-    def _has_own_id(self, node: dict[str, Any]) -> bool:
-        ids = [node[keyword] for keyword in ("$id", "id") if keyword in node]
-        return bool(ids) and all(isinstance(each, str) for each in ids)
 
     def _keyword(
         self, keyword: str, node: dict[str, Any], resolver: Any, path: str
@@ -288,6 +288,12 @@ def _as_pattern(rules: dict[str, Any]) -> str | None:
     if rules.get("format") == "uuid" and rules.keys() <= {"format", "pattern"}:
         return str(rules.get("pattern", _UUID))  # zod's pattern is that of a UUID
     return None
+
+
+def _has_id(node: dict[str, Any]) -> bool:
+    """Whether it may be the base of relative references. Draft 4 has `id` for `$id`."""
+    ids = [node[keyword] for keyword in ("$id", "id") if keyword in node]
+    return bool(ids) and all(isinstance(each, str) for each in ids)
 
 
 def _has_escapable_name(node: dict[str, Any]) -> bool:

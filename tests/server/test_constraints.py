@@ -1,6 +1,8 @@
 """Grammars without a server: what they allow, and that a bad one harms only its own request."""
 
 import json
+import sys
+import time
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -9,11 +11,12 @@ from random import Random
 
 import jsonschema
 import numpy as np
+import psutil
 import pytest
 import transformers
 
 from ferrule import SamplingParams
-from ferrule.core.errors import InvalidRequestError
+from ferrule.core.errors import InvalidRequestError, RequestFailedError
 from ferrule.core.request import Request, RequestLimits, RequestUpdate
 from ferrule.server.chat.dialect import (
     HERMES,
@@ -204,22 +207,125 @@ def grammar_of(**form):
     return writer.finish(writer.structured(StructuredOutputsParams(**form)), "field")
 
 
+SLOW = {"regex": "a?" * 100_000}
+
+
+@pytest.fixture(scope="module")
+def compiler(walker_for):
+    with closing(GrammarCompiler(walker_for().vocabulary, cpu_seconds=1)) as compiler:
+        yield compiler
+
+
+def trial_processes():
+    return {child for child in psutil.Process().children() if "trial" in " ".join(child.cmdline())}
+
+
 @pytest.mark.slow
-def test_a_grammar_that_crashes_or_hangs_its_compiler_is_refused(walker_for):
-    chain = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(20_000)}
+def test_a_grammar_that_crashes_or_hangs_its_compiler_is_refused(compiler):
+    chain = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(5000)}
     deep = {"type": "string"}
     for _ in range(30):
         deep = {"type": "object", "properties": {"a": deep}}
-    with closing(GrammarCompiler(walker_for().vocabulary, cpu_seconds=1)) as compiler:
-        for form, reason in [
-            ({"json": {"$ref": "#/$defs/0", "$defs": chain | {"20000": {}}}}, "too deeply nested"),
-            ({"regex": "a?" * 100_000}, "--grammar-timeout"),
-        ]:
-            with pytest.raises(InvalidRequestError, match=f"^field: .*{reason}"):
-                compiler.compile(grammar_of(**form), 1)
-            assert len(compiler.compile(grammar_of(json=deep), 3)) == 3
-        # Text with no alternative is not walked through ahead of time.
-        assert compiler.compile(grammar_of(regex="(a{9000}){9000}"), 1)
+    for form, reason in [
+        ({"json": {"$ref": "#/$defs/0", "$defs": chain | {"5000": {}}}}, "too deeply nested"),
+        ({"json": "[" * 100_000}, "too deeply nested"),
+        (SLOW, "--grammar-timeout"),
+    ]:
+        with pytest.raises(InvalidRequestError, match=f"^field: .*{reason}"):
+            compiler.compile(grammar_of(**form), 1)
+        assert len(compiler.compile(grammar_of(json=deep), 3)) == 3
+    # Text with no alternative is not walked through ahead of time.
+    assert compiler.compile(grammar_of(regex="(a{9000}){9000}"), 1)
+
+
+@pytest.mark.parametrize(
+    ("form", "reason"),
+    [
+        ({"grammar": "\n" * 20_000 + "root ::= ("}, "neither Lark nor GBNF"),
+        ({"json": "{"}, "not JSON"),
+        ({"json": '{"const": NaN}'}, "not JSON"),
+        ({"json": r'{"pattern": "\ud800"}'}, "pattern"),
+    ],
+)
+def test_a_grammar_is_first_read_by_its_trial(compiler, form, reason):
+    grammar = grammar_of(**form)
+    with pytest.raises(InvalidRequestError, match=reason):
+        compiler.compile(grammar, 1)
+
+
+@pytest.mark.slow
+def test_converting_a_grammar_is_under_the_timeout(compiler):
+    for rule in ('root ::= "a"', 'start: "a"'):
+        assert compiler.compile(grammar_of(grammar="\n" * 20_000 + rule), 1)
+    with pytest.raises(InvalidRequestError, match="--grammar-timeout"):
+        compiler.compile(grammar_of(grammar="root ::= " + '"a" ' * 2_000_000), 1)
+
+
+@pytest.mark.slow
+def test_a_grammars_copies_count_against_its_memory(walker_for):
+    grammar = grammar_of(json={"enum": [f"number {number * 7919}" for number in range(20_000)]})
+    with closing(GrammarCompiler(walker_for().vocabulary, cpu_seconds=60)) as compiler:
+        assert compiler.compile(grammar, 2)
+        with pytest.raises(InvalidRequestError, match="too large"):
+            compiler.compile(grammar, 4096)
+
+
+def test_masks_that_stay_slow_end_their_request(walker_for, compiler, monkeypatch):
+    clock = count(step=0.02)
+    monkeypatch.setattr(time, "thread_time", lambda: next(clock))
+    letter = walker_for().tokenizer.encode("a").token_ids[0]
+
+    def step(matchers):
+        for matcher in matchers:
+            matcher.advance(letter)
+
+    few = compiler.submit(grammar_of(regex=".*"), 8).result()
+    for _ in range(100):
+        step(few)
+    many = compiler.submit(grammar_of(regex=".*"), 128).result()
+    with pytest.raises(GrammarError, match="fewer samples"):
+        step(many)
+    step(compiler.compile(grammar_of(regex=".*"), 128))  # with nobody to hold up
+
+
+@pytest.mark.slow
+def test_slow_grammars_do_not_hold_up_a_quick_one(compiler):
+    slow = [compiler.submit(grammar_of(**SLOW), 1) for _ in range(50)]
+    assert compiler.submit(grammar_of(regex="a"), 1).result()
+    assert sum(future.cancel() for future in slow[1:]) == 49
+    assert "more than 1 s (--grammar-timeout)" in str(slow[0].exception())
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [(None, "cannot start .*No such file"), ("echo broken >&2; exit 3", r"status 3 \(broken\)")],
+)
+def test_a_trial_that_cannot_start_is_not_the_grammars_fault(
+    walker_for, monkeypatch, tmp_path, script, cause
+):
+    python = tmp_path / "python"
+    if script is not None:
+        python.write_text(f"#!/bin/sh\n{script}\n")
+        python.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(python))
+    compiler = GrammarCompiler(walker_for().vocabulary, 1)
+    with closing(compiler), pytest.raises(RequestFailedError, match=cause):
+        compiler.compile(grammar_of(regex="a"), 1)
+
+
+@pytest.mark.slow
+def test_a_stopped_trial_times_out_and_is_replaced(walker_for, monkeypatch):
+    monkeypatch.setattr("ferrule.server.grammar.compiler._WALL_SLACK_SECONDS", 0)
+    grammar, others = grammar_of(regex="a"), trial_processes()
+    with closing(GrammarCompiler(walker_for().vocabulary, cpu_seconds=0.2)) as compiler:
+        assert compiler.compile(grammar, 1)
+        (trial,) = trial_processes() - others
+        trial.suspend()
+        with pytest.raises(RequestFailedError, match="timed out"):
+            compiler.compile(grammar, 1)
+        assert not trial.is_running()
+        assert compiler.compile(grammar, 1)
+    assert trial_processes() == others
 
 
 def test_a_model_that_cannot_be_constrained_says_why(walker_for):

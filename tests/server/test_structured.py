@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Literal
 
 import jsonschema
@@ -55,6 +56,25 @@ def test_the_clients_parse_gets_its_model_back(guarded):
     )
     assert all(isinstance(choice.message.parsed, Trip) for choice in reply.choices)
     assert len({choice.message.content for choice in reply.choices}) > 1
+
+
+def test_a_64_bit_number_arrives_exactly(guarded):
+    schema = {"const": {"id": 2**64 - 1}}
+    response_format = {"type": "json_schema", "json_schema": {"name": "id", "schema": schema}}
+    (choice,) = chat(guarded, response_format=response_format).choices
+    assert json.loads(choice.message.content) == schema["const"]
+
+
+def test_a_tool_that_cannot_be_enforced_is_refused_only_when_forced(guarded):
+    class Upload(pydantic.BaseModel):
+        path: Path
+        content: bytes
+        labels: set[str]
+
+    fields = {"tools": [openai.pydantic_function_tool(Upload)], "max_tokens": 1}
+    assert chat(guarded, **fields).usage.completion_tokens == 1
+    with pytest.raises(openai.BadRequestError, match=r"tools: .*Upload.*uniqueItems.*labels"):
+        chat(guarded, tool_choice="required", **fields)
 
 
 def test_json_object(guarded):
