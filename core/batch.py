@@ -34,9 +34,24 @@ class ScheduledStep:
 class StepDraft:
     """Collects rows under the step's budgets, sorting them into the plan's three lists."""
 
-    def __init__(self, limits: StepLimits) -> None:
+    def __init__(
+        self,
+        limits: StepLimits,
+        *,
+        prompt_tokens: int,
+        reserved_blocks: int,
+        preempted: list[int],
+        overlaps: bool,
+    ) -> None:
         self._limits = limits
-        self._tokens_left = limits.max_tokens
+        self.preempted = preempted
+        """The scheduler's own list, which grows as room is made."""
+        self.overlaps = overlaps
+        """An earlier step is still in flight."""
+        self.tokens_left = prompt_tokens
+        """For prompts. Generation's tokens are set aside beforehand."""
+        self.reserved_blocks = reserved_blocks
+        """What generation needs next, and admissions must leave free."""
         self._context_chunks: dict[Sequence, Row] = {}
         self._last_chunks: dict[Sequence, Row] = {}
         self._generating: list[Sequence] = []
@@ -45,15 +60,25 @@ class StepDraft:
 
     @property
     def is_empty(self) -> bool:
-        return self._tokens_left == self._limits.max_tokens
+        return not (self._context_chunks or self._last_chunks or self._generation)
+
+    @property
+    def takes_prompts(self) -> bool:
+        """Not after one that was cut: the next may share blocks that it has yet to write."""
+        has_room = self.tokens_left > 0 and len(self._last_chunks) < self._limits.max_prefills
+        return has_room and not self._context_chunks
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        """Whether it has a prompt chunk in this step."""
+        return sequence in self._context_chunks or sequence in self._last_chunks
 
     def chunk_length(self, remaining: int) -> int:
         """How many of a prompt's `remaining` tokens still fit this step."""
-        if len(self._context_chunks) + len(self._last_chunks) == self._limits.max_prefills:
+        if not self.takes_prompts:
             return 0
-        if remaining <= self._tokens_left:
+        if remaining <= self.tokens_left:
             return remaining
-        return self._tokens_left - self._tokens_left % self._limits.chunk_alignment
+        return self.tokens_left - self.tokens_left % self._limits.chunk_alignment
 
     def add_chunk(self, sequence: Sequence, length: int) -> None:
         start = sequence.num_scheduled_tokens
@@ -61,7 +86,7 @@ class StepDraft:
         # The input token counts toward the length though it may still be on the device.
         sequence.is_generating = sequence.prefill_length == end < sequence.generation_end
         sequence.steps_in_flight += 1
-        self._tokens_left -= length
+        self.tokens_left -= length
         rows = self._last_chunks if end == sequence.prefill_length else self._context_chunks
         assert sequence.slot is not None
         rows[sequence] = Row(sequence.request_id, sequence.slot, start, length)
@@ -80,16 +105,15 @@ class StepDraft:
             sequence.is_generating = end < sequence.generation_end
             sequence.steps_in_flight += 1
         self._generating += sequences
-        self._tokens_left -= len(sequences)
 
-    def freeze(self, preempted: list[int], finished: list[int]) -> ScheduledStep:
+    def freeze(self, finished: list[int]) -> ScheduledStep:
         sampled = (*self._last_chunks, *self._generating)
         plan = StepPlan(
             admitted=tuple(self.admitted),
             context_chunks=tuple(self._context_chunks.values()),
             last_chunks=tuple(self._last_chunks.values()),
             generation=tuple(self._generation),
-            preempted=tuple(preempted),
+            preempted=tuple(self.preempted),
             finished=tuple(finished),
             token_masks=tuple(
                 (sequence.slot, sequence.constraint.allowed_tokens())

@@ -39,9 +39,13 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def can_acquire(self, cached: Sequence[int], num_new: int) -> bool:
+    def shortfall(self, cached: Sequence[int], num_new: int) -> int:
+        """How many more free blocks `acquire` would need. Not above 0 if it can be called."""
         revived = sum(block in self._evictable for block in cached)
-        return revived + num_new <= self.num_free
+        return revived + num_new - self.num_free
+
+    def num_holders(self, block: int) -> int:
+        return self._references[block]
 
     def acquire(self, cached: Sequence[int], num_new: int) -> list[int]:
         """Hold the `cached` blocks and `num_new` others, in that order."""
@@ -56,8 +60,7 @@ class BlockPool:
             block = self._empty.pop()
         else:
             block, _ = self._evictable.popitem(last=False)
-            del self._block_of_hash[self._hash_of_block[block]]
-            self._hash_of_block[block] = _NO_HASH
+            self._forget_hash(block)
         self._references[block] = 1
         return block
 
@@ -79,8 +82,18 @@ class BlockPool:
         if self._block_of_hash.setdefault(block_hash, block) == block:
             self._hash_of_block[block] = block_hash
 
+    def withdraw(self, blocks: Iterable[int]) -> None:
+        """Stop offering these blocks, which must be held."""
+        for block in blocks:
+            if self._hash_of_block[block]:
+                self._forget_hash(block)
+
     def forget_prefixes(self) -> None:
         self._block_of_hash.clear()
         self._hash_of_block = [_NO_HASH] * self.num_blocks
         self._empty.extend(self._evictable)
         self._evictable.clear()
+
+    def _forget_hash(self, block: int) -> None:
+        del self._block_of_hash[self._hash_of_block[block]]
+        self._hash_of_block[block] = _NO_HASH

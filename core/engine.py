@@ -8,12 +8,13 @@ from random import Random
 
 from ferrule.core.batch import ScheduledStep
 from ferrule.core.config import EngineConfig
+from ferrule.core.constraint import MaskAhead
 from ferrule.core.contract.backend import Settings
 from ferrule.core.contract.executor import Executor, PendingStep
 from ferrule.core.errors import InvalidRequestError
 from ferrule.core.request import Constraint, Request, RequestLimits, RequestUpdate
 from ferrule.core.scheduler import Scheduler
-from ferrule.core.sequence import MaskAhead, Sequence
+from ferrule.core.sequence import Sequence
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +75,9 @@ class Engine:
         if request.request_id in self._scheduler:
             raise InvalidRequestError(f"request id {request.request_id} is in use", "request_id")
         try:
-            masks = None if constraint is None else MaskAhead(constraint)
+            masks = None
+            if constraint is not None:
+                masks = MaskAhead(constraint, request.params, self._eos_token_ids)
         except Exception as error:
             raise InvalidRequestError(f"constraint: {error}", "constraint") from error
         self._scheduler.add(

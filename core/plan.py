@@ -80,3 +80,5 @@ class StepOutput:
     """Entries for the prompt tokens that follow this step's positions."""
     pooled: dict[int, bytes] = field(default_factory=dict)
     """From a pooling model, which has no new tokens: each last chunk's little-endian float32."""
+    non_finite: tuple[int, ...] = ()
+    """Ids of the requests whose sampled row of logits holds NaN or +inf. They still get a token."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 from ferrule.core.config import Task
-from ferrule.core.errors import InvalidRequestError
+from ferrule.core.errors import ContextLengthError, InvalidRequestError
 from ferrule.core.sampling import SamplingParams
 
 FinishReason = Literal["stop", "length", "error"]
@@ -23,12 +23,17 @@ class Request:
     prompt_token_ids: list[int]
     params: SamplingParams
     priority: int = 0
-    """Lower is admitted sooner and preempted later."""
+    """Lower goes first, and preempts higher ones for a slot, for blocks and for tokens."""
     sample_index: int = 0
     cache_salt: str | None = None
     """Only requests with the same salt share cached prefixes."""
     second_segment: int | None = None
     """For a pair of texts: the position from which tokens have the second token type."""
+    group_id: int | None = None
+    """The same for all sequences of one client request, which share its part of the engine.
+
+    By default it is `request_id - sample_index`, which groups samples that have consecutive ids.
+    """
 
 
 class TokenLogprobs(NamedTuple):
@@ -58,13 +63,20 @@ class RequestUpdate:
     """When `finish_reason` is "error": why the request's constraint failed."""
     pooled: bytes | None = None
     """A pooling model's one update has no tokens, and its row as little-endian float32."""
+    failure: str | None = None
+    """When `finish_reason` is "error" through no fault of the request: what went wrong."""
+    is_mid_grammar: bool = False
+    """The request's constraint could not have ended before this update's first token."""
 
 
 class Constraint(Protocol):
     """Restricts a request's next token, as a grammar does. An exception ends that request alone."""
 
     def allowed_tokens(self) -> bytes:
-        """A bit for each token id, least significant bit first. At least one is set."""
+        """A bit for each token id, least significant bit first. At least one is set.
+
+        The output may end, by any stop token, only where one of the model's end tokens is allowed.
+        """
 
     def advance(self, token_id: int) -> None:
         """Take note of the token that was sampled."""
@@ -87,9 +99,10 @@ class RequestLimits:
         if length == 0:
             raise InvalidRequestError("prompt: it has no tokens", "prompt")
         if length + (params.max_tokens != 0) > self.max_model_len:
-            raise InvalidRequestError(
-                f"prompt: its {length} tokens leave no room for output within the maximum "
-                f"context length of {self.max_model_len} tokens",
+            raise ContextLengthError(
+                self.max_model_len,
+                f"However, your prompt resulted in {length} tokens, which leaves no room for "
+                "output.",
                 "prompt",
             )
         self._check_token_ids("prompt", prompt_token_ids)

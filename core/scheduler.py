@@ -1,19 +1,22 @@
 """Continuous batching: who runs in the next step, and which blocks they hold."""
 
-from bisect import bisect_left, insort
-from collections import deque
 from dataclasses import dataclass
-from math import lcm
-from operator import attrgetter
+from functools import partial
 
+from ferrule.core.allocator import Allocator
 from ferrule.core.batch import ScheduledStep, StepDraft
-from ferrule.core.blocks import BlockPool
+from ferrule.core.finite import non_finite_requests
 from ferrule.core.limits import StepLimits
-from ferrule.core.plan import StepOutput, StepPlan
+from ferrule.core.plan import Admission, StepOutput, StepPlan
+from ferrule.core.prefill import PrefillPlanner
+from ferrule.core.queue import FairQueue
 from ferrule.core.request import RequestUpdate
 from ferrule.core.sequence import Sequence
 
-_RANK = attrgetter("rank")
+_NON_FINITE = (
+    "the model's output for this request is not finite (NaN or infinity). Its activations may "
+    "overflow the precision in use: try --dtype bfloat16 or --dtype float32"
+)
 
 
 @dataclass(slots=True)
@@ -28,10 +31,10 @@ class SchedulerCounters:
 class Scheduler:
     """Plans steps, possibly before earlier ones are complete. Steps complete in order.
 
-    A request is admitted, in order of rank, once its whole prompt fits the pool, so only
-    generation can run out of blocks. Then the running request of the worst rank is preempted and
-    later recomputed. The pool holds at least one sequence of full length, so the best-ranked
-    running request is never preempted. Each running request has a row in at least every other step.
+    Generation has first call on a step, and `PrefillPlanner` fills the rest with prompts. When
+    generation runs out of blocks, the worst running sequence is preempted and later recomputed.
+    The pool holds at least one sequence of full length, so the best-ranked running one always gets
+    on. Each generating sequence has a row in at least every other step.
     """
 
     def __init__(
@@ -43,40 +46,45 @@ class Scheduler:
         prefix_caching: bool,
         keeps_kv: bool = True,
     ) -> None:
-        self._keeps_kv = keeps_kv
         self._limits = limits
-        self._block_size = block_size
-        self._prefix_caching = prefix_caching
+        self._new_allocator = partial(
+            Allocator,
+            limits,
+            num_blocks=num_blocks,
+            block_size=block_size,
+            prefix_caching=prefix_caching,
+            keeps_kv=keeps_kv,
+        )
         self.counters = SchedulerCounters()
         self._finished: list[int] = []  # waits for the next plan, as `_preempted` does
-        self._start_empty(num_blocks)
+        self._start_empty()
 
-    def _start_empty(self, num_blocks: int) -> None:
-        self.pool = BlockPool(num_blocks)
+    def _start_empty(self) -> None:
+        self._allocator = self._new_allocator()
+        self.pool = self._allocator.pool
         self._sequences: dict[int, Sequence] = {}  # with those that ended in a step in flight
-        self._waiting: deque[Sequence] = deque()  # both by rank, best first
-        self._running: deque[Sequence] = deque()
-        self._free_slots = list(reversed(range(self._limits.capacity)))
+        self._queue = FairQueue(self._limits, self.pool.num_blocks)
+        self._prefills = PrefillPlanner(self._queue, self._allocator, self._preempt)
         self._preempted: list[int] = []
         self._last_plan = StepPlan()
         self._steps_in_flight = 0
         self._prefill_has_turn = True
-        self._waits_for_blocks: Sequence | None = None  # spares a prefix lookup in every step
 
     @property
     def num_waiting(self) -> int:
-        return len(self._waiting)
+        return self._queue.num_waiting
 
     @property
     def num_running(self) -> int:
-        return len(self._running)
+        return len(self._queue.running)
 
     def __contains__(self, request_id: int) -> bool:
         return request_id in self._sequences
 
     def add(self, sequence: Sequence) -> None:
         self._sequences[sequence.request_id] = sequence
-        insort(self._waiting, sequence, key=_RANK)
+        self._queue.add(sequence)
+        self._prefills.is_stalled = False
 
     def abort(self, request_id: int) -> None:
         sequence = self._sequences.get(request_id)
@@ -88,33 +96,43 @@ class Scheduler:
         # The last plan may never have reached the executor, so its news is repeated.
         repeated = self._last_plan.finished + self._last_plan.preempted
         self._finished = sorted({*repeated, *self._finished, *self._sequences})
-        self._start_empty(self.pool.num_blocks)
+        self._start_empty()
 
     def schedule(self) -> ScheduledStep | None:
         """The next step, which must be run; None if there is none until a step completes."""
         generating = self._generating()
         if self._steps_in_flight and self._needs_results(generating):
             return None
+        self._prefills.waits_to_preempt = False
         while self._is_short_of_blocks(generating):
-            self._preempt(self._running.pop())
+            self._preempt(self._queue.worst_running())
             generating = self._generating()
 
-        limits = self._limits
-        draft = StepDraft(limits)
-        # Where generation would leave no room for an aligned chunk, the two take turns as well.
-        if limits.mixed_phases and len(generating) + limits.chunk_alignment <= limits.max_tokens:
-            draft.add_generation(generating, self.pool, self._block_size)
-            self._add_prefills(draft)
-        else:
-            if self._prefill_has_turn or not generating:
-                self._add_prefills(draft, reserved_blocks=self._blocks_wanted(generating))
-            self._prefill_has_turn = draft.is_empty
-            if draft.is_empty:
-                draft.add_generation(generating, self.pool, self._block_size)
+        prefilling = self._prefilling() if len(generating) < self.num_running else []
+        has_prompts = bool(prefilling or (self.num_waiting and not self._prefills.is_stalled))
+        is_mixed = not has_prompts or self._can_mix(generating, prefilling)
+        draft = StepDraft(
+            self._limits,
+            prompt_tokens=self._limits.max_tokens - is_mixed * len(generating),
+            preempted=self._preempted,
+            overlaps=self._steps_in_flight > 0,
+            reserved_blocks=self._allocator.blocks_wanted(generating) if has_prompts else 0,
+        )
+        if has_prompts and (is_mixed or self._prefill_has_turn or not generating):
+            self._prefills.add_to(draft, prefilling)
+            if self._prefills.waits_to_preempt and draft.is_empty:
+                return None
+            if self._preempted:
+                generating = [sequence for sequence in generating if sequence.slot is not None]
+        self._prefill_has_turn = is_mixed or draft.is_empty
+        if self._prefill_has_turn:
+            draft.add_generation(generating, self.pool, self._allocator.block_size)
         if draft.is_empty:
             return None
 
-        step = draft.freeze(self._preempted, self._finished)
+        if draft.admitted and self._allocator.caches_prefixes:
+            self._count_cache_use(draft.admitted)
+        step = draft.freeze(self._finished)
         self._last_plan = step.plan
         self._preempted, self._finished = [], []
         self._steps_in_flight += 1
@@ -128,121 +146,97 @@ class Scheduler:
                 scored += entries
 
         updates = []
+        caches_prefixes, block_size = self._allocator.caches_prefixes, self._allocator.block_size
+        for request_id in non_finite_requests(output):
+            updates += self._fail(self._sequences[request_id])
         for sequence, token_ids in zip(step.samples.sequences, output.token_ids, strict=True):
-            if sequence.ended:  # aborted, or this step was launched before its stop was seen
+            if sequence.drops_output:  # aborted, or this step was launched before its stop was seen
                 continue
             update = sequence.extend(token_ids, output.logprobs.get(sequence.request_id))
             updates.append(update)
-            if self._prefix_caching and (
-                len(sequence.token_ids) // self._block_size > sequence.num_published_blocks
+            if caches_prefixes and (
+                len(sequence.token_ids) // block_size > sequence.num_published_blocks
             ):
-                self._publish_full_blocks(sequence)
+                self._allocator.publish_full_blocks(sequence)
             if update.finish_reason is not None:
                 update.pooled = output.pooled.get(sequence.request_id)
                 self._end(sequence)
             elif len(sequence.token_ids) > sequence.generation_end:
-                self._running.remove(sequence)
                 self._preempt(sequence)
                 sequence.leave_short_context()
 
         for sequence in step.batch.sequences:
             sequence.steps_in_flight -= 1
-            if sequence.ended:
+            if sequence.drops_output:
                 self._retire_when_idle(sequence)
         return updates
 
-    def _generating(self) -> list[Sequence]:
-        return [sequence for sequence in self._running if sequence.is_generating]
+    def _fail(self, sequence: Sequence) -> list[RequestUpdate]:
+        """A sequence's results are non-finite, and so may be any of its KV."""
+        self.pool.withdraw(sequence.block_ids)
+        if sequence.drops_output:
+            return []
+        # A weight of zero does not cancel NaN, so the writer of a cached block may have spoiled
+        # it with a later token, one that this sequence does not have.
+        if sequence.num_borrowed_blocks:
+            sequence.distrust_cache()
+            return []
+        self._end(sequence)
+        return [RequestUpdate(sequence.request_id, [], "error", failure=_NON_FINITE)]
 
-    def _blocks_wanted(self, generating: list[Sequence]) -> int:
-        size = self._block_size
-        return sum(sequence.num_scheduled_tokens % size == 0 for sequence in generating)
+    def _count_cache_use(self, admitted: list[Admission]) -> None:
+        for admission in admitted:
+            borrowed = self._sequences[admission.request_id].num_borrowed_blocks
+            self.counters.prefix_cache_queries += len(admission.token_ids)
+            self.counters.prefix_cache_hits += borrowed * self._allocator.block_size
+
+    def _generating(self) -> list[Sequence]:
+        return [sequence for sequence in self._queue.running if sequence.is_generating]
+
+    def _prefilling(self) -> list[Sequence]:
+        return [s for s in self._queue.running if s.num_scheduled_tokens < s.prefill_length]
 
     def _is_short_of_blocks(self, generating: list[Sequence]) -> bool:
         num_free = self.pool.num_free
-        return num_free < len(generating) and num_free < self._blocks_wanted(generating)
+        return num_free < len(generating) and num_free < self._allocator.blocks_wanted(generating)
 
     def _needs_results(self, generating: list[Sequence]) -> bool:
         """A mask depends on the last token, and a victim's blocks must be out of use."""
-        return self._is_short_of_blocks(generating) or any(
-            sequence.constraint is not None for sequence in generating
+        return (
+            self._prefills.waits_to_preempt
+            or self._is_short_of_blocks(generating)
+            or any(sequence.constraint is not None for sequence in generating)
         )
 
-    def _add_prefills(self, draft: StepDraft, reserved_blocks: int = 0) -> None:
-        for sequence in self._running:
-            if sequence.is_generating or sequence.num_scheduled_tokens >= sequence.prefill_length:
-                continue
-            if not self._add_chunk(draft, sequence):
-                return
-        # After a preemption the pool is tight: a newcomer would be the next victim.
-        while self._waiting and self._free_slots and not (self._preempted and self._running):
-            sequence = self._waiting[0]
-            if not self._admit(draft, sequence, reserved_blocks):
-                return
-            if not self._add_chunk(draft, sequence):
-                return
-
-    def _add_chunk(self, draft: StepDraft, sequence: Sequence) -> bool:
-        """Add as much of the prompt as fits. True if that was all, so that others may follow."""
-        remaining = sequence.prefill_length - sequence.num_scheduled_tokens
-        length = draft.chunk_length(remaining)
-        if length:
-            draft.add_chunk(sequence, length)
-            if self._prefix_caching:
-                self._publish_full_blocks(sequence)
-        return length == remaining
-
-    def _admit(self, draft: StepDraft, sequence: Sequence, reserved_blocks: int) -> bool:
-        if sequence is self._waits_for_blocks:
+    def _can_mix(self, generating: list[Sequence], prefilling: list[Sequence]) -> bool:
+        """Whether prompts share this step with generation. If not, the two take turns."""
+        limits = self._limits
+        room = limits.max_tokens - len(generating)
+        if not limits.mixed_phases or room < limits.chunk_alignment:
             return False
-        length = len(sequence.token_ids)
-        cached = self._find_cached_prefix(sequence)
-        num_cached_tokens = len(cached) * self._block_size
-        num_new = -(-length // self._block_size) - len(cached) if self._keeps_kv else 0
-        if not draft.chunk_length(length - num_cached_tokens):
-            return False
-        if not self.pool.can_acquire(cached, num_new + reserved_blocks):
-            self._waits_for_blocks = sequence
-            return False
-        insort(self._running, self._waiting.popleft(), key=_RANK)
-        blocks = self.pool.acquire(cached, num_new)
-        draft.admitted.append(sequence.admit(self._free_slots.pop(), blocks, num_cached_tokens))
-        if self._prefix_caching:
-            self.counters.prefix_cache_queries += length
-            self.counters.prefix_cache_hits += num_cached_tokens
-        return True
-
-    def _find_cached_prefix(self, sequence: Sequence) -> list[int]:
-        if not self._prefix_caching or sequence.scores_prompt:
-            return []
-        size = self._block_size
-        usable = (len(sequence.token_ids) - 1) // size  # the last token must run, for its logits
-        blocks = self.pool.find_prefix(sequence.block_hash(i, size) for i in range(usable))
-        aligned_run = lcm(size, self._limits.chunk_alignment) // size
-        return blocks[: len(blocks) - len(blocks) % aligned_run]
-
-    def _publish_full_blocks(self, sequence: Sequence) -> None:
-        """A block is offered once its tokens are on the host and its last write is scheduled."""
-        size = self._block_size
-        full = min(sequence.num_scheduled_tokens, len(sequence.token_ids)) // size
-        while (index := sequence.num_published_blocks) < full:
-            self.pool.publish(sequence.block_ids[index], sequence.block_hash(index, size))
-            sequence.num_published_blocks += 1
+        # Worse priorities must not leave a better one only the crumbs of each step.
+        return room >= len(generating) or (
+            self._prefills.first_in_line(prefilling).priority >= generating[-1].priority
+        )
 
     def _preempt(self, sequence: Sequence) -> None:
+        self._queue.requeue(sequence)
         self._release(sequence)
         self._preempted.append(sequence.request_id)
         self.counters.preemptions += 1
-        insort(self._waiting, sequence, key=_RANK)
 
     def _end(self, sequence: Sequence) -> None:
-        sequence.ended = True
-        queue = self._waiting if sequence.slot is None else self._running
-        del queue[bisect_left(queue, sequence.rank, key=_RANK)]
+        sequence.ended = sequence.drops_output = True
+        self._queue.remove(sequence)
+        self._prefills.is_stalled = False
         self._retire_when_idle(sequence)
 
     def _retire_when_idle(self, sequence: Sequence) -> None:
+        """Once no step uses its slot and blocks, it leaves for good or waits to start again."""
         if sequence.steps_in_flight:
+            return
+        if not sequence.ended:
+            self._preempt(sequence)
             return
         if sequence.slot is not None:
             self._release(sequence)
@@ -250,8 +244,5 @@ class Scheduler:
         del self._sequences[sequence.request_id]
 
     def _release(self, sequence: Sequence) -> None:
-        assert sequence.slot is not None
-        self._free_slots.append(sequence.slot)
-        self.pool.release(sequence.block_ids)
-        sequence.slot, sequence.block_ids = None, []
-        self._waits_for_blocks = None
+        self._allocator.release(sequence)
+        self._prefills.is_stalled = False

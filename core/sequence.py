@@ -4,25 +4,11 @@ from array import array
 from hashlib import blake2b
 
 from ferrule.core.blocks import hash_block
+from ferrule.core.constraint import MaskAhead
 from ferrule.core.plan import Admission
-from ferrule.core.request import Constraint, FinishReason, Request, RequestUpdate, TokenLogprobs
+from ferrule.core.request import FinishReason, Request, RequestUpdate, TokenLogprobs
 
 _NO_STOPS: frozenset[int] = frozenset()
-
-
-class MaskAhead:
-    """Makes each mask as soon as its token is known, so that drafting a step cannot fail."""
-
-    def __init__(self, constraint: Constraint) -> None:
-        self._constraint = constraint
-        self._mask = constraint.allowed_tokens()
-
-    def allowed_tokens(self) -> bytes:
-        return self._mask
-
-    def advance(self, token_id: int) -> None:
-        self._constraint.advance(token_id)
-        self._mask = self._constraint.allowed_tokens()
 
 
 class Sequence:
@@ -32,18 +18,23 @@ class Sequence:
     __slots__ = (
         "_block_hashes",
         "_root_hash",
+        "admitted_at",
         "block_ids",
         "constraint",
+        "drops_output",
         "ended",
         "generation_end",
+        "group",
         "is_generating",
         "max_length",
+        "num_borrowed_blocks",
         "num_cached_tokens",
         "num_prompt_tokens",
         "num_published_blocks",
         "num_scheduled_tokens",
         "params",
         "prefill_length",
+        "priority",
         "prompt_logprobs",
         "rank",
         "request_id",
@@ -53,6 +44,7 @@ class Sequence:
         "steps_in_flight",
         "stop_token_ids",
         "token_ids",
+        "trusts_cache",
     )
 
     def __init__(
@@ -69,13 +61,18 @@ class Sequence:
         params = request.params
         self.request_id = request.request_id
         self.params = params
+        self.priority = request.priority
         self.rank = (request.priority, arrival)
+        first_sample = request.request_id - request.sample_index
+        self.group = (self.priority, first_sample if request.group_id is None else request.group_id)
         self.seed = seed
         self.second_segment = request.second_segment
         self.constraint = constraint
         self.stop_token_ids = _NO_STOPS if params.ignore_eos else eos_token_ids
         if params.stop_token_ids:  # the others share one set
             self.stop_token_ids = self.stop_token_ids.union(params.stop_token_ids)
+            if constraint is not None:
+                self.stop_token_ids -= constraint.conditional_stops
 
         # Only those that have reached the host. The garbage collector would walk through a list.
         self.token_ids = array("i", request.prompt_token_ids)
@@ -84,10 +81,14 @@ class Sequence:
         self.max_length = min(self.num_prompt_tokens + room, max_model_len)
         self.num_cached_tokens = 0
         self.ended = False
+        self.trusts_cache = True
 
         # Set anew at each admission.
         self.slot: int | None = None
+        self.admitted_at = 0
+        self.drops_output = False  # it has ended or must start again, once no step is in flight
         self.block_ids: list[int] = []
+        self.num_borrowed_blocks = 0  # the leading ones, from the prefix cache
         self.num_published_blocks = 0
         self.num_scheduled_tokens = 0  # their KV is written, or will be by a step in flight
         self.prefill_length = 0
@@ -118,6 +119,10 @@ class Sequence:
     def scores_prompt(self) -> bool:
         return self.params.prompt_logprobs is not None and not self.has_output
 
+    @property
+    def num_own_blocks(self) -> int:
+        return len(self.block_ids) - self.num_borrowed_blocks
+
     def block_hash(self, index: int, block_size: int) -> bytes:
         hashes = self._block_hashes
         while len(hashes) <= index:
@@ -126,11 +131,15 @@ class Sequence:
             hashes.append(hash_block(parent, self.token_ids[start : start + block_size]))
         return hashes[index]
 
-    def admit(self, slot: int, block_ids: list[int], num_cached_tokens: int) -> Admission:
+    def admit(self, slot: int, block_ids: list[int], num_cached: int, block_size: int) -> Admission:
+        """The first `num_cached` of the blocks come from the prefix cache."""
+        num_cached_tokens = num_cached * block_size
         if self.prefill_length == 0:
             self.num_cached_tokens = num_cached_tokens
         self.slot = slot
+        self.drops_output = False
         self.block_ids = block_ids
+        self.num_borrowed_blocks = num_cached
         self.num_published_blocks = 0
         self.num_scheduled_tokens = num_cached_tokens
         self.prefill_length = len(self.token_ids)
@@ -149,6 +158,11 @@ class Sequence:
             second_segment=self.second_segment,
         )
 
+    def distrust_cache(self) -> None:
+        """Run no further row, and after the next admission compute every position."""
+        self.trusts_cache, self.drops_output, self.is_generating = False, True, False
+        self.prefill_length = self.num_scheduled_tokens
+
     def extend(self, token_ids: list[int], logprobs: list[TokenLogprobs] | None) -> RequestUpdate:
         """Take sampled tokens, up to the one that ends the request."""
         prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
@@ -156,18 +170,19 @@ class Sequence:
         taken = 0
         reason: FinishReason | None = None if room else "length"
         error = None
+        is_mid_grammar = self.constraint is not None and not self.constraint.may_end
         for token_id in token_ids if room else ():
             self.token_ids.append(token_id)
             taken += 1
             if token_id in self.stop_token_ids:
                 reason = "stop"
-            elif taken == room:
-                reason = "length"
             elif self.constraint is not None:
                 try:
-                    self.constraint.advance(token_id)
+                    reason = "stop" if self.constraint.take(token_id, taken == room) else None
                 except Exception as cause:
                     reason, error = "error", str(cause) or type(cause).__name__
+            if reason is None and taken == room:
+                reason = "length"
             if reason is not None:
                 break
         return RequestUpdate(
@@ -178,4 +193,5 @@ class Sequence:
             None if logprobs is None else logprobs[:taken],
             prompt_logprobs,
             error,
+            is_mid_grammar=is_mid_grammar,
         )

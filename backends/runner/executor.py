@@ -136,12 +136,9 @@ class Runner(Executor):
         self._device.close()
 
     def describe(self) -> dict[str, str]:
-        precision = self._ops.precision
-        weights = precision.quantization or precision.weights
         return {
             "device": f"{self._backend.name} ({self._device.describe()})",
-            "precision": f"{weights} weights, {precision.activations} activations, "
-            f"{precision.kv} KV",
+            "precision": self._ops.precision.describe(),
             "ops": self._ops.describe(),
             "graphs": _describe_buckets(self._buckets),
         }

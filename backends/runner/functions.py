@@ -1,5 +1,6 @@
 """The pure functions that a step is made of. Each can be run eagerly or captured."""
 
+from dataclasses import replace
 from typing import Generic, NamedTuple
 
 from ferrule.core.contract.attention import Attention
@@ -58,13 +59,16 @@ class BodyOutputs(NamedTuple, Generic[A]):
 
 class HeadInputs(NamedTuple, Generic[A]):
     sampling: SamplingRows[A]
-    top_counts: A | None
-    """None when no row wants logprobs."""
+    top_counts: A
+    """0 for a row that wants no logprobs, since its token's logprob is taken all the same."""
 
 
 class HeadOutputs(NamedTuple, Generic[A]):
     token_ids: A
+    token_logprobs: A
+    """Not finite where a row of logits is not, which is how the host learns of that."""
     logprobs: LogprobRows[A] | None
+    """None when no row wants them."""
 
 
 class ScoreInputs(NamedTuple, Generic[A]):
@@ -82,6 +86,9 @@ class StepFunctions(Generic[A]):
         self._take_rows: TakeRows[A] = ops.get(TakeRows)
         self._sampler: Sampler[A] = ops.get(Sampler, logprobs.vocab_size)
         self._logprobs: Logprobs[A] = ops.get(Logprobs, logprobs)
+        # An op may list `max_top` tokens whether or not they are read.
+        narrow = replace(logprobs, max_top=min(logprobs.max_top, 1))
+        self._token_logprobs: Logprobs[A] = ops.get(Logprobs, narrow)
 
     def body(
         self, params: Tree, state: BodyState[A], inputs: BodyInputs[A]
@@ -97,11 +104,14 @@ class StepFunctions(Generic[A]):
     def head(
         self, params: Tree, state: SlotState[A], inputs: tuple[A, HeadInputs[A]]
     ) -> tuple[HeadOutputs[A], SlotState[A]]:
-        hidden, (sampling, top_counts) = inputs
-        logits = self._model.logits(params, hidden)
-        token_ids, state = self._sampler(logits, sampling, state)
-        logprobs = None if top_counts is None else self._logprobs(logits, token_ids, top_counts)
-        return HeadOutputs(token_ids, logprobs), state
+        token_ids, scored, state = self._sample(self._token_logprobs, params, state, inputs)
+        return HeadOutputs(token_ids, scored.logprobs, None), state
+
+    def head_with_logprobs(
+        self, params: Tree, state: SlotState[A], inputs: tuple[A, HeadInputs[A]]
+    ) -> tuple[HeadOutputs[A], SlotState[A]]:
+        token_ids, scored, state = self._sample(self._logprobs, params, state, inputs)
+        return HeadOutputs(token_ids, scored.logprobs, scored), state
 
     def score(
         self, params: Tree, state: None, inputs: tuple[A, ScoreInputs[A]]
@@ -109,3 +119,11 @@ class StepFunctions(Generic[A]):
         hidden, tile = inputs
         logits = self._model.logits(params, self._take_rows(hidden, tile.rows))
         return self._logprobs(logits, tile.targets, tile.top_counts), state
+
+    def _sample(
+        self, score: Logprobs[A], params: Tree, state: SlotState[A], inputs: tuple[A, HeadInputs[A]]
+    ) -> tuple[A, LogprobRows[A], SlotState[A]]:
+        hidden, (sampling, top_counts) = inputs
+        logits = self._model.logits(params, hidden)
+        token_ids, state = self._sampler(logits, sampling, state)
+        return token_ids, score(logits, token_ids, top_counts), state

@@ -92,11 +92,10 @@ class GenerationRunner(Runner):
         sampled = self._slots.sampled(rows.slots[rows.first_sampled :], head_rows)
         wanted, spans = sampled.logprobs_wanted, packer.scored_spans(rows)
         sampling = sampled.sampling_at(rows.ends[rows.first_sampled :])
-        top_counts = sampled.top_counts if wanted else None
         body_inputs, head_inputs, tiles = device.upload(
             (
                 packer.body(rows, shape, head_rows),
-                HeadInputs(sampling, top_counts) if num_sampled else None,
+                HeadInputs(sampling, sampled.top_counts) if num_sampled else None,
                 score_tiles(spans),
             )
         )
@@ -104,23 +103,23 @@ class GenerationRunner(Runner):
         scores = [device.download(self._score(shape, hidden, t, SCORE_TILE_ROWS)) for t in tiles]
         head = None
         if num_sampled:
-            outputs = self._head(head_rows, sampled_hidden, head_inputs, num_sampled)
+            outputs = self._head(head_rows, bool(wanted), sampled_hidden, head_inputs, num_sampled)
             head = device.download(outputs)
-        return PendingResult(num_sampled, head, wanted, spans, scores)
+        return PendingResult(sampled.request_ids, head, wanted, spans, scores)
 
     def _run_padding(self, shape: StepShape) -> None:
         rows = shape.sequences
         nobody = self._slots.sampled(NO_ROWS.slots, rows)
-        body_inputs, heads, tile = self._device.upload(
+        body_inputs, head_inputs, tile = self._device.upload(
             (
                 self._packer.body(NO_ROWS, shape, rows),
-                tuple(HeadInputs(nobody.sampling, counts) for counts in (nobody.top_counts, None)),
+                HeadInputs(nobody.sampling, nobody.top_counts),
                 score_tile([]),
             )
         )
         sampled_hidden, hidden = self._body(shape, body_inputs, live_rows=0)
-        for head_inputs in heads:
-            self._head(rows, sampled_hidden, head_inputs, live_rows=0)
+        for logprobs in (True, False):
+            self._head(rows, logprobs, sampled_hidden, head_inputs, live_rows=0)
         if not shape.decode_only:
             self._score(shape, hidden, tile, live_rows=0)
 
@@ -153,11 +152,11 @@ class GenerationRunner(Runner):
         return outputs
 
     def _head(
-        self, rows: int, hidden: Any, inputs: HeadInputs[Any], live_rows: int
+        self, rows: int, logprobs: bool, hidden: Any, inputs: HeadInputs[Any], live_rows: int
     ) -> HeadOutputs[Any]:
-        key = _head_key(rows, logprobs=inputs.top_counts is not None)
+        function = self._functions.head_with_logprobs if logprobs else self._functions.head
         outputs, self._slot_state = self._launcher.run(
-            key, self._functions.head, self._slot_state, (hidden, inputs), live_rows
+            _head_key(rows, logprobs), function, self._slot_state, (hidden, inputs), live_rows
         )
         return outputs
 

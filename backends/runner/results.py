@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+import numpy as np
+
 from ferrule.backends.runner.packing import ScoredSpan
 from ferrule.backends.runner.slots import LogprobsWanted
 from ferrule.core.contract.device import Download, HostArray
@@ -17,7 +19,8 @@ from ferrule.core.request import TokenLogprobs
 class PendingResult(PendingStep):
     """Holds no reference to a slot, which a later step may give to another request."""
 
-    num_sampled: int
+    request_ids: Sequence[int]
+    """Of the sampled rows."""
     head: Download | None
     logprobs_wanted: Sequence[LogprobsWanted]
     scored_spans: Sequence[ScoredSpan]
@@ -27,13 +30,16 @@ class PendingResult(PendingStep):
         prompt_logprobs = self._prompt_logprobs() if self.scored_spans else {}
         if self.head is None:
             return StepOutput([], {}, prompt_logprobs)
-        sampled, scored = self.head.wait()
-        token_ids = sampled[: self.num_sampled, None].tolist()
+        sampled, token_logprobs, scored = self.head.wait()
+        count = len(self.request_ids)
+        token_ids = sampled[:count, None].tolist()
+        failed_rows = (~np.isfinite(token_logprobs[:count])).nonzero()[0].tolist()
+        non_finite = tuple([self.request_ids[row] for row in failed_rows])
         logprobs = {
             request_id: [_entry(token_ids[row][0], _row(scored, row), top_count)]
             for request_id, row, top_count in self.logprobs_wanted
         }
-        return StepOutput(token_ids, logprobs, prompt_logprobs)
+        return StepOutput(token_ids, logprobs, prompt_logprobs, non_finite=non_finite)
 
     def _prompt_logprobs(self) -> dict[int, list[TokenLogprobs]]:
         scores = chain.from_iterable(_rows(tile.wait()) for tile in self.score_tiles)

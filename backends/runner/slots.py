@@ -44,6 +44,8 @@ class SampledSlots(NamedTuple):
     """None if every row is greedy."""
     top_counts: HostArray
     logprobs_wanted: list[LogprobsWanted]
+    request_ids: list[int]
+    """Of the rows that are not padding."""
 
     def sampling_at(self, positions: HostArray) -> SamplingRows[HostArray]:
         if self.seeds is None:
@@ -96,7 +98,7 @@ class SlotTable:
             params.frequency_penalty,
             params.presence_penalty,
             0 if params.is_greedy else params.temperature,
-            params.top_p,
+            1 if params.is_greedy else params.top_p,
             params.min_p,
         )
         until = admission.num_prompt_tokens + params.min_tokens
@@ -132,10 +134,12 @@ class SlotTable:
     def sampled(self, slots: HostArray, num_rows: int) -> SampledSlots:
         key = slots.tobytes(), num_rows
         if key not in self._last_sampled:
-            self._last_sampled = {key: self._gather(pad(slots, num_rows, fill=self.scratch_slot))}
+            self._last_sampled = {key: self._gather(slots, num_rows)}
         return self._last_sampled[key]
 
-    def _gather(self, slots: HostArray) -> SampledSlots:
+    def _gather(self, live_slots: HostArray, num_rows: int) -> SampledSlots:
+        request_ids = [self.admissions[slot].request_id for slot in live_slots.tolist()]
+        slots = pad(live_slots, num_rows, fill=self.scratch_slot)
         repetition, frequency, presence, temperature, top_p, min_p = self._knobs.take(slots, axis=1)
         sampling = SamplingRows(
             slots=slots,
@@ -151,11 +155,12 @@ class SlotTable:
         )
         counts = self._top_counts[slots]
         wanted = [
-            LogprobsWanted(self.admissions[int(slots[row])].request_id, row, int(counts[row]))
+            LogprobsWanted(request_ids[row], row, int(counts[row]))
             for row in (counts >= 0).nonzero()[0].tolist()
         ]
         seeds = self._seeds[slots] if temperature.any() else None
-        return SampledSlots(sampling, seeds, counts, wanted)
+        counts[: len(live_slots)].clip(min=0, out=counts[: len(live_slots)])
+        return SampledSlots(sampling, seeds, counts, wanted, request_ids)
 
     def _append_blocks(self, slot: int, block_ids: tuple[int, ...]) -> None:
         start = self._num_blocks[slot]

@@ -79,7 +79,11 @@ class LogprobRows(NamedTuple, Generic[A]):
 
 
 class Logprobs(Op[LogprobsSpec, A]):
-    """Scores a target token in each row of logits, and lists the likeliest tokens."""
+    """Scores a target token in each row of logits, and lists the likeliest tokens.
+
+    A row that holds NaN or +inf must get a non-finite `logprobs`, whatever its target. The runner
+    scores every sampled token, and fails a request by that sign.
+    """
 
     kind = "logprobs"
 

@@ -1,7 +1,9 @@
 """Drives a device-free engine as a front would, checking every step and every result."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import count
+from math import inf
 
 from ferrule.core.request import Request
 from ferrule.core.sampling import SamplingParams
@@ -14,9 +16,10 @@ def prompt_of(length, salt=0):
 
 
 class Harness:
-    def __init__(self, **options):
+    def __init__(self, poison=None, **options):
         self.engine = start_device_free(**options)
         self.executor = self.engine.executor
+        self.executor.poison = poison
         self.plans = self.executor.plans
         self.live = {}
         self.results = {}
@@ -24,16 +27,29 @@ class Harness:
         self._constraint_types = {}
         self._ids = count()
         self._plans_without_row = Counter()
+        self._plans_outranked = 0
         self.executor.before_submit = self.check_plan
 
-    def add(self, prompt, *, priority=0, sample_index=0, constraint=None, **settings):
+    def add(self, prompt, *, priority=0, sample_index=0, group=None, constraint=None, **settings):
         params = SamplingParams(**{"temperature": 0, "ignore_eos": True} | settings)
         request = Request(next(self._ids), prompt, params, priority, sample_index)
+        if group is not None:
+            request = replace(request, group_id=group)
         self.engine.add(request, constraint and constraint())
         self._constraint_types[request.request_id] = constraint
         self.live[request.request_id] = request
         self.results[request.request_id] = Completion()
         return request.request_id
+
+    def add_samples(self, prompt, n, **settings):
+        return [self.add(prompt, sample_index=index, **settings) for index in range(n)]
+
+    def steps_until_output(self, request_id):
+        """How many plans are made before its first token is back."""
+        before = len(self.plans)
+        while not self.results[request_id].token_ids:
+            self.step()
+        return len(self.plans) - before
 
     def abort(self, request_id):
         self.engine.abort(request_id)
@@ -84,24 +100,37 @@ class Harness:
             num_output = row.start + 2 - len(request.prompt_token_ids)
             assert request.params.max_tokens is None or num_output <= request.params.max_tokens
 
-        running = {slot.admission.request_id for slot in self.executor.slots.values()}
-        running = (running & self.live.keys()) - {*plan.preempted} | with_row
-        for request_id in running:
+        slots = {slot.admission.request_id: slot for slot in self.executor.slots.values()}
+        running = (slots.keys() & self.live.keys()) - {*plan.preempted} | with_row
+        # One that has read NaN from the cache is held back, and then starts again.
+        sound = self.live.keys() - self.executor.overflowed
+        prefilling = {
+            request_id
+            for request_id in running & sound - with_row
+            if slots[request_id].position < len(slots[request_id].admission.token_ids)
+        }
+        for request_id in running & sound - prefilling:
             self._plans_without_row[request_id] += 1
             if request_id in with_row:
                 self._plans_without_row[request_id] = 0
-            assert self._plans_without_row[request_id] < 2, "a running request is starved"
-        self._check_order(plan, running)
+            assert self._plans_without_row[request_id] < 2, "a generating request is starved"
+        self._check_priorities(plan, running, prefilling, sound)
 
-    def _check_order(self, plan, running):
-        def ranks(request_ids):
-            return [(self.live[request_id].priority, request_id) for request_id in request_ids]
+    def _check_priorities(self, plan, running, prefilling, sound):
+        def of(request_ids):
+            return [self.live[request_id].priority for request_id in request_ids]
 
-        admitted = {new.request_id for new in plan.admitted}
-        if admitted and (waiting := self.live.keys() - running):
-            assert max(ranks(admitted)) < min(ranks(waiting)), "admitted out of turn"
-        if plan.preempted:
-            assert max(ranks(running)) < min(ranks(plan.preempted)), "preempted out of turn"
+        def in_order(earlier, later):
+            return max(of(earlier), default=-inf) <= min(of(later), default=inf)
+
+        admitted, waiting = {new.request_id for new in plan.admitted}, self.live.keys() - running
+        chunked = [row.request_id for row in plan.context_chunks + plan.last_chunks]
+        assert in_order(admitted, waiting), "admitted out of turn"
+        assert in_order(running, sound.intersection(plan.preempted)), "preempted out of turn"
+        assert in_order(chunked, prefilling), "a worse priority took the token budget"
+        is_outranked = running and min(of(waiting), default=inf) < min(of(running))
+        self._plans_outranked = self._plans_outranked + 1 if is_outranked else 0
+        assert self._plans_outranked <= 3, "a better priority waits for worse ones"
 
     def _take(self, update):
         assert update.request_id in self.live, "an update after the end"
@@ -113,9 +142,10 @@ class Harness:
             result.logprobs = (result.logprobs or []) + update.logprobs
         result.token_ids += update.token_ids
         result.finish_reason = update.finish_reason
-        cached = self.num_cached_tokens.setdefault(update.request_id, update.num_cached_tokens)
-        assert cached == update.num_cached_tokens
-        assert cached < len(self.live[update.request_id].prompt_token_ids)
+        if update.finish_reason != "error":
+            cached = self.num_cached_tokens.setdefault(update.request_id, update.num_cached_tokens)
+            assert cached == update.num_cached_tokens
+            assert cached < len(self.live[update.request_id].prompt_token_ids)
         if update.finish_reason is not None:
             assert result == self._expected(self.live.pop(update.request_id))
 
@@ -127,4 +157,5 @@ class Harness:
             seed=self.executor.seeds.get(request.request_id, 0),
             max_model_len=self.engine.settings.max_model_len,
             constraint=constraint and constraint(),
+            poison=self.executor.poison,
         )

@@ -62,10 +62,10 @@ def test_eviction_takes_empty_blocks_then_the_tail_of_the_least_recently_used():
 def test_a_cached_block_that_nobody_holds_is_not_counted_as_free_too():
     pool = BlockPool(3)
     blocks = cache(pool, b"a", b"b")
-    assert not pool.can_acquire(blocks, 2)
-    assert pool.can_acquire(blocks, 1)
+    assert pool.shortfall(blocks, 2) == 1
+    assert pool.shortfall(blocks, 1) <= 0
     pool.acquire(blocks, 0)
-    assert pool.can_acquire(blocks, 1)
+    assert pool.shortfall(blocks, 1) <= 0
 
 
 def test_a_duplicate_block_leaves_the_first_in_the_cache():

@@ -39,7 +39,7 @@ def test_a_seeded_request_ignores_the_seed_of_the_engine():
 
 
 def test_every_seed_and_sample_has_noise_of_its_own():
-    seeds = {seed_of(index, seed=seed) for seed in (-1, 0, 7, 8, 2**64 - 1) for index in (0, 1)}
+    seeds = {seed_of(index, seed=seed) for seed in (-2, 0, 7, 8, 2**64 - 1) for index in (0, 1)}
     assert len(seeds) == 10
 
 

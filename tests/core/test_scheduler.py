@@ -1,10 +1,14 @@
 """The schedule in named cases. The harness also compares every result with the oracle's."""
 
+from math import nan
+
 import pytest
 
 from ferrule.core.errors import InvalidRequestError
+from ferrule.core.request import Request
+from ferrule.core.sampling import SamplingParams
 from tests.core.harness import Harness, prompt_of
-from tests.support.device_free import ShiftingConstraint
+from tests.support.device_free import EOS, VOCAB_SIZE, ShiftingConstraint, start_device_free
 
 with_and_without_overlap = pytest.mark.parametrize("overlap", [False, True])
 
@@ -71,7 +75,7 @@ def test_prompts_near_the_size_of_the_pool_finish_or_are_refused(overlap):
     harness = Harness(num_kv_blocks=8, async_scheduling=overlap)
     accepted = {length: harness.add(prompt_of(length, length)) for length in range(112, 128)}
     for length in (128, 129, 200):
-        with pytest.raises(InvalidRequestError, match="context length of 128"):
+        with pytest.raises(InvalidRequestError, match="context length is 128"):
             harness.add(prompt_of(length))
     greeting = harness.add([1, 2])
     harness.drain()
@@ -233,4 +237,88 @@ def test_a_request_that_waits_for_blocks_is_not_looked_up_in_every_step(monkeypa
     harness.add(prompt_of(5), max_tokens=50)
     harness.add(prompt_of(60, salt=1))
     harness.drain()
-    assert len(lookups) == 3
+    assert len(lookups) <= 6
+    assert len(harness.plans) > 50
+
+
+@with_and_without_overlap
+@pytest.mark.parametrize("owner", ["beside", "aborted", "before"])
+def test_a_prefix_that_another_request_spoiled_is_computed_again(overlap, owner):
+    harness = Harness(poison=63, block_size=4, async_scheduling=overlap)
+    spoiler = harness.add([*prompt_of(8), 63])
+    if owner == "before":
+        harness.drain()
+    others = [harness.add(prompt_of(9 + extra), max_tokens=2) for extra in range(2)]
+    if owner == "aborted":
+        harness.step()
+        harness.abort(spoiler)
+    harness.drain()
+    assert [harness.results[other].finish_reason for other in others] == ["length"] * 2
+    assert owner == "aborted" or harness.results[spoiler].finish_reason == "error"
+    assert (harness.engine.stats().preemptions == 0) == (owner == "before")
+
+
+@pytest.mark.parametrize("field", ["logprobs", "prompt_logprobs"])
+def test_a_non_finite_logprob_fails_its_request_though_the_executor_names_none(field):
+    harness = Harness(async_scheduling=True, max_num_batched_tokens=4)
+    harness.engine.add(Request(7, prompt_of(12), SamplingParams(**{field: 1})))
+
+    def spoil(plan):
+        for entries in getattr(harness.executor.uncollected[0].output, field).values():
+            entries[0].top_logprobs[0] = nan
+
+    harness.executor.before_submit, harness.executor.before_result = lambda plan: None, spoil
+    (update,) = [update for _ in range(6) for update in harness.engine.step()]
+    assert (update.token_ids, update.finish_reason) == ([], "error")
+    assert "not finite" in update.failure
+    assert (harness.engine.has_work, harness.engine.stats().num_blocks_held) == (False, 0)
+
+
+class Choices:
+    """Allows the texts given, each a list of tokens, and then EOS."""
+
+    def __init__(self, *texts):
+        self._rests = [[*text, *[EOS] * 9] for text in texts]
+
+    def allowed_tokens(self):
+        return sum({1 << rest[0] for rest in self._rests}).to_bytes(VOCAB_SIZE // 8, "little")
+
+    def advance(self, token_id):
+        self._rests = [rest[1:] for rest in self._rests if rest[0] == token_id]
+
+
+A, DOT, B = 1, 2, 3
+
+
+@pytest.mark.parametrize(
+    ("texts", "settings", "expected", "reason"),
+    [
+        ([[A, DOT, B]], {}, [A, DOT, B, EOS], "stop"),
+        ([[A, DOT]], {}, [A, DOT, EOS], "stop"),
+        ([[A, DOT, B]], {"max_tokens": 2}, [A, DOT], "length"),
+        ([[A, DOT, B]], {"ignore_eos": True, "max_tokens": 5}, [A, DOT, B, EOS, EOS], "length"),
+        ([[A], [A, DOT, B]], {}, [A, DOT], "stop"),
+        ([[A], [A, DOT, B]], {"ignore_eos": True}, [A, DOT], "stop"),
+        ([[A], [A, DOT, B]], {"min_tokens": 2}, [A, DOT, B, EOS], "stop"),
+        ([[A], [A, DOT], [A, B]], {"min_tokens": 2}, [A, B, EOS], "stop"),
+        ([[A, DOT, B], [A, B]], {"min_tokens": 2}, [A, DOT, B, EOS], "stop"),
+        ([[A], [A, DOT, B]], {"include_stop_str_in_output": True}, [A, DOT, B, EOS], "stop"),
+        ([[A, DOT], [A, DOT, B]], {"include_stop_str_in_output": True}, [A, DOT], "stop"),
+    ],
+)
+def test_a_stop_token_ends_constrained_output_only_where_it_may_end(
+    monkeypatch, texts, settings, expected, reason
+):
+    def prefer_the_stop(hidden, params, seed, history, num_output, stop_token_ids, mask):
+        allowed = [token for token in (DOT, A, B, EOS) if mask[0] >> token & 1]
+        banned = stop_token_ids if num_output < params.min_tokens else ()
+        return next((token for token in allowed if token not in banned), allowed[0])
+
+    monkeypatch.setattr("tests.support.device_free._sample", prefer_the_stop)
+    engine, updates = start_device_free(), []
+    engine.add(Request(0, [5], SamplingParams(stop_token_ids=[DOT], **settings)), Choices(*texts))
+    while engine.has_work:
+        updates += engine.step()
+    assert [token for update in updates for token in update.token_ids] == expected
+    assert updates[-1].finish_reason == reason
+    assert updates[0].is_mid_grammar

@@ -26,10 +26,11 @@ def mixes_of(**choices):
 engines = mixes_of(
     block_size=[1, 2, 2, 3, 4, 8],
     pool_tokens=[3, 16, 24, 32, 48, 64],
-    max_num_seqs=[1, 2, 4, 8, 8],
+    max_num_seqs=[1, 2, 4, 8, 8, 16],
     max_num_batched_tokens=[1, 4, 5, 8, 16, 32],
     async_scheduling=[False, True],
     enable_prefix_caching=[False, True, True],
+    poison=[None, None, 9],
 )
 step_limits = mixes_of(
     chunk_alignment=[1, 1, 1, 2, 3, 4],
@@ -40,6 +41,7 @@ request_settings = mixes_of(
     max_tokens=[0, 1, 3, 8, 12, 20, None],
     min_tokens=[0, 3],
     priority=[-1, 0, 0, 1],
+    group=[None, None, None, -1],
     constraint=[None, None, None, None, ShiftingConstraint],
     temperature=[0, 1],
     seed=[None, 7],
@@ -77,6 +79,11 @@ class EngineMachine(RuleBasedStateMachine):
             if chosen["max_tokens"] is not None:
                 chosen["min_tokens"] = min(chosen["min_tokens"], chosen["max_tokens"])
             self.prompts[self.harness.add(prompt, **chosen)] = prompt
+
+    @rule(request=requests, n=st.integers(2, 6))
+    def add_samples(self, request, n):
+        prompt, chosen = request
+        self.add([(prompt, chosen | {"group": -2 - len(self.prompts)})] * n)
 
     @rule(pick=st.integers(0, 99), request=requests)
     def continue_a_conversation(self, pick, request):
@@ -121,11 +128,12 @@ class EngineMachine(RuleBasedStateMachine):
     @invariant()
     def blocks_are_accounted_for(self):
         in_flight = self.harness.executor.uncollected
-        owners = {*self.harness.live, *(r.request_id for step in in_flight for r in step.plan.rows)}
+        in_use = {row.request_id for step in in_flight for row in step.plan.rows}
         held = {
             block
             for slot in self.harness.executor.slots.values()
-            if slot.admission.request_id in owners
+            if slot.admission.request_id in in_use
+            or (slot.admission.request_id in self.harness.live and not slot.has_overflowed)
             for block in slot.block_table
         }
         stats = self.engine.stats()

@@ -71,27 +71,47 @@ class Completion:
     prompt_logprobs: list | None = None
 
 
-def oracle(prompt, params, *, seed=0, max_model_len=SPEC.max_length, constraint=None):
+def _allows_eos(constraint):
+    return bool(constraint.allowed_tokens()[EOS // 8] >> EOS % 8 & 1)
+
+
+def _without(mask, banned):
+    """Unless that would leave nothing but EOS."""
+    bits = int.from_bytes(mask, "little") & ~sum(1 << token for token in banned)
+    return bits.to_bytes(len(mask), "little") if bits & ~(1 << EOS) else mask
+
+
+def oracle(prompt, params, *, seed=0, max_model_len=SPEC.max_length, constraint=None, poison=None):
     """A request's `Completion`, with no paging or batching. `seed` is that of its `Admission`."""
 
     def hidden_states(tokens):
         return _attend(_attend(map(hash, enumerate(tokens))))
 
     stops = {*params.stop_token_ids, *(() if params.ignore_eos else SPEC.eos_token_ids)}
+    conditional = stops - {EOS} if constraint else set()
+    stops -= conditional
+    if poison in prompt:
+        return Completion(finish_reason="error")
     done = Completion(logprobs=None if params.logprobs is None else [])
     if params.prompt_logprobs is not None:
         pairs = zip(hidden_states(prompt), prompt[1:], strict=False)
         done.prompt_logprobs = [_score(*pair, params.prompt_logprobs) for pair in pairs]
     tokens, output = list(prompt), done.token_ids
     while len(tokens) < max_model_len and len(output) != params.max_tokens:
+        if poison in tokens:
+            done.finish_reason = "error"
+            return done
         hidden = hidden_states(tokens)[-1]
         mask = constraint and constraint.allowed_tokens()
+        may_end, is_early = constraint and _allows_eos(constraint), len(output) < params.min_tokens
+        if may_end and is_early:
+            mask = _without(mask, conditional)
         token = _sample(hidden, params, seed, tokens, len(output), stops, mask)
         tokens.append(token)
         output.append(token)
         if params.logprobs is not None:
             done.logprobs.append(_score(hidden, token, params.logprobs))
-        if token in stops:
+        if token in stops or (token in conditional and may_end and not is_early):
             done.finish_reason = "stop"
             return done
         if constraint:
@@ -122,30 +142,38 @@ class _Slot:
     position: int | None = None
     """Where the next row starts. The first row is free to skip a cached prefix."""
     num_borrowed_blocks: int = 0
+    has_overflowed: bool = False
 
 
 class _Pending(PendingStep):
     def __init__(self, executor, plan, output):
         self.plan = plan
         self._executor = executor
-        self._output = output
+        self.output = output
 
     def result(self):
         uncollected = self._executor.uncollected
         _require(self in uncollected, "a result was collected twice or out of order")
         self._executor.before_result(self.plan)
         del uncollected[: uncollected.index(self) + 1]
-        return self._output
+        return self.output
 
 
 class DeviceFreeExecutor(Executor):
-    """Tests may read `plans`, `seeds` and `calls`, and set the two hooks to watch or to fail."""
+    """Tests may read `plans`, `seeds` and `calls`, and set the two hooks to watch or to fail.
+
+    If `poison` is set to a token id, the KV of each row that holds or reads that token is NaN: that
+    of its earlier positions too, as when attention masks by a weight of zero.
+    """
 
     def __init__(self, backend):
         self._backend = backend
         self._limits = backend.settings.limits
         self._block_size = backend.settings.block_size
         self._layers = ({}, {})  # (block, offset) -> entry
+        self._spoiled = set()  # places
+        self.poison = None
+        self.overflowed = set()  # request ids
         self.slots = {}
         self.uncollected = []
         self.plans = []
@@ -263,8 +291,23 @@ class DeviceFreeExecutor(Executor):
                 states[row] = _attend(entries)[row.start :]
         return states
 
+    def _spread_poison(self, plan):
+        """Returns the ids of the sampled rows that it reaches."""
+        for row in plan.rows:
+            self._spoiled.difference_update(self._places(row, row.start))
+        reached = set()
+        for row in sorted(plan.rows, key=lambda row: row.start):
+            tokens = self.slots[row.slot].history[: row.start + row.length]
+            if self.poison in tokens or not self._spoiled.isdisjoint(self._places(row, 0)):
+                self._spoiled.update(self._places(row, row.start))
+                reached.add(row.request_id)
+        self.overflowed |= reached
+        return tuple(row.request_id for row in plan.sampled_rows if row.request_id in reached)
+
     def _run(self, plan):
         states, masks, output = self._forward(plan.rows), dict(plan.token_masks), StepOutput([])
+        if self.poison is not None:
+            output = StepOutput([], non_finite=self._spread_poison(plan))
         for row in plan.context_chunks + plan.last_chunks:
             admission = self.slots[row.slot].admission
             if admission.scores_prompt:
@@ -279,6 +322,8 @@ class DeviceFreeExecutor(Executor):
             num_output = len(slot.history) - admission.num_prompt_tokens
             stops, mask = admission.stop_token_ids, masks.get(row.slot)
             token = _sample(hidden, params, admission.seed, slot.history, num_output, stops, mask)
+            if self.poison is not None and row.request_id in output.non_finite:
+                token, slot.has_overflowed = (token + 1) % VOCAB_SIZE, True
             slot.history.append(token)
             output.token_ids.append([token])
             if params.logprobs is not None:
