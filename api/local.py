@@ -17,10 +17,14 @@ from ferrule.server.detokenizer import Delta
 from ferrule.server.generation import Generation
 from ferrule.server.grammar.compiler import GrammarCompiler
 from ferrule.server.grammar.definition import Grammar
+from ferrule.server.grammar.matcher import Matcher
 from ferrule.server.intake import Intake, ModelText
 from ferrule.server.options import TextOptions
 from ferrule.server.ranks.launch import check_single_engine, launch_engine
 from ferrule.server.tokenizer import Tokenizer
+
+_Compiled = dict[tuple[Grammar, int], Matcher | InvalidRequestError]
+"""By grammar and number of samples."""
 
 
 class Progress(NamedTuple):
@@ -72,12 +76,12 @@ class LocalEngine:
             if self._is_closed:
                 raise FerruleError("the engine is closed")
             owners: dict[int, tuple[int, int]] = {}  # the generation's position, and the choice
-            refusals: dict[Grammar, InvalidRequestError] = {}
+            compiled: _Compiled = {}
 
             def add(position: int) -> None:
                 generation = generations[position]
                 requests = generation.start(self._request_ids)
-                constraints = self._constraints(generation, refusals)
+                constraints = self._constraints(generation, compiled)
                 for choice, request in enumerate(requests):
                     owners[request.request_id] = position, choice
                     self.engine.add(request, constraints[choice])
@@ -126,17 +130,20 @@ class LocalEngine:
         return Progress(position, delta)
 
     def _constraints(
-        self, generation: Generation, refusals: dict[Grammar, InvalidRequestError]
+        self, generation: Generation, compiled: _Compiled
     ) -> Sequence[Constraint | None]:
-        """`refusals` spares a batch that shares a bad grammar one timeout for each prompt."""
-        if generation.grammar is None:
-            return [None] * generation.num_choices
+        """A grammar that a batch shares is compiled once, or runs into its timeout once."""
+        grammar, number = generation.grammar, generation.num_choices
+        if grammar is None:
+            return [None] * number
         if self._compiler is None:
             vocabulary = self._text.vocabulary(self.engine.config.spec)
             self._compiler = GrammarCompiler(vocabulary, self._text_options.grammar_timeout)
-        if generation.grammar not in refusals:
+        if (grammar, number) not in compiled:
             try:
-                return self._compiler.compile(generation.grammar, generation.num_choices)
+                compiled[grammar, number] = self._compiler.compile(grammar, number)[0]
             except InvalidRequestError as error:
-                refusals[generation.grammar] = error
-        raise refusals[generation.grammar]
+                compiled[grammar, number] = error
+        if isinstance(outcome := compiled[grammar, number], InvalidRequestError):
+            raise outcome
+        return outcome.copies(number)

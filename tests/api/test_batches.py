@@ -85,12 +85,14 @@ def test_a_grammar_that_does_not_compile_is_named_before_any_runs(llm, form):
     assert llm.engine.stats().prefix_cache_queries == queries
 
 
-def test_a_bad_grammar_that_a_batch_shares_is_tried_once(llm, monkeypatch):
+def test_a_grammar_that_a_batch_shares_is_compiled_once(llm, monkeypatch):
     tries, original = [], GrammarCompiler.compile
     monkeypatch.setattr(GrammarCompiler, "compile", lambda *a: tries.append(1) or original(*a))
     with pytest.raises(ValueError, match=r"prompts\[10\] and 9 more"):
         llm.generate(["a"] * 20, SamplingParams(structured_outputs={"regex": "("}))
-    assert len(tries) == 1
+    outputs = llm.generate(["a"] * 6, SamplingParams(n=2, structured_outputs={"regex": "xyz"}))
+    assert [sample.text for output in outputs for sample in output.outputs] == ["xyz"] * 12
+    assert len(tries) == 2
 
 
 def test_a_grammar_that_fails_midway_costs_only_its_own_output(llm, log):
