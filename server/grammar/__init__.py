@@ -1,1 +1,4 @@
-"""Constrained output through llguidance: the front writes a grammar, the engine compiles it."""
+"""Constrained output through llguidance.
+
+The front describes a grammar, a process that can be lost translates it, and the engine follows it.
+"""

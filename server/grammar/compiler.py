@@ -43,7 +43,7 @@ class _Lane:
 class GrammarCompiler:
     """Use `compile` or `submit`, from one thread. Making one holds the GIL for up to a second.
 
-    Both fail with `InvalidRequestError`, or with `RequestFailedError` if the grammar is not at fault.
+    Both fail with `InvalidRequestError`, or `RequestFailedError` if the grammar is not at fault.
     """
 
     def __init__(self, vocabulary: Vocabulary | None, cpu_seconds: float) -> None:

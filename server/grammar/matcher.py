@@ -14,7 +14,7 @@ _NOISE = re.compile(r"^at \d+\(\d+\): |\n *\d+ \| .*|\n<(backtrace|non-verbose/)
 _PLAIN_WORDS = {
     r"regex parse error:.*\nerror: ": "regex parse error: ",  # it quotes the whole regex
     r"NoExtensionBias": "no text can satisfy it",
-    r"oneOf constraints are not supported.*": "oneOf cannot be enforced: its alternatives may overlap",
+    r"oneOf constraints are not.*": "oneOf cannot be enforced: its alternatives may overlap",
 }
 
 _STEP_SECONDS, _FEWEST_MASK_SECONDS, _MOST_MASK_SECONDS = 0.25, 0.002, 0.05

@@ -26,9 +26,14 @@ _ANY_NAME = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/'  # with one spelling for each
 
 def schema_grammar(schema: Schema) -> dict[str, Any]:
     """An entry of llguidance's `grammars`. Raises `GrammarError`."""
-    if any(map(_has_inexact, walk(schema.root, *schema.definitions.values()))):
+    if has_inexact_numbers(schema):
         return {"lark_grammar": _RuleWriter(schema).grammar()}
     return {"json_schema": _standalone(schema.root, schema)}
+
+
+def has_inexact_numbers(schema: Schema) -> bool:
+    """Whether llguidance would round one of its numbers."""
+    return any(map(_has_inexact, walk(schema.root, *schema.definitions.values())))
 
 
 def _standalone(node: Node, schema: Schema) -> dict[str, Any]:
@@ -87,10 +92,10 @@ class _RuleWriter:
         """A prefix in capitals makes a terminal."""
         return self._rules.setdefault(body, f"{prefix}_{len(self._rules)}")
 
-    def _either(self, expressions: list[str]) -> str:
+    def _either(self, expressions: list[str], prefix: str = "rule") -> str:
         if not expressions:
             raise GrammarError("no value fits the schema's type and bounds")
-        return self._rule(" | ".join(expressions))
+        return self._rule(" | ".join(expressions), prefix)
 
     def _value(self, node: Node) -> str:
         if isinstance(node, bool) or not self._needs_rules(node):
@@ -105,7 +110,7 @@ class _RuleWriter:
         if keywords in ({"const"}, {"enum"}):
             values = node["enum"] if "enum" in node else [node["const"]]
             texts = [json.dumps(v, ensure_ascii=False) for v in values if _has_type(v, kind)]
-            return self._rule(" | ".join(map(literal, texts)), "LISTED") if texts else self._either([])
+            return self._either(list(map(literal, texts)), "LISTED")
         if kind is None or keywords & _WITHOUT_RULES:
             return self._json(node)
         if isinstance(kind, list):
@@ -167,7 +172,9 @@ class _RuleWriter:
         left, right = self._joined(members[:half]), self._joined(members[half:])
         first = f"{left.first} {right.later}" + f" | {right.first}" * left.is_optional
         later = f"{left.later} {right.later}"
-        return _Members(self._rule(first), self._rule(later), left.is_optional and right.is_optional)
+        return _Members(
+            self._rule(first), self._rule(later), left.is_optional and right.is_optional
+        )
 
     def _array(self, node: dict[str, Any]) -> str:
         prefix, rest = node.get("prefixItems", []), node.get("items", True)

@@ -22,7 +22,7 @@ from ferrule.server.grammar.unions import Definitions, Node, Unions
 
 BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 
-# Keywords by what they hold: a schema, a list of schemas, or schemas by name. `items` may be either.
+# Keywords by what they hold: a schema, a list of schemas, or schemas by name.
 _ONE = ("additionalProperties", "propertyNames", "items", "additionalItems")
 _LISTED = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
 _NAMED = ("properties", "patternProperties")
@@ -38,6 +38,16 @@ _FORMATS = (
 _LEAP_YEAR = "..(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"
 _REAL_DAY = f"^(....-(1|0[^2]|02-([^2]|2[^9]))|({_LEAP_YEAR})-02-29)"
 _UUID = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
+# Patterns that libraries write for their users, each with one that needs no lookahead.
+_DOMAIN = r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+_WITHOUT_LOOKAHEAD = {
+    # pydantic 2.12's Decimal
+    r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$": r"^[+-]?(\d+\.?\d*|\.\d+)$",
+    # zod 4.1's email
+    rf"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]{_DOMAIN}": (
+        rf"^([\w'+\-]+\.)*[\w'+\-]*[\w+\-]{_DOMAIN}"
+    ),
+}
 _NO_GRAMMAR = "no grammar expresses it"
 
 
@@ -191,19 +201,20 @@ class _Rewriter:
 
     def _check_object(self, node: dict[str, Any], path: str) -> None:
         """llguidance takes these keywords only in some combinations."""
-        outline = {"type": "object", "required": node.get("required", [])}
+        required = node.get("required", [])
+        outline = {"type": "object", "required": required}
         outline["properties"] = dict.fromkeys(node.get("properties", ()), True)
         outline["additionalProperties"] = is_open = node.get("additionalProperties") is not False
         for keyword in ("patternProperties", "minProperties", "maxProperties"):
             if (value := node.get(keyword)) is None:
                 continue
-            value = dict.fromkeys(value, True) if keyword == "patternProperties" else value
-            reason = _objection(json.dumps(outline | {keyword: value}))
+            bare = dict.fromkeys(value, True) if keyword == "patternProperties" else value
+            reason = _objection(json.dumps(outline | {keyword: bare}))
             has_free_names = is_open or "patternProperties" in node
-            if keyword == "minProperties" and has_free_names and value > len(outline["required"]) + 1:
+            if keyword == "minProperties" and has_free_names and value > len(required) + 1:
                 reason = "no grammar keeps a name from being repeated"
             if not reason:
-                outline[keyword] = value
+                outline[keyword] = bare
                 continue
             self._give_up(keyword, path, reason)
             del node[keyword]
@@ -231,6 +242,7 @@ def _assertion(keyword: str, node: dict[str, Any]) -> dict[str, Any]:
                 return {keyword: value, "pattern": _REAL_DAY}
             return {keyword: value} if value in _FORMATS else {}
         case "pattern", str():
+            value = _WITHOUT_LOOKAHEAD.get(value, value)
             if reason := _objection(json.dumps({"type": "string", "pattern": value})):
                 raise _UnenforceableError(reason)
             return {keyword: value}

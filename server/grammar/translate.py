@@ -1,6 +1,7 @@
 """Translates a `Grammar`'s source into llguidance's notation. Nothing here bounds its own time."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from ferrule.server.grammar.definition import Part, literal
 from ferrule.server.grammar.matcher import GrammarError
-from ferrule.server.grammar.numbers import schema_grammar
+from ferrule.server.grammar.numbers import has_inexact_numbers, schema_grammar
 from ferrule.server.grammar.schema import rewrite_schema
 
 _Subgrammar = dict[str, Any]
@@ -79,6 +80,7 @@ def _subgrammar(part: Part) -> tuple[_Subgrammar, list[str]]:
 def _as_lark(grammar: str) -> str:
     # Line by line, because the search takes quadratic time in a run of blank lines.
     if any(map(is_lark_syntax, grammar.split("\n"))):
+        _check_inline_schemas(grammar)
         return grammar
     try:
         return gbnf_to_lark(grammar)
@@ -86,6 +88,17 @@ def _as_lark(grammar: str) -> str:
         raise
     except Exception as error:  # the converter has no exception of its own
         raise GrammarError(f"the grammar is neither Lark nor GBNF ({error!s:.200})") from None
+
+
+def _check_inline_schemas(lark: str) -> None:
+    """These reach llguidance as they are."""
+    for directive in re.finditer(r"%json\s*(?={)", lark):
+        try:
+            schema, _ = json.JSONDecoder().raw_decode(lark, directive.end())
+        except ValueError:  # llguidance explains it, unless it is only part of a string
+            continue
+        if has_inexact_numbers(rewrite_schema(schema, is_lenient=True)):
+            raise GrammarError("a number in %json has too many digits to be enforced there")
 
 
 def _parsed(schema: object) -> dict[str, Any]:

@@ -55,7 +55,8 @@ def _answer_and_exit(line: bytes, tokenizer: LLTokenizer, model_size: int, pipe:
 
     try:
         null = os.open(os.devnull, os.O_RDWR)
-        for stream in range(3):  # the pipes close with the parent, and a panic may quote the grammar
+        # The pipes must close with the parent, and a panic may quote the grammar.
+        for stream in range(3):
             os.dup2(null, stream)
         attempt = msgspec.json.decode(line, type=Attempt)
         signal.setitimer(signal.ITIMER_PROF, attempt.cpu_seconds)  # with no handler, it kills

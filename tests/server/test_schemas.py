@@ -195,6 +195,8 @@ def test_a_large_number_among_other_keywords_is_kept_to_or_refused(schemas):
     check_agreement(schemas, INT64 | {"multipleOf": 5}, [*around(-10, 10**15), 2**63 + 2])
     with pytest.raises(InvalidRequestError, match="const cannot be enforced: 9007199254740993"):
         schemas.matchers(1, form={"json": {"const": 2**53 + 1, "multipleOf": 3}})
+    with pytest.raises(InvalidRequestError, match="%json has too many digits"):
+        schemas.matchers(1, form={"grammar": 'start: %json {"const": 9007199254740993}'})
 
 
 class Cat(pydantic.BaseModel):
@@ -233,6 +235,9 @@ def test_pydantics_types_are_enforced(schemas, annotation, good, bad):
 
 
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@"
+ZOD_EMAIL += r"([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"
 LOOKALIKES = object_of(**dict.fromkeys(["format", "uniqueItems", "$ref", "not", "$id"], STRING))
 
 
@@ -251,6 +256,11 @@ LOOKALIKES = object_of(**dict.fromkeys(["format", "uniqueItems", "$ref", "not", 
             [{"a": None, "b": "c"}, {"a": None, "b": None}],
         ),
         (DRAFT_7 | {"items": [STRING], "additionalItems": False}, [["a"], [1], ["a", "b"]]),
+        (
+            STRING | {"pattern": ZOD_EMAIL},
+            [f"{n}@b.org" for n in ("a", "a'.b", ".a", "a..b", "a'")],
+        ),
+        (STRING | {"pattern": PYDANTIC_DECIMAL}, ["-01.50", "1.", ".5", "-.", "", "1.2.3"]),
         # Names and values that only look like keywords.
         (LOOKALIKES, [dict.fromkeys(LOOKALIKES["required"], value) for value in ("a", 1)]),
         ({"const": {"format": "path", "$ref": 1}}, [{"format": "path", "$ref": 1}, {"$ref": 1}]),
