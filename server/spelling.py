@@ -1,6 +1,7 @@
 """Tells a misspelt name from one that is simply unknown."""
 
 from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 
 
 def intended_name(name: str, known: Iterable[str]) -> str | None:
@@ -10,7 +11,13 @@ def intended_name(name: str, known: Iterable[str]) -> str | None:
     edit away, and a name of ten or more may be two.
     """
     given = _letters(name)
-    candidates = [(each, _letters(each)) for each in known]
+    alphabet = set(given)
+    # A body may hold thousands of unknown names, so most candidates are ruled out cheaply.
+    candidates = [
+        (each, letters)
+        for each, letters, used in _spellings(tuple(known))
+        if abs(len(letters) - len(given)) <= 2 and len(used ^ alphabet) <= 4
+    ]
     for edits, shortest in ((0, 0), (1, 4), (2, 10)):
         for each, letters in candidates:
             if len(letters) >= shortest and _is_within(given, letters, edits):
@@ -26,6 +33,11 @@ def refuse_misspelt(fields: Mapping[str, object], known: Collection[str]) -> Non
             raise ValueError(f"{key!r:.80} is not known; did you mean {meant}?")
 
 
+@lru_cache(maxsize=32)
+def _spellings(known: tuple[str, ...]) -> list[tuple[str, str, frozenset[str]]]:
+    return [(name, _letters(name), frozenset(_letters(name))) for name in known]
+
+
 def _letters(name: str) -> str:
     return name.lower().replace("_", "").replace("-", "").strip()
 
@@ -34,7 +46,7 @@ def _is_within(a: str, b: str, edits: int) -> bool:
     """An edit adds, drops or changes a letter, or swaps two neighbours."""
     if edits == 0 or a == b:
         return a == b
-    if abs(len(a) - len(b)) > edits or len(set(a) ^ set(b)) > 2 * edits:
+    if abs(len(a) - len(b)) > edits:
         return False
     while a[:1] == b[:1]:
         a, b = a[1:], b[1:]

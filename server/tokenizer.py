@@ -16,6 +16,7 @@ from ferrule.server.chat.template import TemplateFit
 from ferrule.server.files import one_line
 
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
+_MOST_DECODED_WITH_GIL = 2**16
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -125,7 +126,11 @@ class Tokenizer:
         return Prompt(apply(return_dict=False, tokenizer_kwargs={"verbose": False}), text)
 
     def decode(self, token_ids: list[int]) -> str:
-        return str(self._require("tokens").decode(token_ids))
+        source = self._require("tokens")
+        if len(token_ids) <= _MOST_DECODED_WITH_GIL:
+            return str(source.decode(token_ids))
+        # Only the batch call lets go of the GIL, which the event loop needs.
+        return str(source.backend_tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0])
 
     def token_names(self, token_ids: list[int]) -> list[str]:
         """As the vocabulary spells them."""

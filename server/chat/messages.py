@@ -88,10 +88,10 @@ def _parts(content: object) -> Iterator[tuple[str, bool]]:
                 yield text_of(thought), True
             case {"type": "redacted_thinking"}:  # only the server that wrote it can read it
                 pass
-            case {"text": str(text)} if "type" not in part:
-                yield text, False
             case {"type": str(kind)} if kind != "text":
                 raise ValueError(f"a part of the type {kind!r:.40} is not supported; only text is")
+            case {"text": str(text)}:
+                yield text, False
             case _:
                 raise ValueError(
                     'content must be a string or a list of parts like {"type": "text", "text": ...}'

@@ -114,7 +114,7 @@ class Body(_Object):
 
     def refuse_unsupported(self) -> None:
         """A field that would change the output, if Ferrule knew it or it were spelt right."""
-        known = {name: getattr(self, name) for name in type(self).model_fields}
+        known = type(self).model_fields
         self._ignored = unknown_fields(self.model_extra or {}, known, self._unsupported)
 
     def in_its_own_words(self, error: InvalidRequestError) -> InvalidRequestError:

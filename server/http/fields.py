@@ -5,7 +5,7 @@ of a known one. Any other is ignored, as those servers' clients expect.
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from threading import Lock
 
 from ferrule.core.errors import InvalidRequestError
@@ -109,11 +109,11 @@ _NOT_MISSPELT = frozenset({"min_k", "mode", "models", "speed", "top_a", "top_n"}
 
 
 def unknown_fields(
-    extra: Mapping[str, object], known: Mapping[str, object], unsupported: Neutral
+    extra: Mapping[str, object], known: Collection[str], unsupported: Neutral
 ) -> list[str]:
     """The names in `extra` that mean nothing here. Raises for one that cannot be ignored.
 
-    `known` holds the fields that the route acts on, with this request's values.
+    `known` are the fields that the route acts on.
     """
     unknown, names = [], [*known, *unsupported]
     for name, value in extra.items():
@@ -123,10 +123,9 @@ def unknown_fields(
         if meant is None:
             unknown.append(name)
         elif meant in known:
-            if known[meant] != value:  # some clients send a setting under both spellings
-                raise InvalidRequestError(
-                    f"{name:.80}: this field is not known; did you mean {meant}?", name[:80]
-                )
+            raise InvalidRequestError(
+                f"{name:.80}: this field is not known; did you mean {meant}?", name[:80]
+            )
         elif value not in unsupported[meant]:
             advice = f"; {_ADVICE[meant]}" if meant in _ADVICE else ""
             raise InvalidRequestError(

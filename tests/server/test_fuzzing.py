@@ -50,6 +50,7 @@ PLAUSIBLE = {
 }
 PLAUSIBLE.pop("logprobs")  # its type depends on the route
 LEFT_OUT = {"model", "response_format", "top_logprobs", "continue_final_message"}
+LEFT_OUT |= {"functions", "function_call"}  # they clash with tools
 
 
 @pytest.fixture(scope="module")

@@ -31,7 +31,11 @@ FUNCTION = {"type": "function", "function": {"name": "f"}}
 BAD_ANYWHERE = [
     ("temperature", float("nan")),
     ("temperature", "hot"),
-    ("top_p", 0),
+    ("top_p", -0.1),
+    ("max_tokens", 1.5),
+    ("max_tokens", True),
+    ("temperature", "nan"),
+    ("stream_options", {"includeUsage": True}),
     ("repetition_penalty", 0),
     ("max_tokens", -1),
     ("max_tokens", 2**70),
@@ -59,6 +63,8 @@ BAD_ANYWHERE = [
     ("response_format", {"type": "json_schema"}),
     ("response_format", {"type": "json_object", "schema": {"type": "object"}}),
     ("response_format", {"type": "structural_tag"}),
+    ("response_format", {"type": "json_schema", "json_schema": {"name": "a", "type": "array"}}),
+    ("response_format", {"type": "json_schema", "json_schema": {"name": "a", "shema": {}}}),
     *(
         ("response_format", {"type": "json_schema", "json_schema": {"schema": schema}})
         for schema in BAD_SCHEMAS
@@ -72,12 +78,23 @@ BAD_ANYWHERE = [
     ("structured_outputs", {"regex": "a", "structural_tag": "a"}),
     ("guided_json", {}),
     ("best_of", 2),
-    ("temprature", 0),
+    ("bestOf", 2),
+    ("bad_words", ["a"]),
+    ("allowed_token_ids", [5]),
+    ("logits_processors", ["a.b"]),
+    ("thinking_token_budget", 10),
+    ("truncation_side", "right"),
+    ("use_beam_search", True),
+    *(
+        (name, 1)
+        for name in ("temprature", "maxToken", "topP", "top-k", "sede", "presense_penality")
+    ),
 ]
 BAD_COMPLETIONS = [
     *(("prompt", prompt) for prompt in (None, "", [], [[]], ["a", ""], [-1], [259], [2**70])),
     *(("prompt", prompt) for prompt in ([True], [1.5], ["a", 1], [[5], [259]], SURROGATE)),
-    ("prompt", [5] * 2**18),
+    ("prompt", ["1", 2]),
+    ("messages", VALID[CHAT]["messages"]),
     ("prompt", ["a"] * 4097),
     ("logprobs", 21),
     ("suffix", "end"),
@@ -86,7 +103,9 @@ BAD_CHATS = [
     *(("messages", messages) for messages in (None, [], ["Hi"], [{}], [{"role": "user"}])),
     ("messages", [{"role": "user", "content": SURROGATE}]),
     ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]),
-    ("messages", [{"role": "user", "content": "a" * 2**18}]),
+    *(("messages", [{"role": role, "content": "a"}]) for role in ("usr", "User", "assistent")),
+    ("messages", [{"role": "assistant", "contnet": "a"}]),
+    ("tools", [{"type": "function", "function": {"name": "f", "paramaters": {"type": "object"}}}]),
     ("max_completion_tokens", -1),
     ("top_logprobs", 2),
     ("continue_final_message", True),
@@ -96,7 +115,12 @@ BAD_CHATS = [
     ("tools", [{"type": "custom", "custom": {"name": "f"}}]),
     ("tool_choice", FUNCTION),
     ("tool_choice", "any"),
-    ("reasoning_effort", "low"),
+    (
+        "tool_choice",
+        {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [FUNCTION]}},
+    ),
+    ("function_call", {"name": "f"}),
+    ("reasoning_effort", "hgih"),
     ("prompt", "Hi"),
     ("tool_choice", "required"),
 ]
@@ -130,6 +154,77 @@ def test_a_bad_field_is_named_before_any_stream_starts(server, route, field, val
 )
 def test_logprob_limits_name_the_field_that_the_client_sent(server, route, fields, named):
     assert error_of(server.http.post(route, json=VALID[route] | fields))["param"] == named
+
+
+@pytest.mark.parametrize(
+    ("route", "field", "value"),
+    [
+        (COMPLETIONS, "prompt", [5] * 2**18),
+        (COMPLETIONS, "prompt", ["a", "a" * 2**21]),  # too long to be worth tokenizing
+        (CHAT, "messages", [{"role": "user", "content": "a" * 2**18}]),
+        (CHAT, "messages", [{"role": "user", "content": "a" * 2**21}]),
+    ],
+    ids=range(4),
+)
+def test_overflow_is_worded_as_clients_expect(server, route, field, value):
+    """LiteLLM and opencode look for the sentence, and LangChain for the code."""
+    error = error_of(server.http.post(route, json=VALID[route] | {field: value}))
+    assert error["message"].startswith("This model's maximum context length is 262144 tokens. ")
+    assert (error["code"], error["param"]) == ("context_length_exceeded", field)
+    assert f"your {field}" in error["message"]
+
+
+LONG = [5] * 40_000
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "named", "flag"),
+    [
+        (
+            CHAT,
+            {"logprobs": True, "top_logprobs": 20, "max_tokens": 500},
+            "top_logprobs",
+            "logprobs",
+        ),
+        (
+            CHAT,
+            {"logprobs": True, "top_logprobs": 20, "max_tokens": None},
+            "top_logprobs",
+            "logprobs",
+        ),
+        (CHAT, {"max_completion_tokens": 2**16}, "max_completion_tokens", "tokens"),
+        (
+            COMPLETIONS,
+            {"prompt": ["a"] * 32, "logprobs": 20, "max_tokens": 16},
+            "logprobs",
+            "logprobs",
+        ),
+        (
+            COMPLETIONS,
+            {"prompt": LONG, "echo": True, "logprobs": 0, "stream": True},
+            "logprobs",
+            "logprobs",
+        ),
+        (COMPLETIONS, {"prompt": LONG, "prompt_logprobs": 0}, "prompt_logprobs", "logprobs"),
+        (COMPLETIONS, {"prompt": LONG, "echo": True, "stream": True}, "prompt", "tokens"),
+        (COMPLETIONS, {"prompt": LONG, "return_token_ids": True}, "prompt", "tokens"),
+        (
+            CHAT,
+            {
+                "messages": [{"role": "assistant", "content": "a" * 40_000}],
+                "echo": True,
+                "truncate_prompt_tokens": 5,
+            },
+            "messages",
+            "tokens",
+        ),
+    ],
+    ids=range(9),
+)
+def test_a_reply_too_large_to_hold_is_refused_up_front(server, route, fields, named, flag):
+    error = error_of(server.http.post(route, json=VALID[route] | {"n": 128} | fields, timeout=10))
+    assert error["param"] == named
+    assert f"(--max-reply-{flag})" in error["message"]
 
 
 @pytest.mark.parametrize(

@@ -105,3 +105,8 @@ def test_every_token_has_a_label_of_its_own(byte_tokenizer):
     labels = [byte_tokenizer.token_label(token_id) for token_id in range(262)]
     assert len(set(labels)) == len(labels)
     assert {"<end>", "a", " ", "bytes:\\xf0", "token_id:261"} <= set(labels)
+
+
+def test_a_long_run_of_tokens_decodes_as_its_pieces_do(byte_tokenizer):
+    token_ids = byte_tokenizer.encode("<start>Zürich, 😀 .<end>").token_ids
+    assert byte_tokenizer.decode(token_ids * 5000) == byte_tokenizer.decode(token_ids) * 5000
