@@ -11,7 +11,7 @@ import { transcript } from "./transcript.js";
 const $ = (id) => document.getElementById(id);
 const SAVE_EVERY_MS = 50; // a streaming reply is stored and drawn together, this often
 
-watchStorage(() => ($("unsaved").hidden = !hasUnsaved()));
+watchStorage(() => keepingTheEndInView(() => ($("unsaved").hidden = !hasUnsaved())));
 const setDraft = keepDraft($("message"));
 const showTurns = transcript($("log"), retry);
 const conversation = new Conversation(draw);

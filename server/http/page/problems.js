@@ -6,7 +6,7 @@ const PROXY_FAILED =
   "A proxy answered, but could not reach the server. Check that the server is running, " +
   "then try again.";
 const BY_STATUS = {
-  400: "The server could not accept this chat. Change the message, or press Clear to start anew.",
+  400: "The server could not accept this chat. Fix what the details name, then try again.",
   403:
     "The server does not accept requests from this address. Open the page at the server's own " +
     "address, or have this one added to --allowed-hosts or --allowed-origins.",
