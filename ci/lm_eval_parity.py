@@ -4,7 +4,6 @@ The harness is heavy, so it gets an environment of its own:
 
     python3 -m venv /tmp/harness
     /tmp/harness/bin/pip install -c ci/constraints.txt torch 'lm_eval[api,hf]'
-    ferrule serve MODEL --dtype float32 &
     /tmp/harness/bin/python ci/lm_eval_parity.py http://127.0.0.1:8000 MODEL
 
 The tasks are made here, one for each kind of request that the harness sends.
@@ -18,7 +17,7 @@ from random import Random
 
 import lm_eval
 
-MOST_LOGPROB_ERROR = 0.005  # summed over a continuation
+MOST_LOGPROB_ERROR = 0.05  # summed over a continuation; KV has 16 bits
 
 CAPITALS = {
     "Austria": "Vienna",

@@ -68,9 +68,11 @@ class NativeAttention(Native[AttentionSpec], Attention[Tensor]):
         return out, kv
 
     def _block_shape(self) -> tuple[int, ...]:
-        """For each head, pages of keys and values as `native/segment.h` lays them out."""
+        """For each head, pages of keys and values as `native/pages.h` lays them out."""
         spec = self.spec
-        return spec.num_kv_heads, spec.block_size // _STRIP, 2, _STRIP * spec.head_size
+        scale_length = 0 if self.precision.kv == "float32" else 2  # a float32, in 16-bit places
+        page_length = 2 * _STRIP * (spec.head_size + scale_length)
+        return spec.num_kv_heads, spec.block_size // _STRIP, page_length
 
 
 class NativePackedAttention(Native[PackedAttentionSpec], PackedAttention[Tensor]):

@@ -30,8 +30,8 @@ def reference():
     ("device", "options", "tolerance"),
     [
         ("cpu", {"dtype": "float32"}, 0.01),
-        ("cpu", {"dtype": "float16"}, 0.05),
-        ("cpu", {"dtype": "float16", "quantization": "int16"}, 0.05),
+        ("cpu", {}, 0.05),
+        ("cpu", {"dtype": "bfloat16"}, 0.05),
         ("portable", {}, 0.01),
     ],
     ids=str,
@@ -65,7 +65,7 @@ def test_int16_errs_less_than_transformers_in_float16(model):
         logits = peer(torch.tensor([prompt])).logits[0].float()
         return logits.log_softmax(-1)[range(len(prompt) - 1), prompt[1:]]
 
-    with open_engine(model, device="cpu", dtype="float16", quantization="int16") as engine:
+    with open_engine(model, device="cpu", quantization="int16") as engine:
         (generation,) = generate(engine, [prompt], greedy(1, prompt_logprobs=0))
     ours = torch.tensor([entry.logprob for entry in generation.prompt_logprobs if entry])
     exact = logprobs_in(torch.float32)

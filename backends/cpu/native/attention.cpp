@@ -30,7 +30,8 @@ struct Attention {
     double scale, norm_eps, softcap;
 
     void run(Pool& pool) const {
-        with_type(cache_type, [&](auto cached) { run_with<decltype(cached)>(pool); });
+        if (cache_type == FloatType::float32) run_with<float>(pool);
+        else run_with<Half>(pool);
     }
 
     int kv_heads() const { return k.columns / head_size; }
@@ -58,7 +59,7 @@ struct Attention {
     template <class Cached>
     Cached* page(int64_t block, int kv_head, int64_t offset) const {
         int64_t index = ((block * kv_heads() + kv_head) * block_size + offset) / STRIP;
-        return static_cast<Cached*>(cache) + index * 2 * STRIP * head_size;
+        return static_cast<Cached*>(cache) + index * page_length<Cached>(head_size);
     }
 
     void prepare_head(float* __restrict to, const float* head, const float* norm, int position,
@@ -87,9 +88,14 @@ struct Attention {
             Cached narrowed[MOST_HEAD_SIZE], *keys = page<Cached>(block, kv_head, offset);
             Cached* value = keys + (STRIP + offset % STRIP) * size;
             prepare_head(key, k[token] + kv_head * size, k_norm, positions[token], 1);
-            for (int64_t i = 0; i < size; i += LANES) {
-                store(narrowed + i, load(key + i));
-                store(value + i, load(v[token] + kv_head * size + i));
+            if constexpr (std::is_same_v<Cached, Half>) {
+                PageScales& scales = *scales_of(keys, size);
+                scales.keys[offset % STRIP] = narrow_vector(narrowed, key, size);
+                scales.values[offset % STRIP] =
+                    narrow_vector(value, v[token] + kv_head * size, size);
+            } else {
+                std::copy_n(key, size, narrowed);
+                std::copy_n(v[token] + kv_head * size, size, value);
             }
             for (int64_t i = 0; i < size; i++) keys[i * STRIP + offset % STRIP] = narrowed[i];
         }
@@ -122,12 +128,46 @@ struct Attention {
         const int32_t* table = block_tables + task.sequence * table_width;
         int start = index * SEGMENT, last = lengths[task.sequence] - 1, size = block_size;
         Segment<Cached> segment;
-        segment.head_size = head_size;
-        segment.softcap = softcap;
         for (int i = 0; i < 2 * SEGMENT_PAGES; i++) {
             int position = std::min(start + i * STRIP, last);
             segment.pages[i] = page<Cached>(table[position / size], task.kv_head, position % size);
         }
+        if constexpr (std::is_same_v<Cached, Half>) {
+            bool is_mixed = false;
+            for (int i = 0; i < SEGMENT_PAGES; i++) {
+                segment.scales[i] = scales_of(segment.pages[i], head_size);
+                is_mixed |= has_bfloat(*segment.scales[i]);
+                const PageScales* next = scales_of(segment.pages[SEGMENT_PAGES + i], head_size);
+                __builtin_prefetch(next->keys);
+                __builtin_prefetch(next->values);
+            }
+            if (is_mixed) return attend_widened(task, start, segment, queries, parts);
+        }
+        attend_tiles(task, start, segment, queries, parts);
+    }
+
+    // Rare, and slower. Widening is exact, so the bits are those of the usual path.
+    __attribute__((noinline)) void attend_widened(const Task& task, int start,
+                                                  const Segment<Half>& narrow, const float* queries,
+                                                  float* parts) const {
+        const int64_t length = page_length<float>(head_size);
+        thread_local std::vector<float> copies;
+        copies.resize(SEGMENT_PAGES * length);
+        PageScales scales[SEGMENT_PAGES];
+        Segment<float> wide;
+        for (int i = 0; i < SEGMENT_PAGES; i++) {
+            widen_page(&copies[i * length], scales[i], narrow.pages[i], head_size);
+            wide.pages[i] = wide.pages[SEGMENT_PAGES + i] = &copies[i * length];
+            wide.scales[i] = &scales[i];
+        }
+        attend_tiles(task, start, wide, queries, parts);
+    }
+
+    template <class Cached>
+    void attend_tiles(const Task& task, int start, Segment<Cached>& segment, const float* queries,
+                      float* parts) const {
+        segment.head_size = head_size;
+        segment.softcap = softcap;
         queries += (task.kv_head * tokens() * group() + task.first_row) * head_size;
         int64_t tiles = ceil_div(task.rows, QUERY_ROWS);
         for (int64_t tile = 0; tile < tiles; tile++) {

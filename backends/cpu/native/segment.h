@@ -7,9 +7,8 @@
 
 #include "activation.h"
 #include "kernel.h"
+#include "pages.h"
 
-// A page is STRIP positions of one head: keys as [head_size][STRIP], values as [STRIP][head_size].
-constexpr int STRIP = 16, STRIP_VECS = STRIP / LANES;
 constexpr int SEGMENT = 128, SEGMENT_PAGES = SEGMENT / STRIP;
 constexpr int QUERY_ROWS = std::min(6, ACCUMULATORS / STRIP_VECS);
 
@@ -52,6 +51,7 @@ INLINE void fold_softmax(float* state, float* part, int head_size) {
 template <class Cached>
 struct Segment {
     const Cached* pages[2 * SEGMENT_PAGES];  // its own, then those that will be read next
+    const PageScales* scales[SEGMENT_PAGES] = {};  // null for a cache in float32
     int head_size;
     float softcap;  // 0 for none
 
@@ -73,12 +73,14 @@ struct Segment {
         for (; page + STRIPS <= end_page; page += STRIPS)
             score<ROWS, STRIPS>(queries, page, cold, weights);
         for (; page < end_page; page++) score<ROWS, 1>(queries, page, cold, weights);
+        rescale<ROWS>(weights, {first_page, end_page}, &PageScales::keys);
         for (int row = 0; softcap && row < ROWS; row++)
             for (int i = first_page * STRIP; i < end_page * STRIP; i += LANES)
                 store(weights[row] + i, softcap * tanh_of(load(weights[row] + i) / softcap));
         for (int row = 0; row < ROWS; row++)
             softmax_of(part(parts, row), head_size) =
                 exponentiate(weights[row], {first_page * STRIP, end_page * STRIP}, seen[row]);
+        rescale<ROWS>(weights, {first_page, end_page}, &PageScales::values);
 
         int feature = 0;
         for (; feature + STRIPS * STRIP <= head_size; feature += STRIPS * STRIP)
@@ -89,6 +91,20 @@ struct Segment {
 
 private:
     float* part(float* parts, int row) const { return parts + row * (head_size + STRIP); }
+
+    template <int ROWS>
+    INLINE void rescale(float (*weights)[SEGMENT], Span some_pages,
+                        float (PageScales::*side)[STRIP]) const {
+        for (int page = some_pages.begin; scales[0] && page < some_pages.end; page++) {
+            UNROLL for (int i = 0; i < STRIP; i += LANES) {
+                Vec factors = load(scales[page]->*side + i);
+                UNROLL for (int row = 0; row < ROWS; row++) {
+                    float* at = weights[row] + page * STRIP + i;
+                    store(at, load(at) * factors);
+                }
+            }
+        }
+    }
 
     template <int ROWS, int STRIPS>
     __attribute__((noinline)) void score(const float* queries, int first_page, bool cold,

@@ -91,42 +91,28 @@ INLINE Vec widen(Shorts x) {
     return Vec((magnitude >= 0x7C00 ? special : finite) | (bits & 0x8000) << 16);
 }
 
-// For NaN and for values within float16's range. Rounds to nearest, ties to even.
+// For finite values within float16's range. Rounds to nearest, ties to even.
 INLINE Shorts narrow(Vec x) {
     Bits magnitude = Bits(x) & 0x7FFFFFFF;
     Bits normal = (magnitude - (112u << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
     Bits subnormal = Bits(Vec(magnitude) + 0.5f) & 0x7FF;  // floats near 0.5 are 2^-24 apart
     Bits bits = (Vec(magnitude) < 0x1p-14f ? subnormal : normal) | (Bits(x) >> 16 & 0x8000);
-    return __builtin_convertvector(x == x ? bits : Bits{} + 0x7E00, Shorts);
+    return __builtin_convertvector(bits, Shorts);
 }
 #endif
 
 INLINE Vec load(const Half* from) { return widen(read_as<Shorts>(from)); }
 INLINE Vec load(const BFloat* from) {
-    Shorts bits = read_as<Shorts>(from);
-#if defined(FERRULE_AVX512)  // the compiler would widen them in two halves
-    return Vec(Bits(_mm512_maskz_cvtepu16_epi32(0xFFFF, __m256i(bits))) << 16);
-#elif defined(FERRULE_AVX2)
-    return Vec(Bits(_mm256_cvtepu16_epi32(__m128i(bits))) << 16);
-#else
-    return Vec(__builtin_convertvector(bits, Bits) << 16);
-#endif
+    return Vec(__builtin_convertvector(read_as<Shorts>(from), Bits) << 16);
 }
 
-// What a 16-bit type cannot hold becomes NaN, which reaches the logits and fails the request.
-// An infinite key could pass unseen, as a score of minus infinity.
-INLINE Ints is_below(float limit, Vec x) { return Vec(Bits(x) & 0x7FFFFFFF) < limit; }
-
+// Both are for finite values within the type's range, and round to nearest, ties to even.
 INLINE void store(Half* to, Vec x) {
-    Shorts bits = narrow(is_below(65520, x) ? x : splat(std::numeric_limits<float>::quiet_NaN()));
+    Shorts bits = narrow(x);
     std::memcpy(to, &bits, sizeof bits);
 }
-
-// Rounds to nearest, ties to even.
 INLINE void store(BFloat* to, Vec x) {
-    Bits nearest = (Bits(x) + 0x7FFF + (Bits(x) >> 16 & 1)) >> 16;
-    Bits wide = is_below(0x1.ffp127f, x) ? nearest : Bits{} + 0x7FC0;
-    Shorts bits = __builtin_convertvector(wide, Shorts);
+    Shorts bits = __builtin_convertvector((Bits(x) + 0x7FFF + (Bits(x) >> 16 & 1)) >> 16, Shorts);
     std::memcpy(to, &bits, sizeof bits);
 }
 

@@ -79,21 +79,44 @@ def through_the_cache(device, dtype, values):
     return attend(get(device, sdk.Attention, spec, kv=dtype), [(0, len(v))], torch.zeros_like(v), v)
 
 
-@pytest.mark.parametrize(("dtype", "infinity"), [("float16", 0x7C00), ("bfloat16", 0x7F80)])
-def test_the_cache_rounds_to_nearest_even(device, dtype, infinity):
-    exact = torch.arange(infinity, dtype=torch.int16).view(torch_dtype(dtype)).double()
-    between = ((exact[1:] + exact[:-1]) / 2).float()
-    values = torch.cat([between, -between.nextafter(between * 0), exact[[0, -1]].float()])
-    out = through_the_cache(device, dtype, values)
-    assert torch.equal(out.flatten(), values.to(torch_dtype(dtype)).float())
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("size", [2.0**-40, 1, 2.0**100])
+def test_a_16_bit_cache_rounds_as_float16_at_any_size(device, dtype, size):
+    halves = torch.arange(0x0400, 0x7C00, dtype=torch.int16).view(torch.float16).float()
+    between = (halves[1:] + halves[:-1]) / 2
+    values = torch.cat([between, -between.nextafter(between * 0), torch.zeros(18)])
+    out = through_the_cache(device, dtype, values[:-16] * size)
+    assert torch.equal(out.flatten(), values[:-16].half().float() * size)
+    assert not through_the_cache(device, dtype, values[-16:]).any()
 
 
-@pytest.mark.parametrize(
-    ("dtype", "value"),
-    [("float16", 65520), ("float16", -1e9), ("float16", torch.nan), ("bfloat16", -torch.inf)],
-)
-def test_what_the_cache_cannot_hold_is_not_clipped(device, dtype, value):
-    assert through_the_cache(device, dtype, torch.full((16,), float(value))).isnan().all()
+@pytest.mark.parametrize("spread", [8, 15, 16, 17, 40, 120])
+def test_the_cache_is_never_coarser_than_bfloat16(device, spread):
+    """Only some rows span this many powers of two, so that pages hold both forms."""
+    exponents = spread * normal(300, 16).clamp(-1, 1) * (torch.arange(300) % 3 == 0)[:, None]
+    values = (1 + normal(300, 16, seed=1).abs() % 1) * 2**exponents
+    errors = (through_the_cache(device, "bfloat16", values) / values - 1).abs()
+    assert errors.max() <= 2**-8
+    assert errors[1::3].max() <= 2**-11
+
+
+def test_a_key_in_bfloat16_changes_no_bit_of_the_tokens_before_it(device):
+    spec = sdk.AttentionSpec(num_heads=2, num_kv_heads=1, head_size=32, scale=0.2, block_size=16)
+    keys, values = normal(2, 150, 32)
+
+    def outputs(kv):
+        return attend(get(device, sdk.Attention, spec, kv=kv), [(0, 150)], keys, values)
+
+    before = outputs("bfloat16")
+    keys[140, 3] = values[141, 5] = 1e-20
+    assert torch.equal(outputs("bfloat16")[:140], before[:140])
+    torch.testing.assert_close(outputs("bfloat16"), outputs("float32"), rtol=0, atol=5e-3)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_the_cache_does_not_hide_a_value_that_is_not_finite(device, bad):
+    values = torch.ones(16).index_fill(0, torch.tensor(5), bad)
+    assert through_the_cache(device, "bfloat16", values).isnan().all()
 
 
 @quick

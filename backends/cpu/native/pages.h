@@ -1,0 +1,78 @@
+// The KV cache's pages. A page is STRIP positions of one head: keys as [head_size][STRIP], then
+// values as [STRIP][head_size].
+//
+// A 16-bit page holds float16 numbers, and ends with a scale for each key and each value. So it has
+// bfloat16's range with three bits more precision. A vector whose sizes lie too far apart for one
+// scale is held as bfloat16 instead.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "simd.h"
+
+constexpr int STRIP = 16, STRIP_VECS = STRIP / LANES;
+
+struct PageScales {
+    float keys[STRIP], values[STRIP];  // powers of two, or AS_BFLOAT
+};
+constexpr float AS_BFLOAT = -1;
+
+template <class Cached>
+constexpr int64_t page_length(int64_t head_size) {
+    return 2 * STRIP * head_size + std::is_same_v<Cached, Half> * sizeof(PageScales) / sizeof(Half);
+}
+
+INLINE PageScales* scales_of(const Half* page, int64_t head_size) {
+    return reinterpret_cast<PageScales*>(const_cast<Half*>(page) + 2 * STRIP * head_size);
+}
+
+// Narrows one key or value, and returns its scale. That is NaN if a number is not finite, so that
+// the logits are too: an infinite key could pass unseen, as a score of minus infinity.
+INLINE float narrow_vector(Half* to, const float* from, int64_t size) {
+    Ints largest{};
+    Vec smallest = splat(INF);  // of those that are not zero
+    for (int64_t i = 0; i < size; i += LANES) {
+        Ints magnitudes = Ints(load(from + i)) & 0x7FFFFFFF;
+        largest = larger(magnitudes, largest);
+        smallest = smaller(magnitudes == 0 ? splat(INF) : Vec(magnitudes), smallest);
+    }
+    float peak = max_magnitude(Vec(largest));
+    if (!(peak < INF) || peak == 0) {
+        std::fill_n(to, size, Half{});
+        return peak * 0;
+    }
+    uint32_t exponent = read_as<uint32_t>(&peak) & 0x7F800000;
+    float scale = read_as<float>(&exponent) * 0x1p-14f;  // the peak becomes less than 2^15
+    // Below 2^-17 float16 is coarser than bfloat16, and a tiny scale would underflow the weights.
+    bool fits = scale > 0x1p-80f && !any(smallest < scale * 0x1p-17f);
+    for (int64_t i = 0; i < size; i += LANES) {
+        if (fits) store(to + i, load(from + i) * (1 / scale));
+        else store(reinterpret_cast<BFloat*>(to) + i, load(from + i));
+    }
+    return fits ? scale : AS_BFLOAT;
+}
+
+INLINE bool has_bfloat(const PageScales& scales) {
+    Ints found{};
+    UNROLL for (int i = 0; i < STRIP; i += LANES)
+        found |= (load(scales.keys + i) == AS_BFLOAT) | (load(scales.values + i) == AS_BFLOAT);
+    return any(found);
+}
+
+// The same numbers as a float32 page, and scales that have no AS_BFLOAT.
+inline void widen_page(float* to, PageScales& to_scales, const Half* page, int64_t head_size) {
+    const PageScales& scales = *scales_of(page, head_size);
+    auto widen_run = [&](int64_t i, Vec its_scales) {
+        Vec as_bfloat = load(reinterpret_cast<const BFloat*>(page) + i);
+        store(to + i, its_scales == AS_BFLOAT ? as_bfloat : load(page + i));
+    };
+    for (int64_t i = 0; i < STRIP * head_size; i += LANES) {
+        widen_run(i, load(scales.keys + i % STRIP));
+        widen_run(STRIP * head_size + i, splat(scales.values[i / head_size]));
+    }
+    for (int i = 0; i < STRIP; i++) {
+        to_scales.keys[i] = scales.keys[i] == AS_BFLOAT ? 1 : scales.keys[i];
+        to_scales.values[i] = scales.values[i] == AS_BFLOAT ? 1 : scales.values[i];
+    }
+}
