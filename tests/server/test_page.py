@@ -176,9 +176,10 @@ def test_a_failure_in_mid_reply_keeps_the_question_the_reply_and_the_draft(proxy
         chat += [f"Question {len(chat)}", "Half of"]
         stream = begin_reply(page, proxy, *chat[-2:])
         page.keyboard.type("x")
-        stream.send(*last_events, chunk(content="")).drop()
-        expect(page.get_by_role("alert")).to_contain_text(explanation)
+        stream.send(*last_events).drop()
+        expect(button(page, "Send")).to_be_visible()
         expect_chat(page, *chat)
+        expect(page.get_by_role("alert")).to_contain_text(explanation)
         expect(page.locator(".note").last).to_contain_text("Interrupted")
         expect(box(page)).to_have_value("x")
     converse(page, proxy, "Go on", "the answer")
