@@ -5,7 +5,7 @@ weights would leave the others few levels. A product is unchanged if an input is
 scale and its column of weights is divided by it. Scales taken from the columns themselves undo
 whatever scaling the checkpoint's channels have.
 
-Both functions take `energies`, [blocks, inputs]: each column's mean square within each block of
+The functions take `energies`, [blocks, inputs]: each column's mean square within each block of
 rows, after every row is brought to one size.
 """
 
@@ -35,28 +35,38 @@ def typical_scales(energies: HostArray) -> HostArray:
     squares = energies.mean(0)
     padded = np.pad(squares, (0, -len(squares) % _RUN)).reshape(-1, _RUN)
     runs = np.sort(padded)
-    middles = _RUN - 1 - (np.count_nonzero(runs, 1) - 1).clip(0) // 2  # of the columns that are not zeros
+    middles = (
+        _RUN - 1 - (np.count_nonzero(runs, 1) - 1).clip(0) // 2
+    )  # of the columns that are not zeros
     medians = np.repeat(runs[np.arange(len(runs)), middles], _RUN)[: len(squares)]
     return _as_scales(medians.clip(squares / _NATURAL_SPREAD, squares * _NATURAL_SPREAD))
 
 
 def int16_safe_scales(energies: HostArray) -> HostArray | None:
-    """Scales with which int16 errs less than bfloat16 on any input; None if there are none.
-
-    An input adds error to a block's outputs in proportion to its group's mean weight when it is an
-    integer, and to its own column's weights when it is a float. So the ratio of the two is bounded
-    for every input if, in every block, no scaled column is far below its group's mean.
-    """
+    """Scales with which int16 errs less than bfloat16 on any input; None if none are found."""
     live_blocks = energies[energies.any(1)]
-    least = live_blocks.min(0, initial=np.inf)
-    is_used = live_blocks.any(0)
-    if not least[is_used].all():
-        return None
-    spreads = live_blocks / np.where(is_used, least, 1)
-    for first in range(0, len(least), _GROUP):
-        if (spreads[:, first : first + _GROUP].mean(1) > _MOST_SPREAD).any():
-            return None
-    return _as_scales(np.where(is_used, least, 0))
+    if _is_finer_than_bfloat16(live_blocks, scales := typical_scales(energies)):
+        return scales
+    # These lift each column to the same level in the block where it is weakest.
+    scales = _as_scales(live_blocks.min(0))
+    return scales if _is_finer_than_bfloat16(live_blocks, scales) else None
+
+
+def _is_finer_than_bfloat16(energies: HostArray, scales: HostArray) -> bool:
+    """Whether in every block, no column that is in use lies far below its group's mean.
+
+    An input adds error to a block's outputs in proportion to its group's mean energy when it is an
+    integer, and to its own column's when it is a float. So this bounds the ratio for every input.
+    """
+    is_used = energies.any(0)
+    if not scales[is_used].all():
+        return False
+    scaled = energies / np.square(np.where(is_used, scales, 1), dtype=np.float64)
+    for first in range(0, len(scales), _GROUP):
+        group, used = scaled[:, first : first + _GROUP], is_used[first : first + _GROUP]
+        if (group.mean(1) > _MOST_SPREAD * group.min(1, initial=np.inf, where=used)).any():
+            return False
+    return True
 
 
 def _as_scales(squares: HostArray) -> HostArray:
