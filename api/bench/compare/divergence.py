@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,11 +22,12 @@ _GROUP = 32
 
 def measure_divergence(config: sdk.EngineConfig, num_windows: int = 8) -> Divergence:
     """The text is the start of the longest topics of Python's language reference."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(config.model, revision=config.revision)
+    source: dict[str, Any] = {"revision": config.revision, "cache_dir": config.download_dir}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(config.model, **source)
     texts = sorted(topics.values(), key=len, reverse=True)[:num_windows]
     windows = [tokenizer(text[: 16 * _WINDOW]).input_ids[:_WINDOW] for text in texts]
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        config.model, revision=config.revision, dtype="float32"
+        config.model, dtype="float32", **source
     ).requires_grad_(False)
 
     def of_transformers() -> Iterator[Tensor]:
