@@ -17,6 +17,7 @@ from ferrule.server.files import one_line
 
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
 _MOST_DECODED_WITH_GIL = 2**16
+_MOST_ENCODED_WITH_OFFSETS = 2**18
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -66,6 +67,12 @@ class Tokenizer:
         """Text with too many characters for a context of `most_tokens` is refused unread."""
         source = self._require("prompt")
         self._check(text, "prompt", most_tokens)
+        if len(text) > _MOST_ENCODED_WITH_OFFSETS:
+            # Freeing each token's text and offsets would hold the GIL, which the event loop needs.
+            (encoding,) = source.backend_tokenizer.encode_batch_fast(
+                [text], add_special_tokens=add_special_tokens
+            )
+            return Prompt(encoding.ids, text)
         return Prompt(
             source.encode(text, add_special_tokens=add_special_tokens, verbose=False), text
         )
@@ -121,8 +128,10 @@ class Tokenizer:
 
         text = apply(tokenize=False)
         self._check(text, "messages", most_tokens)
-        if add_special_tokens:
-            return self.encode(text)
+        # A tokenizer may keep control tokens in users' text as text, which needs the messages.
+        sanitizes = getattr(source, "sanitize_control_tokens", False)
+        if add_special_tokens or (len(text) > _MOST_ENCODED_WITH_OFFSETS and not sanitizes):
+            return self.encode(text, add_special_tokens=add_special_tokens)
         return Prompt(apply(return_dict=False, tokenizer_kwargs={"verbose": False}), text)
 
     def decode(self, token_ids: list[int]) -> str:

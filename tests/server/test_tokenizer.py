@@ -110,3 +110,11 @@ def test_every_token_has_a_label_of_its_own(byte_tokenizer):
 def test_a_long_run_of_tokens_decodes_as_its_pieces_do(byte_tokenizer):
     token_ids = byte_tokenizer.encode("<start>Zürich, 😀 .<end>").token_ids
     assert byte_tokenizer.decode(token_ids * 5000) == byte_tokenizer.decode(token_ids) * 5000
+
+
+def test_a_long_text_gets_the_ids_that_transformers_gives(byte_tokenizer):
+    source, text = byte_tokenizer.source, "Zürich <end>" + "a" * 2**18
+    assert byte_tokenizer.encode(text).token_ids == source.encode(text, verbose=False)
+    messages = [{"role": "user", "content": text}]
+    expected = source.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert byte_tokenizer.encode_chat(messages).token_ids == expected
