@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from ferrule.conformance.check import Checks, NotClaimed, NotRun, case, require
 from ferrule.conformance.compare import FLOAT_TYPES
-from ferrule.conformance.families import BASE_FAMILY, FAMILIES
+from ferrule.conformance.families import BASE_FAMILY, FAMILIES, POISON_TOKEN
 from ferrule.conformance.target import Target
 from ferrule.conformance.traffic import greedy, pure_noise, staircase
 from ferrule.core.config import EngineConfig, FloatType
@@ -149,6 +149,26 @@ def batch_invariance(target: Target, config: EngineConfig) -> str:
     return f"{len(expected.prompt) + len(expected.token_ids) - 1} positions"
 
 
+def non_finite(target: Target) -> str:
+    traffic = target.traffic(overlap=target.capabilities.overlap)
+    prefix, plain = traffic.prompt(target.prefix_unit), greedy(2, logprobs=None)
+    poisoned = {"sampled greedily": traffic.add([*prefix, POISON_TOKEN], plain)}
+    # The first of these reads the blocks that the poisoned prompt writes in the same step.
+    sound = [traffic.add(prompt, plain) for prompt in (prefix + traffic.prompt(1), 2)]
+    poisoned["constrained"] = traffic.add([POISON_TOKEN], plain, constrained=True)
+    if target.profile.is_full:
+        poisoned["drawn"] = traffic.add([3, POISON_TOKEN], pure_noise(2, top_k=5, top_p=0.5))
+        poisoned["scored"] = traffic.add([POISON_TOKEN, 3], greedy(1, prompt_logprobs=1))
+    traffic.finish()
+    for about, transcript in poisoned.items():
+        with case(f"NaN logits, {about}"):
+            require(not transcript.token_ids, "a failure, and no token", transcript.token_ids)
+    for transcript in sound:
+        with case("a request beside them"):
+            require(len(transcript.token_ids) == 2, "2 tokens", transcript.token_ids)
+    return traffic.summary()
+
+
 def _run_family(scenario: Scenario, family: str, target: Target) -> str:
     if family == BASE_FAMILY:
         return scenario(target, target.main_config())
@@ -181,6 +201,11 @@ def _add_family(family: str) -> None:
 
 # In the order that starts the fewest engines: the main one is still running from the last tier.
 _add_family(BASE_FAMILY)
+checks.add(
+    f"{BASE_FAMILY}.non-finite",
+    rule="a request whose logits are not finite fails, and the others go on",
+    cause="`StepOutput.non_finite` is left empty, or NaN spreads to other rows of the step",
+)(non_finite)
 for _dtype in FLOAT_TYPES:
     checks.add(
         _dtype,

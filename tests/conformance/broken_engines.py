@@ -7,6 +7,7 @@ import torch
 
 from ferrule.backends.portable import ops
 from ferrule.backends.portable.attention import PortableAttention
+from ferrule.backends.portable.sampler import PortableLogprobs
 from ferrule.backends.sdk import Capabilities, StepShape, decode_buckets, leaves, map_leaves
 from tests.conformance.faults import (
     HostDevice,
@@ -207,6 +208,19 @@ class ResumedOutputIsTakenForPrompt(WholeExecutor):
             return replace(admission, num_prompt_tokens=len(admission.token_ids))
 
         return super().submit(_admitting(plan, as_prompt))
+
+
+@caught_by("ops.non-finite-logits")
+class LogitsAreMadeFinite(PortableLogprobs):
+    def __call__(self, logits, targets, top_counts):
+        return super().__call__(logits.nan_to_num(), targets, top_counts)
+
+
+@caught_by("engine.llama.non-finite")
+class OverflowIsNotReported(WholeExecutor):
+    def submit(self, plan):
+        pending = super().submit(plan)
+        return SimpleNamespace(result=lambda: replace(pending.result(), non_finite=()))
 
 
 class SplitsTheSumForFewRows(ops.PortableLinear):

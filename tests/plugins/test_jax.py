@@ -1,14 +1,21 @@
 """The JAX plugin: the contract holds where arrays are immutable and shapes are compiled."""
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 import transformers
 
-from ferrule.backends.sdk import BackendError, ConfigError, SamplingParams, leaves
-from ferrule_jax import backend, sampler
+from ferrule.backends.sdk import (
+    BackendError,
+    ConfigError,
+    PackedAttentionSpec,
+    SamplingParams,
+    leaves,
+)
+from ferrule_jax import backend, optional, sampler
 from tests.server.running import run_server
 from tests.support.checkpoints import SMOLLM2, save_tiny_model
 from tests.support.device_free import ShiftingConstraint
@@ -117,6 +124,14 @@ def test_no_step_holds_a_copy_of_the_pool(tmp_path, dtype):
     for graph in bodies:
         memory = graph.executable.memory_analysis()
         assert memory.alias_size_in_bytes >= pool.nbytes > 20 * memory.temp_size_in_bytes
+
+
+def test_a_value_that_overflows_spoils_its_own_packed_sequence_and_no_other():
+    spec = PackedAttentionSpec(num_heads=1, head_size=2, scale=1)
+    attend = optional.JaxPackedAttention(spec, SimpleNamespace(device=None, precision=None))
+    ones = jax.numpy.ones((4, 2))
+    out = attend(ones, ones, ones.at[1, 0].set(np.inf), jax.numpy.array([0, 0, 1, -1]))
+    assert np.isfinite(out).all(1).tolist() == [False, False, True, True]
 
 
 def test_logprobs_match_transformers(engine, model):

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from ferrule.conformance.bench import Bench
-from ferrule.conformance.check import Checks
+from ferrule.conformance.check import Checks, case, require
 from ferrule.conformance.reference import sampling as reference
 from ferrule.conformance.sampler_rig import Draw, try_draws
 from ferrule.conformance.target import Target
 from ferrule.conformance.tiers.ops.tokens import Vocabulary, vocabularies
 from ferrule.core.contract.device import HostArray
-from ferrule.core.contract.sampler import Sampler
+from ferrule.core.contract.sampler import Logprobs, LogprobsSpec, Sampler
 from ferrule.core.sampling import SamplingParams
 
 checks = Checks("ops")
@@ -160,3 +160,33 @@ def filters(target: Target) -> str:
         try_draws(bench, list(_filter_draws(bench, size)))
 
     return target.sweep(Sampler, vocabularies(target), attempt)
+
+
+@checks.add(
+    "non-finite-logits",
+    rule="Logprobs gives a non-finite logprob for a row with NaN or +inf, and for no other row",
+    cause="logits are clamped, a maximum or an exponential drops NaN, or a count of 0 is skipped",
+)
+def non_finite_logits(target: Target) -> str:
+    def attempt(bench: Bench, size: Vocabulary) -> None:
+        op: Logprobs[Any] = bench.op(Logprobs, LogprobsSpec(int(size), max_top=1))
+        faults = {
+            "NaN first": (0, np.nan),
+            "finite logits": (0, 1.0),
+            "NaN last": (size - 1, np.nan),
+            "+inf": (size // 2, np.inf),
+            "all NaN": (slice(None), np.nan),
+            "all -inf": (slice(None), -np.inf),
+        }
+        logits = bench.random(len(faults), size)
+        for row, (place, value) in zip(logits, faults.values(), strict=True):
+            row[place] = value
+        targets, counts = np.full(len(faults), 7), np.zeros(len(faults), int)
+        scored = bench.call(op, bench.put(logits), bench.put(targets), bench.put(counts))
+        for about, row, logprob in zip(faults, logits, scored.logprobs, strict=True):
+            is_sound = np.isfinite(row).all()
+            with case(about):
+                wanted = "a finite logprob" if is_sound else "NaN or infinity"
+                require(np.isfinite(logprob) == is_sound, wanted, logprob)
+
+    return target.sweep(Logprobs, vocabularies(target), attempt)

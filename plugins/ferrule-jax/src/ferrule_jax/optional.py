@@ -68,10 +68,12 @@ class JaxPackedAttention(Jax, PackedAttention[Array]):
     def __call__(self, q: Array, k: Array, v: Array, meta: Array) -> Array:
         queries, keys, values = (x.reshape(len(x), self.spec.num_heads, -1) for x in (q, k, v))
         scores = contract("qhd,khd->hqk", queries, keys) * self.spec.scale
-        weights = jax.nn.softmax(scores, where=meta[:, None] == meta).astype(v.dtype)
-        # One sequence's overflow must not reach the others through a weight of zero.
+        visible = meta[:, None] == meta
+        weights = jax.nn.softmax(scores, where=visible).astype(v.dtype)
+        # An overflow must spoil its own sequence and, though 0 * inf is NaN, no other.
+        spoiled = (visible & ~jnp.isfinite(v).all(1)).any(1, keepdims=True) & (meta[:, None] >= 0)
         out = contract("hqk,khd->qhd", weights, jnp.nan_to_num(values))
-        return out.reshape(q.shape).astype(q.dtype)
+        return jnp.where(spoiled, jnp.nan, out.reshape(q.shape)).astype(q.dtype)
 
 
 class JaxMeanRows(Jax, MeanRows[Array]):

@@ -85,7 +85,10 @@ class WholeExecutor(Executor):
         # A row may read blocks that another writes in this step. The writer starts earlier.
         logits = {row: self._forward(row) for row in sorted(plan.rows, key=lambda row: row.start)}
 
-        output, masks = StepOutput(token_ids=[]), dict(plan.token_masks)
+        failed = [
+            row.request_id for row in plan.sampled_rows if not logits[row][-1].isfinite().all()
+        ]
+        output, masks = StepOutput(token_ids=[], non_finite=tuple(failed)), dict(plan.token_masks)
         for row in plan.context_chunks + plan.last_chunks:
             admission = self._slots[row.slot].admission
             if admission.scores_prompt:
@@ -96,7 +99,9 @@ class WholeExecutor(Executor):
                 ]
         for row in plan.sampled_rows:
             slot, last = self._slots[row.slot], logits[row][-1]
-            token_id = sample(last, slot.admission, slot.token_ids, masks.get(row.slot))
+            token_id = sample(
+                last.nan_to_num(0, 0, 0), slot.admission, slot.token_ids, masks.get(row.slot)
+            )
             slot.token_ids.append(token_id)
             output.token_ids.append([token_id])
             if (num_top := slot.admission.params.logprobs) is not None:
