@@ -58,7 +58,7 @@ def _is_finer_than_bfloat16(energies: HostArray, scales: HostArray) -> bool:
     An input adds error to a block's outputs in proportion to its group's mean energy when it is an
     integer, and to its own column's when it is a float. So this bounds the ratio for every input.
     """
-    is_used = energies.any(0)
+    is_used = energies.sum(0) > 0
     if not scales[is_used].all():
         return False
     scaled = energies / np.square(np.where(is_used, scales, 1), dtype=np.float64)
@@ -71,4 +71,5 @@ def _is_finer_than_bfloat16(energies: HostArray, scales: HostArray) -> bool:
 
 def _as_scales(squares: HostArray) -> HostArray:
     """Each is 0, or a float32 whose inverse is one too."""
-    return (np.sqrt(squares).clip(2.0**-126, 2.0**126) * (squares > 0)).astype(np.float32)
+    scales: HostArray = np.sqrt(squares).clip(2.0**-126, 2.0**126) * (squares > 0)
+    return scales.astype(np.float32)

@@ -221,6 +221,8 @@ class GenerationBody(Body):
                 f"stop: at most {most} characters in each (--max-stop-length)", "stop"
             )
         own = self._own_settings() | {"structured_outputs": self._form(limits.max_json_depth)}
+        if self.stop is not None:
+            own["stop"] = list(filter(None, stops))  # a form's empty box asks for no stop
         if self.max_completion_tokens is not None:
             own["max_tokens"] = self.max_completion_tokens
         return SamplingParams(**with_defaults(defaults, self._given(SamplingParams) | own))

@@ -50,7 +50,6 @@ BAD_ANYWHERE = [
     ("logit_bias", {"5": 101}),
     ("stop_token_ids", [-1]),
     ("stop_token_ids", [259]),
-    ("stop", ""),
     ("stop", [1]),
     ("stop", SURROGATE),
     ("stop", ["a"] * 33),

@@ -213,6 +213,7 @@ def choices(server, route, **fields):
         (CHAT, {"early_stopping": False, "spaces_between_special_tokens": False}, {}),
         (COMPLETIONS, {"prompt": [70.0, 71.0], "logprobs": False}, {"prompt": [70, 71]}),
         (COMPLETIONS, {"max_completion_tokens": 5}, {"max_tokens": 5}),
+        (COMPLETIONS, {"stop": ["", "zz"]}, {"stop": "zz"}),
     ],
 )
 def test_a_lax_form_gives_what_the_plain_one_does(server, route, lax, plain):
