@@ -1,7 +1,8 @@
 """A bounded soak on loopback: `python -m tests.server.soak [REQUESTS [CLIENTS]]`.
 
 A fifth of the requests disconnect and a tenth are invalid. Each of the others asks for a text that
-is its own, so an answer that is lost, doubled or sent to another client shows.
+is its own, so an answer that is lost, doubled or sent to another client shows. Then each
+heavy input of `pauses` is sent beside a live stream.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ from random import Random
 import aiohttp
 import psutil
 
+from tests.server import pauses
 from tests.server.running import PATIENCE, run_server, wait_until
 from tests.support.checkpoints import save_tiny_model
 
@@ -24,7 +26,7 @@ MOST_GROWTH_MIB = 16
 
 KINDS = ["stream"] * 7 + ["whole"] * 5 + ["grammar"] * 2 + ["leave early", "leave midway"] * 2
 KINDS += ["bad field", "bad grammar"]
-BAD_FIELDS = [{"top_p": 0}, {"prompt": [-1]}, {"n": 10**6}, {"stop": 5}, {"suffix": "x"}]
+BAD_FIELDS = [{"top_p": 2}, {"prompt": [-1]}, {"n": 10**6}, {"stop": 5}, {"suffix": "x"}]
 # A pool of one full sequence is too small for a full batch, so requests are preempted too.
 FLAGS = ["--max-num-seqs", 64, "--block-size", 16, "--num-kv-blocks", 256, "--api-key", "key"]
 
@@ -129,6 +131,7 @@ def soak(folder, num_requests, num_clients):
 def main(num_requests=5000, num_clients=200):
     with tempfile.TemporaryDirectory() as folder:
         print(json.dumps(soak(folder, num_requests, num_clients), indent=2))
+    pauses.report()
 
 
 if __name__ == "__main__":
