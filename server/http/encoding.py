@@ -1,7 +1,7 @@
 """Writes replies as JSON and as server-sent events, without holding the GIL for long."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -20,6 +20,13 @@ def json_pieces(value: dict[str, Any]) -> list[bytes]:
         part = parts.popleft()
         pieces.append(part if isinstance(part, bytes) else msgspec.json.encode(part)[1:-1])
     return pieces
+
+
+def encoded_in_slices(convert: Callable[[list[int]], list[str]], ids: list[int]) -> msgspec.Raw:
+    """The JSON of `convert(ids)`, whose millions of strings never exist at once."""
+    slices = (ids[start : start + _SLICE_ITEMS] for start in range(0, len(ids), _SLICE_ITEMS))
+    items = b",".join(msgspec.json.encode(convert(each))[1:-1] for each in slices)
+    return msgspec.Raw(b"[%b]" % items)
 
 
 def event(data: bytes) -> bytes:

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from ferrule.server.http.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from ferrule.server.http.encoding import json_pieces
+from ferrule.server.http.encoding import encoded_in_slices, json_pieces
 from ferrule.server.http.reading import documented
 from ferrule.server.http.replies import ChatReply, CompletionReply, Json, Reply
 from ferrule.server.http.response import GenerationResponse
@@ -65,7 +65,11 @@ def tokens(service: Service) -> APIRouter:
     async def tokenize(request: Request) -> Response:
         def answer(body: TokenizeBody) -> Response:
             token_ids = body.encode(intake).token_ids
-            names = intake.tokenizer.token_names(token_ids) if body.return_token_strs else None
+            names = (
+                encoded_in_slices(intake.tokenizer.token_names, token_ids)
+                if body.return_token_strs
+                else None
+            )
             return _json(
                 count=len(token_ids),
                 max_model_len=intake.limits.max_model_len,
