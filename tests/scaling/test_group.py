@@ -51,6 +51,10 @@ def unsplit(prompts, params):
 def test_every_option_reaches_every_rank(tmp_path, pool):
     chosen = pool | {
         "revision": "v2",
+        "download_dir": "models",
+        "runner": "generate",
+        "convert": "none",
+        "task": "generate",
         "attention_backend": "other",
         "dtype": "float16",
         "quantization": "int8",
