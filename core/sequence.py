@@ -170,22 +170,23 @@ class Sequence:
         taken = 0
         reason: FinishReason | None = None if room else "length"
         error = None
-        is_mid_grammar = self.constraint is not None and not self.constraint.may_end
+        constraint = self.constraint
+        is_mid_grammar = constraint is not None and not constraint.may_end
         for token_id in token_ids if room else ():
             self.token_ids.append(token_id)
             taken += 1
             if token_id in self.stop_token_ids:
                 reason = "stop"
-            elif self.constraint is not None:
+            elif constraint is not None:
                 try:
-                    reason = "stop" if self.constraint.take(token_id, taken == room) else None
+                    reason = "stop" if constraint.take(token_id, taken == room) else None
                 except Exception as cause:
                     reason, error = "error", str(cause) or type(cause).__name__
             if reason is None and taken == room:
                 reason = "length"
             if reason is not None:
                 break
-        return RequestUpdate(
+        return RequestUpdate(  # keywords would add a tenth to the host's time for a step
             self.request_id,
             token_ids if taken == len(token_ids) else token_ids[:taken],
             reason,
@@ -193,5 +194,7 @@ class Sequence:
             None if logprobs is None else logprobs[:taken],
             prompt_logprobs,
             error,
-            is_mid_grammar=is_mid_grammar,
+            None,
+            None,
+            is_mid_grammar,
         )
