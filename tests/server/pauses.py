@@ -149,7 +149,9 @@ HEAVY_INPUTS = {
         COMPLETIONS, "metadata", "[]", 786_000, **SHORT
     ),
     "8 MB of floats": lambda s: s.filled(COMPLETIONS, "metadata", "1e-99", **SHORT),
-    "8 MB of token ids as a prompt": lambda s: s.filled(COMPLETIONS, "prompt", "5"),
+    "8 MB of token ids as a prompt, cut to 100": lambda s: s.filled(
+        COMPLETIONS, "prompt", "5", truncate_prompt_tokens=100
+    ),
     "8 MB of token ids to detokenize": lambda s: s.filled("/detokenize", "tokens", "5"),
     "8 MB of text to tokenize": lambda s: s.post(
         "/tokenize", {"prompt": "1 " * s.scaled(4_000_000), "return_token_strs": True}
