@@ -63,7 +63,7 @@ class SamplingParams(params.SamplingParams):
 
     def __init__(self, /, **fields: Any) -> None:
         if fields.get("best_of") == fields.get("n", 1):
-            del fields["best_of"]
+            fields.pop("best_of", None)
         # Copies take only the fields that were set, and a list can grow without being set.
         lists: dict[str, Any] = {"stop": [], "stop_token_ids": []}
         super().__init__(**lists | without_unsupported(fields, _UNSUPPORTED))

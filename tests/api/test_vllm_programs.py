@@ -135,6 +135,8 @@ def test_changed_params_are_still_checked(llm):
     for name, value in [("temperature", -1), ("max_token", 5), ("use_beam_search", True)]:
         with pytest.raises(InvalidRequestError, match=f"^{name}: "):
             setattr(params, name, value)
+    with pytest.raises(InvalidRequestError, match=r"^n: "):
+        params.n = None
     assert params == SamplingParams()
     params.min_tokens = 17
     with pytest.raises(InvalidRequestError, match=r"^min_tokens: "):
