@@ -210,6 +210,11 @@ class GenerationBody(Body):
             return {key: v for key, v in form.items() if v is not None and v is not False}
         return form
 
+    def refuse_unsupported(self) -> None:
+        if self.model_extra and self.model_extra.get("best_of") == (self.n or 1):
+            del self.model_extra["best_of"]  # every sample is returned, so none is chosen
+        super().refuse_unsupported()
+
     def _params(self, defaults: dict[str, Any], limits: HttpOptions) -> SamplingParams:
         if (self.n or 1) > limits.max_n:
             raise InvalidRequestError(f"n: the most is {limits.max_n} (--max-n)", "n")
@@ -278,11 +283,6 @@ class CompletionBody(GenerationBody):
     @classmethod
     def _take_the_form_of_chat(cls, count: object) -> object:
         return (1 if count else None) if isinstance(count, bool) else count
-
-    def refuse_unsupported(self) -> None:
-        if self.model_extra and self.model_extra.get("best_of") == (self.n or 1):
-            del self.model_extra["best_of"]  # every sample is returned, so none is chosen
-        super().refuse_unsupported()
 
     def prepare(self, intake: Intake, limits: HttpOptions, most_choices: int) -> Generation:
         params = self._params(intake.sampling_defaults, limits)

@@ -211,6 +211,7 @@ def choices(server, route, **fields):
         ),
         (CHAT, {"top_p": 0, "max_tokens": 8}, {"temperature": 0, "max_tokens": 8}),
         (CHAT, {"early_stopping": False, "spaces_between_special_tokens": False}, {}),
+        (CHAT, {"n": 2, "best_of": 2}, {"n": 2}),
         (COMPLETIONS, {"prompt": [70.0, 71.0], "logprobs": False}, {"prompt": [70, 71]}),
         (COMPLETIONS, {"max_completion_tokens": 5}, {"max_tokens": 5}),
         (COMPLETIONS, {"stop": ["", "zz"]}, {"stop": "zz"}),
