@@ -84,8 +84,8 @@ def _parts(content: object) -> Iterator[tuple[str, bool]]:
                 | {"type": "refusal", "refusal": str(text)}
             ):
                 yield text, False
-            case {"type": "thinking", "thinking": thought} | {"type": "reasoning", "text": thought}:
-                yield text_of(thought), True
+            case {"type": "thinking" | "reasoning" as kind, **rest}:
+                yield text_of(rest.get(kind) or rest.get("text") or ""), True
             case {"type": "redacted_thinking"}:  # only the server that wrote it can read it
                 pass
             case {"type": str(kind)} if kind != "text":

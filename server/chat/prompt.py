@@ -24,15 +24,23 @@ def chat_prompt(
     """A template variable comes from `chat_template_kwargs`, else from `reasoning_effort`, else
     from the server's `defaults`."""
     tools = [tool.model_dump(exclude_none=True) for tool in chat.tools or ()]
-    encode = partial(
+    render = partial(
         tokenizer.encode_chat,
         chat.messages,
-        tools=tools,
         add_generation_prompt=chat.add_generation_prompt,
         continue_final_message=chat.continue_final_message,
         add_special_tokens=chat.add_special_tokens,
         most_tokens=most_tokens,
     )
+
+    def encode(**settings: Any) -> Prompt:
+        try:
+            return render(tools=tools, **settings)
+        except TemplateRefusedError:
+            if (filled := list(map(_with_every_key, tools))) == tools:
+                raise
+            return render(tools=filled, **settings)
+
     given, effort = chat.chat_template_kwargs or {}, chat.reasoning_effort
     base = dict(defaults or {})
     if effort is None:
@@ -63,6 +71,14 @@ def chat_prompt(
     if closer in template and not (switch or has_levels or ending.endswith(closer)):
         return encode(template_variables=variables, reply_start=f"{opener}\n\n{closer}\n\n")
     return prompt
+
+
+def _with_every_key(tool: dict[str, Any]) -> dict[str, Any]:
+    """For templates that fail on a function with no description or parameters, as Hermes's do."""
+    function = dict(tool["function"])
+    function.setdefault("description", "")
+    function.setdefault("parameters", {"type": "object", "properties": {}})
+    return tool | {"function": function}
 
 
 def _reads(template: str, variable: str) -> bool:

@@ -11,6 +11,7 @@ from ferrule.server.spelling import refuse_misspelt
 MAX_NAME_LENGTH = 256
 
 _LABELS = ("type", "title", "description", "$schema")
+_ENDINGS = ("add_generation_prompt", "continue_final_message")
 
 
 class FunctionName(BaseModel):
@@ -54,6 +55,13 @@ class NamedChoice(BaseModel):
 
 class _AllowedTool(BaseModel):
     function: FunctionName = Field(validation_alias=AliasChoices("function", "custom"))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_a_bare_name(cls, fields: object) -> object:
+        """The Responses API's form, which the types of chat allow too."""
+        is_bare = isinstance(fields, dict) and fields.keys() <= {"type", "name"}
+        return {"function": fields} if is_bare else fields
 
 
 class _AllowedTools(BaseModel):
@@ -113,6 +121,17 @@ class Chat(RequestPart):
             case AllowedChoice(allowed_tools=allowed):
                 return {tool.function.name for tool in allowed.tools}
         return {tool.function.name for tool in self.tools or ()}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_endings_from_variables(cls, fields: Any) -> object:
+        """As in vLLM, they win there. The reply's parser needs them as much as the template."""
+        variables = fields.get("chat_template_kwargs") if isinstance(fields, dict) else None
+        if not isinstance(variables, dict):
+            return fields
+        endings = {name: variables[name] for name in _ENDINGS if name in variables}
+        rest = {name: value for name, value in variables.items() if name not in endings}
+        return fields | endings | {"chat_template_kwargs": rest}
 
     @model_validator(mode="after")
     def _check_tools(self) -> Self:

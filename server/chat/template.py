@@ -159,6 +159,15 @@ def _with_a_reply_after_calls(messages: list[Message]) -> list[Message]:
     return filled
 
 
+def _with_one_system_message(messages: list[Message]) -> list[Message]:
+    """For templates that take a system message only as the first, as Gemma 3's."""
+    opening = list(takewhile(lambda message: message["role"] == "system", messages))
+    if len(opening) < 2:
+        return messages
+    content = "\n\n".join(message["content"] for message in opening)
+    return [opening[0] | {"content": content}, *messages[len(opening) :]]
+
+
 def _with_each_call(message: Message, change: Callable[[Message], Message]) -> Message:
     calls = message.get("tool_calls")
     return message | {"tool_calls": list(map(change, calls))} if calls else message
@@ -204,4 +213,5 @@ _REWRITES: list[tuple[_Rewrite, list[Message]]] = [
     (_with_one_call_a_turn, _exchange("call00001", "call00002")),
     (_with_no_empty_reply, [_ASK, _turn("assistant", ""), _ASK]),
     (_with_a_reply_after_calls, [*_exchange("call00001"), _ASK]),
+    (_with_one_system_message, [_turn("system", "piece_rule"), _turn("system", "piece_law"), _ASK]),
 ]

@@ -174,6 +174,14 @@ CUSTOM_CALL = {"id": "1", "type": "custom", "custom": {"name": "f", "input": "a"
             [assistant([{"type": "thinking", "thinking": [{"type": "text", "text": "Hm"}]}, "a"])],
             [assistant("a", reasoning="Hm")],
         ),
+        *(
+            ([assistant([part, "a"])], [assistant("a", reasoning="Hm")])
+            for part in (
+                {"type": "reasoning", "reasoning": "Hm"},
+                {"type": "thinking", "text": "Hm"},
+            )
+        ),
+        ([assistant([{"type": "reasoning", "id": "x", "summary": []}, "a"])], [assistant("a")]),
         ([assistant([{"type": "redacted_thinking", "data": "x"}, "a"])], [assistant("a")]),
         ([calling(("1", "{}")), result("1", None)], [calling(("1", "{}")), result("1", "")]),
         (
@@ -193,6 +201,49 @@ def test_a_role_of_its_own_is_taken_only_by_a_template_that_shows_it(actors):
     assert "critic: Weak" in prompt_of(actors["WALKING"], messages=messages)
     with pytest.raises(InvalidRequestError, match=r"messages\[0\]: .* no role 'critic'"):
         prompt_of(actors["QWEN"], messages=messages)
+
+
+@pytest.mark.parametrize("rest", ["{{ raise_exception('one only') }}", ""])
+def test_a_template_with_room_for_one_system_message_gets_them_joined(actors, rest):
+    template = (
+        "{% for m in messages %}{% if loop.first or m.role != 'system' %}[{{ m.content }}]"
+        "{% else %}" + rest + "{% endif %}{% endfor %}"
+    )
+    messages = [{"role": "system", "content": "a"}, {"role": "developer", "content": "b"}, HELLO]
+    actor = Actor(actors["QWEN"].tokenizer.source, template)
+    assert prompt_of(actor, messages=messages) == "[a\n\nb][Hello]"
+    assert prompt_of(actors["QWEN"], messages=messages).count("system") == 2
+
+
+@pytest.mark.parametrize("tool", [named("f"), {"type": "custom", "custom": {"name": "f"}}])
+def test_a_tool_needs_only_a_name(actors, tool):
+    """Hermes's template reads a function's description and properties without asking."""
+    template = (
+        "{% for t in tools %}{{ '<tool_call>' + t.function.name + ': ' + t.function.description }}"
+        "{{ t.function.parameters.properties | length }}{% endfor %}"
+    )
+    actor = Actor(actors["QWEN"].tokenizer.source, template)
+    assert prompt_of(actor, tools=[tool]).startswith("<tool_call>f: ")
+    assert json.dumps(named("f")) in prompt_of(actors["QWEN"], tools=[named("f")])
+
+
+def test_an_allowed_tool_may_be_named_directly(actors):
+    allowed = {"mode": "auto", "tools": [{"type": "function", "name": "g"}]}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    reply = families.prepared(actors["QWEN"], tools=TOOLS, tool_choice=choice)
+    assert reply.generation.shape.function_names == {"g"}
+
+
+@pytest.mark.parametrize("continues", [False, True])
+def test_template_variables_may_say_how_the_prompt_ends(actors, continues):
+    actor = Actor(actors["QWEN"].tokenizer.source)
+    ending = {"add_generation_prompt": not continues, "continue_final_message": continues}
+    messages = [HELLO, assistant("<think>I")]
+    inside, beside = (
+        families.prepared(actor, messages=messages, **fields).generation
+        for fields in ({"chat_template_kwargs": ending}, ending)
+    )
+    assert (inside.prompts, inside.shape) == (beside.prompts, beside.shape)
 
 
 @pytest.mark.parametrize("where", ["beside", "inside"])
