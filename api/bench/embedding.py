@@ -132,7 +132,10 @@ def _load_peer(options: EngineOptions, threads: int | None, most_tokens: int) ->
     if threads is not None:
         import_module("torch").set_num_threads(threads)
     peer = import_module("sentence_transformers").SentenceTransformer(
-        options.model, revision=options.revision, cache_folder=options.download_dir, device="cpu" if threads else None
+        options.model,
+        revision=options.revision,
+        cache_folder=options.download_dir,
+        device="cpu" if threads else None,
     )
     peer.max_seq_length = most_tokens
     return peer

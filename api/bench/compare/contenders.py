@@ -191,7 +191,10 @@ class Transformers(Contender):
         self._torch, transformers = map(import_module, ("torch", "transformers"))
         self._torch.set_num_threads(setup.threads)
         self._model = transformers.AutoModelForCausalLM.from_pretrained(
-            setup.config.model, revision=setup.config.revision, cache_dir=setup.config.download_dir, dtype="float32"
+            setup.config.model,
+            revision=setup.config.revision,
+            cache_dir=setup.config.download_dir,
+            dtype="float32",
         )
 
     def describe(self) -> str:

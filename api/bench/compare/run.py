@@ -11,7 +11,6 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter, sleep
 
-
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.bench.compare.contenders import PEERS, Contender, Ferrule, FerruleFloat, Setup
 from ferrule.bench.compare.report import Comparison, Row
