@@ -25,21 +25,25 @@ _RUN = 32
 _NATURAL_SPREAD = 16
 """A trained column's energy is mostly within this factor of its neighbours', and says little about
 its inputs. Evening that out too doubles int8's divergence on SmolLM2."""
+_MOST_NATURAL_DEVIATION = 0.8
+"""Of a matrix's energies from their runs', in octaves. In nearly all trained ones it is less."""
 
 
 def typical_scales(energies: HostArray) -> HostArray:
     """Scales that even out runs of columns, and rein in each column that is far from its run.
 
-    A column of zeros gets 0, which silences its input.
+    If many are uneven, all are evened out. A column of zeros gets 0, which silences its input.
     """
     squares = energies.mean(0)
     padded = np.pad(squares, (0, -len(squares) % _RUN)).reshape(-1, _RUN)
     runs = np.sort(padded)
-    middles = (
-        _RUN - 1 - (np.count_nonzero(runs, 1) - 1).clip(0) // 2
-    )  # of the columns that are not zeros
+    # Of the columns that are not zeros.
+    middles = _RUN - 1 - (np.count_nonzero(runs, 1) - 1).clip(0) // 2
     medians = np.repeat(runs[np.arange(len(runs)), middles], _RUN)[: len(squares)]
-    return _as_scales(medians.clip(squares / _NATURAL_SPREAD, squares * _NATURAL_SPREAD))
+    reined = medians.clip(squares / _NATURAL_SPREAD, squares * _NATURAL_SPREAD)
+    left_over = np.log2(squares[squares > 0] / reined[squares > 0])
+    is_rescaled = left_over.size and left_over.std() > _MOST_NATURAL_DEVIATION
+    return _as_scales(squares if is_rescaled else reined)
 
 
 def int16_safe_scales(energies: HostArray) -> HostArray | None:

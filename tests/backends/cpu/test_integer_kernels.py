@@ -186,6 +186,15 @@ def test_int8_keeps_its_error_when_channels_are_rescaled(device, run, spread):
     assert error < max(1.05 * as_before, (q8_0 - exact).norm())
 
 
+@pytest.mark.parametrize(("every", "factor"), [(2, 2), (2, 4), (3, 4), (8, 4), (8, 0.25)])
+def test_int8_keeps_its_error_when_many_channels_are_scaled_mildly(device, every, factor):
+    weight, x = normal(128, 768), normal(64, 768, seed=1)
+    scales = torch.where(torch.arange(768) % every == 0, factor, 1.0)
+    exact = x.double() @ weight.double().T
+    error = (multiply(device, "int8", x * scales, weight / scales) - exact).norm()
+    assert error < 1.05 * (multiply(device, "int8", x, weight) - exact).norm()
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("width", [5, 64, 384, 450])
 def test_embeddings_come_back(device, width, dtype):
