@@ -75,6 +75,8 @@ class PortablePackedAttention(Portable, PackedAttention[Tensor]):
                 attended = functional.scaled_dot_product_attention(
                     query, key, value, scale=self.spec.scale
                 )
+                # torch takes a short row of NaN scores for a masked one, and gives it zeros.
+                attended = attended.where(query.isfinite() & key.isfinite(), torch.nan)
                 out[start:end] = attended[0].transpose(0, 1).flatten(1)
         return out
 

@@ -43,6 +43,16 @@ def test_products_do_not_read_past_a_sliced_input(kind):
     torch.testing.assert_close(actual, op(params, x.contiguous(), *others), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("side", [0, 1], ids=["queries", "keys"])
+def test_an_overflow_in_packed_attention_spoils_its_own_sequence(side):
+    spec = sdk.PackedAttentionSpec(num_heads=2, head_size=16, scale=0.25)
+    op = get_op(TorchDevice("cpu"), sdk.PackedAttention, spec, optional.OPS, all_in("float32"))
+    qkv = [normal(8, 32, seed=seed) for seed in range(3)]
+    qkv[side][:3, 0] = torch.nan
+    out = op(*qkv, torch.tensor([0, 3, 8]))
+    assert out.isnan().any(1).tolist() == [True] * 3 + [False] * 5
+
+
 def test_torch_gets_no_more_threads_than_the_quota(monkeypatch):
     monkeypatch.setattr(sdk_torch, "usable_cores", lambda: 1, raising=False)
     torch.set_num_threads(2)
