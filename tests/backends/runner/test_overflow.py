@@ -19,12 +19,12 @@ LOUD = 258
 on_each_device = pytest.mark.parametrize("device", ["cpu", "portable"])
 
 
-def save_loud_model(folder, family="llama"):
-    """Only `LOUD` has feature 0, which the first layer's values multiply past float32's range."""
+def save_loud_model(folder, family="llama", matrix="v_proj"):
+    """Only `LOUD` has feature 0, which one matrix multiplies past float32's range."""
     path = save_tiny_model(folder, family, tie_word_embeddings=False) / "model.safetensors"
     tensors = load_file(path)
     tensors["model.embed_tokens.weight"][:, 0] = 100 * (torch.arange(259) == LOUD)
-    tensors["model.layers.0.self_attn.v_proj.weight"][:, 0] = 3e38
+    tensors[f"model.layers.0.self_attn.{matrix}.weight"][:, 0] = 3e38
     save_file(tensors, path, {"format": "pt"})
     return folder
 
@@ -82,6 +82,18 @@ def test_only_the_requests_that_overflow_fail(loud_llama, device, overlap):
         results = run(engine, *failing, midway, *sound)
         assert results == [*[FAILED] * 3, ([LOUD], None, "error"), *alone]
         assert run(engine, *sound) == alone
+
+
+@pytest.mark.parametrize("matrix", ["q_proj", "k_proj"])
+@pytest.mark.parametrize(
+    ("device", "attention"),
+    [("cpu", None), ("portable", None), pytest.param("portable", "flex", marks=pytest.mark.slow)],
+)
+def test_attention_does_not_hide_scores_that_overflow(tmp_path, device, attention, matrix):
+    model = save_loud_model(tmp_path, matrix=matrix)
+    with open_loud(model, device, attention_backend=attention) as engine:
+        results = run(engine, ([LOUD], greedy(2)), ([4], greedy(2, logit_bias={LOUD: 100})))
+    assert results == [FAILED, ([LOUD], None, "error")]
 
 
 @on_each_device

@@ -64,7 +64,9 @@ class FlexAttention(UnfusedAttention[Tensor]):
         q, k, v = (_fresh_float32(x) for x in (queries, keys, values))
         q *= self.spec.scale
         if q.shape[2] == 1:  # nothing to mask, and torch would compile a size of 1 apart
-            return scaled_dot_product_attention(q, k, v, scale=1, enable_gqa=True)[0]
+            out = scaled_dot_product_attention(q, k, v, scale=1, enable_gqa=True)[0]
+            # torch gives zeros for a short row of NaN scores, which would hide an overflow.
+            return out.where(q.isfinite().all() & k.isfinite().all(), torch.nan)
         for x in (q, k, v):
             torch._dynamo.mark_dynamic(x, 2)
         lead = torch.tensor(k.shape[2] - q.shape[2], device=q.device)
