@@ -63,7 +63,7 @@ class ScriptedExecutor(DeviceFreeExecutor):
         self._meet(f"step {len(self.plans)}")
         pending = super().submit(plan)
         if self._options.fault == "stray" and self._rank == self._options.culprit:
-            pending._output.token_ids[0][0] += 1
+            pending.output.token_ids[0][0] += 1
         return pending
 
     def close(self):
