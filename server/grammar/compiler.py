@@ -78,25 +78,8 @@ class GrammarCompiler:
         grammars do not hold up quick ones.
         """
         future: Future[list[Matcher]] = Future()
-
-        def take_turn(lane: _Lane, *later: _Lane) -> None:
-            if future.cancelled():
-                return
-            try:
-                first = self._first_matcher(lane, grammar, count)
-                matchers = first.copies(count, MaskBudget(count))
-            except Exception as error:
-                if later and isinstance(error, TooSlowError):
-                    later[0].submit(len(grammar.source), lambda: take_turn(*later))
-                elif future.set_running_or_notify_cancel():
-                    is_refused = isinstance(error, GrammarError)
-                    future.set_exception(_refusal(grammar, error) if is_refused else error)
-            else:
-                if future.set_running_or_notify_cancel():
-                    future.set_result(matchers)
-
         if self._lanes:
-            self._lanes[0].submit(len(grammar.source), lambda: take_turn(*self._lanes))
+            self._queue(self._lanes, grammar, count, future)
         else:
             future.set_exception(_refusal(grammar, self._why_not))
         return future
@@ -104,6 +87,30 @@ class GrammarCompiler:
     def close(self) -> None:
         for lane in self._lanes:
             lane.close()
+
+    def _queue(
+        self, lanes: list[_Lane], grammar: Grammar, count: int, future: Future[list[Matcher]]
+    ) -> None:
+        lane, *later = lanes
+
+        # It must not name itself: that cycle would keep the matchers until the next collection.
+        def take_turn() -> None:
+            if future.cancelled():
+                return
+            try:
+                first = self._first_matcher(lane, grammar, count)
+                matchers = first.copies(count, MaskBudget(count))
+            except Exception as error:
+                if later and isinstance(error, TooSlowError):
+                    self._queue(later, grammar, count, future)
+                elif future.set_running_or_notify_cancel():
+                    is_refused = isinstance(error, GrammarError)
+                    future.set_exception(_refusal(grammar, error) if is_refused else error)
+            else:
+                if future.set_running_or_notify_cancel():
+                    future.set_result(matchers)
+
+        lane.submit(len(grammar.source), take_turn)
 
     def _first_matcher(self, lane: _Lane, grammar: Grammar, count: int) -> Matcher:
         outcome = lane.trial.run(Attempt(grammar.source, count, lane.cpu_seconds))

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+import weakref
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ import pytest
 import transformers
 
 from ferrule import SamplingParams
+from ferrule.core.collector import collector_paused
 from ferrule.core.errors import InvalidRequestError, RequestFailedError
 from ferrule.core.request import Request, RequestLimits, RequestUpdate
 from ferrule.server.chat.dialect import (
@@ -286,6 +288,15 @@ def test_masks_that_stay_slow_end_their_request(walker_for, compiler, monkeypatc
     with pytest.raises(GrammarError, match="fewer samples"):
         step(many)
     step(compiler.compile(grammar_of(regex=".*"), 128))  # with nobody to hold up
+
+
+@pytest.mark.parametrize("regex", ["a", "("])
+def test_a_compiled_grammar_is_freed_without_the_collector(compiler, regex):
+    """The engine seldom collects, and the collector cannot see how large a matcher is."""
+    with collector_paused():
+        future = weakref.ref(compiler.submit(grammar_of(regex=regex), 2))
+        compiler.submit(grammar_of(regex="a later and longer one"), 1).result()
+        assert future() is None
 
 
 @pytest.mark.slow
