@@ -29,12 +29,16 @@ KINDS += ["bad field", "bad grammar"]
 BAD_FIELDS = [{"top_p": 2}, {"prompt": [-1]}, {"n": 10**6}, {"stop": 5}, {"suffix": "x"}]
 # A pool of one full sequence is too small for a full batch, so requests are preempted too.
 FLAGS = ["--max-num-seqs", 64, "--block-size", 16, "--num-kv-blocks", 256, "--api-key", "key"]
+# What glibc keeps of freed memory otherwise moves the readings by 10 MiB from round to round.
+TIGHT_MALLOC = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "65536"}
 
 
 async def send(session, server, kind, random):
     token_id, length = random.randrange(3, 97), random.randrange(1, 48)
+    # New prompts of old words: the tokenizer caches 10,000 words, which would look like a leak.
+    digits = " ".join(str(random.randrange(10**9)))
     body = {
-        "prompt": "shared prefix " * random.randrange(4) + str(random.random()),
+        "prompt": "shared prefix " * random.randrange(4) + digits,
         "logit_bias": {token_id: 100},
         "max_tokens": length,
         "n": random.choice([1, 1, 1, 2]),
@@ -97,7 +101,7 @@ def soak(folder, num_requests, num_clients):
     """Raises `AssertionError` at the first fault, and otherwise returns the figures."""
     kinds, random = KINDS * (num_requests // ROUNDS // len(KINDS)), Random(0)
     model = save_tiny_model(folder, max_position_embeddings=4096)
-    with run_server(model, *FLAGS, api_key="key") as server:
+    with run_server(model, *FLAGS, api_key="key", env=TIGHT_MALLOC) as server:
         front, began, memory = psutil.Process(server.process.pid), time.monotonic(), []
         server.wait_until_idle()
         open_files = front.num_fds()
