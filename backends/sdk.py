@@ -88,6 +88,7 @@ from ferrule.core.contract.sampler import (
     SamplingRows,
     SlotState,
 )
+from ferrule.core.contract.slot_rows import PutSparseRows, SparseRows
 from ferrule.core.contract.warmup import CAPTURE_ORDER, WarmupContext, WarmupTask
 from ferrule.core.errors import BackendError, ConfigError, ModelError
 from ferrule.core.hooks import hookimpl
@@ -171,6 +172,7 @@ __all__ = [
     "Precision",
     "Probe",
     "PutRow",
+    "PutSparseRows",
     "Quantization",
     "RMSNorm",
     "Rope",
@@ -181,6 +183,7 @@ __all__ = [
     "SamplingRows",
     "Settings",
     "SlotState",
+    "SparseRows",
     "StepFunction",
     "StepLimits",
     "StepOutput",

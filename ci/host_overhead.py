@@ -99,7 +99,7 @@ class Plugin:
             _idle(sdk.Attention, __call__=None, **pool),
             _idle(sdk.FillTokens, __call__=lambda _, token_ids, last: token_ids),
             _idle(sdk.TakeRows, __call__=lambda _, x, indices: indices),
-            _idle(sdk.PutRow, __call__=lambda _, table, index, row: table),
+            _idle(sdk.PutSparseRows, __call__=lambda _, table, rows: table),
             _idle(sdk.Sampler, __call__=lambda _, logits, rows, state: (rows.slots, state)),
             _idle(sdk.Logprobs, __call__=_no_logprobs),
         ]

@@ -18,7 +18,7 @@ from ferrule.core.contract.backend import Backend
 from ferrule.core.contract.device import Device, MemoryReading, Precision
 from ferrule.core.contract.executor import PendingStep
 from ferrule.core.errors import BackendError, ModelError
-from ferrule.core.plan import StepPlan
+from ferrule.core.plan import StepPlan, TokenMasks
 from ferrule.core.plugins import Plugins
 
 
@@ -88,13 +88,12 @@ class EngineRig:
         self._left_behind = ()
         self._holding_slots -= {*plan.finished, *plan.preempted}
         self._holding_slots |= {admission.request_id for admission in plan.admitted}
-        before = self.count_compilations()
-        with case(self.describe(plan)):
-            pending = self.executor.submit(plan)
-        # An audit's own downloads may compile.
-        if self.count_compilations() != before and self.watch.held_outputs is None:
-            self.late_compilations.append(self.describe(plan))
-        return pending
+        with self._launching(self.describe(plan)):
+            return self.executor.submit(plan)
+
+    def sample(self, token_masks: TokenMasks) -> None:
+        with self._launching(f"sampling with {counted(len(token_masks), 'late mask')}"):
+            self.executor.sample(token_masks)
 
     def describe(self, plan: StepPlan) -> str:
         shape = StepRows.of(plan).shape(self.settings.block_size)
@@ -118,6 +117,15 @@ class EngineRig:
         self.executor.close()
         self.watch.held_outputs = None
         gc.collect()  # the next engine needs the memory that any cycle still holds
+
+    @contextmanager
+    def _launching(self, description: str) -> Iterator[None]:
+        before = self.count_compilations()
+        with case(description):
+            yield
+        # An audit's own downloads may compile.
+        if self.count_compilations() != before and self.watch.held_outputs is None:
+            self.late_compilations.append(description)
 
     def _read_memory(self) -> None:
         if self.watch.device is not None:

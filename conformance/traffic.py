@@ -14,7 +14,7 @@ from ferrule.conformance.transcript import Transcript
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.executor import Executor, ExecutorCounters, PendingStep
 from ferrule.core.engine import Engine
-from ferrule.core.plan import StepOutput, StepPlan
+from ferrule.core.plan import StepOutput, StepPlan, TokenMasks
 from ferrule.core.request import Request
 from ferrule.core.sampling import SamplingParams
 
@@ -75,7 +75,8 @@ class Traffic:
             longest = min(longest, num_blocks * size)
         settings = replace(rig.settings, overlap=overlap, max_model_len=longest)
         rig.hand_over()
-        # Of its executor, a running engine calls only `submit` and `counters`.
+        self.takes_late_masks = rig.executor.takes_late_masks
+        # Of its executor, a running engine calls only `submit`, `sample` and `counters`.
         self.engine = Engine(rig.config, settings, cast(Executor, self), num_blocks)
 
     def prompt(self, length: int) -> list[int]:
@@ -172,6 +173,9 @@ class Traffic:
                 self.transcripts[row.request_id].steps.setdefault(position, description)
         pending = self.rig.submit(self._spread(plan) if self._both_ends else plan)
         return _Owed(pending, plan) if self.rig.config.spec.pooling else pending
+
+    def sample(self, token_masks: TokenMasks) -> None:
+        self.rig.sample(token_masks)
 
     def counters(self) -> ExecutorCounters:
         return self.rig.executor.counters()

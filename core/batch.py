@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ferrule.core.blocks import BlockPool
 from ferrule.core.limits import StepLimits
-from ferrule.core.plan import Admission, Row, StepPlan
+from ferrule.core.plan import Admission, Row, StepPlan, TokenMasks
 from ferrule.core.sequence import Sequence
 
 
@@ -20,6 +20,13 @@ class SampleState:
     """The sequences that a step owes a token, in the order of the plan's `sampled_rows`."""
 
     sequences: tuple[Sequence, ...]
+
+    def token_masks(self) -> TokenMasks:
+        return tuple(
+            (sequence.slot, sequence.constraint.allowed_tokens())
+            for sequence in self.sequences
+            if sequence.constraint is not None and sequence.slot is not None
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,8 +113,8 @@ class StepDraft:
             sequence.steps_in_flight += 1
         self._generating += sequences
 
-    def freeze(self, finished: list[int]) -> ScheduledStep:
-        sampled = (*self._last_chunks, *self._generating)
+    def freeze(self, finished: list[int], masks_follow: bool) -> ScheduledStep:
+        samples = SampleState((*self._last_chunks, *self._generating))
         plan = StepPlan(
             admitted=tuple(self.admitted),
             context_chunks=tuple(self._context_chunks.values()),
@@ -115,11 +122,7 @@ class StepDraft:
             generation=tuple(self._generation),
             preempted=tuple(self.preempted),
             finished=tuple(finished),
-            token_masks=tuple(
-                (sequence.slot, sequence.constraint.allowed_tokens())
-                for sequence in sampled
-                if sequence.constraint is not None and sequence.slot is not None
-            ),
+            token_masks=() if masks_follow else samples.token_masks(),
+            masks_follow=masks_follow,
         )
-        batch = BatchState((*self._context_chunks, *sampled))
-        return ScheduledStep(plan, batch, SampleState(sampled))
+        return ScheduledStep(plan, BatchState((*self._context_chunks, *samples.sequences)), samples)

@@ -50,6 +50,7 @@ class Engine:
             block_size=settings.block_size,
             prefix_caching=config.enable_prefix_caching and not config.spec.needs_whole_prompts,
             keeps_kv=config.spec.keeps_kv,
+            late_masks=executor.takes_late_masks,
         )
         self._in_flight: deque[tuple[ScheduledStep, PendingStep]] = deque()
         # Some checkpoints name an EOS that they cannot sample. An executor would index with it.
@@ -107,7 +108,11 @@ class Engine:
             if not self._in_flight:
                 return []
             oldest, pending = self._in_flight.popleft()
-            return self._scheduler.complete(oldest, pending.result())
+            # This makes the next masks, while the device runs the model for the new step.
+            updates = self._scheduler.complete(oldest, pending.result())
+            if step is not None and step.plan.masks_follow:
+                self.executor.sample(step.samples.token_masks())
+            return updates
         except BaseException:
             # The prefix cache already offers blocks that the broken step never wrote.
             self._drop_everything()

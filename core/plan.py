@@ -1,10 +1,12 @@
 """The data that crosses the executor boundary: unpadded, immutable, and never a tensor."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from ferrule.core.request import TokenLogprobs
 from ferrule.core.sampling import SamplingParams
+
+TokenMasks: TypeAlias = tuple[tuple[int, bytes], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +61,8 @@ class StepPlan:
     """After an interrupted step this may name requests that hold no slot. Ignore those."""
     token_masks: tuple[tuple[int, bytes], ...] = ()
     """(slot, `Constraint.allowed_tokens()`) for each constrained row that is sampled."""
+    masks_follow: bool = False
+    """The masks depend on a step in flight. Run the model now, and sample in `Executor.sample`."""
 
     @property
     def rows(self) -> tuple[Row, ...]:

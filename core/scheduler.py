@@ -45,8 +45,10 @@ class Scheduler:
         block_size: int,
         prefix_caching: bool,
         keeps_kv: bool = True,
+        late_masks: bool = False,
     ) -> None:
         self._limits = limits
+        self._late_masks = late_masks
         self._new_allocator = partial(
             Allocator,
             limits,
@@ -101,7 +103,11 @@ class Scheduler:
     def schedule(self) -> ScheduledStep | None:
         """The next step, which must be run; None if there is none until a step completes."""
         generating = self._generating()
-        if self._steps_in_flight and self._needs_results(generating):
+        # A mask depends on the last token.
+        lacks_masks = self._steps_in_flight > 0 and any(s.constraint for s in generating)
+        if lacks_masks and not self._late_masks:
+            return None
+        if self._steps_in_flight and self._must_preempt(generating):
             return None
         self._prefills.waits_to_preempt = False
         while self._is_short_of_blocks(generating):
@@ -124,15 +130,15 @@ class Scheduler:
                 return None
             if self._preempted:
                 generating = [sequence for sequence in generating if sequence.slot is not None]
-        self._prefill_has_turn = is_mixed or draft.is_empty
-        if self._prefill_has_turn:
+        self._prefill_has_turn = generates = is_mixed or draft.is_empty
+        if generates:
             draft.add_generation(generating, self.pool, self._allocator.block_size)
         if draft.is_empty:
             return None
 
         if draft.admitted and self._allocator.caches_prefixes:
             self._count_cache_use(draft.admitted)
-        step = draft.freeze(self._finished)
+        step = draft.freeze(self._finished, masks_follow=lacks_masks and generates)
         self._last_plan = step.plan
         self._preempted, self._finished = [], []
         self._steps_in_flight += 1
@@ -200,13 +206,9 @@ class Scheduler:
         num_free = self.pool.num_free
         return num_free < len(generating) and num_free < self._allocator.blocks_wanted(generating)
 
-    def _needs_results(self, generating: list[Sequence]) -> bool:
-        """A mask depends on the last token, and a victim's blocks must be out of use."""
-        return (
-            self._prefills.waits_to_preempt
-            or self._is_short_of_blocks(generating)
-            or any(sequence.constraint is not None for sequence in generating)
-        )
+    def _must_preempt(self, generating: list[Sequence]) -> bool:
+        """If so, results come first: a victim's blocks must be out of use."""
+        return self._prefills.waits_to_preempt or self._is_short_of_blocks(generating)
 
     def _can_mix(self, generating: list[Sequence], prefilling: list[Sequence]) -> bool:
         """Whether prompts share this step with generation. If not, the two take turns."""

@@ -18,11 +18,14 @@ from ferrule.backends.sdk import (
     MeanRows,
     NormSpec,
     Op,
-    PutRow,
+    PutSparseRows,
     RMSNorm,
     Rope,
+    SparseRows,
     TakeRows,
+    map_leaves,
 )
+from ferrule.backends.sdk_torch import to_tensor
 
 
 def _norm(op: Native[NormSpec], weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
@@ -98,9 +101,10 @@ class NativeTakeRows(Native[None], TakeRows[Tensor]):
         return out
 
 
-class NativePutRow(Native[None], PutRow[Tensor]):
-    def __call__(self, table: Tensor, index: Tensor, row: Tensor) -> Tensor:
-        self.device.launch("put_row", *matrix(table), index, row)
+class NativePutSparseRows(Native[int], PutSparseRows[Tensor]):
+    def __call__(self, table: Tensor, rows: SparseRows) -> Tensor:
+        arrays, counts = map_leaves(to_tensor, rows), (len(rows.slots), len(rows.entry_slots))
+        self.device.launch("put_sparse_rows", *matrix(table), *arrays, *counts)
         return table
 
 
@@ -121,6 +125,6 @@ OPS: list[type[Op[Any, Any]]] = [
     NativeRope,
     NativeMeanRows,
     NativeTakeRows,
-    NativePutRow,
+    NativePutSparseRows,
     NativeFillTokens,
 ]

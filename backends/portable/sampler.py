@@ -12,13 +12,17 @@ from ferrule.backends.sdk import (
     Logprobs,
     Op,
     PutRow,
+    PutSparseRows,
     Sampler,
     SamplingRows,
     SlotState,
+    SparseRows,
 )
 from ferrule.backends.sdk_torch import TorchDevice
 
 _LOW_32 = 0xFFFFFFFF
+_MASKS_AT_ONCE = 16
+"""Unpacking takes a few bytes for each bit, which no memory plan has set aside."""
 
 
 class PortableSampler(Portable, Sampler[Tensor]):
@@ -101,9 +105,25 @@ class PortablePutRow(Portable, PutRow[Tensor]):
         return table
 
 
+class PortablePutSparseRows(Portable, PutSparseRows[Tensor]):
+    def __call__(self, table: Tensor, rows: SparseRows) -> Tensor:
+        slots, masks, entry_slots, entry_tokens, entry_values = self.device.upload(rows)
+        if masks is None:
+            table.index_fill_(0, slots.long(), 0)
+        else:
+            bits = 1 << torch.arange(32, dtype=torch.int32, device=table.device)
+            parts = zip(slots.split(_MASKS_AT_ONCE), masks.split(_MASKS_AT_ONCE), strict=True)
+            for some_slots, words in parts:
+                banned = (words[:, :, None] & bits == 0).flatten(1)[:, : self.spec]
+                table[some_slots] = torch.where(banned, -torch.inf, 0).to(table.dtype)
+        table[entry_slots, entry_tokens] = entry_values
+        return table
+
+
 OPS: list[type[Op[Any, Any]]] = [
     PortableSampler,
     PortableLogprobs,
     PortableFillTokens,
     PortablePutRow,
+    PortablePutSparseRows,
 ]

@@ -3,9 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from ferrule.backends.runner import memory
 from ferrule.backends.runner.executor import Runner
@@ -27,12 +25,14 @@ from ferrule.backends.runner.packing import (
     score_tiles,
 )
 from ferrule.backends.runner.results import PendingResult
-from ferrule.backends.runner.slots import RowWrite
+from ferrule.backends.runner.slots import RowWrite, SampledSlots
+from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.executor import PendingStep
 from ferrule.core.contract.graphs import GraphKey, StepShape
 from ferrule.core.contract.model import Model, Weights
-from ferrule.core.contract.sampler import LogprobRows, LogprobsSpec, PutRow, SlotState
-from ferrule.core.plan import StepPlan
+from ferrule.core.contract.sampler import LogprobRows, LogprobsSpec, SlotState
+from ferrule.core.contract.slot_rows import PutSparseRows
+from ferrule.core.plan import StepPlan, TokenMasks
 from ferrule.core.tree import Tree
 
 
@@ -49,10 +49,22 @@ def _head_sizes(buckets: Sequence[StepShape]) -> list[int]:
     return sorted({bucket.sequences for bucket in buckets})
 
 
+class _Unsampled(NamedTuple):
+    """A step whose body is launched, and whose head waits for masks."""
+
+    rows: StepRows
+    head_rows: int
+    hidden: Any
+    result: PendingResult
+
+
 class GenerationRunner(Runner):
+    takes_late_masks = True
+
     def load(self) -> None:
         super().load()
         self._captured_head_sizes: list[int] = []
+        self._unsampled: _Unsampled | None = None
         device, shape = self._device, (self._slots.scratch_slot + 1, self._config.spec.vocab_size)
         with memory.naming_the_flags(device, "allocating request slots", "Lower --max-num-seqs"):
             self._slot_state = SlotState(
@@ -61,10 +73,18 @@ class GenerationRunner(Runner):
                 bias=device.zeros(shape, "float32"),
             )
 
+    def sample(self, token_masks: TokenMasks) -> None:
+        assert self._unsampled is not None
+        (rows, head_rows, hidden, result), self._unsampled = self._unsampled, None
+        if token_masks:
+            self._write_rows(self._slots.restrict(token_masks))
+        sampled, inputs = self._head_inputs(rows, head_rows)
+        self._launch_head(sampled, hidden, self._device.upload(inputs), result)
+
     def _choose_head(self, model: Model[Any]) -> None:
         logprobs = LogprobsSpec(self._config.spec.vocab_size, self._settings.max_logprobs)
         self._functions = StepFunctions(model, self._ops, logprobs)
-        self._put_row: PutRow[Any] = self._ops.get(PutRow)
+        self._put_rows: PutSparseRows[Any] = self._ops.get(PutSparseRows, logprobs.vocab_size)
 
     def _load_params(self, model: Model[Any], weights: Weights) -> Tree:
         return model.load(weights)
@@ -84,28 +104,43 @@ class GenerationRunner(Runner):
         self, plan: StepPlan, rows: StepRows, step: StepShape, bucket: StepShape | None
     ) -> PendingStep:
         device, packer = self._device, self._packer
-        self._update_slots(plan)
+        for write in self._slots.apply(plan):
+            self._write_rows(write)
+        if plan.token_masks:
+            self._write_rows(self._slots.restrict(plan.token_masks))
+        spans = packer.scored_spans(rows)
         shape, num_sampled = bucket or step, step.sequences - rows.first_sampled
         # A decode step's hidden states go to the head as they are, with no rows taken or added.
         is_sized = bucket is not None or shape.decode_only
         head_rows = shape.sequences if is_sized else self._head_size(num_sampled)
-        sampled = self._slots.sampled(rows.slots[rows.first_sampled :], head_rows)
-        wanted, spans = sampled.logprobs_wanted, packer.scored_spans(rows)
-        sampling = sampled.sampling_at(rows.ends[rows.first_sampled :])
+        sampled = head_inputs = None
+        if num_sampled and not plan.masks_follow:
+            sampled, head_inputs = self._head_inputs(rows, head_rows)
         body_inputs, head_inputs, tiles = device.upload(
-            (
-                packer.body(rows, shape, head_rows),
-                HeadInputs(sampling, sampled.top_counts) if num_sampled else None,
-                score_tiles(spans),
-            )
+            (packer.body(rows, shape, head_rows), head_inputs, score_tiles(spans))
         )
         sampled_hidden, hidden = self._body(shape, body_inputs, step.tokens)
         scores = [device.download(self._score(shape, hidden, t, SCORE_TILE_ROWS)) for t in tiles]
-        head = None
-        if num_sampled:
-            outputs = self._head(head_rows, bool(wanted), sampled_hidden, head_inputs, num_sampled)
-            head = device.download(outputs)
-        return PendingResult(sampled.request_ids, head, wanted, spans, scores)
+        result = PendingResult(spans, scores)
+        if sampled is not None:
+            self._launch_head(sampled, sampled_hidden, head_inputs, result)
+        elif plan.masks_follow:
+            self._unsampled = _Unsampled(rows, head_rows, sampled_hidden, result)
+        return result
+
+    def _head_inputs(
+        self, rows: StepRows, head_rows: int
+    ) -> tuple[SampledSlots, HeadInputs[HostArray]]:
+        sampled = self._slots.sampled(rows.slots[rows.first_sampled :], head_rows)
+        sampling = sampled.sampling_at(rows.ends[rows.first_sampled :])
+        return sampled, HeadInputs(sampling, sampled.top_counts)
+
+    def _launch_head(
+        self, sampled: SampledSlots, hidden: Any, inputs: HeadInputs[Any], result: PendingResult
+    ) -> None:
+        rows, live_rows = len(sampled.top_counts), len(sampled.request_ids)
+        outputs = self._head(rows, bool(sampled.logprobs_wanted), hidden, inputs, live_rows)
+        result.head = sampled, self._device.download(outputs)
 
     def _run_padding(self, shape: StepShape) -> None:
         rows = shape.sequences
@@ -123,23 +158,14 @@ class GenerationRunner(Runner):
         if not shape.decode_only:
             self._score(shape, hidden, tile, live_rows=0)
 
-    def _update_slots(self, plan: StepPlan) -> None:
-        for admission in plan.admitted:
-            for write in self._slots.admit(admission):
-                self._write_row(write)
-        self._slots.grow(plan.generation)
-        for write in self._slots.restrict(plan):
-            self._write_row(write)
-
     def _head_size(self, num_sampled: int) -> int:
         """After an eager body the head can still replay a graph. Arrays never have zero rows."""
         sizes = self._captured_head_sizes
         index = bisect_left(sizes, num_sampled)
         return sizes[index] if index < len(sizes) else max(num_sampled, 1)
 
-    def _write_row(self, write: RowWrite) -> None:
-        index, row = self._device.upload((np.array([write.slot], np.int32), write.row))
-        table = self._put_row(getattr(self._slot_state, write.table), index, row)
+    def _write_rows(self, write: RowWrite) -> None:
+        table = self._put_rows(getattr(self._slot_state, write.table), write.rows)
         self._slot_state = self._slot_state._replace(**{write.table: table})
 
     def _body(self, shape: StepShape, inputs: BodyInputs[Any], live_rows: int) -> BodyOutputs[Any]:

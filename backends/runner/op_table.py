@@ -10,9 +10,12 @@ from ferrule.core.contract.exchange import AllGather, AllReduce
 from ferrule.core.contract.fused import COMPOSED_OPS
 from ferrule.core.contract.graphs import GraphCapturer
 from ferrule.core.contract.ops import Op, Ops, OpT
+from ferrule.core.contract.slot_rows import ComposedPutSparseRows
 from ferrule.core.errors import BackendError, ConfigError
 
 OpClass = type[Op[Any, Any]]
+
+_DEFAULT_OPS: list[OpClass] = [*COMPOSED_OPS, ComposedPutSparseRows, AllReduce, AllGather]
 
 
 class OpTable(Ops[A]):
@@ -31,7 +34,7 @@ class OpTable(Ops[A]):
         self.collectives = collectives
         self.device = device
         self.precision = precision
-        self._offered: list[OpClass] = [*offered, *COMPOSED_OPS, AllReduce, AllGather]
+        self._offered: list[OpClass] = [*offered, *_DEFAULT_OPS]
         self._offered.sort(key=lambda op: -op.priority)
         self._attention_name = attention_name
         self._capturer = capturer

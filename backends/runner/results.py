@@ -7,7 +7,7 @@ from itertools import chain
 import numpy as np
 
 from ferrule.backends.runner.packing import ScoredSpan
-from ferrule.backends.runner.slots import LogprobsWanted
+from ferrule.backends.runner.slots import SampledSlots
 from ferrule.core.contract.device import Download, HostArray
 from ferrule.core.contract.executor import PendingStep
 from ferrule.core.contract.sampler import LogprobRows
@@ -15,29 +15,28 @@ from ferrule.core.plan import StepOutput
 from ferrule.core.request import TokenLogprobs
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class PendingResult(PendingStep):
     """Holds no reference to a slot, which a later step may give to another request."""
 
-    request_ids: Sequence[int]
-    """Of the sampled rows."""
-    head: Download | None
-    logprobs_wanted: Sequence[LogprobsWanted]
     scored_spans: Sequence[ScoredSpan]
     score_tiles: Sequence[Download]
+    head: tuple[SampledSlots, Download] | None = None
+    """Set when the step's sampling is launched, if it samples any row."""
 
     def result(self) -> StepOutput:
         prompt_logprobs = self._prompt_logprobs() if self.scored_spans else {}
         if self.head is None:
             return StepOutput([], {}, prompt_logprobs)
-        sampled, token_logprobs, scored = self.head.wait()
-        count = len(self.request_ids)
+        slots, download = self.head
+        sampled, token_logprobs, scored = download.wait()
+        count = len(slots.request_ids)
         token_ids = sampled[:count, None].tolist()
         failed_rows = (~np.isfinite(token_logprobs[:count])).nonzero()[0].tolist()
-        non_finite = tuple([self.request_ids[row] for row in failed_rows])
+        non_finite = tuple([slots.request_ids[row] for row in failed_rows])
         logprobs = {
             request_id: [_entry(token_ids[row][0], _row(scored, row), top_count)]
-            for request_id, row, top_count in self.logprobs_wanted
+            for request_id, row, top_count in slots.logprobs_wanted
         }
         return StepOutput(token_ids, logprobs, prompt_logprobs, non_finite=non_finite)
 

@@ -1,17 +1,19 @@
 """What the host knows of each request slot, in arrays, so that a step is packed without a loop."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from ferrule.backends.runner.buckets import full_table_width
+from ferrule.backends.runner.sparse_rows import bias_rows, history_rows
 from ferrule.core.contract.attention import pad
 from ferrule.core.contract.backend import Settings
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.sampler import SamplingRows
-from ferrule.core.plan import Admission, Row, StepPlan
+from ferrule.core.contract.slot_rows import SparseRows
+from ferrule.core.plan import Admission, Row, StepPlan, TokenMasks
 
 _NEVER = np.iinfo(np.int32).max
 _NO_LOGPROBS = -1
@@ -22,11 +24,10 @@ _GAMMA, _MIX_1, _MIX_2, _BY_30, _BY_27, _BY_31 = np.array(
 
 
 class RowWrite(NamedTuple):
-    """A row of the device's `SlotState` that must be replaced before the step runs."""
+    """Rows of the device's `SlotState` that must be replaced before the step is sampled."""
 
     table: Literal["history", "bias"]
-    slot: int
-    row: HostArray
+    rows: SparseRows
 
 
 class LogprobsWanted(NamedTuple):
@@ -76,7 +77,7 @@ class SlotTable:
         self._last_sampled: dict[tuple[bytes, int], SampledSlots] = {}  # at most one
 
     def place(self, admission: Admission) -> None:
-        """All of `admit` that a request needs if it samples nothing."""
+        """All of an admission that a request needs if it samples nothing."""
         slot, second = admission.slot, admission.second_segment
         self.admissions[slot] = admission
         self.admitted_lengths[slot] = len(admission.token_ids)
@@ -84,10 +85,50 @@ class SlotTable:
         self._num_blocks[slot] = 0
         self._append_blocks(slot, admission.block_ids)
 
-    def admit(self, admission: Admission) -> Iterator[RowWrite]:
+    def apply(self, plan: StepPlan) -> list[RowWrite]:
+        """Admits the plan's requests, grows block tables and lifts `min_tokens` bans."""
+        for admission in plan.admitted:
+            self._admit(admission)
+        for row in plan.generation:
+            if row.new_block_ids:
+                self._append_blocks(row.slot, row.new_block_ids)
+        changed = [*plan.admitted]
+        if bans := self._stops_banned_until:
+            for row in plan.sampled_rows:
+                if row.slot in bans and bans[row.slot] <= row.start + row.length:
+                    del bans[row.slot]
+                    changed.append(self.admissions[row.slot])
+        if not changed:
+            return []
+        writes = self._rewrite_bias(changed)
+        if penalised := [new for new in plan.admitted if new.params.has_penalties]:
+            writes.append(RowWrite("history", history_rows(penalised, self._vocab_size)))
+        return writes
+
+    def restrict(self, token_masks: TokenMasks) -> RowWrite:
+        """A constrained request has a new mask in each step that samples it."""
+        masks = dict(token_masks)
+        if not self._biased.take(slots := list(masks)).all():
+            self._biased[slots] = True
+            self._last_sampled.clear()
+        admissions = [self.admissions[slot] for slot in slots]
+        rows = bias_rows(admissions, self._vocab_size, self._stops_banned_until, masks)
+        return RowWrite("bias", rows)
+
+    def forget_prompts(self, last_chunks: Iterable[Row]) -> None:
+        """Once they are packed. A token kept as a Python integer takes 40 bytes."""
+        for row in last_chunks:
+            self.admissions[row.slot] = replace(self.admissions[row.slot], token_ids=())
+
+    def sampled(self, slots: HostArray, num_rows: int) -> SampledSlots:
+        key = slots.tobytes(), num_rows
+        if key not in self._last_sampled:
+            self._last_sampled = {key: self._gather(slots, num_rows)}
+        return self._last_sampled[key]
+
+    def _admit(self, admission: Admission) -> None:
         slot, params = admission.slot, admission.params
         self.place(admission)
-        self._last_sampled.clear()
         self._seeds[slot] = admission.seed
         self._top_k[slot] = (
             params.top_k if 0 < params.top_k < self._vocab_size else self._vocab_size
@@ -105,37 +146,6 @@ class SlotTable:
         self._stops_banned_until.pop(slot, None)
         if admission.stop_token_ids and len(admission.token_ids) < until:
             self._stops_banned_until[slot] = until
-        if params.has_penalties:
-            yield RowWrite("history", slot, self._history(admission))
-        yield from self._rewrite_bias(slot)
-
-    def forget_prompts(self, last_chunks: Iterable[Row]) -> None:
-        """Once they are packed. A token kept as a Python integer takes 40 bytes."""
-        for row in last_chunks:
-            self.admissions[row.slot] = replace(self.admissions[row.slot], token_ids=())
-
-    def grow(self, rows: Iterable[Row]) -> None:
-        for row in rows:
-            if row.new_block_ids:
-                self._append_blocks(row.slot, row.new_block_ids)
-
-    def restrict(self, plan: StepPlan) -> Iterator[RowWrite]:
-        """Before the plan's rows are sampled: lift `min_tokens` bans and apply masks."""
-        rewrites: dict[int, bytes | None] = {}
-        if bans := self._stops_banned_until:
-            for row in plan.sampled_rows:
-                if row.slot in bans and bans[row.slot] <= row.start + row.length:
-                    del bans[row.slot]
-                    rewrites[row.slot] = None
-        rewrites.update(plan.token_masks)
-        for slot, mask in rewrites.items():
-            yield from self._rewrite_bias(slot, mask)
-
-    def sampled(self, slots: HostArray, num_rows: int) -> SampledSlots:
-        key = slots.tobytes(), num_rows
-        if key not in self._last_sampled:
-            self._last_sampled = {key: self._gather(slots, num_rows)}
-        return self._last_sampled[key]
 
     def _gather(self, live_slots: HostArray, num_rows: int) -> SampledSlots:
         request_ids = [self.admissions[slot].request_id for slot in live_slots.tolist()]
@@ -167,34 +177,13 @@ class SlotTable:
         self._num_blocks[slot] = end = start + len(block_ids)
         self.block_tables[slot, start:end] = block_ids
 
-    def _history(self, admission: Admission) -> HostArray:
-        prompt, output = np.split(np.array(admission.token_ids), [admission.num_prompt_tokens])
-        history = 2 * np.bincount(output, minlength=self._vocab_size).astype(np.int32)
-        history[prompt] |= 1
-        return history
-
-    def _rewrite_bias(self, slot: int, mask: bytes | None = None) -> Iterator[RowWrite]:
-        admission = self.admissions[slot]
-        logit_bias = admission.params.logit_bias
-        bans_stops = slot in self._stops_banned_until
-        biased = bool(logit_bias or bans_stops or mask is not None)
-        if biased != self._biased[slot]:
-            self._biased[slot] = biased
-            self._last_sampled.clear()
-        if not biased:
-            return
-        bias = np.zeros(self._vocab_size, np.float32)
-        if logit_bias:
-            bias[list(logit_bias)] = list(logit_bias.values())
-        if mask is not None:
-            bits = np.frombuffer(mask, np.uint8)
-            bias[np.unpackbits(bits, count=self._vocab_size, bitorder="little") == 0] = -np.inf
-        if bans_stops:
-            without_stops = bias.copy()
-            without_stops[[t for t in admission.stop_token_ids if t < self._vocab_size]] = -np.inf
-            if np.isfinite(without_stops).any():  # else a stop is all that is left to say
-                bias = without_stops
-        yield RowWrite("bias", slot, bias)
+    def _rewrite_bias(self, admissions: Sequence[Admission]) -> list[RowWrite]:
+        bans = self._stops_banned_until
+        biased = [each for each in admissions if each.params.logit_bias or each.slot in bans]
+        self._biased[[each.slot for each in admissions]] = False
+        self._biased[[each.slot for each in biased]] = True
+        self._last_sampled.clear()
+        return [RowWrite("bias", bias_rows(biased, self._vocab_size, bans))] if biased else []
 
 
 def noise_keys(seeds: HostArray, positions: HostArray) -> HostArray:

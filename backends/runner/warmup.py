@@ -14,6 +14,19 @@ from ferrule.core.request import Request
 from ferrule.core.sampling import SamplingParams
 
 
+class _AnyToken:
+    """A `Constraint` that bans nothing."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._mask = b"\xff" * -(-vocab_size // 8)
+
+    def allowed_tokens(self) -> bytes:
+        return self._mask
+
+    def advance(self, token_id: int) -> None:
+        pass
+
+
 @dataclass(frozen=True, slots=True)
 class RunnerWarmup:
     """The runner's `WarmupContext`."""
@@ -43,7 +56,8 @@ class RunnerWarmup:
         )
         longest = max(1, self.settings.max_model_len - num_tokens)
         for request_id, length in enumerate(prompt_lengths):
-            engine.add(Request(request_id, [0] * min(length, longest), params))
+            constraint = None if config.spec.pooling else _AnyToken(config.spec.vocab_size)
+            engine.add(Request(request_id, [0] * min(length, longest), params), constraint)
         while engine.has_work:
             engine.step()
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.conformance.check import Checks, case, require
+from ferrule.conformance.check import Checks, NotClaimed, case, require
 from ferrule.conformance.reference import sampling as reference
 from ferrule.conformance.target import Target
 from ferrule.conformance.traffic import greedy, pure_noise, staircase
@@ -108,3 +108,22 @@ def held_results(target: Target) -> str:
         traffic.add(1 + index % 2, greedy(1 + index * 2 % 3, logprobs=(3, None, 0, 1)[index % 4]))
     traffic.finish()
     return traffic.summary()
+
+
+@checks.add(
+    "late-masks",
+    rule="masks that follow their step restrict its rows, and the other rows are sampled as ever",
+    cause="`sample` uses the masks of the step before, or the hidden states do not last until it",
+)
+def late_masks(target: Target) -> str:
+    target.require_overlap()
+    traffic, count = target.traffic(overlap=True), target.profile.output_tokens
+    if not traffic.takes_late_masks:
+        raise NotClaimed("`takes_late_masks` is false")
+    traffic.add(2, greedy(count), constrained=True)
+    traffic.add(1, staircase(count))
+    traffic.step()
+    traffic.add(3, greedy(count - 1, prompt_logprobs=1), constrained=True)
+    traffic.finish()
+    late = sum(plan.masks_follow for plan in traffic.plans)
+    return f"late masks in {late} of {traffic.summary()}"

@@ -40,6 +40,9 @@ class PendingStep(ABC):
 class Executor(ABC):
     """Start-up calls `load`, `plan_memory`, `allocate` and `warm_up`, once each, in that order."""
 
+    takes_late_masks: bool = False
+    """It has `sample`, so steps overlap while a request is constrained. Read after `warm_up`."""
+
     @abstractmethod
     def load(self) -> None:
         """Put the weights on the device."""
@@ -59,6 +62,13 @@ class Executor(ABC):
     @abstractmethod
     def submit(self, plan: StepPlan) -> PendingStep:
         """Launch a step after those already submitted, without waiting for the device."""
+
+    def sample(self, token_masks: tuple[tuple[int, bytes], ...]) -> None:
+        """Launch the sampling of the last submitted step, whose plan had `masks_follow`.
+
+        Called before that step's result and the next `submit`, unless the step is abandoned.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def close(self) -> None:

@@ -116,6 +116,12 @@ def _next_mask(matcher: LLMatcher, model_size: int) -> bytes:
     mask = matcher.compute_bitmask()
     if matcher.is_error():
         raise GrammarError(explain(matcher.get_error()))
-    if not int.from_bytes(mask, "little") & ((1 << model_size) - 1):
+    if not _allows_any(mask, model_size):
         raise GrammarError("it allows only tokens that the model does not have")
     return mask
+
+
+def _allows_any(mask: bytes, model_size: int) -> bool:
+    """Compares bytes: as one Python integer, a mask costs more to test than to compute."""
+    whole, bits = divmod(model_size, 8)
+    return not mask.startswith(bytes(whole)) or bool(bits and mask[whole] % (1 << bits))

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import count
 
 from ferrule.core.contract.executor import Executor, ExecutorCounters, MemoryPlan, PendingStep
-from ferrule.core.plan import StepOutput, StepPlan
+from ferrule.core.plan import StepOutput, StepPlan, TokenMasks
 from ferrule.server.ranks import messages
 from ferrule.server.ranks.group import RankGroup
 
@@ -58,11 +58,15 @@ class SplitExecutor(Executor):
         answers = self._group.call(messages.WarmUp(), "warming up")
         ranks = f"{len(answers)}, and the memory is that of each"
         self._description, self._is_warm = answers[0].description | {"ranks": ranks}, True
+        self.takes_late_masks = answers[0].takes_late_masks
 
     def submit(self, plan: StepPlan) -> PendingStep:
         step = next(self._steps)
         self._group.send(messages.Submit(step, plan))
         return _Pending(partial(self._collect, step))
+
+    def sample(self, token_masks: TokenMasks) -> None:
+        self._group.send(messages.Sample(token_masks))
 
     def close(self) -> None:
         if self._close.detach():

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from ferrule.core.contract.collectives import Placement
 from ferrule.core.contract.executor import ExecutorCounters, MemoryPlan
-from ferrule.core.plan import StepOutput, StepPlan
+from ferrule.core.plan import StepOutput, StepPlan, TokenMasks
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -41,10 +41,16 @@ class WarmUp(_Message):
 
 
 class Submit(_Message):
-    """The only command that gets no `Done`."""
+    """Gets no `Done`."""
 
     step: int
     plan: StepPlan
+
+
+class Sample(_Message):
+    """Gets no `Done`."""
+
+    token_masks: TokenMasks
 
 
 class Collect(_Message):
@@ -59,6 +65,7 @@ class Done(_Message):
     failed_plugins: dict[str, str] = {}
     memory: MemoryPlan | None = None
     description: dict[str, str] = {}
+    takes_late_masks: bool = False
     checksum: int = 0
     """Of the step's sampled tokens. Only rank 0 sends the `output` itself."""
     output: StepOutput | None = None
@@ -90,7 +97,7 @@ class Logged(_Message):
     text: str
 
 
-Command = Load | PlanMemory | Allocate | WarmUp | Submit | Collect
+Command = Load | PlanMemory | Allocate | WarmUp | Submit | Sample | Collect
 Report = Done | Failed | Status | Logged
 
 

@@ -84,6 +84,9 @@ class _Rank:
             case messages.Submit(step, plan):
                 self._pending[step] = executor.submit(plan)
                 return None
+            case messages.Sample(token_masks):
+                executor.sample(token_masks)
+                return None
             case messages.Collect(step):
                 return self._collect(executor, step)
             case messages.PlanMemory():
@@ -94,7 +97,11 @@ class _Rank:
             case messages.WarmUp():
                 executor.warm_up()
                 settle_collector()
-                return messages.Done(self.number, description=executor.describe())
+                return messages.Done(
+                    self.number,
+                    description=executor.describe(),
+                    takes_late_masks=executor.takes_late_masks,
+                )
 
     def _load(self) -> messages.Done:
         config = EngineConfig.model_validate_json(self._assignment.config_json)

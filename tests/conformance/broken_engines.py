@@ -179,6 +179,16 @@ class ResultIsCutAfterTheWait(WholeExecutor):
         return SimpleNamespace(result=result)
 
 
+@caught_by("sampling.late-masks")
+class LateMasksAreAStepBehind(WholeExecutor):
+    takes_late_masks = True
+    earlier = ()
+
+    def sample(self, token_masks):
+        self.inner.sample(self.earlier or token_masks)
+        self.earlier = token_masks
+
+
 @caught_by("engine.llama.chunking")
 class LaterChunksStartAtZero(WholeExecutor):
     def submit(self, plan):

@@ -102,6 +102,13 @@ class TokenZeroIsAPlaceholder(sampler.PortableFillTokens):
         return torch.where(token_ids > 0, token_ids, last_tokens[(-1 - token_ids).clamp(min=0)])
 
 
+@caught_by("ops.put-sparse-rows")
+class MasksLoseTheSignBit(sampler.PortablePutSparseRows):
+    def __call__(self, table, rows):
+        masks = None if rows.masks is None else rows.masks & 0x7FFFFFFF
+        return super().__call__(table, rows._replace(masks=masks))
+
+
 @caught_by("ops.greedy")
 class StaleBiasIsAdded(sampler.PortableSampler):
     def __call__(self, logits, rows, state):

@@ -128,13 +128,32 @@ def test_with_overlap_a_stop_is_seen_one_step_late_and_the_extra_token_dropped()
     assert len(harness.plans) == len(result.token_ids) + 1
 
 
-@pytest.mark.parametrize(("constraint", "overlapped"), [(None, 15), (ShiftingConstraint, 0)])
-def test_steps_overlap_unless_a_mask_depends_on_the_last_token(constraint, overlapped):
-    harness = Harness(async_scheduling=True)
+@pytest.mark.parametrize(
+    ("constraint", "late_masks", "overlapped"),
+    [(None, False, 15), (ShiftingConstraint, True, 15), (ShiftingConstraint, False, 0)],
+)
+def test_constrained_steps_overlap_if_the_executor_takes_late_masks(
+    constraint, late_masks, overlapped
+):
+    harness = Harness(async_scheduling=True, backend_options={"late_masks": late_masks})
     in_flight = []
     harness.executor.before_submit = lambda _: in_flight.append(len(harness.executor.uncollected))
     harness.run(prompt_of(5), constraint=constraint)
     assert sum(in_flight) == overlapped
+
+
+def test_a_mask_is_computed_while_the_step_that_needs_it_runs():
+    harness, running = Harness(async_scheduling=True), []
+
+    class Watching(ShiftingConstraint):
+        def advance(self, token_id):
+            running.append(len(harness.executor.uncollected))
+            super().advance(token_id)
+
+    harness.add(prompt_of(5), constraint=Watching, max_tokens=6)
+    while len(running) < 5:
+        harness.step()
+    assert running == [1] * 5
 
 
 def test_samples_of_one_prompt_share_its_blocks_in_the_step_that_writes_them():

@@ -36,6 +36,7 @@ step_limits = mixes_of(
     chunk_alignment=[1, 1, 1, 2, 3, 4],
     max_prefills=[1, 2, UNLIMITED],
     mixed_phases=[False, True, True],
+    late_masks=[False, True, True],
 )
 request_settings = mixes_of(
     max_tokens=[0, 1, 3, 8, 12, 20, None],

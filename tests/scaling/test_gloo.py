@@ -17,7 +17,7 @@ from ferrule.server.checkpoint import resolve_config
 from ferrule.server.ranks.launch import launch_engine
 from tests.server.running import wait_until
 from tests.support.checkpoints import SMOLLM2
-from tests.support.engines import generate, greedy, random_prompts
+from tests.support.engines import Spelling, generate, greedy, random_prompts
 
 pytestmark = pytest.mark.slow
 
@@ -53,6 +53,8 @@ def test_a_real_model_gives_the_same_logprobs_split_as_whole(model, size):
         assert engine.settings.overlap
         assert engine.stats().graph_replays >= 5
         assert generate(engine, prompts[1:2], params[1:2]) == split[1:2]  # the same bits alone
+        (spelt,) = generate(engine, prompts[1:2], greedy(4), Spelling([258, 0, 8, 31]))
+        assert spelt.token_ids == [258, 0, 8, 31]
     for one, other in zip(whole, split, strict=True):
         assert one.token_ids == other.token_ids
         assert values(other) == pytest.approx(values(one), abs=3e-4)

@@ -146,7 +146,8 @@ class _Slot:
 
 
 class _Pending(PendingStep):
-    def __init__(self, executor, plan, output):
+    def __init__(self, executor, plan, output, states):
+        self.unsampled = states
         self.plan = plan
         self._executor = executor
         self.output = output
@@ -154,6 +155,7 @@ class _Pending(PendingStep):
     def result(self):
         uncollected = self._executor.uncollected
         _require(self in uncollected, "a result was collected twice or out of order")
+        _require(self.unsampled is None, "a result was collected before its masks came")
         self._executor.before_result(self.plan)
         del uncollected[: uncollected.index(self) + 1]
         return self.output
@@ -170,6 +172,7 @@ class DeviceFreeExecutor(Executor):
         self._backend = backend
         self._limits = backend.settings.limits
         self._block_size = backend.settings.block_size
+        self.takes_late_masks = backend.options.late_masks
         self._layers = ({}, {})  # (block, offset) -> entry
         self._spoiled = set()  # places
         self.poison = None
@@ -208,7 +211,11 @@ class DeviceFreeExecutor(Executor):
         self._update_slots(plan)
         self._place_rows(plan)
         self._check_writes(plan)
-        self.uncollected.append(_Pending(self, plan, self._run(plan)))
+        self.uncollected.append(_Pending(self, plan, *self._run(plan)))
+        if plan.masks_follow:
+            _require(self.takes_late_masks and not plan.token_masks, "masks must not follow")
+        else:
+            self.sample(plan.token_masks)
         return self.uncollected[-1]
 
     def _check_budgets(self, plan):
@@ -220,8 +227,6 @@ class DeviceFreeExecutor(Executor):
         _require(all(r.start % limits.chunk_alignment == 0 for r in chunks), "an unaligned chunk")
         _require(limits.mixed_phases or not (chunks and plan.generation), "mixed phases")
         _require(len({row.slot for row in plan.rows}) == len(plan.rows), "two rows in one slot")
-        masked, sampled = Counter(s for s, _ in plan.token_masks), plan.sampled_rows
-        _require(masked <= Counter(row.slot for row in sampled), "a mask with no sampled row")
 
     def _update_slots(self, plan):
         slot_of = {slot.admission.request_id: index for index, slot in self.slots.items()}
@@ -305,7 +310,7 @@ class DeviceFreeExecutor(Executor):
         return tuple(row.request_id for row in plan.sampled_rows if row.request_id in reached)
 
     def _run(self, plan):
-        states, masks, output = self._forward(plan.rows), dict(plan.token_masks), StepOutput([])
+        states, output = self._forward(plan.rows), StepOutput([])
         if self.poison is not None:
             output = StepOutput([], non_finite=self._spread_poison(plan))
         for row in plan.context_chunks + plan.last_chunks:
@@ -316,6 +321,19 @@ class DeviceFreeExecutor(Executor):
                     _score(*pair, admission.params.prompt_logprobs)
                     for pair in zip(states[row], targets, strict=False)
                 ]
+        return output, states
+
+    def sample(self, token_masks):
+        pending, masks = self.uncollected[-1], dict(token_masks)
+        plan, output, states, pending.unsampled = (
+            pending.plan,
+            pending.output,
+            pending.unsampled,
+            None,
+        )
+        _require(states is not None, "a step was sampled twice")
+        masked = Counter(slot for slot, _ in token_masks)
+        _require(masked <= Counter(r.slot for r in plan.sampled_rows), "a mask with no sampled row")
         for row in plan.sampled_rows:
             slot, hidden = self.slots[row.slot], states[row][-1]
             admission, params = slot.admission, slot.admission.params
@@ -328,7 +346,6 @@ class DeviceFreeExecutor(Executor):
             output.token_ids.append([token])
             if params.logprobs is not None:
                 output.logprobs[row.request_id] = [_score(hidden, token, params.logprobs)]
-        return output
 
 
 class DeviceFreeBackend(Backend):
@@ -342,6 +359,7 @@ class DeviceFreeBackend(Backend):
         chunk_alignment: int = 1
         mixed_phases: bool = True
         can_overlap: bool = True
+        late_masks: bool = True
 
     @classmethod
     def probe(cls):
@@ -351,7 +369,7 @@ class DeviceFreeBackend(Backend):
         return Capabilities(dtypes=("float32",), overlap=self.options.can_overlap)
 
     def step_limits(self):
-        return StepLimits(**self.options.model_dump(exclude={"can_overlap"}))
+        return StepLimits(**self.options.model_dump(exclude={"can_overlap", "late_masks"}))
 
     def create_executor(self, plugins, rank):
         return DeviceFreeExecutor(self)

@@ -24,6 +24,19 @@ class Generation:
     prompt_logprobs: list = field(default_factory=list)
 
 
+class Spelling:
+    """Allows only the next token of `token_ids`."""
+
+    def __init__(self, token_ids):
+        self.left = list(token_ids)
+
+    def allowed_tokens(self):
+        return (1 << self.left[0]).to_bytes(33, "little")
+
+    def advance(self, token_id):
+        self.left.pop(0)
+
+
 def open_engine(model, plugins=None, **options):
     config = resolve_config(EngineOptions(model=str(model), **options), plugins)
     return closing(start_engine(config, plugins))

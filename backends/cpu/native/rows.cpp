@@ -1,4 +1,5 @@
 // Kernels that work on one row at a time.
+#include <cmath>
 #include <functional>
 
 #include "activation.h"
@@ -96,12 +97,28 @@ struct TakeRows {
     }
 };
 
-struct PutRow {
+// The table is of any 4-byte type, and of floats if there are masks.
+struct PutSparseRows {
     Matrix table;
-    const int32_t* index;
-    const void* row;
+    const int32_t* slots;
+    const uint32_t* masks;
+    const int32_t *entry_slots, *entry_tokens, *entry_values;
+    int64_t rows, entries;
 
-    void run(Pool&) const { std::memcpy(table[*index], row, table.columns * sizeof(float)); }
+    void run(Pool& pool) const {
+        for_each_row(pool, rows, table.columns, [&](int64_t row, int) {
+            float* values = table[slots[row]];
+            if (!masks) return std::fill(values, values + table.columns, 0.f);
+            const uint32_t* word = masks + row * ceil_div(table.columns, 32);
+            for (int64_t first = 0; first < table.columns; first += 32, word++) {
+                int count = std::min<int64_t>(32, table.columns - first);
+                for (int bit = 0; bit < count; bit++)
+                    values[first + bit] = *word >> bit & 1 ? 0.f : -INFINITY;
+            }
+        });
+        for (int64_t i = 0; i < entries; i++)
+            std::memcpy(table[entry_slots[i]] + entry_tokens[i], entry_values + i, sizeof(float));
+    }
 };
 
 struct FillTokens {
@@ -123,5 +140,5 @@ EXPORT_KERNEL(activate, Activate);
 EXPORT_KERNEL(rope, Rope);
 EXPORT_KERNEL(mean_rows, MeanRows);
 EXPORT_KERNEL(take_rows, TakeRows);
-EXPORT_KERNEL(put_row, PutRow);
+EXPORT_KERNEL(put_sparse_rows, PutSparseRows);
 EXPORT_KERNEL(fill_tokens, FillTokens);

@@ -12,7 +12,9 @@ from ferrule.conformance.sampler_rig import Draw, try_draws
 from ferrule.conformance.target import Target
 from ferrule.conformance.tiers.ops.rows import Shape
 from ferrule.conformance.transcript import judge_entry
+from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.sampler import FillTokens, Logprobs, LogprobsSpec, PutRow, Sampler
+from ferrule.core.contract.slot_rows import PutSparseRows, SparseRows
 from ferrule.core.request import TokenLogprobs
 
 checks = Checks("ops")
@@ -72,17 +74,52 @@ def put_row(target: Target) -> str:
 
 
 @checks.add(
+    "put-sparse-rows",
+    rule="PutSparseRows gives the named rows zeros, -inf where a mask has no bit, and then their "
+    "entries, and leaves the other rows",
+    cause="bits are read from the wrong end, the sign bit is lost, or old values are left in a row",
+)
+def put_sparse_rows(target: Target) -> str:
+    def attempt(bench: Bench, shape: Shape) -> None:
+        (count, vocab), rng = (shape.rows, shape.features), bench.rng
+        op: PutSparseRows[Any] = bench.op(PutSparseRows, vocab)
+        slots = rng.permutation(count + 2)[:count].astype(np.int32)
+        bits = rng.integers(2, size=(count, -(-vocab // 32) * 32), dtype=np.uint8)
+        words = np.packbits(bits, axis=1, bitorder="little").view(np.int32)
+        for dtype, masks, entries in (
+            (np.int32, None, count * vocab // 9),
+            (np.float32, None, 1),
+            (np.float32, words, 5),
+            (np.float32, words, 0),
+        ):
+            expected: HostArray = rng.integers(1, 2**30, (count + 2, vocab)).astype(dtype)
+            table = bench.put(expected, "float32")
+            rows, tokens = np.divmod(rng.choice(count * vocab, entries, replace=False), vocab)
+            values = rng.integers(2**30, size=entries).astype(dtype)
+            expected[slots] = 0 if masks is None else np.where(bits[:, :vocab], 0, -np.inf)
+            expected[slots[rows], tokens] = values
+            table = op(
+                table, SparseRows(slots, masks, slots[rows], tokens.astype(np.int32), values)
+            )
+            with case(f"{entries} entries, {'without' if masks is None else 'with'} masks"):
+                require_equal(f"{expected.dtype} table", bench.get(table), expected)
+
+    shapes = target.profile.cases([Shape(3, 259)], [Shape(17, 64), Shape(2, 70_001)])
+    return target.sweep(PutSparseRows, shapes, attempt)
+
+
+@checks.add(
     "download-order",
     rule="a download holds the values of the moment it was started, whatever is issued later",
     cause="`download` returns a view of the array, or puts the copy off until `wait`",
 )
 def download_order(target: Target) -> str:
     with target.bench(target.config()) as bench:
-        op: PutRow[Any] = bench.op(PutRow)
+        op: PutSparseRows[Any] = bench.op(PutSparseRows, 8)
         table, downloads = bench.device.zeros((1, 8), "int32"), []
+        slots, tokens = np.zeros(8, np.int32), np.arange(8, dtype=np.int32)
         for value in range(3):
-            row = np.full(8, value, np.int32)
-            table = op(table, *bench.device.upload((np.zeros(1, np.int32), row)))
+            table = op(table, SparseRows(slots[:1], None, slots, tokens, slots + value))
             downloads.append(bench.device.download(table))
         for value, download in enumerate(downloads):
             require_equal(f"download {value}", download.wait(), np.full((1, 8), value))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ferrule.core.sampling import SamplingParams
-from tests.support.engines import Reference, generate, greedy, open_engine, random_prompts
+from tests.support.engines import Reference, Spelling, generate, greedy, open_engine, random_prompts
 
 EOS = 2
 PROMPT = random_prompts(30)[0]
@@ -113,19 +113,6 @@ def test_a_slot_forgets_its_last_request(engine):
     plain = tokens(engine, greedy(10))
     tokens(engine, greedy(10, logit_bias={7: 100}, presence_penalty=2, min_tokens=9))
     assert tokens(engine, greedy(10)) == plain
-
-
-class Spelling:
-    """Allows only the next token of `token_ids`."""
-
-    def __init__(self, token_ids):
-        self.left = list(token_ids)
-
-    def allowed_tokens(self):
-        return (1 << self.left[0]).to_bytes(33, "little")
-
-    def advance(self, token_id):
-        self.left.pop(0)
 
 
 def test_a_mask_decides_over_bias_and_min_tokens(engine):

@@ -1,5 +1,6 @@
 """Sampling and logprobs. Slot state is donated, so a step rewrites only the rows that it uses."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,13 +11,18 @@ from jax import numpy as jnp
 
 from ferrule.backends.sdk import (
     FillTokens,
+    HostArray,
     LogprobRows,
     Logprobs,
     Op,
-    PutRow,
+    PutSparseRows,
     Sampler,
     SamplingRows,
     SlotState,
+    SparseRows,
+    Tree,
+    map_leaves,
+    pad,
 )
 from ferrule_jax.ops import Jax
 
@@ -90,8 +96,28 @@ def _fill_tokens(token_ids: Array, last_tokens: Array) -> Array:
 
 
 @partial(jax.jit, donate_argnames="table")
-def _put_row(table: Array, index: Array, row: Array) -> Array:
-    return table.at[index[0]].set(row)
+def _reset_rows(table: Array, slots: Array, masks: Array | None) -> Array:
+    if masks is None:
+        return table.at[slots].set(0, mode="drop")
+    bits = (masks[:, :, None] >> jnp.arange(32) & 1).reshape(len(slots), -1)[:, : table.shape[1]]
+    return table.at[slots].set(jnp.where(bits, 0, -jnp.inf), mode="drop")
+
+
+@partial(jax.jit, donate_argnames="table")
+def _put_entries(table: Array, slots: Array, tokens: Array, values: Array) -> Array:
+    return table.at[slots, tokens].set(values, mode="drop")
+
+
+def _in_pieces(
+    size: int, no_slot: int, slots: HostArray, *columns: HostArray | None
+) -> Iterator[Tree]:
+    """Pieces of one size, so that one program serves any number of rows. Padding is dropped."""
+
+    def piece(start: int, column: HostArray, fill: int = 0) -> HostArray:
+        return pad(column[start : start + size], size, *column.shape[1:], fill=fill)
+
+    for start in range(0, len(slots), size):
+        yield piece(start, slots, no_slot), *map_leaves(partial(piece, start), columns)
 
 
 class JaxSampler(Jax, Sampler[Array]):
@@ -113,12 +139,16 @@ class JaxFillTokens(Jax, FillTokens[Array]):
         return filled
 
 
-class JaxPutRow(Jax, PutRow[Array]):
+class JaxPutSparseRows(Jax, PutSparseRows[Array]):
     """Runs outside the graphs. The runner's first warmup request compiles it for both tables."""
 
-    def __call__(self, table: Array, index: Array, row: Array) -> Array:
-        written: Array = _put_row(table, index, row)
-        return written
+    def __call__(self, table: Array, rows: SparseRows) -> Array:
+        entries = rows.entry_slots, rows.entry_tokens, rows.entry_values
+        for piece in _in_pieces(8, len(table), rows.slots, rows.masks):
+            table = _reset_rows(table, *self.device.upload(piece))
+        for piece in _in_pieces(2048, len(table), *entries):
+            table = _put_entries(table, *self.device.upload(piece))
+        return table
 
 
-OPS: list[type[Op[Any, Any]]] = [JaxSampler, JaxLogprobs, JaxFillTokens, JaxPutRow]
+OPS: list[type[Op[Any, Any]]] = [JaxSampler, JaxLogprobs, JaxFillTokens, JaxPutSparseRows]
