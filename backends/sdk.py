@@ -3,6 +3,8 @@
 from ferrule.backends.host_memory import total_and_free_bytes
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.backends.runner.buckets import bucket_sizes, decode_buckets, full_table_width
+from ferrule.core.cache import cache_folder, write_atomically
+from ferrule.core.collector import collector_paused
 from ferrule.core.config import (
     DenseSpec,
     EngineConfig,
@@ -199,6 +201,8 @@ __all__ = [
     "WarmupTask",
     "Weights",
     "bucket_sizes",
+    "cache_folder",
+    "collector_paused",
     "decode_buckets",
     "full_table_width",
     "hookimpl",
@@ -207,4 +211,5 @@ __all__ = [
     "pad",
     "total_and_free_bytes",
     "usable_cores",
+    "write_atomically",
 ]

@@ -33,7 +33,8 @@ class Vocabulary(Generic[A]):
         self._sum = sum_over_ranks(ops)
         self._embedding: Embedding[A] = ops.get(Embedding, EmbeddingSpec(self._rows, hidden_size))
         if head:
-            self._head: Linear[A] = ops.get(Linear, LinearSpec(hidden_size, (self._rows,)))
+            spec = LinearSpec(hidden_size, (self._rows,), logits=True)
+            self._head: Linear[A] = ops.get(Linear, spec)
 
     def load_embedding(self, tensors: Tensors, name: str) -> Tree:
         return self._embedding.pack(self._read(tensors, name))

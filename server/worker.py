@@ -10,7 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
 import zmq
 
@@ -149,18 +149,20 @@ def main(folder: str, lifeline: int, device: str) -> None:
     watcher.start()
     show_logs()
     front = _Front(folder)
-    try:
-        with closing(_start(front, device)) as engine, closing(_compiler(front)) as compiler:
+    with ExitStack() as opened:
+        try:
+            engine = opened.enter_context(closing(_start(front, device)))
+            compiler = opened.enter_context(closing(_compiler(front)))
             settle_collector()
             front.send(wire.Started(engine.request_limits, engine.stats(), _cache_tokens(engine)))
             _Loop(front, engine, compiler).run()
-        return
-    except FerruleError as error:
-        reason = str(error)
-    except Exception as error:
-        logger.exception("the engine failed")
-        reason = f"the engine failed: {type(error).__name__}: {error}"
-    front.fail(reason)
+            return
+        except FerruleError as error:
+            reason = str(error)
+        except Exception as error:
+            logger.exception("the engine failed")
+            reason = f"the engine failed: {type(error).__name__}: {error}"
+        front.fail(reason)  # before closing: on a faulted device, freeing may kill the process
     watcher.join()  # leaving first would race the report, and the front would miss the reason
 
 

@@ -14,25 +14,20 @@ def ferrule_register_backends() -> list[type[Backend]]:
 
 @hookimpl
 def ferrule_register_ops(backend: Backend) -> list[type[Op[Any, Any]]]:
-    """Linear, embedding, gathers and the like are left to the portable ops: library calls."""
     if not isinstance(backend, CudaBackend):
         return []
-    from ferrule.backends.cuda.attention import TritonPackedAttention
-    from ferrule.backends.cuda.experts import TritonExperts
-    from ferrule.backends.cuda.linear import TritonInt8Linear
-    from ferrule.backends.cuda.ops import OPS
+    from ferrule.backends.cuda.ops import list_ops
 
-    linear = [TritonInt8Linear] if backend.config.quantization else []
-    return [*OPS, *linear, TritonExperts, TritonPackedAttention]
+    return list_ops(quantized=backend.config.quantization is not None)
 
 
 @hookimpl
 def ferrule_register_attention(backend: Backend) -> list[type[Attention[Any]]]:
     if not isinstance(backend, CudaBackend):
         return []
-    from ferrule.backends.cuda.attention import TritonAttention
+    from ferrule.backends.cuda.ops import ATTENTIONS
 
-    return [TritonAttention]
+    return ATTENTIONS
 
 
 @hookimpl
@@ -45,3 +40,5 @@ def _run_full_step(context: WarmupContext) -> None:
     tokens = context.settings.limits.max_tokens
     length = max(1, min(tokens, context.settings.max_model_len - 2))
     context.run_requests([length] * min(-(-tokens // length), context.settings.limits.capacity))
+    if tokens > 64:  # int8 has tiles for this many rows, which no other eager step has met
+        context.run_requests([64])

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ferrule.backends.cuda.tiles import default_table_path, read_table
+from ferrule.backends.cuda.toolchain import what_triton_lacks
 from ferrule.backends.sdk import (
+    BackendOptions,
     Capabilities,
     Collectives,
     Defaults,
     Device,
     GraphCapturer,
+    Precision,
     Probe,
     RunnerBackend,
     Settings,
@@ -26,10 +29,15 @@ from ferrule.backends.sdk import (
 if TYPE_CHECKING:
     from ferrule.backends.cuda.runtime import Runtime
 
-_CONTEXT_TIERS = 4096, 32768
-"""Block tables are uploaded at their bucket's width, so short contexts get narrow buckets."""
-_MIXED_TOKENS = 32, 64, 128, 192, 256, 384, 512, 768, 1024
-"""Steps with prompts that are small enough for launching kernels to cost more than running them."""
+_SMALL_MIXED_TOKENS = 32, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024
+
+
+class CudaOptions(BackendOptions):
+    self_check: bool = True
+    dependent_launch: bool = True
+    """From sm_90, a kernel is set up while the one before it runs."""
+    tiles: Path | None = None
+    """The table that `ferrule tune` writes. By default, the chip's own in the cache folder."""
 
 
 class CudaBackend(RunnerBackend):
@@ -37,18 +45,14 @@ class CudaBackend(RunnerBackend):
     contract_version = 1
     runtime = "torch"
     auto_priority = 100
+    Options = CudaOptions
+    options: CudaOptions
 
     @classmethod
     def probe(cls) -> Probe:
         from ferrule.backends.cuda.driver import describe_gpu, what_is_missing
 
-        missing = what_is_missing()
-        if find_spec("triton") is None:
-            missing.append("Triton is not installed")
-        elif not missing and interpreter_is_on():
-            missing.append("TRITON_INTERPRET is set, which runs kernels on the CPU")
-        elif not missing and not (os.environ.get("CC") or any(map(shutil.which, ("gcc", "clang")))):
-            missing.append("Triton needs a C compiler (gcc or clang) to build its launcher")
+        missing = what_is_missing() or what_triton_lacks()
         return Probe(available=not missing, detail="; ".join(missing) or describe_gpu(0))
 
     def capabilities(self) -> Capabilities:
@@ -56,6 +60,13 @@ class CudaBackend(RunnerBackend):
 
     def defaults(self) -> Defaults:
         return Defaults(max_num_seqs=256, max_num_batched_tokens=8192, overlap=True)
+
+    def precision(self) -> Precision:
+        precision = replace(super().precision(), float32_logits=True)
+        if self.config.dtype == "auto" and precision.activations == "float32":
+            # float32 uses no tensor cores. bfloat16 has its range, so nothing overflows.
+            return replace(precision, weights="bfloat16", activations="bfloat16", kv="bfloat16")
+        return precision
 
     def create_runtime(self, rank: int) -> Runtime:
         from ferrule.backends.cuda.driver import Driver
@@ -66,7 +77,10 @@ class CudaBackend(RunnerBackend):
         runtime = self.create_runtime(rank)  # first: it may decide how Triton is imported
         from ferrule.backends.cuda.device import CudaDevice
 
-        return CudaDevice(runtime)
+        chip = runtime.chip.description
+        path = self.options.tiles or default_table_path(chip)
+        tiles = read_table(path, chip) if self.options.tiles or os.path.exists(path) else {}
+        return CudaDevice(runtime, tiles, self.options.dependent_launch)
 
     def create_capturer(self, device: Any) -> GraphCapturer:
         from ferrule.backends.cuda.graphs import CudaCapturer
@@ -80,19 +94,18 @@ class CudaBackend(RunnerBackend):
         return runtime.connect(self.placement)
 
     def buckets(self, settings: Settings) -> Sequence[StepShape]:
-        limits, full = settings.limits, full_table_width(settings)
-        tiers = (-(-tokens // settings.block_size) for tokens in _CONTEXT_TIERS)
-        widths = [*(width for width in tiers if 2 * width < full), full]
-        decode = [replace(b, table_width=w) for b in decode_buckets(settings) for w in widths]
+        """Each has the full table width, since only the blocks in use are uploaded."""
+        limits, width = settings.limits, full_table_width(settings)
         mixed = [
-            StepShape(tokens, min(tokens, limits.capacity), widths[0], decode_only=False)
-            for tokens in {min(tokens, limits.max_tokens) for tokens in _MIXED_TOKENS}
+            StepShape(tokens, min(tokens, limits.capacity), width, decode_only=False)
+            for tokens in _mixed_sizes(limits.max_tokens)
         ]
-        return decode + mixed
+        return decode_buckets(settings) + mixed
 
 
-def interpreter_is_on() -> bool:
-    """Triton decides this when it is imported, for the whole process."""
-    import triton
-
-    return not isinstance(triton.language.zeros, triton.runtime.JITFunction)
+def _mixed_sizes(budget: int) -> list[int]:
+    """From 1,024 tokens on, eight sizes to each doubling, so padding adds at most an eighth."""
+    sizes = list(_SMALL_MIXED_TOKENS)
+    while sizes[-1] < budget:
+        sizes.append(sizes[-1] + 2 ** (sizes[-1].bit_length() - 4))
+    return [*(size for size in sizes if size < budget), budget]

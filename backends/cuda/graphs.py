@@ -51,12 +51,15 @@ class CudaGraph(Graph):
 class CudaCapturer(GraphCapturer):
     def __init__(self, device: CudaDevice, row_bytes: int) -> None:
         self._runtime = device.runtime
+        self._pool = device.runtime.create_graph_pool()
         self._row_bytes = row_bytes
         self._input_bytes = self._runtime.empty((0,), torch.uint8)
 
     def estimate(self, keys: Sequence[GraphKey], step_bytes: int) -> int:
         bodies = [key.bucket for key in keys if key.function == "body" and key.bucket]
-        output_rows = sum(b.sequences + (0 if b.decode_only else b.tokens) for b in bodies)
+        # A body gives the rows to sample and, if prompts can be scored after it, all of its rows.
+        scored = [key.bucket for key in keys if key.function == "score" and key.bucket]
+        output_rows = sum(body.sequences for body in bodies) + sum(each.tokens for each in scored)
         inputs = max(4 * b.sequences * b.table_width + b.tokens * self._row_bytes for b in bodies)
         # Half as much again for the pool, whose blocks are not merged across segments.
         pool = step_bytes * 3 // 2
@@ -67,13 +70,13 @@ class CudaCapturer(GraphCapturer):
     ) -> Graph:
         static_inputs = self._static(inputs)
         _TreeCopy(static_inputs)(inputs)
-        sample, new_state = self._runtime.rehearse(lambda: function(params, state, static_inputs))
+        sample, new_state = self._pool.rehearse(lambda: function(params, state, static_inputs))
         if any(new is not old for new, old in zip(leaves(new_state), leaves(state), strict=True)):
             raise BackendError("an op returned a copy of its state; it must change it in place")
         # Outside the pool, where another graph's intermediates would land on them.
         outputs = map_leaves(lambda leaf: self._runtime.empty(leaf.shape, leaf.dtype), sample)
         copy_out = _TreeCopy(outputs)
-        replay = self._runtime.capture(lambda: copy_out(function(params, state, static_inputs)[0]))
+        replay = self._pool.capture(lambda: copy_out(function(params, state, static_inputs)[0]))
         return CudaGraph(replay, static_inputs, outputs)
 
     def _static(self, inputs: Tree) -> Tree:

@@ -1,72 +1,144 @@
-"""`--quantization int8`: weights in 8 bits, with activations as they are."""
+"""Float matrices. One row takes a Triton kernel, for dependent launch; more take cuBLAS."""
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
-from triton import cdiv
+from torch.nn import functional
+from triton import cdiv, next_power_of_2
 
-from ferrule.backends.cuda.kernels.linear import multiply_int8
-from ferrule.backends.cuda.ops import TritonOp
-from ferrule.backends.sdk import HostArray, Linear, LinearSpec, Ops
+from ferrule.backends.cuda.kernels.linear import multiply_vector
+from ferrule.backends.cuda.kernels.rows import ACTIVATIONS
+from ferrule.backends.cuda.op import TritonOp
+from ferrule.backends.cuda.tiles import Tiles
+from ferrule.backends.sdk import (
+    Embedding,
+    GatedActivation,
+    GatedMLP,
+    GatedMLPSpec,
+    HostArray,
+    Linear,
+    LinearSpec,
+    Ops,
+    Tree,
+)
 from ferrule.backends.sdk_torch import to_tensor
 
-_GROUP = 32
-"""Inputs that share a scale."""
-_DEPTH = 128
-_FEW_ROWS = 32
-_ROWS_AT_ONCE = 4096
 
-
-class Quantized(NamedTuple):
-    weights: Tensor
-    scales: Tensor
+class Matrix(NamedTuple):
+    weight: Tensor
+    """[outputs, inputs]."""
     bias: Tensor | None
 
 
-class TritonInt8Linear(TritonOp[LinearSpec], Linear[Tensor]):
-    @classmethod
-    def why_unsupported(cls, spec: LinearSpec, ops: Ops[Tensor]) -> str | None:
-        return "a small matrix whose errors matter is not quantised" if spec.sensitive else None
+def _stack(op: TritonOp[Any], parts: Sequence[HostArray]) -> Tensor:
+    shape = sum(map(len, parts)), *parts[0].shape[1:]
+    stacked = op.device.zeros(shape, op.precision.activations)
+    for part, first in zip(parts, accumulate(map(len, parts), initial=0), strict=False):
+        stacked[first : first + len(part)].copy_(to_tensor(part))
+    return stacked
 
-    def pack(self, weights: Sequence[HostArray], biases: Sequence[HostArray] = ()) -> Quantized:
-        spec, padding = self.spec, -self.spec.in_features % _DEPTH
-        outputs, inputs = sum(spec.out_features), spec.in_features + padding
-        whole = self.runtime.zeros((outputs, inputs), torch.int8)
-        # In float16, the scale of a group of small weights would underflow.
-        scales = self.runtime.zeros((outputs, inputs // _GROUP), torch.bfloat16)
-        for weight, first in zip(weights, accumulate([0, *spec.out_features]), strict=False):
-            for row in range(0, len(weight), _ROWS_AT_ONCE):
-                piece = to_tensor(weight[row : row + _ROWS_AT_ONCE]).to(whole.device).float()
-                groups = torch.nn.functional.pad(piece, (0, padding)).unflatten(1, (-1, _GROUP))
-                place = slice(first + row, first + row + len(piece))
-                scales[place] = groups.abs().amax(2) / 127
-                scaled = (groups / scales[place, :, None]).nan_to_num(0)
-                whole[place] = scaled.round().clamp(-127, 127).flatten(1)
-        if not biases:
-            return Quantized(whole, scales, None)
-        bias = np.concatenate([part.astype(np.float32) for part in biases])
-        return Quantized(whole, scales, self.device.store(bias, "float32"))
 
-    def __call__(self, params: Quantized, x: Tensor) -> tuple[Tensor, ...]:
-        weights, scales, bias = params
-        out = self.runtime.empty((len(x), len(weights)), x.dtype)
-        # Narrow tiles for a decode step, so that even a small matrix fills the chip.
-        rows, columns = (16, 16) if len(x) <= _FEW_ROWS or x.itemsize == 4 else (64, 64)
-        self.runtime.launch(
-            multiply_int8,
-            (cdiv(len(x), rows), cdiv(len(weights), columns)),
-            *(out, x, weights, scales, scales if bias is None else bias, len(x), x.stride(0)),
-            INPUTS=self.spec.in_features,
-            OUTPUTS=len(weights),
-            BIAS=bias is not None,
-            GROUP=_GROUP,
-            ROWS=rows,
-            COLUMNS=columns,
-            DEPTH=_DEPTH,
-            num_warps=2 if columns == 16 else 4,
-        )
+def _pack(op: TritonOp[Any], weights: Sequence[HostArray], biases: Sequence[HostArray]) -> Matrix:
+    return Matrix(_stack(op, weights), _stack(op, biases) if biases else None)
+
+
+def _vector_tiles(op: TritonOp[Any], inputs: int, outputs: int, *, gated: bool) -> Tiles:
+    def holding(weights: int, deepest: int, warps: Any) -> Tiles:
+        depth = min(next_power_of_2(inputs), deepest)
+        return Tiles(columns=weights // depth // (1 + gated), depth=depth, warps=warps)
+
+    candidates = [
+        *(holding(4096, 1024, 4), holding(4096, 512, 4), holding(8192, 2048, 8)),
+        *(holding(2048, 1024, 4), Tiles(library=True)),
+    ]
+    kernel = "multiply_vector, gated" if gated else "multiply_vector"
+    return op.choose_tiles(kernel, f"{inputs} x {outputs}", candidates, Tiles(library=True))
+
+
+def _multiply_vector(
+    op: TritonOp[Any], tiles: Tiles, out: Tensor, x: Tensor, matrix: Matrix, gate: str = ""
+) -> None:
+    weight, bias = matrix
+    op.launch(
+        multiply_vector,
+        (cdiv(out.shape[1], tiles.columns),),
+        *(out, x, weight, weight if bias is None else bias),
+        tiles=tiles,
+        INPUTS=x.shape[1],
+        OUTPUTS=out.shape[1],
+        BIAS=bias is not None,
+        GATE=gate,
+        COLUMNS=tiles.columns,
+        DEPTH=tiles.depth,
+    )
+
+
+def output_type(op: TritonOp[LinearSpec], x: Tensor) -> torch.dtype:
+    return torch.float32 if op.spec.logits and op.precision.float32_logits else x.dtype
+
+
+class TritonLinear(TritonOp[LinearSpec], Linear[Tensor]):
+    def __init__(self, spec: LinearSpec, ops: Ops[Tensor]) -> None:
+        super().__init__(spec, ops)
+        self._tiles = _vector_tiles(self, spec.in_features, sum(spec.out_features), gated=False)
+
+    def pack(self, weights: Sequence[HostArray], biases: Sequence[HostArray] = ()) -> Matrix:
+        return _pack(self, weights, biases)
+
+    def __call__(self, params: Matrix, x: Tensor) -> tuple[Tensor, ...]:
+        dtype = output_type(self, x)
+        if len(x) == 1 and not self._tiles.library:
+            out = self.runtime.empty((1, len(params.weight)), dtype)
+            _multiply_vector(self, self._tiles, out, x, params)
+        elif dtype == x.dtype:
+            out = functional.linear(x.contiguous(), *params)
+        else:
+            out = self.runtime.multiply_into_float32(x, params.weight)
+            out = out if params.bias is None else out.add_(params.bias)
         return tuple(out.split(self.spec.out_features, 1))
+
+
+class TritonGatedMLP(TritonOp[GatedMLPSpec], GatedMLP[Tensor]):
+    """For one row, the gate, the up product and the activation are one launch."""
+
+    def __init__(self, spec: GatedMLPSpec, ops: Ops[Tensor]) -> None:
+        super().__init__(spec, ops)
+        hidden, inner = spec.hidden_size, spec.intermediate_size
+        self._tiles = _vector_tiles(self, hidden, inner, gated=True)
+        self._activation: GatedActivation[Tensor] = ops.get(GatedActivation, spec.activation)
+        self._down: Linear[Tensor] = ops.get(Linear, LinearSpec(inner, (hidden,), spec.bias))
+
+    @classmethod
+    def why_unsupported(cls, spec: GatedMLPSpec, ops: Ops[Tensor]) -> str | None:
+        return None if spec.activation in ACTIVATIONS else f"it has no {spec.activation}"
+
+    def pack(self, weights: Sequence[HostArray], biases: Sequence[HostArray] = ()) -> Tree:
+        return _pack(self, weights[:2], biases[:2]), self._down.pack(weights[2:], biases[2:])
+
+    def __call__(self, params: Tree, x: Tensor) -> Tensor:
+        gate_up, down = params
+        if len(x) == 1 and not self._tiles.library:
+            inner = self.runtime.empty((1, self.spec.intermediate_size), x.dtype)
+            _multiply_vector(self, self._tiles, inner, x, gate_up, self.spec.activation)
+        else:
+            inner = self._activation(*functional.linear(x.contiguous(), *gate_up).chunk(2, 1))
+        return self._down(down, inner)[0]
+
+
+class TiedEmbedding(Embedding[Tensor]):
+    """torch's lookup, which can read a tied head's matrix."""
+
+    name = "torch"
+    priority = -5
+
+    def pack(self, table: HostArray) -> Tree:
+        return self.device.store(table, self.precision.activations)
+
+    def share(self, head: Linear[Tensor], head_params: Tree) -> Tree | None:
+        return head_params.weight if isinstance(head, TritonLinear) else None
+
+    def __call__(self, params: Tree, token_ids: Tensor) -> Tensor:
+        return functional.embedding(token_ids, params)

@@ -39,6 +39,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(x.contiguous(), weight, bias)
 
 
+def _linear_in_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Widens the matrix a part at a time, which bounds the memory that it takes."""
+    product = torch.cat([linear(x.float(), part.float()) for part in weight.split(8192)], 1)
+    return product if bias is None else product + bias
+
+
 class Portable:
     name = "portable"
     priority = -100
@@ -49,7 +55,9 @@ class PortableLinear(Portable, Linear[Tensor]):
         return self._stack(weights), self._stack(biases) if biases else None
 
     def __call__(self, params: Tree, x: Tensor) -> tuple[Tensor, ...]:
-        outputs: tuple[Tensor, ...] = linear(x, *params).split(self.spec.out_features, 1)
+        is_widened = self.spec.logits and self.precision.float32_logits
+        product = _linear_in_float32(x, *params) if is_widened else linear(x, *params)
+        outputs: tuple[Tensor, ...] = product.split(self.spec.out_features, 1)
         return outputs
 
     def _stack(self, parts: Sequence[HostArray]) -> Tensor:

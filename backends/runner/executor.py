@@ -89,10 +89,11 @@ class Runner(Executor):
         elif blocks is None:
             with memory.naming_the_flags(self._device, "trying the largest step", _SMALLER_STEPS):
                 reserves = self._measure_reserves()
-            spare = memory.spare_bytes(self._device.memory(), self._config.gpu_memory_utilization)
+            reading = self._device.memory()
+            spare = memory.spare_bytes(reading, self._config.gpu_memory_utilization)
             # One block's worth is kept for the scratch that padding may need.
             blocks = max(0, (spare - sum(reserves.values())) // block_bytes - 1)
-            uses |= reserves
+            uses |= reserves | ({"overhead": reading.overhead} if reading.overhead else {})
         return MemoryPlan(min(blocks, memory.most_blocks(self._settings)), block_bytes, uses)
 
     def allocate(self, num_blocks: int, max_model_len: int) -> None:
@@ -122,7 +123,7 @@ class Runner(Executor):
 
     def submit(self, plan: StepPlan) -> PendingStep:
         rows = StepRows.of(plan)
-        bucket = self._backend.select(self._buckets, step := rows.shape(self._settings.block_size))
+        bucket = self._select(rows, step := rows.shape(self._settings.block_size))
         self._counters.graph_replays += bucket is not None
         self._counters.graph_misses += bucket is None
         pending = self._launch(plan, rows, step, bucket)
@@ -130,6 +131,8 @@ class Runner(Executor):
         return pending
 
     def close(self) -> None:
+        if fault := self._device.fault():  # first, since freeing may then kill the process
+            logger.error("the device has faulted, and runs nothing more in this process: %s", fault)
         # Dropping these frees the arrays and graphs, however far start-up got.
         for name in set(vars(self)) - {"_device", "_counters"}:
             delattr(self, name)
@@ -166,7 +169,15 @@ class Runner(Executor):
     def _graph_keys(self, buckets: Sequence[StepShape]) -> list[GraphKey]:
         """Every graph that these buckets need."""
 
+    def _select(self, rows: StepRows, step: StepShape) -> StepShape | None:
+        return self._backend.select(self._buckets, step)
+
     def _report_op_choices(self) -> None:
+        activations, config = self._ops.precision.activations, self._config
+        if config.dtype == "auto" and config.spec.dtype == "float32" != activations:
+            is_claimed = "float32" in self._backend.capabilities().dtypes
+            advice = "; --dtype float32 keeps its precision" * is_claimed
+            logger.warning("the checkpoint is float32, and runs in %s%s", activations, advice)
         for fallback in self._ops.fallbacks:
             logger.warning("%s", fallback)
         readers = [f"{op.name} {op.kind}" for op in self._ops.chosen if op.reads_device]
@@ -191,6 +202,8 @@ class Runner(Executor):
         self._allocate_kv(1)
         largest = StepShape(limits.max_tokens, limits.capacity, width, decode_only=False)
         reserves = {"activations": peak_of(largest)}
+        if self._config.spec.keeps_kv:  # libraries set up other kernels and buffers for few rows
+            peak_of(StepShape(1, 1, width, decode_only=not self._config.spec.pooling))
         if self._capturer and (buckets := self._planned_buckets()):
             step_bytes = max(map(peak_of, {buckets[-1], max(buckets, key=lambda b: b.sequences)}))
             reserves["graphs"] = self._capturer.estimate(self._graph_keys(buckets), step_bytes)

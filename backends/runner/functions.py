@@ -54,7 +54,7 @@ class BodyInputs(NamedTuple, Generic[A]):
 class BodyOutputs(NamedTuple, Generic[A]):
     sampled_hidden: A
     hidden: A | None
-    """Of every token, for prompt logprobs. None in a decode step."""
+    """Of every token, for prompt logprobs. None in a decode step, and from `unscored_body`."""
 
 
 class HeadInputs(NamedTuple, Generic[A]):
@@ -100,6 +100,12 @@ class StepFunctions(Generic[A]):
         if inputs.sampled_rows is None:
             return BodyOutputs(hidden, None), state
         return BodyOutputs(self._take_rows(hidden, inputs.sampled_rows), hidden), state
+
+    def unscored_body(
+        self, params: Tree, state: BodyState[A], inputs: BodyInputs[A]
+    ) -> tuple[BodyOutputs[A], BodyState[A]]:
+        outputs, state = self.body(params, state, inputs)
+        return outputs._replace(hidden=None), state
 
     def head(
         self, params: Tree, state: SlotState[A], inputs: tuple[A, HeadInputs[A]]

@@ -35,6 +35,10 @@ from ferrule.core.contract.slot_rows import PutSparseRows
 from ferrule.core.plan import StepPlan, TokenMasks
 from ferrule.core.tree import Tree
 
+_LARGEST_SCORED_BUCKET = 1024
+"""Prompt logprobs need a step's hidden states, which each graph would keep for ever. So a larger
+step that has such a prompt runs eagerly, if it may."""
+
 
 @cache
 def _head_key(rows: int, logprobs: bool) -> GraphKey:
@@ -65,6 +69,7 @@ class GenerationRunner(Runner):
         super().load()
         self._captured_head_sizes: list[int] = []
         self._unsampled: _Unsampled | None = None
+        self._has_eager_steps = self._backend.capabilities().eager_fallback
         device, shape = self._device, (self._slots.scratch_slot + 1, self._config.spec.vocab_size)
         with memory.naming_the_flags(device, "allocating request slots", "Lower --max-num-seqs"):
             self._slot_state = SlotState(
@@ -93,8 +98,18 @@ class GenerationRunner(Runner):
         return [
             *map(body_key, buckets),
             *(_head_key(rows, wanted) for rows in _head_sizes(buckets) for wanted in (False, True)),
-            *(_score_key(bucket) for bucket in buckets if not bucket.decode_only),
+            *(_score_key(bucket) for bucket in buckets if self._can_score(bucket)),
         ]
+
+    def _can_score(self, bucket: StepShape) -> bool:
+        is_small = bucket.tokens <= _LARGEST_SCORED_BUCKET
+        return not bucket.decode_only and (is_small or not self._has_eager_steps)
+
+    def _select(self, rows: StepRows, step: StepShape) -> StepShape | None:
+        bucket = super()._select(rows, step)
+        if bucket is None or bucket.decode_only or self._can_score(bucket):
+            return bucket
+        return None if self._packer.scored_spans(rows) else bucket
 
     def _capture(self) -> None:
         super()._capture()
@@ -119,7 +134,7 @@ class GenerationRunner(Runner):
         body_inputs, head_inputs, tiles = device.upload(
             (packer.body(rows, shape, head_rows), head_inputs, score_tiles(spans))
         )
-        sampled_hidden, hidden = self._body(shape, body_inputs, step.tokens)
+        sampled_hidden, hidden = self._body(shape, body_inputs, step.tokens, bool(spans))
         scores = [device.download(self._score(shape, hidden, t, SCORE_TILE_ROWS)) for t in tiles]
         result = PendingResult(spans, scores)
         if sampled is not None:
@@ -152,10 +167,12 @@ class GenerationRunner(Runner):
                 score_tile([]),
             )
         )
-        sampled_hidden, hidden = self._body(shape, body_inputs, live_rows=0)
+        is_eager = self._launcher.capturer is None and not shape.decode_only
+        scores = is_eager or self._can_score(shape)
+        sampled_hidden, hidden = self._body(shape, body_inputs, 0, scores)
         for logprobs in (True, False):
             self._head(rows, logprobs, sampled_hidden, head_inputs, live_rows=0)
-        if not shape.decode_only:
+        if scores:
             self._score(shape, hidden, tile, live_rows=0)
 
     def _head_size(self, num_sampled: int) -> int:
@@ -168,10 +185,15 @@ class GenerationRunner(Runner):
         table = self._put_rows(getattr(self._slot_state, write.table), write.rows)
         self._slot_state = self._slot_state._replace(**{write.table: table})
 
-    def _body(self, shape: StepShape, inputs: BodyInputs[Any], live_rows: int) -> BodyOutputs[Any]:
+    def _body(
+        self, shape: StepShape, inputs: BodyInputs[Any], live_rows: int, scores: bool
+    ) -> BodyOutputs[Any]:
         launcher, function = self._launcher, self._functions.body
+        key: GraphKey | None = body_key(shape)
+        if not shape.decode_only and not self._can_score(shape):
+            key, function = (None, function) if scores else (key, self._functions.unscored_body)
         state = BodyState(launcher.kv, self._slot_state.last_tokens)
-        outputs, state = launcher.run(body_key(shape), function, state, inputs, live_rows)
+        outputs, state = launcher.run(key, function, state, inputs, live_rows)
         launcher.kv = state.kv
         if state.last_tokens is not self._slot_state.last_tokens:
             self._slot_state = self._slot_state._replace(last_tokens=state.last_tokens)

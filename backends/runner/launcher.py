@@ -19,21 +19,22 @@ class Launcher:
     def __init__(self, params: Tree) -> None:
         self._params = params
         self.kv: tuple[Tree, ...] = ()
-        self._graphs: dict[GraphKey, Graph] = {}
+        self._graphs: dict[GraphKey | None, Graph] = {}
         self.capturer: GraphCapturer | None = None
         """While this is set, a function that has no graph yet is captured before it runs."""
 
     def run(
         self,
-        key: GraphKey,
+        key: GraphKey | None,
         function: Callable[[Tree, Tree, Tree], tuple[Outputs, Tree]],
         state: Tree,
         inputs: Tree,
         live_rows: int,
     ) -> tuple[Outputs, Tree]:
+        """With no `key`, always eagerly."""
         graph = self._graphs.get(key)
         if graph is None:
-            if self.capturer is None:
+            if key is None or self.capturer is None:
                 return function(self._params, state, inputs)
             graph = self.capturer.capture(key, function, self._params, state, inputs)
             self._graphs[key] = graph

@@ -46,7 +46,8 @@ def host_blocks(settings: Settings, reading: MemoryReading, bytes_per_block: int
 
 def spare_bytes(reading: MemoryReading, utilization: float) -> int:
     """What is left of the engine's share. If others hold more, that share of what is free."""
-    return int(min(utilization * reading.total - reading.held, utilization * reading.free))
+    taken = reading.held + reading.overhead
+    return int(min(utilization * reading.total - taken, utilization * reading.free))
 
 
 @contextmanager

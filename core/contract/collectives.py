@@ -35,6 +35,10 @@ class Collectives(ABC, Generic[A]):
     def all_reduce(self, x: A) -> A:
         """The sum of each rank's `[rows, features]`, as a new array."""
 
+    def all_reduce_in_place(self, x: A) -> A:
+        """The same sum, for an `x` that nothing reads afterwards, so it may be overwritten."""
+        return self.all_reduce(x)
+
     @abstractmethod
     def all_gather(self, x: A, widths: Sequence[int]) -> A:
         """The first `widths[rank]` columns of each rank's `x`, side by side. All `x` are alike."""

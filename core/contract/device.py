@@ -29,11 +29,14 @@ class Precision:
     """If set, ops that multiply by matrices quantise them, each in a scheme of its own."""
     quantizes_inputs: bool = False
     """Whether those ops round each product's input to the same integer type."""
+    float32_logits: bool = False
+    """Whether a `Linear` with `logits` in its spec returns float32, whatever the other types."""
 
     def describe(self) -> str:
         rounding = f" (rounded to {self.quantization} in products)" * self.quantizes_inputs
         weights = self.quantization or self.weights
-        return f"{weights} weights, {self.activations} activations{rounding}, {self.kv} KV"
+        logits = ", float32 logits" * (self.float32_logits and self.activations != "float32")
+        return f"{weights} weights, {self.activations} activations{rounding}, {self.kv} KV{logits}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +50,8 @@ class MemoryReading:
     """What this engine's arrays take now."""
     peak: int
     """The most that they took since the previous reading."""
+    overhead: int = 0
+    """What this engine takes besides its arrays: kernels, graphs and libraries' own buffers."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +113,10 @@ class Device(ABC, Generic[A]):
 
     def count_compilations(self) -> int | None:
         """Programs and kernels compiled so far, which serving must not add to. None: uncounted."""
+        return None
+
+    def fault(self) -> str | None:
+        """The error after which the device can run nothing, if it has had one. It never waits."""
         return None
 
     def close(self) -> None:

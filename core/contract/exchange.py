@@ -21,10 +21,12 @@ class _Exchange(Op[SpecT, A]):
 
 
 class AllReduce(_Exchange[None, A]):
+    """It may overwrite `x`."""
+
     kind = "all_reduce"
 
     def __call__(self, x: A) -> A:
-        return self._collectives.all_reduce(x)
+        return self._collectives.all_reduce_in_place(x)
 
 
 class AllGather(_Exchange[tuple[int, ...], A]):

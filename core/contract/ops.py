@@ -64,6 +64,8 @@ class LinearSpec:
     bias: bool = False
     sensitive: bool = False
     """It is small and its errors matter, as a router's do, so it is never quantised."""
+    logits: bool = False
+    """It is a model's head, so its results are float32 if `precision.float32_logits` says so."""
 
 
 class Linear(Op[LinearSpec, A]):

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import os
 import sys
-from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from ferrule.backends.cuda.backend import CudaBackend, interpreter_is_on
-from ferrule.backends.sdk import BackendError, BackendOptions, Capabilities, Defaults, Probe
+from ferrule.backends.cuda.backend import CudaBackend, CudaOptions
+from ferrule.backends.cuda.toolchain import interpreter_is_on
+from ferrule.backends.sdk import BackendError, Defaults, Probe
 
 if TYPE_CHECKING:
     from ferrule.backends.cuda.runtime import Runtime
 
 
-class EmulatedOptions(BackendOptions):
+class EmulatedOptions(CudaOptions):
+    self_check: bool = False
     memory_mib: int = Field(default=1024, ge=1)
     architecture: int = 90
     multiprocessors: int = Field(default=4, ge=1)
@@ -35,10 +36,6 @@ class EmulatedCudaBackend(CudaBackend):
         if find_spec("triton") is None:
             return Probe(available=False, detail="Triton is not installed")
         return Probe(available=True, detail="the CUDA kernels in Triton's interpreter; very slow")
-
-    def capabilities(self) -> Capabilities:
-        # The interpreter botches bfloat16.
-        return replace(super().capabilities(), dtypes=("float16", "float32"))
 
     def defaults(self) -> Defaults:
         return Defaults(max_num_seqs=4, max_num_batched_tokens=64, overlap=True)

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from triton.runtime.errors import InterpreterError
 
+from ferrule.backends.cuda.emulated.interpreter import patch_interpreter
 from ferrule.backends.cuda.emulated.recorder import NoHostReads, Recorder, poison, refuse
-from ferrule.backends.cuda.runtime import Chip, Event, Runtime
+from ferrule.backends.cuda.runtime import Chip, Event, GraphPool, Runtime, StreamCollectives
 from ferrule.backends.sdk import BackendError, Collectives, MemoryReading, Placement, Tree
-from ferrule.backends.sdk_torch import TorchCollectives, map_zeros
+from ferrule.backends.sdk_torch import map_zeros
 
 
 class _Copy:
@@ -31,7 +33,7 @@ class _Copy:
         self._runtime.wait_for(self)
 
 
-class _StreamCollectives(TorchCollectives):
+class _GlooCollectives(StreamCollectives):
     """What a GPU runs, with gloo in the place of NCCL."""
 
     def __init__(self, placement: Placement, runtime: "EmulatedRuntime") -> None:
@@ -43,10 +45,22 @@ class _StreamCollectives(TorchCollectives):
         self._runtime.run_or_record(partial(super().issue, collective))
 
 
+class _EmulatedGraphPool(GraphPool):
+    def __init__(self, runtime: "EmulatedRuntime") -> None:
+        self._runtime = runtime
+
+    def rehearse(self, work: Callable[[], Tree]) -> Tree:
+        return work()
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        return self._runtime.record(work).replay
+
+
 class EmulatedRuntime(Runtime):
     """Memory is counted for the backend's own tensors; those that torch's ops make are not."""
 
     def __init__(self, chip: Chip, memory_bytes: int) -> None:
+        patch_interpreter()
         self.chip = chip
         self.torch_device = torch.device("cpu")
         self.variants = set()
@@ -54,6 +68,7 @@ class EmulatedRuntime(Runtime):
         self._held = self._peak = 0
         self._pending: deque[_Copy] = deque()
         self._recorder: Recorder | None = None
+        self._fault: str | None = None
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self._recorder:
@@ -86,12 +101,14 @@ class EmulatedRuntime(Runtime):
         return event
 
     def copy_out(self, pinned: Tensor, source: Tensor) -> Event:
-        return self._enqueue("a download", partial(pinned.copy_, source))
+        held = weakref.ref(source)  # once it is dropped, the allocator may hand its memory on
+        return self._enqueue("a download", lambda: pinned.copy_(_or_garbage(held(), pinned)))
 
     def wait_for(self, copy: _Copy | None) -> None:
         """For everything, if `copy` is None."""
         if self._recorder:
             raise refuse("waiting for the device")
+        self._raise_fault()
         while self._pending and not (copy and copy.query()):
             oldest = self._pending.popleft()
             finish, oldest.finish = oldest.finish, None
@@ -100,9 +117,16 @@ class EmulatedRuntime(Runtime):
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         def run() -> None:
-            with np.errstate(all="ignore"):  # a GPU does not warn of infinities either
-                kernel[grid](*arguments, **constants)
+            try:
+                with np.errstate(all="ignore"):  # a GPU does not warn of infinities either
+                    kernel[grid](*arguments, **constants)
+            except InterpreterError as error:
+                if not isinstance(error.__cause__, AssertionError):
+                    raise
+                # As on a GPU, it shows in some later call, and in every call after that.
+                self._fault = "CUDA error: device-side assert triggered"
 
+        self._raise_fault()
         variant = _variant(kernel, arguments, constants)
         if self._recorder and variant not in self.variants:
             raise refuse("compiling a kernel")
@@ -117,37 +141,52 @@ class EmulatedRuntime(Runtime):
             work()
 
     def connect(self, placement: Placement) -> Collectives[Tensor]:
-        return _StreamCollectives(placement, self)
+        return _GlooCollectives(placement, self)
 
-    def rehearse(self, work: Callable[[], Tree]) -> Tree:
-        return work()
+    def multiply_into_float32(self, x: Tensor, weight: Tensor) -> Tensor:
+        return x.float() @ weight.float().T  # torch has the real one for GPUs only
 
-    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+    def create_graph_pool(self) -> GraphPool:
+        return _EmulatedGraphPool(self)
+
+    def record(self, work: Callable[[], object]) -> Recorder:
         self._recorder = recorder = Recorder()
         try:
             with NoHostReads(), recorder:
                 work()
         finally:
             self._recorder = None
-        return recorder.replay
+        return recorder
 
     def memory(self) -> MemoryReading:
         self.wait_for(None)
         peak, self._peak = self._peak, self._held
         return MemoryReading(self._total, self._total - self._held, self._held, peak)
 
+    def fault(self) -> str | None:
+        return self._fault
+
     def close(self) -> None:
         self._pending.clear()
+
+    def _raise_fault(self) -> None:
+        if self._fault:
+            raise RuntimeError(self._fault)
 
     def _enqueue(self, action: str, finish: Callable[[], object]) -> Event:
         if self._recorder:
             raise refuse(action)
+        self._raise_fault()
         self._pending.append(_Copy(self, finish))
         return self._pending[-1]
 
     def _count(self, num_bytes: int) -> None:
         self._held += num_bytes
         self._peak = max(self._peak, self._held)
+
+
+def _or_garbage(source: Tensor | None, like: Tensor) -> Tensor:
+    return torch.full_like(like, 0xFF) if source is None else source
 
 
 def _variant(kernel: Any, arguments: tuple[Any, ...], constants: dict[str, Any]) -> Hashable:

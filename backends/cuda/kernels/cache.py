@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from ferrule.backends.cuda.kernels.launch import await_inputs
+
 
 @triton.jit
 def cache_offsets(
@@ -74,8 +76,10 @@ def rotate_and_cache(
     NORM: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
     """A program moves ROWS heads: of q, k or v, as the grid's second axis says."""
+    await_inputs(DEPENDENT)
     HALF: tl.constexpr = HEAD_SIZE // 2
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     if tl.program_id(1) == 0:

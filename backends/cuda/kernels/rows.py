@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from ferrule.backends.cuda.kernels.launch import await_inputs
+
 ACTIVATIONS = "silu", "gelu_tanh"
 
 
@@ -22,8 +24,10 @@ def rms_norm(
     ADD: tl.constexpr,
     RUNS: tl.constexpr,
     WIDTH: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
     """Normalises each run of SIZE features, after adding `residual` into `total` if ADD."""
+    await_inputs(DEPENDENT)
     run = (tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS))[:, None]
     feature = tl.arange(0, WIDTH)[None, :]
     inside = (run < runs) & (feature < SIZE)
@@ -56,7 +60,9 @@ def gate_times(
     FUNCTION: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
+    await_inputs(DEPENDENT)
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1) * WIDTH + tl.arange(0, WIDTH))[None, :]
     inside = (row < rows) & (column < columns)
@@ -72,7 +78,9 @@ def fill_tokens(
     last_tokens: tl.tensor,
     count: tl.tensor,
     WIDTH: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
+    await_inputs(DEPENDENT)
     index = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     given = tl.load(token_ids + index, index < count, 0)
     sampled = tl.load(last_tokens + (-1 - given), given < 0, 0)

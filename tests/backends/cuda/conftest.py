@@ -4,14 +4,14 @@ from contextlib import closing
 
 import pytest
 
-from ferrule.backends.cuda.backend import interpreter_is_on
+from ferrule.backends.cuda.toolchain import interpreter_is_on
 from ferrule.backends.sdk import Plugins
 from ferrule.core.config import EngineOptions
 from ferrule.server.checkpoint import resolve_config
 
 EMULATED = interpreter_is_on()
 DEVICE = "cuda-emulated" if EMULATED else "cuda"
-DTYPES = ["float32", "float16"] if EMULATED else ["float32", "float16", "bfloat16"]
+DTYPES = ["float32", "float16", "bfloat16"]
 
 
 @pytest.fixture(scope="module")

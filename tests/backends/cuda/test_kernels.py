@@ -8,15 +8,15 @@ from hypothesis import strategies as st
 
 from ferrule.backends import sdk
 from ferrule.backends.cuda.attention import TritonAttention
-from ferrule.backends.cuda.linear import TritonInt8Linear
-from ferrule.backends.cuda.ops import OPS
+from ferrule.backends.cuda.int8 import TritonInt8Linear
+from ferrule.backends.cuda.ops import list_ops
 from ferrule.backends.sdk_torch import TorchDevice
 from tests.backends.cuda.conftest import DTYPES, EMULATED
 from tests.support.ops import PLAIN, all_in, as_int8, attend, get_op, normal, quick, sample
 
 pytestmark = pytest.mark.slow
 
-TRITON = [*OPS, TritonAttention]
+TRITON = [*list_ops(quantized=False), TritonAttention]
 HOST = TorchDevice("cpu")
 TOLERANCE = {"float32": 3e-5, "float16": 1e-2, "bfloat16": 8e-2}
 few = settings(quick, max_examples=12 if EMULATED else 40)
@@ -94,7 +94,7 @@ def test_the_encoder_form_sees_whole_sequences(device, dtype):
     op, sizes = get_op(device, sdk.Attention, spec, TRITON, all_in(dtype)), [4 * 48, 96, 96]
     qkv = normal(sum(lengths), sum(sizes))
     shape = sdk.StepShape(sum(lengths), len(lengths), 1, decode_only=False)
-    tiles = device.upload(op.tiles_for_whole_sequences(np.cumsum([0, *lengths]), shape))
+    tiles = device.upload(op.prepare_uncached(np.cumsum([0, *lengths]), shape))
     actual = op.attend_uncached(*device.store(qkv.numpy(), dtype).split(sizes, 1), tiles)
     for out, rows in zip(actual.float().cpu().split(lengths), qkv.split(lengths), strict=True):
         heads = (x.unflatten(1, (-1, 48)).transpose(0, 1) for x in rows.split(sizes, 1))

@@ -54,7 +54,7 @@ def test_a_graph_freezes_scalars_and_keeps_its_outputs_from_other_graphs(device)
 
 def test_capturing_runs_nothing(device):
     counter = device.zeros((1,), "int32")
-    replay = device.runtime.capture(lambda: counter.add_(1))
+    replay = device.runtime.create_graph_pool().capture(lambda: counter.add_(1))
     assert counter.item() == 0
     replay()
     assert counter.item() == 1
@@ -81,13 +81,13 @@ def test_capturing_runs_nothing(device):
 def test_capture_refuses_host_round_trips_and_compiling(device, action):
     x = device.zeros((4,), "int32")
     with pytest.raises(sdk.BackendError, match="not allowed while a CUDA graph"):
-        device.runtime.capture(lambda: action(device, x))
+        device.runtime.create_graph_pool().capture(lambda: action(device, x))
 
 
 @emulated_only
 def test_memory_from_the_graph_pool_does_not_last(device):
     x, kept = device.upload(numbers(0)), []
-    device.runtime.capture(lambda: kept.append(x + 1))()
+    device.runtime.create_graph_pool().capture(lambda: kept.append(x + 1))()
     assert kept[0].isnan().all()
 
 

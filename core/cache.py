@@ -1,0 +1,20 @@
+"""Files that Ferrule keeps between runs, and can make again if they are deleted."""
+
+import os
+from pathlib import Path
+from uuid import uuid4
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ferrule")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Another process sees the old file or the new one, and never a part of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f".{uuid4()}.tmp")
+    try:
+        unfinished.write_text(text, "utf-8")
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)

@@ -1,0 +1,94 @@
+"""Engines of real shapes on a GPU that runs nothing: its tensors live on torch's meta device."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from ferrule.backends import sdk
+from ferrule.backends.cuda.backend import CudaBackend
+from ferrule.backends.cuda.runtime import Chip, GraphPool, Runtime
+from ferrule.core.startup import start_engine
+
+SHAPES = Path(__file__).parents[3] / "ci/gpu/shapes"
+DONE = SimpleNamespace(query=lambda: True, synchronize=lambda: None)
+
+
+class NoGraphs(GraphPool):
+    def rehearse(self, work):
+        return work()
+
+    def capture(self, work):
+        return lambda: None
+
+
+class ShapesOnly(Runtime):
+    """Keeps count of launches and uploads."""
+
+    def __init__(self, architecture=90):
+        self.chip = Chip(f"sm_{architecture}", architecture, 132)
+        self.torch_device = torch.device("meta")
+        self.variants = {}
+        self.launches, self.uploads = [], []
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        assert all(0 < size <= most for size, most in zip(grid, (2**31 - 1, 65535), strict=False))
+        self.launches.append(SimpleNamespace(name=kernel.__name__, grid=grid, constants=constants))
+
+    def empty(self, shape, dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def pinned(self, num_bytes):
+        return torch.zeros(num_bytes, dtype=torch.uint8)
+
+    def copy_in(self, target, pinned):
+        self.uploads.append(len(pinned))
+        return DONE
+
+    def copy_out(self, pinned, source):
+        pinned.zero_()
+        return DONE
+
+    def create_graph_pool(self):
+        return NoGraphs()
+
+    def memory(self):
+        return sdk.MemoryReading(80 * 2**30, 80 * 2**30, 0, 0)
+
+    def fault(self):
+        return None
+
+    def close(self):
+        pass
+
+
+def open_shape(runtime, shape, layers=1, **options):
+    class Backend(CudaBackend):
+        name = "shapes-only"
+        probe = classmethod(lambda cls: sdk.Probe(True, ""))
+
+        def create_runtime(self, rank):
+            return runtime
+
+    class Plugin:
+        @sdk.hookimpl
+        def ferrule_register_backends(self):
+            return [Backend]
+
+    plugins = sdk.Plugins.discover()
+    plugins.add("shapes-only", Plugin())
+    config = json.loads((SHAPES / shape / "config.json").read_text())
+    config |= {"num_hidden_layers": layers, "layer_types": ["full_attention"] * layers}
+    spec = sdk.ModelSpec(
+        architecture=config["architectures"][0],
+        config=config | {"tie_word_embeddings": True},
+        weight_files=(),
+        dtype="bfloat16",
+        vocab_size=config["vocab_size"],
+        max_length=config["max_position_embeddings"],
+    )
+    options |= {"model": shape, "device": Backend.name, "load_format": "dummy"}
+    options["backend_options"] = {"self_check": False}
+    return closing(start_engine(sdk.EngineConfig(spec=spec, **options), plugins))
