@@ -91,6 +91,7 @@ from ferrule.core.contract.sampler import (
     SlotState,
 )
 from ferrule.core.contract.slot_rows import PutSparseRows, SparseRows
+from ferrule.core.contract.tuning import TuningContext
 from ferrule.core.contract.warmup import CAPTURE_ORDER, WarmupContext, WarmupTask
 from ferrule.core.errors import BackendError, ConfigError, ModelError
 from ferrule.core.hooks import hookimpl
@@ -196,6 +197,7 @@ __all__ = [
     "TokenLogprobs",
     "TokenRange",
     "Tree",
+    "TuningContext",
     "UnfusedAttention",
     "WarmupContext",
     "WarmupTask",

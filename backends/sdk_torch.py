@@ -2,13 +2,16 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from math import prod
 from time import perf_counter
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ferrule.backends.host_memory import map_zeros, total_and_free_bytes
 from ferrule.backends.torch_collectives import HostCollectives, TorchCollectives, open_store
@@ -64,6 +67,18 @@ class _FinishedDownload(Download):
 
     def wait(self) -> Tree:
         return self._tree
+
+
+class _PoisonEmpty(TorchFunctionMode):
+    """Integers get 0, since a kernel may follow them as indices."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        if func in (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty):
+            result.fill_(torch.nan if result.is_floating_point() else 0)
+        return result
 
 
 class TorchDevice(Device[Tensor]):
@@ -136,6 +151,12 @@ class TorchDevice(Device[Tensor]):
             working_set_bytes / seconds(lambda: target.copy_(source)),
             2 * side**3 / seconds(lambda: square @ square),
         )
+
+    def fingerprint(self) -> str:
+        return f"{self.describe()}; torch {torch.__version__}"
+
+    def poisoning(self) -> AbstractContextManager[object]:
+        return _PoisonEmpty()
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError | torch.OutOfMemoryError)

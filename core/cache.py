@@ -6,6 +6,8 @@ from uuid import uuid4
 
 
 def cache_folder() -> Path:
+    if chosen := os.environ.get("FERRULE_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ferrule")
 
 

@@ -76,6 +76,22 @@ def chat(
 
 
 @app.command()
+@with_engine_flags
+def tune(options: EngineOptions) -> None:
+    """Find the fastest kernel settings for this device and a model's shapes, and store them."""
+    from ferrule.core.plugins import Plugins
+
+    plugins = Plugins.discover()
+    plugins.choose_backend(options.device)  # before transformers is imported
+    from ferrule.backends.runner.tuning import tune
+    from ferrule.server.checkpoint import resolve_config
+
+    config = resolve_config(options.model_copy(update={"load_format": "dummy"}), plugins)
+    for line in tune(config, plugins):
+        print(line, flush=True)
+
+
+@app.command()
 def devices() -> None:
     """List the backends, whether each can run here, and any plugin that is broken."""
     from ferrule.cli.device_table import show_devices

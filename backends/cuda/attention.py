@@ -51,12 +51,12 @@ _DECODE = {
 }
 _PROMPT_ROOMY = {
     256: _tiles((128, 64, 8, 3), (128, 128, 8, 2), (64, 64, 4, 3), (128, 32, 4, 3)),
-    512: _tiles((128, 32, 8, 2), (64, 32, 4, 3), (128, 64, 8, 2)),
+    512: _tiles((128, 32, 8, 3), (64, 32, 4, 3), (128, 64, 8, 2)),
     1024: _FLOAT32,
 }
 _PROMPT_TIGHT = {
     256: _tiles((64, 32, 4, 3), (128, 32, 8, 3), (64, 64, 4, 2)),
-    512: _tiles((32, 32, 4, 2), (64, 16, 4, 3)),
+    512: _tiles((32, 32, 4, 3), (64, 16, 4, 3)),
     1024: _FLOAT32,
 }
 _ROOMY_CHIPS = 80, 90, 100, 103
@@ -128,9 +128,8 @@ class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
             # A padding row attends to itself alone and writes no KV, so its output is finite.
             rows = shape.sequences
             ends, slots = pad(positions, rows), pad(layout.kv_slots, rows, fill=-1)
-            every = Part(
-                np.arange(rows), 1, ends, pad(tables, rows), slots, pad(starts, rows), ends
-            )
+            tables, starts = pad(tables, rows), pad(starts, rows)
+            every = Part(np.arange(rows), 1, ends, tables, slots, starts, ends)
             return TiledMeta(blocks, self._work(every, self._decode_splitting, rows, longest))
 
         # `rotate_and_cache` writes all KV first, since a prompt may read what another row writes.

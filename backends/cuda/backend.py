@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ferrule.backends.cuda.tiles import default_table_path, read_table
 from ferrule.backends.cuda.toolchain import what_triton_lacks
@@ -22,12 +23,15 @@ from ferrule.backends.sdk import (
     RunnerBackend,
     Settings,
     StepShape,
+    TuningContext,
     decode_buckets,
     full_table_width,
 )
 
 if TYPE_CHECKING:
     from ferrule.backends.cuda.runtime import Runtime
+
+logger = logging.getLogger(__name__)
 
 _SMALL_MIXED_TOKENS = 32, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024
 
@@ -47,6 +51,8 @@ class CudaBackend(RunnerBackend):
     auto_priority = 100
     Options = CudaOptions
     options: CudaOptions
+    timing_repeats: ClassVar[int] = 64
+    """Calls in each graph that `tune` times."""
 
     @classmethod
     def probe(cls) -> Probe:
@@ -78,8 +84,11 @@ class CudaBackend(RunnerBackend):
         from ferrule.backends.cuda.device import CudaDevice
 
         chip = runtime.chip.description
-        path = self.options.tiles or default_table_path(chip)
-        tiles = read_table(path, chip) if self.options.tiles or os.path.exists(path) else {}
+        path = self._table_path(chip)
+        # A named table that is missing is about to be written, or its name is mistyped.
+        if self.options.tiles and not os.path.exists(path):
+            logger.warning("there is no tile table %s yet, so tiles are the defaults", path)
+        tiles = read_table(path, chip) if os.path.exists(path) else {}
         return CudaDevice(runtime, tiles, self.options.dependent_launch)
 
     def create_capturer(self, device: Any) -> GraphCapturer:
@@ -101,6 +110,18 @@ class CudaBackend(RunnerBackend):
             for tokens in _mixed_sizes(limits.max_tokens)
         ]
         return decode_buckets(settings) + mixed
+
+    def self_checks(self) -> bool:
+        return self.options.self_check
+
+    def tune(self, context: TuningContext) -> Iterator[str]:
+        from ferrule.backends.cuda.tuning import tune
+
+        path = self._table_path(context.ops.device.describe())
+        return tune(context, self.settings, path, self.timing_repeats)
+
+    def _table_path(self, chip: str) -> Path:
+        return self.options.tiles.expanduser() if self.options.tiles else default_table_path(chip)
 
 
 def _mixed_sizes(budget: int) -> list[int]:

@@ -109,9 +109,9 @@ class CudaDevice(TorchDevice):
         return self.runtime.chip.description
 
     def fingerprint(self) -> str:
-        libraries = f"torch {torch.__version__}, Triton {triton.__version__}"
+        libraries = f"Triton {triton.__version__}, {self.runtime.library_versions}"
         choices = self.dependent_launch, sorted(self.tiles.items())
-        return f"{self.describe()}; {libraries}, {self.runtime.library_versions}; {choices}"
+        return f"{super().fingerprint()}, {libraries}; {choices}"
 
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         return self.runtime.zeros(shape, torch_dtype(dtype))

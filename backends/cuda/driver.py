@@ -121,7 +121,8 @@ class Driver(Runtime):
         self.torch_device = torch.device("cuda", index)
         torch.cuda.set_device(index)  # Triton launches on the current device
         gpu = torch.cuda.get_device_properties(index)
-        self.chip = Chip(describe_gpu(index), 10 * gpu.major + gpu.minor, gpu.multi_processor_count)
+        sizes = gpu.multi_processor_count, gpu.L2_cache_size
+        self.chip = Chip(describe_gpu(index), 10 * gpu.major + gpu.minor, *sizes)
         self.variants = set()
         self.library_versions = f"CUDA {torch.version.cuda}, driver {_driver_version()}"
         # Of another priority, so that it is never a stream that captures.

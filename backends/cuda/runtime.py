@@ -18,6 +18,8 @@ class Chip:
     architecture: int
     """The compute capability times ten: 90 for an H100."""
     multiprocessors: int
+    cache_bytes: int = 0
+    """Of its L2 cache."""
 
 
 class Event(Protocol):

@@ -1,7 +1,7 @@
 """The base class of every backend that uses the shared runner."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ferrule.backends.runner.buckets import decode_buckets
@@ -11,7 +11,8 @@ from ferrule.core.contract.collectives import Collectives
 from ferrule.core.contract.device import Device, Precision
 from ferrule.core.contract.executor import Executor
 from ferrule.core.contract.graphs import GraphCapturer, StepShape
-from ferrule.core.errors import BackendError
+from ferrule.core.contract.tuning import TuningContext
+from ferrule.core.errors import BackendError, ConfigError
 from ferrule.core.plugins import Plugins
 
 
@@ -54,6 +55,14 @@ class RunnerBackend(Backend):
                     return bucket
                 first = first or bucket  # made for prompts, so a last resort for this step
         return first
+
+    def self_checks(self) -> bool:
+        """Whether a first start tries each op and the graphs, and passes over any that is wrong."""
+        return False
+
+    def tune(self, context: TuningContext) -> Iterator[str]:
+        """For `ferrule tune`: find and store the fastest settings. Yields lines for the user."""
+        raise ConfigError(f"device {self.name!r} has nothing to tune")
 
     def create_executor(self, plugins: Plugins, rank: int) -> Executor:
         # Imported late: the runner refers to this class, and discovery should stay light.

@@ -6,16 +6,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ferrule.backends.runner import memory
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.backends.runner.buckets import full_table_width
 from ferrule.backends.runner.launcher import Launcher
-from ferrule.backends.runner.op_table import OpTable
+from ferrule.backends.runner.op_table import OpTable, Vet
 from ferrule.backends.runner.packing import Packer, StepRows
+from ferrule.backends.runner.self_check.check import SelfCheck
+from ferrule.backends.runner.self_check.graphs import serve_trial_requests
 from ferrule.backends.runner.slots import SlotTable
 from ferrule.backends.runner.warmup import RunnerWarmup, run_one_request
+from ferrule.core.cache import cache_folder
 from ferrule.core.config import check_split
-from ferrule.core.contract.device import Device
+from ferrule.core.contract.collectives import Collectives
+from ferrule.core.contract.device import Device, HostArray
 from ferrule.core.contract.executor import Executor, ExecutorCounters, MemoryPlan, PendingStep
 from ferrule.core.contract.graphs import GraphKey, StepShape
 from ferrule.core.contract.model import Model, Weights
@@ -45,35 +51,48 @@ class Runner(Executor):
         self._buckets: list[StepShape] = []  # empty until they are captured
         self._counters = ExecutorCounters()
 
-    def load(self) -> None:
+    def choose_ops(self, collectives: Collectives[Any] | None, vet: Vet | None) -> OpTable[Any]:
+        """The first half of `load`, which needs no weights."""
         config, device = self._config, self._device
-        collectives = None
-        if self._backend.placement.size > 1:
-            check_split(config, self._model_class.traits(config.spec.config).splits)
-            collectives = self._backend.create_collectives(device)
         self._capturer = None if config.enforce_eager else self._backend.create_capturer(device)
-        self._ops = ops = OpTable(
+        self._ops = OpTable(
             device,
             self._backend.precision(),
             self._plugins.ops(self._backend),
             attention_name=config.attention_backend,
             capturer=self._capturer,
             collectives=collectives,
+            vet=vet,
         )
-        model = self._model_class(config.spec, ops, self._settings)
-        self._layer_attentions = model.attentions
-        self._choose_head(model)
+        self._model = self._model_class(config.spec, self._ops, self._settings)
+        self._layer_attentions = self._model.attentions
+        self._choose_head(self._model)
+        return self._ops
+
+    def load(self) -> None:
+        config, device = self._config, self._device
+        collectives = check = None
+        if self._backend.placement.size > 1:
+            check_split(config, self._model_class.traits(config.spec.config).splits)
+            collectives = self._backend.create_collectives(device)
+        if self._backend.self_checks():
+            check = SelfCheck(self._backend, self._plugins, device, cache_folder() / "self-check")
+        self._self_check = check
+        self.choose_ops(collectives, check.vet if check else None)
         self._report_op_choices()
+        if check:
+            capturer = self._capturer
+            self._keep_graphs_unless(capturer and check.recall_graph_failure(self._ops, capturer))
 
         held_before = device.memory().held
         with memory.naming_the_flags(device, "loading weights", "Try a smaller model or --dtype"):
             weights = open_weights(config)
-            params = self._load_params(model, weights)
+            params = self._load_params(self._model, weights)
             weights.check_all_read()
         self._weight_bytes = device.memory().held - held_before
         self._launcher = Launcher(params)
         self._slots = SlotTable(self._settings, config.spec.vocab_size)
-        self._packer = Packer(self._slots, model, self._settings.block_size)
+        self._packer = Packer(self._slots, self._model, self._settings.block_size)
 
     def plan_memory(self) -> MemoryPlan:
         block_bytes = sum(attention.bytes_per_block() for attention in self._layer_attentions)
@@ -106,6 +125,7 @@ class Runner(Executor):
         context = RunnerWarmup(self._device, self._settings, self._config, self, self._num_blocks)
         tasks = [
             WarmupTask("capture graphs", lambda _: self._capture(), CAPTURE_ORDER),
+            WarmupTask("check graphs", lambda _: self._check_graphs(context), CAPTURE_ORDER + 1),
             WarmupTask("first request", run_one_request, CAPTURE_ORDER + 1),
             *self._plugins.warmup_tasks(self._backend),
         ]
@@ -144,6 +164,7 @@ class Runner(Executor):
             "precision": self._ops.precision.describe(),
             "ops": self._ops.describe(),
             "graphs": _describe_buckets(self._buckets),
+            **({"self-check": self._self_check.describe()} if self._self_check else {}),
         }
 
     def counters(self) -> ExecutorCounters:
@@ -217,6 +238,30 @@ class Runner(Executor):
             self._run_padding(bucket)
         self._launcher.capturer = None
         self._buckets = buckets
+
+    def _check_graphs(self, context: RunnerWarmup) -> None:
+        def serve(replays: bool) -> list[HostArray]:
+            self._launcher.replays = replays
+            return serve_trial_requests(context)
+
+        if self._self_check and self._capturer and self._backend.capabilities().eager_fallback:
+            self._keep_graphs_unless(
+                self._self_check.check_graphs(self._ops, self._capturer, serve)
+            )
+            self._launcher.replays = self._capturer is not None
+
+    def _keep_graphs_unless(self, failure: str | None) -> None:
+        """A split model's ranks must pad their steps alike, so all keep graphs or none does."""
+        if self._ops.collectives:
+            vote = np.array([[failure is not None or self._capturer is None]], np.float32)
+            votes = self._ops.collectives.all_reduce(
+                self._device.store(vote, self._ops.precision.activations)
+            )
+            if self._device.download(votes).wait().any() and self._capturer:
+                failure = failure or "another rank has none"
+        if failure:
+            logger.warning("no graph is replayed: %s", failure)
+            self._capturer, self._buckets = None, []
 
 
 def _describe_buckets(buckets: list[StepShape]) -> str:

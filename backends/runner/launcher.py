@@ -22,6 +22,7 @@ class Launcher:
         self._graphs: dict[GraphKey | None, Graph] = {}
         self.capturer: GraphCapturer | None = None
         """While this is set, a function that has no graph yet is captured before it runs."""
+        self.replays = True
 
     def run(
         self,
@@ -32,7 +33,7 @@ class Launcher:
         live_rows: int,
     ) -> tuple[Outputs, Tree]:
         """With no `key`, always eagerly."""
-        graph = self._graphs.get(key)
+        graph = self._graphs.get(key) if self.replays else None
         if graph is None:
             if key is None or self.capturer is None:
                 return function(self._params, state, inputs)

@@ -1,6 +1,6 @@
 """Chooses one implementation for each op that a model asks for."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, cast
 
 from ferrule.core.contract.attention import Attention, AttentionSpec
@@ -14,6 +14,8 @@ from ferrule.core.contract.slot_rows import ComposedPutSparseRows
 from ferrule.core.errors import BackendError, ConfigError
 
 OpClass = type[Op[Any, Any]]
+Vet = Callable[[OpClass, Hashable, Ops[Any]], str | None]
+"""Gives a reason to pass over an op that claims a spec."""
 
 _DEFAULT_OPS: list[OpClass] = [*COMPOSED_OPS, ComposedPutSparseRows, AllReduce, AllGather]
 
@@ -30,6 +32,7 @@ class OpTable(Ops[A]):
         attention_name: str | None = None,
         capturer: GraphCapturer | None = None,
         collectives: Collectives[A] | None = None,
+        vet: Vet | None = None,
     ) -> None:
         self.collectives = collectives
         self.device = device
@@ -38,6 +41,7 @@ class OpTable(Ops[A]):
         self._offered.sort(key=lambda op: -op.priority)
         self._attention_name = attention_name
         self._capturer = capturer
+        self._vet = vet
         self._built: dict[tuple[str, Hashable], Op[Any, A]] = {}
         self.chosen: list[OpClass] = []
         self.fallbacks: list[str] = []
@@ -52,6 +56,10 @@ class OpTable(Ops[A]):
                 self.chosen.append(implementation)
         return cast(OpT, self._built[kind.kind, spec])
 
+    @property
+    def built(self) -> list[Op[Any, A]]:
+        return list(self._built.values())
+
     def describe(self) -> str:
         kinds_by_name: dict[str, list[str]] = {}
         for op in self.chosen:
@@ -62,6 +70,8 @@ class OpTable(Ops[A]):
         refusals: list[str] = []
         for op in self._candidates(kind):
             reason = _missing_extras(op, spec) or op.why_unsupported(spec, self)
+            if reason is None and self._vet:
+                reason = self._vet(op, spec, self)
             if reason is None:
                 note = f"{kind} falls back to {op.name} ({'; '.join(refusals)})"
                 if refusals and note not in self.fallbacks:

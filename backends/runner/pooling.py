@@ -33,7 +33,6 @@ class PendingRows(PendingStep):
 class PoolingRunner(Runner):
     def _choose_head(self, model: Model[Any]) -> None:
         assert self._config.spec.pooling is not None
-        self._model = model
         self._pooler = Pooler(self._config.spec.pooling, model.hidden_size, self._ops)
 
     def _load_params(self, model: Model[Any], weights: Weights) -> Tree:

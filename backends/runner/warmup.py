@@ -37,12 +37,13 @@ class RunnerWarmup:
     executor: Executor
     num_blocks: int
 
-    def run_requests(self, prompt_lengths: Sequence[int], num_tokens: int = 2) -> None:
-        # An engine of its own: the one that serves starts with an untouched pool and counters.
+    def create_engine(self) -> Engine:
+        """Apart from the one that serves, which starts with an untouched pool and counters."""
         config = self.config.model_copy(update={"enable_prefix_caching": False})
-        engine = Engine(
-            config, replace(self.settings, overlap=False), self.executor, self.num_blocks
-        )
+        return Engine(config, replace(self.settings, overlap=False), self.executor, self.num_blocks)
+
+    def run_requests(self, prompt_lengths: Sequence[int], num_tokens: int = 2) -> None:
+        engine, config = self.create_engine(), self.config
         num_tokens = 0 if config.spec.pooling else num_tokens
         params = SamplingParams(
             max_tokens=num_tokens,

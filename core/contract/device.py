@@ -1,6 +1,7 @@
 """A device holds arrays. Work on it happens in the order that it was issued."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
@@ -114,6 +115,14 @@ class Device(ABC, Generic[A]):
     def count_compilations(self) -> int | None:
         """Programs and kernels compiled so far, which serving must not add to. None: uncounted."""
         return None
+
+    def fingerprint(self) -> str:
+        """The hardware and its libraries' versions. The self-check runs again when it changes."""
+        return self.describe()
+
+    def poisoning(self) -> AbstractContextManager[object]:
+        """Within it, arrays that would be uninitialised hold NaN, so an unwritten part shows."""
+        return nullcontext()
 
     def fault(self) -> str | None:
         """The error after which the device can run nothing, if it has had one. It never waits."""

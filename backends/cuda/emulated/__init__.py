@@ -30,6 +30,7 @@ class EmulatedCudaBackend(CudaBackend):
     auto_priority = 0
     Options = EmulatedOptions
     options: EmulatedOptions
+    timing_repeats = 1
 
     @classmethod
     def probe(cls) -> Probe:

@@ -110,11 +110,8 @@ def others(runtime):
     """One variant of each kernel that the cases above leave out, at Llama-3.1-8B's sizes."""
     ops, vocab = table(runtime), 128256
     zeros = ops.device.zeros
-    x, ids, logits = (
-        zeros((1, 4096), "bfloat16"),
-        zeros((1,), "int32"),
-        zeros((1, vocab), "float32"),
-    )
+    x, ids = zeros((1, 4096), "bfloat16"), zeros((1,), "int32")
+    logits = zeros((1, vocab), "float32")
     ops.get(sdk.AddRMSNorm, sdk.NormSpec(4096, 1e-5))(zeros((4096,), "float32"), x, x)
     ops.get(sdk.GatedActivation, "gelu_tanh")(x, x)
     ops.get(sdk.FillTokens)(ids, ids)

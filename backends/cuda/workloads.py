@@ -1,0 +1,122 @@
+"""A typical call of each tunable kernel, for `ferrule tune` to time."""
+
+from collections.abc import Callable, Sequence
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ferrule.backends import sdk
+from ferrule.backends.cuda.experts import CROWD
+from ferrule.backends.cuda.op import TritonOp
+
+Call = Callable[[], object]
+
+_MOST_COPIES = 64
+
+
+def typical_call(op: TritonOp[Any], kernel: str, settings: sdk.Settings) -> Call:
+    """`kernel` is the first part of a key of `op.candidates`. Sizes stay within `settings`."""
+    limits = settings.limits
+    batch, prompt = min(64, limits.capacity), min(4096, limits.max_tokens, settings.max_model_len)
+    match op:
+        case sdk.Attention():
+            if kernel == "attend_tokens":
+                return attention_call(op, [min(2048, settings.max_model_len)] * batch, 1)
+            return attention_call(op, [prompt], prompt)
+        case sdk.PackedAttention():
+            shape = sdk.StepShape(prompt, 1, 1, decode_only=False)
+            meta = op.device.upload(op.prepare(np.array([0, prompt], np.int32), shape))
+            q = _normal(op, prompt, op.spec.num_heads * op.spec.head_size)
+            return lambda: op(q, q, q, meta)
+        case sdk.Linear():
+            width = op.spec.in_features
+            params = op.pack([_zeros(outputs, width) for outputs in op.spec.out_features])
+            rows = min(128, limits.max_tokens) if kernel.endswith("many rows") else 1
+            return _from_memory(op, params, _normal(op, rows, width))
+        case sdk.GatedMLP():
+            return _from_memory(op, op.pack(_mlp(op.spec)), _normal(op, 1, op.spec.hidden_size))
+        case sdk.Experts():
+            spec = op.spec
+            most_sparse = CROWD * spec.num_experts // spec.top_k
+            rows = (
+                max(prompt, most_sparse + 1) if kernel.endswith("crowded") else min(8, most_sparse)
+            )
+            x, logits = _normal(op, rows, spec.hidden_size), _normal(op, rows, spec.num_experts)
+            return _from_memory(op, op.pack([_mlp(spec)] * spec.num_experts), x, logits)
+        case sdk.RMSNorm() | sdk.AddRMSNorm():
+            weight, x = (
+                op.device.zeros((op.spec.size,), "float32"),
+                _normal(op, batch, op.spec.size),
+            )
+            inputs = (x, x) if isinstance(op, sdk.AddRMSNorm) else (x,)
+            return lambda: op(weight, *inputs)
+        case sdk.GatedActivation():
+            gate, up = _normal(op, prompt, 2 * prompt).chunk(2, 1)
+            return lambda: op(gate, up)
+        case sdk.Sampler():
+            return _sampler_call(op, batch)
+        case sdk.Logprobs():
+            logits, zeros = _normal(op, batch, op.spec.vocab_size).float(), _ints(op, batch)
+            return lambda: op(logits, zeros, zeros)
+    raise sdk.BackendError(f"no call of {kernel} is known to time")
+
+
+def attention_call(op: Any, lengths: Sequence[int], new_tokens: int) -> Call:
+    """The last `new_tokens` of sequences of these `lengths`, on blocks in a random order."""
+    spec, ends = op.spec, np.array(lengths)
+    widths = -(-ends // spec.block_size)
+    tables = np.zeros((len(ends), widths.max()), np.int32)
+    tables[np.arange(widths.max()) < widths[:, None]] = np.random.default_rng(0).permutation(
+        widths.sum()
+    )
+    positions = (ends[:, None] + np.arange(-new_tokens, 0)).ravel()
+    blocks = tables[np.arange(len(ends)).repeat(new_tokens), positions // spec.block_size]
+    slots = blocks * spec.block_size + positions % spec.block_size
+    layout = sdk.PagedMeta(positions, slots, np.arange(len(ends) + 1) * new_tokens, ends, tables)
+    shape = sdk.StepShape(len(positions), *tables.shape, decode_only=new_tokens == 1)
+    batch = sdk.AttentionBatch(shape, sdk.map_leaves(lambda array: array.astype(np.int32), layout))
+    meta = op.device.upload(op.prepare(batch))
+    kv = sdk.map_leaves(Tensor.normal_, op.allocate(int(widths.sum())))
+    table = op.device.zeros((max(lengths), spec.head_size), "float32").fill_(0.7)
+    params = sdk.AttentionParams(table, *[table[0]] * 2 * (spec.qk_norm_eps is not None))
+    heads = spec.num_heads, spec.num_kv_heads, spec.num_kv_heads
+    q, k, v = (_normal(op, shape.tokens, count * spec.head_size) for count in heads)
+    return lambda: op(params, q, k, v, kv, meta)
+
+
+def _sampler_call(op: Any, count: int) -> Call:
+    """With a temperature and no filter."""
+    zeros, logits = _ints(op, count), _normal(op, count, op.spec).float()
+    off, one = zeros.float(), zeros.float() + 1
+    keys = _ints(op, count, 2)
+    rows = sdk.SamplingRows(zeros, keys, zeros, one, off, off, one, zeros + op.spec, one, off)
+    state = sdk.SlotState(_ints(op, 1), _ints(op, 1, op.spec), logits)
+    return lambda: op(logits, rows, state)
+
+
+def _from_memory(op: Any, params: sdk.Tree, *inputs: Tensor) -> Call:
+    """Takes turns among copies of the weights, since in a model they are never still cached."""
+    size = sum(leaf.nbytes for leaf in sdk.leaves(params))
+    copies = min(_MOST_COPIES, 2 * op.runtime.chip.cache_bytes // size)
+    turns = cycle([params, *(sdk.map_leaves(torch.clone, params) for _ in range(copies))])
+    return lambda: op(next(turns), *inputs)
+
+
+def _mlp(spec: sdk.GatedMLPSpec | sdk.ExpertsSpec) -> list[sdk.HostArray]:
+    hidden, inner = spec.hidden_size, spec.intermediate_size
+    return [_zeros(inner, hidden), _zeros(inner, hidden), _zeros(hidden, inner)]
+
+
+def _zeros(*shape: int) -> sdk.HostArray:
+    return np.zeros(shape, np.float16)
+
+
+def _normal(op: TritonOp[Any], *shape: int) -> Tensor:
+    return op.device.zeros(shape, op.precision.activations).normal_()
+
+
+def _ints(op: TritonOp[Any], *shape: int) -> Tensor:
+    return op.device.zeros(shape, "int32")

@@ -1,0 +1,117 @@
+"""Trials of attention, in steps that the backend's limits allow."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ferrule.backends.runner.self_check.layers import rope_table
+from ferrule.backends.runner.self_check.rig import Rig, Trial
+from ferrule.core.contract.attention import Attention, AttentionBatch, AttentionParams, PagedMeta
+from ferrule.core.contract.device import HostArray
+from ferrule.core.contract.graphs import StepShape
+from ferrule.core.contract.optional import PackedAttention
+from ferrule.core.limits import StepLimits
+
+_LENGTHS = 2103, 71, 3
+"""The first is long enough for a kernel to split it across programs."""
+_LAST_CHUNK = 5
+
+
+class _Span(NamedTuple):
+    sequence: int
+    start: int
+    end: int
+
+
+def _steps(lengths: Sequence[int], limits: StepLimits) -> Iterator[tuple[list[_Span], bool]]:
+    """Each step's spans, and whether it only decodes. Every sequence ends in two decoded tokens."""
+    prompts, alignment = [length - 2 for length in lengths], limits.chunk_alignment
+    chunk = limits.max_tokens - limits.max_tokens % alignment
+    tail = max(0, prompts[0] - _LAST_CHUNK) // alignment * alignment
+    for sequence, end in enumerate([tail, *prompts[1:]]):
+        for start in range(0, end, chunk):
+            yield [_Span(sequence, start, min(start + chunk, end))], False
+
+    def decoded(sequences: range, offset: int) -> list[_Span]:
+        return [
+            _Span(each, prompts[each] + offset, prompts[each] + offset + 1) for each in sequences
+        ]
+
+    last, others = _Span(0, tail, prompts[0]), decoded(range(1, len(lengths)), 0)
+    if limits.mixed_phases and last.end - last.start + len(others) <= limits.max_tokens:
+        yield [last, *others], False
+        yield decoded(range(1), 0), True
+    else:
+        for start in range(last.start, last.end, chunk):
+            yield [_Span(0, start, min(start + chunk, last.end))], False
+        yield decoded(range(len(lengths)), 0), True
+    yield decoded(range(len(lengths)), 1), True
+
+
+def _padded(rig: Rig, shape: StepShape) -> StepShape:
+    """With a row of padding, as graphs have it; or to a bucket, where no other shape may run."""
+    backend, limits = rig.backend, rig.backend.settings.limits
+    if not backend.capabilities().eager_fallback:
+        return backend.select(sorted(backend.buckets(backend.settings)), shape) or shape
+    sequences = min(shape.sequences + 1, limits.capacity)
+    tokens = sequences if shape.decode_only else min(shape.tokens + 1, limits.max_tokens)
+    return StepShape(tokens, sequences, shape.table_width, shape.decode_only)
+
+
+def _layout(spans: Sequence[_Span], tables: HostArray, block_size: int) -> PagedMeta[HostArray]:
+    sequences, starts, ends = np.array(spans).T
+    positions = np.concatenate([np.arange(span.start, span.end) for span in spans])
+    blocks = tables[sequences.repeat(ends - starts), positions // block_size]
+    slots, query_starts = (
+        blocks * block_size + positions % block_size,
+        np.cumsum([0, *ends - starts]),
+    )
+    in_use = tables[sequences, : -(-ends.max() // block_size)]
+    fields = positions, slots, query_starts, ends, in_use
+    return PagedMeta(*(np.ascontiguousarray(field, np.int32) for field in fields))
+
+
+def _paged(rig: Rig, op: Attention[Any]) -> list[HostArray]:
+    spec, settings = op.spec, rig.backend.settings
+    lengths = [max(3, min(length, settings.max_model_len)) for length in _LENGTHS]
+    lengths = lengths[: settings.limits.capacity]
+    width = -(-lengths[0] // spec.block_size)
+    tables = rig.rng.permutation(len(lengths) * width).reshape(len(lengths), width)
+    # Scores with a spread of about 1. Larger ones would magnify honest rounding.
+    q_spread = 1 / (spec.scale * spec.head_size**0.5)
+    spreads = () if spec.qk_norm_eps is None else (q_spread, 1)
+    norms = [rig.put(rig.random(spec.head_size, spread=each), "float32") for each in spreads]
+    params = AttentionParams(rope_table(rig, lengths[0], spec.head_size), *norms)
+    kv, results = op.allocate(tables.size), []
+    for spans, decode_only in _steps(lengths, settings.limits):
+        layout = _layout(spans, tables, spec.block_size)
+        live, (sequences, table_width) = len(layout.positions), layout.block_tables.shape
+        shape = _padded(rig, StepShape(live, sequences, table_width, decode_only))
+        q = rig.put(rig.random(shape.tokens, spec.num_heads * spec.head_size, spread=q_spread))
+        k, v = (rig.put(rig.random(shape.tokens, spec.num_kv_heads * spec.head_size)) for _ in "kv")
+        meta = rig.ops.device.upload(op.prepare(AttentionBatch(shape, layout)))
+        out, kv = op(params, q, k, v, kv, meta)
+        results += _live_and_padding(rig.get(out)[0], live)
+    return results
+
+
+def _packed(rig: Rig, op: PackedAttention[Any]) -> list[HostArray]:
+    spec, settings = op.spec, rig.backend.settings
+    limits, longest = settings.limits, min(rig.row_counts[-1], settings.max_model_len)
+    ends = np.cumsum([longest, min(longest, 7), 1][: min(limits.capacity, limits.max_prefills)])
+    starts = np.append(0, ends[ends <= limits.max_tokens]).astype(np.int32)
+    live, width = int(starts[-1]), -(-longest // settings.block_size)
+    shape = _padded(rig, StepShape(live, len(starts) - 1, width, decode_only=False))
+    size, spreads = spec.num_heads * spec.head_size, (1 / (spec.scale * spec.head_size**0.5), 1, 1)
+    q, k, v = (rig.put(rig.random(shape.tokens, size, spread=spread)) for spread in spreads)
+    out = op(q, k, v, rig.ops.device.upload(op.prepare(starts, shape)))
+    return _live_and_padding(rig.get(out)[0], live)
+
+
+def _live_and_padding(out: HostArray, live: int) -> list[HostArray]:
+    """Padding rows need only be finite."""
+    return [out[:live], np.isfinite(out[live:].astype(np.float32)).astype(np.int32)]
+
+
+TRIALS: dict[str, Trial] = {Attention.kind: _paged, PackedAttention.kind: _packed}

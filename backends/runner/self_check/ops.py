@@ -1,0 +1,58 @@
+"""Runs one op's trial beside the portable op's, in float32."""
+
+from functools import cached_property
+from textwrap import shorten
+from typing import Any
+
+from ferrule.backends.runner.backend import RunnerBackend
+from ferrule.backends.runner.op_table import OpTable
+from ferrule.backends.runner.self_check import attention, layers, tokens
+from ferrule.backends.runner.self_check.rig import Rig, disagreement
+from ferrule.core.contract.device import Device, HostArray, Precision
+from ferrule.core.contract.ops import Op, Ops
+from ferrule.core.plugins import Plugins
+
+TRIALS = layers.TRIALS | attention.TRIALS | tokens.TRIALS
+REFERENCE = "portable"
+"""The name of the reference's ops, and of the backend that runs them on the host."""
+
+
+def tolerance(precision: Precision) -> float:
+    """Twice what the conformance suite allows. A miscompiled kernel is far off, not slightly."""
+    if precision.quantization:
+        return 0.1
+    return (
+        0.064 if "bfloat16" in (precision.weights, precision.activations, precision.kv) else 0.008
+    )
+
+
+def describe_error(error: Exception) -> str:
+    """On one line. A compiler's message can hold pages of source."""
+    return f"{type(error).__name__}: {shorten(str(error), 200)}"
+
+
+class OpJudge:
+    def __init__(self, backend: RunnerBackend, plugins: Plugins, device: Device[Any]) -> None:
+        self._backend, self._plugins, self._device = backend, plugins, device
+
+    def expected(self, op: type[Op[Any, Any]], spec: Any) -> list[HostArray]:
+        return TRIALS[op.kind](Rig(self._reference, self._backend), self._reference.get(op, spec))
+
+    def judge(self, op: Op[Any, Any], ops: Ops[Any], expected: list[HostArray]) -> str | None:
+        """What is wrong with the op's results, if anything. Whatever it raises passes through."""
+        with self._device.poisoning():
+            actual = TRIALS[op.kind](Rig(ops, self._backend), op)
+        # The token ops compute in float32, from inputs that both sides hold exactly.
+        allowed = 1e-4 if op.kind in tokens.TRIALS else tolerance(ops.precision)
+        return disagreement(actual, expected, allowed)
+
+    @cached_property
+    def _reference(self) -> OpTable[Any]:
+        """On the device itself if the portable ops run there, since the host would take long."""
+        backend, device = self._backend, self._device
+        if not any(op.name == REFERENCE for op in self._plugins.ops(backend)):
+            config = backend.config.model_copy(update={"backend_options": {}})
+            backend = self._plugins.choose_backend(REFERENCE)(config)  # type: ignore[assignment]
+            device = backend.create_device(0)
+        offered = [op for op in self._plugins.ops(backend) if op.name == REFERENCE]
+        return OpTable(device, Precision("float32", "float32", "float32"), offered)

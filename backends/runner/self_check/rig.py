@@ -1,0 +1,98 @@
+"""What a trial of an op works with, and how its results are judged."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from math import log2, prod
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from ferrule.backends.runner.backend import RunnerBackend
+from ferrule.core.contract.device import DType, HostArray
+from ferrule.core.contract.ops import Ops
+from ferrule.core.tree import Tree, leaves
+
+_ROWS = 1, 19, 67, 259
+"""Kernels often change their path at 2, 32 and 256 rows. No tile divides any of these."""
+_PERIOD = 1_000_003
+"""Of the random values. It is prime, so rows differ; drawing a large matrix would take seconds."""
+
+
+@cache
+def _normal_values(exponent: int) -> HostArray:
+    values = np.random.default_rng(0).standard_normal(_PERIOD + 2**16, np.float32)
+    return np.ldexp(values, exponent).astype(ml_dtypes.bfloat16)
+
+
+@dataclass(frozen=True)
+class Rig:
+    """One side of a trial. Both sides draw the same inputs, if they ask in the same order."""
+
+    ops: Ops[Any]
+    backend: RunnerBackend
+    """The one being checked, on both sides: its limits decide the sizes."""
+    rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+
+    @property
+    def row_counts(self) -> list[int]:
+        return sorted({min(rows, self.backend.settings.limits.max_tokens) for rows in _ROWS})
+
+    @property
+    def width(self) -> int:
+        """For an op whose spec has no size."""
+        return int(self.backend.config.spec.config.get("hidden_size", 1024))
+
+    def random(self, *shape: int, spread: float = 1.0) -> HostArray:
+        """In bfloat16, so that storing them as any type loses next to nothing."""
+        start, size = self.rng.integers(2**16), prod(shape)
+        values = _normal_values(round(log2(spread)))
+        return np.resize(values[start : start + min(size, _PERIOD)], shape)
+
+    def matrix(self, outputs: int, inputs: int) -> HostArray:
+        return self.random(outputs, inputs, spread=inputs**-0.5)
+
+    def put(self, array: HostArray, dtype: DType | None = None) -> Any:
+        """Integers become int32, and floats activations."""
+        if array.dtype.kind == "i":
+            return self.ops.device.store(array.astype(np.int32), "int32")
+        dtype = dtype or self.ops.precision.activations
+        return self.ops.device.store(array.astype(np.float32), dtype)
+
+    def get(self, tree: Tree) -> list[HostArray]:
+        return leaves(self.ops.device.download(tree).wait())
+
+    def on_rows(self, call: Callable[..., Tree], *widths: int) -> list[HostArray]:
+        """Calls it at each number of rows, with random activations of these widths."""
+        results = []
+        for rows in self.row_counts:
+            results += self.get(call(*(self.put(self.random(rows, width)) for width in widths)))
+        return results
+
+
+Trial: TypeAlias = Callable[[Rig, Any], list[HostArray]]
+"""Runs an op, and returns all that the contract defines of its results."""
+
+
+def disagreement(
+    actual: list[HostArray], expected: list[HostArray], tolerance: float
+) -> str | None:
+    """`tolerance` is a share of each value plus its row's root mean square. Integers get none."""
+    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        if ours.shape != theirs.shape:
+            return f"result {index} has shape {ours.shape}, not {theirs.shape}"
+        if theirs.dtype.kind == "i":
+            right = ours == theirs
+        else:
+            ours, sizes = ours.astype(np.float32), np.abs(np.nan_to_num(theirs, neginf=0))
+            typical = np.sqrt(np.mean(np.square(sizes), -1, keepdims=True))
+            with np.errstate(invalid="ignore", over="ignore"):  # NaN is wrong
+                right = (ours == theirs) | (abs(ours - theirs) <= tolerance * (sizes + typical))
+        if not right.all():
+            first = np.unravel_index(right.argmin(), right.shape)
+            return (
+                f"{right.size - right.sum()} values of a result of shape {right.shape} are wrong, "
+                f"such as {ours[first]:.5g} for {theirs[first]:.5g}"
+            )
+    return None

@@ -1,0 +1,112 @@
+"""Trials of the ops that choose tokens and keep the slots' state."""
+
+from typing import Any
+
+import numpy as np
+
+from ferrule.backends.runner.self_check.rig import Rig, Trial
+from ferrule.core.contract.device import HostArray
+from ferrule.core.contract.sampler import (
+    FillTokens,
+    Logprobs,
+    PutRow,
+    Sampler,
+    SamplingRows,
+    SlotState,
+)
+from ferrule.core.contract.slot_rows import PutSparseRows, SparseRows
+
+_PLAIN = {
+    "biased": 0,
+    "repetition_penalty": 1.0,
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+    "temperature": 1.0,
+    "top_k": 2**31 - 1,
+    "top_p": 1.0,
+    "min_p": 0.0,
+}
+_SETTINGS: list[dict[str, float]] = [
+    {"temperature": 0.0},
+    {"temperature": 0.0, "biased": 1, "repetition_penalty": 2.0},
+    {"temperature": 0.0, "frequency_penalty": 2.0, "presence_penalty": -1.0},
+    {"temperature": 0.7},
+    {"temperature": 4.0, "biased": 1},
+    {"temperature": 4.0, "top_k": 7},
+    {"temperature": 4.0, "top_p": 0.11},
+    {"temperature": 4.0, "min_p": 0.3},
+    {"top_k": 50, "top_p": 0.83, "min_p": 0.01, "repetition_penalty": 2.0},
+]
+
+
+def _logits(rig: Rig, rows: int, vocab: int) -> tuple[HostArray, Any]:
+    """Multiples of 1/16, which every type holds, so that both sides see the same ties."""
+    values = np.round(32 * rig.random(rows, vocab).astype(np.float32)) / 16
+    return values, rig.put(values, "float32" if rig.ops.precision.float32_logits else None)
+
+
+def _sampler(rig: Rig, op: Sampler[Any]) -> list[HostArray]:
+    vocab, count = op.spec, len(_SETTINGS)
+    columns = {
+        name: np.array([row.get(name, usual) for row in _SETTINGS], f"{type(usual).__name__}32")
+        for name, usual in _PLAIN.items()
+    }
+    columns["top_k"] = np.minimum(columns["top_k"], vocab)
+    slots = rig.rng.permutation(count).astype(np.int32)
+    keys = rig.rng.integers(-(2**31), 2**31, (count, 2), np.int32)
+    state = SlotState(
+        last_tokens=rig.put(np.zeros(count + 1, np.int32)),
+        history=rig.put(rig.rng.integers(4, size=(count + 1, vocab))),
+        bias=rig.put(_logits(rig, count + 1, vocab)[0], "float32"),
+    )
+    logits = _logits(rig, count, vocab)[1]
+    token_ids, state = op(
+        logits, rig.ops.device.upload(SamplingRows(slots, keys, **columns)), state
+    )
+    return rig.get((token_ids, state.last_tokens, state.history))
+
+
+def _logprobs(rig: Rig, op: Logprobs[Any]) -> list[HostArray]:
+    vocab, top = op.spec.vocab_size, min(op.spec.max_top, 20)
+    values, logits = _logits(rig, 3, vocab)
+    targets, counts = np.array([0, vocab // 2, vocab - 1]), np.array([top, 0, top])
+    logprobs, ranks, top_ids, top_logprobs = rig.get(op(logits, rig.put(targets), rig.put(counts)))
+    if not top:
+        return [logprobs, ranks]
+    # Tied tokens may come in any order, so their logits stand for them.
+    listed = np.take_along_axis(values[::2], top_ids[::2, :top].clip(0, vocab - 1), 1)
+    return [logprobs, ranks, listed, top_logprobs[::2, :top]]
+
+
+def _fill_tokens(rig: Rig, op: FillTokens[Any]) -> list[HostArray]:
+    last_tokens = rig.put(rig.rng.integers(1, 2**20, size=9))
+    token_ids = [rig.put(rig.rng.integers(-9, 9, size=rows)) for rows in rig.row_counts]
+    return rig.get(tuple(op(some, last_tokens) for some in token_ids))
+
+
+def _put_row(rig: Rig, op: PutRow[Any]) -> list[HostArray]:
+    vocab, results = rig.backend.config.spec.vocab_size, []
+    for values in rig.rng.integers(9, size=(4, vocab)), rig.random(4, vocab):
+        table, row = rig.put(values[:3], "float32"), rig.put(values[3], "float32")
+        results += rig.get(op(table, rig.put(np.array([1])), row))
+    return results
+
+
+def _put_sparse_rows(rig: Rig, op: PutSparseRows[Any]) -> list[HostArray]:
+    vocab, slots, results = op.spec, np.array([2, 0], np.int32), []
+    masks = rig.rng.integers(-(2**31), 2**31, (2, -(-vocab // 32)), np.int32)
+    tokens = np.array([vocab - 1, 0], np.int32)
+    for dtype, mask in (np.int32, None), (np.float32, None), (np.float32, masks):
+        table = rig.put(np.ones((4, vocab), dtype), "float32")
+        rows = SparseRows(slots, mask, slots, tokens, np.array([5, 3], dtype))
+        results += rig.get(op(table, rows))
+    return results
+
+
+TRIALS: dict[str, Trial] = {
+    Sampler.kind: _sampler,
+    Logprobs.kind: _logprobs,
+    FillTokens.kind: _fill_tokens,
+    PutRow.kind: _put_row,
+    PutSparseRows.kind: _put_sparse_rows,
+}

@@ -1,0 +1,56 @@
+"""`ferrule tune`: chooses a model's ops with no weights, and hands them to the backend."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import closing
+from typing import Any, NoReturn
+
+from ferrule.backends.runner.backend import RunnerBackend
+from ferrule.backends.runner.executor import Runner
+from ferrule.backends.runner.op_table import OpTable
+from ferrule.backends.runner.self_check.ops import OpJudge, describe_error
+from ferrule.core.config import EngineConfig
+from ferrule.core.contract.collectives import Collectives
+from ferrule.core.contract.device import HostArray
+from ferrule.core.contract.ops import Op
+from ferrule.core.errors import BackendError, ConfigError
+from ferrule.core.plugins import Plugins
+
+
+class _FirstRankAlone(Collectives[Any]):
+    """Gives a split model's ops the shapes of one rank. No step is run, so nothing is exchanged."""
+
+    def __init__(self, size: int) -> None:
+        self.rank, self.size = 0, size
+
+    def all_reduce(self, x: Any) -> NoReturn:
+        raise BackendError("the ranks are not connected while tuning")
+
+    def all_gather(self, x: Any, widths: Sequence[int]) -> NoReturn:
+        self.all_reduce(x)
+
+
+class _Context:
+    """The runner's `TuningContext`."""
+
+    def __init__(self, ops: OpTable[Any], judge: OpJudge) -> None:
+        self.ops, self.chosen, self._judge = ops, ops.built, judge
+        self._expected: dict[Hashable, list[HostArray]] = {}  # of the last op only
+
+    def check(self, op: Op[Any, Any]) -> str | None:
+        if (key := (op.kind, op.spec)) not in self._expected:
+            self._expected = {key: self._judge.expected(type(op), op.spec)}
+        try:
+            return self._judge.judge(op, self.ops, self._expected[key])
+        except Exception as error:
+            if fault := self.ops.device.fault():
+                raise BackendError(f"{op.name} {op.kind} ended in a fault ({fault})") from error
+            return describe_error(error)
+
+
+def tune(config: EngineConfig, plugins: Plugins) -> Iterator[str]:
+    backend, ranks = plugins.choose_backend(config.device)(config), config.tensor_parallel_size
+    with closing(backend.create_executor(plugins, rank=0)) as runner:
+        if not (isinstance(backend, RunnerBackend) and isinstance(runner, Runner)):
+            raise ConfigError(f"device {backend.name!r} has nothing to tune")
+        ops = runner.choose_ops(_FirstRankAlone(ranks) if ranks > 1 else None, vet=None)
+        yield from backend.tune(_Context(ops, OpJudge(backend, plugins, ops.device)))

@@ -1,0 +1,222 @@
+"""The self-check, for any plugin that turns it on, with ops and graphs that are broken."""
+
+import json
+import logging
+from functools import partial
+
+import pytest
+import torch
+
+from ferrule.backends import sdk
+from ferrule.backends.portable import ops, optional, sampler
+from ferrule.backends.portable.attention import PortableAttention
+from ferrule.backends.runner.self_check import verdicts
+from ferrule.backends.runner.self_check.ops import TRIALS
+from tests.conformance import faults
+from tests.support.checkpoints import save_tiny_model
+from tests.support.engines import Reference, generate, greedy, open_engine, random_prompts
+
+PORTABLE = [*ops.OPS, *optional.OPS, *sampler.OPS, PortableAttention]
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path))
+    return tmp_path / "self-check"
+
+
+class Checked(faults.SoundBackend):
+    def self_checks(self):
+        return True
+
+
+def start(model, *own_ops, backend=Checked, **members):
+    backend = type("Backend", (backend,), {"own_ops": own_ops, "__module__": __name__} | members)
+    options = {"device": faults.NAME, "max_num_seqs": 3, "max_model_len": 64}
+    return open_engine(model, faults.plugins_with(backend), **options)
+
+
+def require_right(engine, model):
+    prompts, reference = random_prompts(21, 3), Reference(model)
+    for prompt, generation in zip(
+        prompts, generate(engine, prompts, greedy(3, logprobs=1)), strict=True
+    ):
+        assert reference.largest_error(prompt, generation) < 2e-4
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def spoiled(op):
+    """The first value of its first result is off."""
+
+    class Spoiled(op):
+        def __call__(self, *arguments):
+            results = super().__call__(*arguments)
+            first = sdk.leaves(results)[0]
+            first[(0,) * first.ndim] += 3
+            return results
+
+    return Spoiled
+
+
+class LeavesTheLastRow(ops.PortableRMSNorm):
+    """Without the poison, `empty` would hand it the memory of its own right answer."""
+
+    def __call__(self, weight, x):
+        right = super().__call__(weight, x)
+        out = torch.empty_like(right)
+        out[:-1] = right[:-1]
+        out[-1] = out[-1].where(out[-1].isnan(), right[-1])
+        return out
+
+
+class WrongForOneRow(ops.PortableLinear):
+    def __call__(self, params, x):
+        return super().__call__(params, x * (1 + (len(x) == 1)))
+
+
+class DoesNotCompile(ops.PortableAdd):
+    def __call__(self, x, y):
+        raise OSError("no space left\non the device")
+
+
+class Counted(ops.PortableRope):
+    calls = 0
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        Counted.calls += 1
+
+
+def test_every_kind_of_op_has_a_trial():
+    exported = (getattr(sdk, name) for name in sdk.__all__)
+    assert {each.kind for each in exported if hasattr(each, "kind")} == set(TRIALS)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt2"])
+def test_sound_ops_pass_and_spoiled_ones_are_all_passed_over(tmp_path, caplog, family):
+    model = save_tiny_model(tmp_path / "model", family)
+    with start(model, *PORTABLE) as engine:
+        assert "portable" not in engine.executor.describe()["ops"]
+    assert warnings(caplog) == []
+    with start(model, *map(spoiled, PORTABLE)) as engine:
+        assert faults.NAME not in engine.executor.describe()["ops"]
+        require_right(engine, model)
+
+
+@pytest.mark.parametrize("op", [LeavesTheLastRow, WrongForOneRow])
+def test_the_log_names_the_op_and_the_verdict_is_kept(tiny_llama, caplog, cache, op):
+    for tried in (True, False):
+        caplog.clear()
+        with start(tiny_llama, op) as engine:
+            assert engine.executor.describe()["self-check"].startswith("0 tried") != tried
+            require_right(engine, tiny_llama)
+        assert warnings(caplog)[0].startswith(
+            f"{op.kind} falls back to portable (faulty: it failed the self-check: "
+        )
+        assert f"delete {cache}" in warnings(caplog)[0]
+    assert {json.loads(path.read_text())["version"] for path in cache.iterdir()} == {1}
+
+
+def test_an_op_that_raises_is_passed_over_and_tried_again(tiny_llama, caplog):
+    for tried in (2, 1):
+        with start(tiny_llama, DoesNotCompile) as engine:
+            assert engine.executor.describe()["self-check"].startswith(f"{tried} tried")
+    assert "self-check: OSError: no space left on the device)" in warnings(caplog)[-1]
+
+
+def test_what_a_verdict_depends_on(tiny_llama, cache, monkeypatch):
+    def is_tried():
+        Counted.calls = 0
+        start(tiny_llama, Counted).__enter__().close()
+        return Counted.calls > 1
+
+    assert [is_tried(), is_tried()] == [True, False]
+    monkeypatch.setattr(torch, "__version__", "9")
+    assert [is_tried(), is_tried()] == [True, False]
+    for path in cache.iterdir():
+        path.write_bytes(b'\xff{"version": 1')
+    assert [is_tried(), is_tried()] == [True, False]
+
+
+def test_a_kernel_in_another_file_of_the_package_counts_as_source(tmp_path, monkeypatch):
+    (package := tmp_path / "vendor_ops").mkdir()
+    (package / "__init__.py").write_text("class Mine: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    path = partial(verdicts.verdict_path, tmp_path, "subject", __import__("vendor_ops").Mine)
+    before = path()
+    (package / "kernel.cu").write_text("// changed")
+    verdicts._digest.cache_clear()
+    assert path() != before
+
+
+def test_a_cache_that_cannot_be_written_costs_one_warning(tiny_llama, cache, caplog):
+    cache.write_text("")
+    with start(tiny_llama, Counted) as engine:
+        require_right(engine, tiny_llama)
+    assert [text.partition(" to ")[0] for text in warnings(caplog)] == [
+        "the self-check cannot write"
+    ]
+
+
+def test_a_graph_that_replays_stale_inputs_is_not_used(tiny_llama, caplog):
+    class Stale(faults.StaticGraph):
+        def refresh(self, inputs, live_rows):
+            if self.key.function != "body":
+                super().refresh(inputs, live_rows)
+
+    class Capturer(faults.StaticCapturer):
+        graph_class, captures = Stale, 0
+
+        def capture(self, *arguments):
+            Capturer.captures += 1
+            return super().capture(*arguments)
+
+    for captures in (True, False):
+        Capturer.captures = 0
+        caplog.clear()
+        with start(tiny_llama, capturer_class=Capturer) as engine:
+            require_right(engine, tiny_llama)
+            assert (engine.stats().graph_replays, Capturer.captures > 0) == (0, captures)
+        assert warnings(caplog)[0].startswith("no graph is replayed: it failed the self-check")
+
+
+def test_sound_graphs_are_used(tiny_llama):
+    with start(tiny_llama) as engine:
+        require_right(engine, tiny_llama)
+        assert engine.stats().graph_replays > 0
+
+
+def test_steps_keep_to_the_limits(tiny_llama):
+    limits = sdk.StepLimits(max_tokens=20, max_prefills=1, chunk_alignment=8, mixed_phases=False)
+
+    class Strict(PortableAttention):
+        def prepare(self, batch):
+            assert batch.shape.tokens <= 20
+            if not batch.shape.decode_only and len(batch.layout.lengths):
+                assert (len(batch.layout.lengths), batch.layout.positions[0] % 8) == (1, 0)
+            return super().prepare(batch)
+
+    with start(tiny_llama, Strict, step_limits=lambda self: limits) as engine:
+        assert f"{faults.NAME} (attention)" in engine.executor.describe()["ops"]
+
+
+@pytest.mark.slow
+def test_another_runtime_is_checked_against_the_host(tiny_llama):
+    from ferrule_jax.backend import JaxBackend
+
+    class CheckedJax(JaxBackend):
+        name = faults.NAME
+
+        def self_checks(self):
+            return True
+
+    options = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "max_model_len": 16}
+    with open_engine(
+        tiny_llama, faults.plugins_with(CheckedJax), device=faults.NAME, **options
+    ) as engine:
+        report = engine.executor.describe()["self-check"]
+    assert report.endswith(" 0 failed")
+    assert int(report.partition(" ")[0]) > 8
