@@ -23,9 +23,11 @@ def _try(probe: Probe, device: Device[Any], collectives: Collectives[Any]) -> di
 
     x, y, widths = fresh(), fresh(), probe.widths(collectives.size)
     results = {"sum": collectives.all_reduce(x), "gathered": collectives.all_gather(y, widths)}
+    results["sum in place"] = collectives.all_reduce_in_place(fresh())
     # Results that lie in a buffer which the next call reuses are overwritten by these.
     zeros = device.zeros(probe.shape, probe.dtype)
     collectives.all_reduce(zeros)
+    collectives.all_reduce_in_place(device.zeros(probe.shape, probe.dtype))
     collectives.all_gather(zeros, widths)
     found = device.download(results | {"sum's input": x, "gathered's input": y}).wait()
     types = {f"{name}'s type": str(found[name].dtype) for name in results}

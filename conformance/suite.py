@@ -49,6 +49,7 @@ class Suite:
         profile: str = "full",
         plugins: Plugins | None = None,
         model: str | None = None,
+        dtype: str | None = None,
     ) -> None:
         if profile not in PROFILES:
             raise ConfigError(
@@ -61,6 +62,7 @@ class Suite:
             backend_options=dict(backend_options or {}),
             attention_backend=attention_backend,
             model=model,
+            dtype=dtype,
         )
 
     def run(
@@ -77,6 +79,7 @@ class Suite:
             on_result(results[-1])
         run = {
             "profile": target.profile.name,
+            "dtype": target.dtypes[0],
             "only": [only] if isinstance(only, str) else list(only or ()),
             "backend_options": target.backend_options,
             "attention_backend": target.attention_backend,
@@ -127,6 +130,7 @@ def run_conformance(
     only: Patterns = None,
     plugins: Plugins | None = None,
     model: str | None = None,
+    dtype: str | None = None,
 ) -> Report:
     """Check a backend. A bad argument raises, as does a device that cannot be opened."""
     with Suite(
@@ -136,6 +140,7 @@ def run_conformance(
         profile=profile,
         plugins=plugins,
         model=model,
+        dtype=dtype,
     ) as suite:
         return suite.run(only)
 

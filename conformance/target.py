@@ -49,6 +49,7 @@ class Target:
         backend_options: dict[str, Any],
         attention_backend: str | None,
         model: str | None,
+        dtype: str | None = None,
     ) -> None:
         self.backend_class = plugins.choose_backend(device)
         self.device = self.backend_class.name
@@ -56,6 +57,7 @@ class Target:
         self.profile = profile
         self.backend_options = backend_options
         self.attention_backend = attention_backend
+        self.dtype = dtype
         self._folder = TemporaryDirectory(prefix="ferrule-conformance-")
         self.folder = Path(self._folder.name)
         self._specs: dict[str, ModelSpec] = {}
@@ -64,6 +66,10 @@ class Target:
         self._unstartable: list[tuple[EngineConfig, Exception]] = []
         try:
             self.backend = self.backend_class(self.unsized_config(BASE_FAMILY))
+            if dtype is not None and dtype not in (claimed := self.backend.capabilities().dtypes):
+                raise ConfigError(
+                    f"--dtype {dtype}: device {self.device!r} supports {', '.join(claimed)}"
+                )
             self.attention_class = self._open_once()
             self.real_config = None if model is None else self._resolve(model)
         except BaseException:
@@ -73,8 +79,9 @@ class Target:
 
     @cached_property
     def dtypes(self) -> list[FloatType]:
-        """Those claimed, the finest first. It shows faults best, so it is the one mostly used."""
-        return [dtype for dtype in FLOAT_TYPES if dtype in self.capabilities.dtypes]
+        """Those claimed. Most checks use the first: the one named, or else the finest."""
+        claimed = [dtype for dtype in FLOAT_TYPES if dtype in self.capabilities.dtypes]
+        return sorted(claimed, key=lambda dtype: dtype != self.dtype)
 
     @cached_property
     def block_size(self) -> int:
@@ -161,7 +168,7 @@ class Target:
         cases: Sequence[Case],
         attempt: Callable[[Bench, Case], None],
     ) -> str:
-        """Try each case at each claimed type, or in the small profile at the finest.
+        """Try each case at each claimed type, or in the small profile at the first.
 
         Says which implementations of `kind` took part.
         """

@@ -19,6 +19,7 @@ def conformance_tests(
     only: Patterns = None,
     plugins: Plugins | None = None,
     model: str | None = None,
+    dtype: str | None = None,
 ) -> type:
     """A class with one test for each check: `TestConformance = conformance_tests("mine")`.
 
@@ -36,6 +37,7 @@ def conformance_tests(
                 profile=profile,
                 plugins=plugins,
                 model=model,
+                dtype=dtype,
             ) as opened:
                 yield opened
 

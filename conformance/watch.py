@@ -40,7 +40,7 @@ def _name(key: GraphKey) -> str:
 
 
 def watched(backend_class: type[Backend], watch: Watch) -> type[Backend]:
-    """A subclass that reports to `watch`, and otherwise behaves the same."""
+    """A subclass that reports to `watch`, and has no self-check to hide a broken op."""
     if not issubclass(backend_class, RunnerBackend):
         return backend_class
 
@@ -49,6 +49,9 @@ def watched(backend_class: type[Backend], watch: Watch) -> type[Backend]:
             device: Device[Any] = super().create_device(rank)
             watch.device = device
             return device
+
+        def self_checks(self) -> bool:
+            return False
 
         def create_capturer(self, device: Any) -> GraphCapturer | None:
             capturer = super().create_capturer(device)

@@ -31,6 +31,10 @@ def conformance(
     profile: Annotated[
         str, typer.Option(metavar="full|small", help="small tries few shapes, for simulators.")
     ] = "full",
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="TYPE", help="For checks that run in one type. Default: the finest."),
+    ] = None,
     only: Annotated[
         list[str] | None,
         typer.Option(
@@ -63,6 +67,7 @@ def conformance(
         attention_backend=attention_backend,
         profile=profile,
         model=model,
+        dtype=dtype,
     ) as suite:
         outcome = suite.run(only, on_start=show_name, on_result=show_outcome)
     console.print(Text(f"\n{outcome.summary()}"))

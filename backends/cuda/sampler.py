@@ -68,6 +68,8 @@ class TritonSampler(TritonOp[int], Sampler[Tensor]):
             VOCAB=vocab,
             PADDED_GROUPS=padded_groups,
             GATHERED=min(padded_groups, _GATHERED_GROUPS),
+            # Left alone, some assemblers stop at 64 registers and spill.
+            **({} if self.is_cautious else {"maxnreg": 128}),
         )
         return token_ids, state
 

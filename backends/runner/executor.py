@@ -51,6 +51,10 @@ class Runner(Executor):
         self._buckets: list[StepShape] = []  # empty until they are captured
         self._counters = ExecutorCounters()
 
+    @property
+    def device(self) -> Device[Any]:
+        return self._device
+
     def choose_ops(self, collectives: Collectives[Any] | None, vet: Vet | None) -> OpTable[Any]:
         """The first half of `load`, which needs no weights."""
         config, device = self._config, self._device
@@ -142,6 +146,7 @@ class Runner(Executor):
         self._counters = ExecutorCounters()
 
     def submit(self, plan: StepPlan) -> PendingStep:
+        self._update_slots(plan)
         rows = StepRows.of(plan)
         bucket = self._select(rows, step := rows.shape(self._settings.block_size))
         self._counters.graph_replays += bucket is not None
@@ -176,6 +181,10 @@ class Runner(Executor):
 
     @abstractmethod
     def _load_params(self, model: Model[Any], weights: Weights) -> Tree: ...
+
+    @abstractmethod
+    def _update_slots(self, plan: StepPlan) -> None:
+        """Admit the plan's requests, and apply all else that comes before its rows."""
 
     @abstractmethod
     def _launch(

@@ -115,14 +115,16 @@ class GenerationRunner(Runner):
         super()._capture()
         self._captured_head_sizes = _head_sizes(self._buckets)
 
-    def _launch(
-        self, plan: StepPlan, rows: StepRows, step: StepShape, bucket: StepShape | None
-    ) -> PendingStep:
-        device, packer = self._device, self._packer
+    def _update_slots(self, plan: StepPlan) -> None:
         for write in self._slots.apply(plan):
             self._write_rows(write)
         if plan.token_masks:
             self._write_rows(self._slots.restrict(plan.token_masks))
+
+    def _launch(
+        self, plan: StepPlan, rows: StepRows, step: StepShape, bucket: StepShape | None
+    ) -> PendingStep:
+        device, packer = self._device, self._packer
         spans = packer.scored_spans(rows)
         shape, num_sampled = bucket or step, step.sequences - rows.first_sampled
         # A decode step's hidden states go to the head as they are, with no rows taken or added.

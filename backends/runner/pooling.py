@@ -44,11 +44,13 @@ class PoolingRunner(Runner):
     def _graph_keys(self, buckets: Sequence[StepShape]) -> list[GraphKey]:
         return list(map(body_key, buckets))
 
+    def _update_slots(self, plan: StepPlan) -> None:
+        for admission in plan.admitted:
+            self._slots.place(admission)
+
     def _launch(
         self, plan: StepPlan, rows: StepRows, step: StepShape, bucket: StepShape | None
     ) -> PendingStep:
-        for admission in plan.admitted:
-            self._slots.place(admission)
         pooled = self._run(rows, bucket or step, step.tokens)
         finished = [row.request_id for row in plan.last_chunks]
         return PendingRows(finished, self._device.download(pooled) if finished else None)

@@ -12,7 +12,7 @@ from ferrule.conformance.tiers import (
     precision,
     sampling,
 )
-from ferrule.conformance.tiers.ops import device, layers, optional, sampler, tokens
+from ferrule.conformance.tiers.ops import device, layers, optional, sampler, self_check, tokens
 
 CHECKPOINT_TIER = checkpoint.checks.tier
 """Runs only when a model is named."""
@@ -25,6 +25,7 @@ _MODULES = (
     tokens,
     sampler,
     attention,
+    self_check,
     graphs,
     memory,
     sampling,

@@ -83,7 +83,8 @@ def _results(target: Target, name: str) -> Iterator[tuple[Probe, HostArray]]:
         for rank, found in enumerate(saved):
             with case(f"{probe}; rank {rank}"):
                 cause = "the collective works in place; it must return a new array"
-                require_equal("the input", found[f"{name}'s input"], probe.given(rank), cause)
+                if (given := found.get(f"{name}'s input")) is not None:
+                    require_equal("the input", given, probe.given(rank), cause)
                 dtype = found[f"{name}'s type"]
                 require(dtype == probe.dtype, f"a result of type {probe.dtype}", dtype)
                 cause = "each rank computes its own result, in another order or precision"
@@ -97,7 +98,7 @@ def _results(target: Target, name: str) -> Iterator[tuple[Probe, HostArray]]:
     cause="it takes the mean, leaves a rank out, or returns a buffer that the next call reuses",
 )
 def all_reduce(target: Target) -> str:
-    results = list(_results(target, "sum"))
+    results = [*_results(target, "sum"), *_results(target, "sum in place")]
     for probe, result in results:
         with case(str(probe)):
             expected = np.array([probe.given(rank) for rank in range(_SIZE)], np.float64).sum(0)

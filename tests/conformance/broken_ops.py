@@ -1,6 +1,7 @@
 """Devices, ops and attentions, each with one mistake that a port is likely to make."""
 
 from dataclasses import replace
+from time import monotonic
 from types import SimpleNamespace
 
 import torch
@@ -9,7 +10,7 @@ from ferrule.backends.portable import ops, optional, sampler
 from ferrule.backends.portable.attention import PortableAttention
 from ferrule.backends.sdk import map_leaves
 from ferrule.backends.sdk_torch import to_numpy
-from tests.conformance.faults import Accelerator, HostDevice, caught_by
+from tests.conformance.faults import Accelerator, HostDevice, SoundBackend, caught_by
 
 
 @caught_by("ops.memory-readings")
@@ -197,3 +198,44 @@ class PaddingWrapsToTheLastSlot(PortableAttention):
 class ValuesAreNotCounted(PortableAttention):
     def bytes_per_block(self):
         return super().bytes_per_block() // 2
+
+
+@caught_by("ops.device")
+class SoundDeviceReportsAFault(HostDevice):
+    def fault(self):
+        return "no error"
+
+
+@caught_by("ops.memory-readings")
+class OverheadCountsArrays(Accelerator):
+    def memory(self):
+        reading = super().memory()
+        return replace(reading, overhead=reading.total - reading.free)
+
+
+class LogitsWidenedLate(ops.PortableLinear):
+    def __call__(self, params, x):
+        if not self.spec.logits:
+            return super().__call__(params, x)
+        return (ops.linear(x, *params).float(),)
+
+
+@caught_by("ops.logits")
+class LogitsAreRoundedFirst(SoundBackend):
+    own_ops = (LogitsWidenedLate,)
+
+    def precision(self):
+        return replace(super().precision(), float32_logits=True)
+
+
+class DeviceWithItsUptime(HostDevice):
+    def fingerprint(self):
+        return f"up for {monotonic()} s"
+
+
+@caught_by("ops.self-check")
+class FingerprintChanges(SoundBackend):
+    device_class, own_ops = DeviceWithItsUptime, (ops.PortableLinear,)
+
+    def self_checks(self):
+        return True

@@ -37,7 +37,7 @@ class SelfCheck:
         self._backend, self._device, self._folder = backend, device, folder
         self._judge = OpJudge(backend, plugins, device)
         self._setting = f"{device.fingerprint()}; {backend.precision()}; {backend.settings}"
-        self._counts: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()
         self._seconds = 0.0
         self._is_writable = True
 
@@ -87,7 +87,7 @@ class SelfCheck:
         return self._conclude("the graphs", subject, failure, path if is_lasting else None)
 
     def describe(self) -> str:
-        counts = self._counts
+        counts = self.counts
         return (
             f"{counts['tried']} tried in {self._seconds:.1f} s, {counts['cached']} known from "
             f"earlier starts, {counts['failed']} failed"
@@ -126,6 +126,6 @@ class SelfCheck:
         return self._count("tried", failure, path)
 
     def _count(self, source: str, failure: str | None, path: Path | None) -> str | None:
-        self._counts.update([source, "failed" if failure else "passed"])
+        self.counts.update([source, "failed" if failure else "passed"])
         kept = f"; delete {path} to try it again" if path else ""
         return failure and f"it failed the self-check: {failure}{kept}"

@@ -40,6 +40,9 @@ def device(target: Target) -> str:
             require(back[1]["absent"] is None, "None to stay None", back[1]["absent"])
             require_equal("int32 input", back[0], extremes)
             require_equal("float32 input", back[1]["floats"], floats)
+        require(
+            device.fault() is None, "no fault", device.fault(), "`fault` reports a sound device"
+        )
         return device.describe()
 
 
@@ -61,6 +64,7 @@ def readings(target: Target) -> str:
         for reading in (before, during, dropped, later):
             in_order = 0 <= reading.free <= reading.total and 0 <= reading.held <= reading.peak
             require(in_order, "0 <= free <= total and 0 <= held <= peak", reading)
+            require(reading.overhead >= 0, "an overhead of at least 0", reading)
         changes = {
             "`held` while an array is alive": (during.held - before.held, PROBE_BYTES),
             "`held` once it is dropped": (dropped.held - before.held, 0),
@@ -68,6 +72,7 @@ def readings(target: Target) -> str:
         if not device.shares_host_memory:  # only then does the runner use the peak
             changes["`peak` over the array's life"] = dropped.peak - before.held, PROBE_BYTES
             changes["`peak` of the next reading"] = later.peak - before.held, 0
+            changes["`overhead` while an array is alive"] = during.overhead - before.overhead, 0
         for what, (change, expected) in changes.items():
             with case(what):
                 close = abs(change - expected) <= ALLOCATOR_ROUNDING

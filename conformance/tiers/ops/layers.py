@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ferrule.conformance.bench import Bench
-from ferrule.conformance.check import Checks, case
+from ferrule.conformance.check import Checks, NotClaimed, case, counted, require
 from ferrule.conformance.compare import (
+    OP_TOLERANCE,
     QUANTIZED_TOLERANCE,
     numpy_type,
     require_close,
@@ -89,6 +90,28 @@ def linear(target: Target) -> str:
         Product(131, LinearSpec(1100, (96, 96))),
     ]
     return target.sweep(Linear, target.profile.cases(always, larger), attempt)
+
+
+@checks.add(
+    "logits",
+    rule="with `float32_logits`, a head gives float32 sums that were never rounded to 16 bits",
+    cause="`LinearSpec.logits` is ignored, or a 16-bit result is widened afterwards",
+)
+def logits(target: Target) -> str:
+    narrow = [dtype for dtype in target.dtypes if dtype != "float32"]
+    with target.bench(target.config(dtype=(narrow or target.dtypes)[-1])) as bench:
+        if not bench.precision.float32_logits:
+            raise NotClaimed("logits have the type of the activations")
+        op: Linear[Any] = bench.op(Linear, LinearSpec(64, (259,), logits=True))
+        params = op.pack([weight := bench.random(259, 64)])
+        for rows in (1, 3):
+            with case(counted(rows, "row")):
+                x = bench.random(rows, 64)
+                (actual,) = bench.call(op, params, bench.put(x))
+                require(actual.dtype == np.float32, "logits of type float32", actual.dtype)
+                expected = reference.linear(x, weight, None)
+                require_close("logits", actual, expected, OP_TOLERANCE["float32"])
+        return f"from {bench.precision.activations}"
 
 
 @checks.add(

@@ -64,7 +64,7 @@ class ShapesOnly(Runtime):
         pass
 
 
-def open_shape(runtime, shape, layers=1, **options):
+def open_shape(runtime, shape, layers=1, max_position_embeddings=None, **options):
     class Backend(CudaBackend):
         name = "shapes-only"
         probe = classmethod(lambda cls: sdk.Probe(True, ""))
@@ -87,7 +87,7 @@ def open_shape(runtime, shape, layers=1, **options):
         weight_files=(),
         dtype="bfloat16",
         vocab_size=config["vocab_size"],
-        max_length=config["max_position_embeddings"],
+        max_length=max_position_embeddings or config["max_position_embeddings"],
     )
     options |= {"model": shape, "device": Backend.name, "load_format": "dummy"}
     options["backend_options"] = {"self_check": False}

@@ -104,7 +104,7 @@ def test_a_kernel_that_faults_is_left_out_at_the_next_start(model, caplog):
             op.runtime.launch(fails_an_assertion, (1,))
 
     with miscompiled("fill_tokens", fault):
-        with pytest.raises(sdk.BackendError, match="fill_tokens ended in a fault .* start again"):
+        with pytest.raises(sdk.BackendError, match=r"fill_tokens ended in a fault .* start again"):
             start(model)
         assert "the device has faulted" in caplog.text
         with start(model, enforce_eager=True) as engine:

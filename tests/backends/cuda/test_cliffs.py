@@ -1,0 +1,242 @@
+"""Counts that stand in for speed, at real shapes on an H100 that runs nothing."""
+
+import heapq
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ferrule.backends import sdk
+from ferrule.backends.cuda.device import CudaDevice
+from ferrule.backends.cuda.ops import ATTENTIONS, list_ops
+from ferrule.backends.cuda.parts import Part
+from ferrule.core.request import Request
+from tests.backends.cuda.shapes_only import ShapesOnly, open_shape
+from tests.support.engines import generate, greedy
+from tests.support.ops import all_in, get_op, quick
+
+VOCAB = 49152
+RESIDENT_PROGRAMS = 2 * 132
+
+
+class TorchKernels(TorchDispatchMode):
+    """The calls of torch that would launch a kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        if not func.is_view and "empty" not in name:
+            self.names.append(name)
+        return func(*args, **kwargs or {})
+
+
+def op_on(runtime, kind, spec, dtype="bfloat16", quantization=None):
+    offered = [*list_ops(quantized=bool(quantization)), *ATTENTIONS]
+    precision = sdk.Precision(dtype, dtype, dtype, quantization)
+    return get_op(CudaDevice(runtime), kind, spec, offered, precision)
+
+
+def parts_of(sequences, kv_heads=8, window=None):
+    """For each sequence's (cached, new) tokens: the parts of single tokens, and of prompts."""
+    heads = {"num_heads": 4 * kv_heads, "num_kv_heads": kv_heads, "head_size": 128}
+    spec = sdk.AttentionSpec(**heads, scale=1, block_size=16, window=window)
+    cached, new = np.array(sequences, np.int32).T
+    positions = np.concatenate([np.arange(start, start + count) for start, count in sequences])
+    tables = np.zeros((len(new), -(-max(cached + new) // 16)), np.int32)
+    layout = sdk.PagedMeta(positions, positions, np.cumsum([0, *new]), cached + new, tables)
+    shape = sdk.StepShape(len(positions), len(new), tables.shape[1], max(new) == 1)
+    meta = op_on(ShapesOnly(), sdk.Attention, spec).prepare(sdk.AttentionBatch(shape, layout))
+    works = [work for work in (meta.singles, meta.prompts) if work]
+    for work in works:
+        parts = Part(*work.parts.T)
+        assert (kv_heads * (parts.scratch + parts.siblings) <= len(work.arrivals))[
+            parts.siblings > 1
+        ].all()
+    return [Part(*work.parts[work.parts[:, 1] > 0].T) for work in works]
+
+
+def finish_over_ideal(parts, kv_heads=8):
+    """Programs start in order, each as soon as a place is free, and take as long as their keys."""
+    lengths, places = (parts.end - parts.start).repeat(kv_heads), [0] * RESIDENT_PROGRAMS
+    for length in lengths.tolist():
+        heapq.heapreplace(places, places[0] + length)
+    return max(places) / (lengths.sum() / RESIDENT_PROGRAMS)
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [[32767, *range(100, 1030, 30)], [32767, *[16] * 255], [131071], [2048] * 64, [4000] * 17],
+    ids=lambda lengths: f"{lengths[0]} among {len(lengths)}",
+)
+def test_no_program_holds_up_a_decode_step(lengths):
+    (parts,) = parts_of([(length, 1) for length in lengths])
+    assert finish_over_ideal(parts) <= 1.15
+
+
+def test_a_short_chunk_after_a_long_context_is_spread_out():
+    singles, prompts = parts_of([(32000, 20), (32000, 1)])
+    assert max(prompts.end - prompts.start) <= 2048
+    assert max(singles.end - singles.start) <= 256
+
+
+@quick
+@given(
+    sequences=st.lists(
+        st.tuples(
+            st.sampled_from([0, 1, 255, 257, 1025, 9000, 70000]),
+            st.sampled_from([1, 1, 2, 33, 700]),
+        ),
+        min_size=1,
+        max_size=40,
+    ),
+    kv_heads=st.sampled_from([1, 8, 64]),
+    window=st.sampled_from([None, 1, 3000]),
+)
+def test_parts_cover_each_query_and_key_once(sequences, kv_heads, window):
+    tiles = {}
+    for parts in parts_of(sequences, kv_heads, window):
+        for row in map(Part._make, zip(*parts, strict=True)):
+            tiles.setdefault((row.first_token, row.tokens, row.position), []).append(row)
+    tokens = sorted(first + each for first, count, _ in tiles for each in range(count))
+    assert tokens == list(range(sum(new for _, new in sequences)))
+    for (_, count, position), rows in tiles.items():
+        rows.sort(key=lambda row: row.ordinal)
+        assert [(row.ordinal, row.siblings) for row in rows] == [
+            (i, len(rows)) for i in range(len(rows))
+        ]
+        assert [row.start for row in rows[1:]] == [row.end for row in rows[:-1]]
+        assert rows[0].start == max(0, position + 1 - (window or position + 1))
+        assert rows[-1].end in (position + count, position if count == 1 else None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [89, 90])
+def test_one_stream_takes_seven_launches_a_layer(architecture):
+    def decode_step(layers):
+        runtime = ShapesOnly(architecture)
+        with open_shape(runtime, "qwen3-0.6b", layers, enforce_eager=True) as engine:
+            engine.add(Request(0, [1] * 5000, greedy(9)))
+            engine.step()
+            runtime.launches.clear()
+            with TorchKernels() as kernels:
+                engine.step()
+        assert {each.constants.get("launch_pdl", False) for each in runtime.launches} == {
+            architecture == 90
+        }
+        return Counter([*kernels.names, *(each.name for each in runtime.launches)])
+
+    assert decode_step(2) - decode_step(1) == {
+        "rms_norm": 2,
+        "multiply_vector": 4,
+        "attend_tokens": 1,
+    }
+
+
+@pytest.fixture(scope="module")
+def served():
+    runtime = ShapesOnly()
+    with open_shape(runtime, "smollm2-135m", max_position_embeddings=131072) as engine:
+        yield engine, runtime
+
+
+@pytest.mark.slow
+def test_mixed_steps_replay_graphs_at_any_size_and_context(served):
+    (engine, runtime), misses = served, served[0].stats().graph_misses
+    runtime.launches.clear()
+    lengths = [100_000, 1025, 5000, 7, 8192, 3333]
+    generate(engine, [[index] * length for index, length in enumerate(lengths)], greedy(3))
+    assert (engine.stats().graph_misses, runtime.launches) == (misses, [])
+    sizes = [bucket.tokens for bucket in engine.executor._buckets if bucket.tokens >= 1024]
+    assert (sizes[-1], max(np.diff(sizes) / sizes[:-1])) == (8192, 1 / 8)
+
+
+@pytest.mark.slow
+def test_only_a_large_step_that_scores_its_prompt_runs_eagerly(served):
+    engine = served[0]
+    for length, misses in (1024, 0), (1025, 1), (8192, 1):
+        before = engine.stats().graph_misses
+        (generation,) = generate(engine, [[length] * length], greedy(1, prompt_logprobs=0))
+        assert len(generation.prompt_logprobs) == length - 1
+        assert engine.stats().graph_misses - before == misses
+
+
+class AnyToken:
+    def allowed_tokens(self):
+        return b"\xff" * (VOCAB // 8)
+
+    def advance(self, token_id):
+        pass
+
+
+@pytest.mark.slow
+def test_bytes_and_launches_of_a_full_batch(served):
+    (engine, runtime), steps = served, []
+    engine.add(Request(-1, [9] * 32768, greedy(30)))
+    while not engine.step():
+        pass
+    for index in range(255):
+        params = greedy(6, frequency_penalty=1, logit_bias={index: 1})
+        engine.add(Request(-2 - index, [index] * 20, params), AnyToken())
+    while engine.has_work:
+        runtime.uploads.clear()
+        runtime.launches.clear()
+        engine.step()
+        steps.append((len(runtime.uploads), sum(runtime.uploads), len(runtime.launches)))
+    masks, blocks = 255 * VOCAB // 8, 4 * (2050 + 2 * 255)
+    admitting, decoding = steps[0], steps[3]
+    assert admitting[0] <= 5
+    assert admitting[1] < masks + 2**18
+    assert decoding[::2] == (3, 1)  # the body's inputs, the masks and the head's inputs
+    assert masks + blocks < decoding[1] < masks + blocks + 2**15
+
+
+def kernels_of(runtime, call):
+    runtime.launches.clear()
+    with TorchKernels() as kernels:
+        call()
+    return Counter([*kernels.names, *(each.name for each in runtime.launches)])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "rows", "product"),
+    [
+        (90, "bfloat16", 8192, "_grouped_mm"),
+        (100, "bfloat16", 8192, "_grouped_mm"),
+        (90, "bfloat16", 256, "multiply_groups"),
+        (90, "float16", 8192, "multiply_groups"),
+        (89, "bfloat16", 8192, "multiply_groups"),
+    ],
+)
+def test_experts_use_torchs_product_where_it_needs_no_host(architecture, dtype, rows, product):
+    sizes = {"hidden_size": 2048, "intermediate_size": 768, "num_experts": 128, "top_k": 8}
+    spec = sdk.ExpertsSpec(activation="silu", renormalize=True, **sizes)
+    op = op_on(runtime := ShapesOnly(architecture), sdk.Experts, spec, dtype)
+    shapes = (128, 2, 768, 2048), (128, 2048, 768), (rows, 2048), (rows, 128)
+    *params, x, logits = (op.device.zeros(shape, dtype) for shape in shapes)
+    assert kernels_of(runtime, lambda: op(params, x, logits))[product] == 2
+
+
+@pytest.mark.parametrize(
+    ("rows", "kernels"), [(256, {"multiply_int8": 1}), (257, {"widen_int8": 1, "mm": 1})]
+)
+def test_int8_prompts_use_the_dense_product(rows, kernels):
+    op = op_on(runtime := ShapesOnly(), sdk.Linear, sdk.LinearSpec(256, (64,)), quantization="int8")
+    params, x = op.pack([np.ones((64, 256), np.float16)]), op.device.zeros((rows, 256), "bfloat16")
+    assert kernels_of(runtime, lambda: op(params, x)) == kernels
+
+
+def test_a_row_of_logits_is_spread_over_programs():
+    device = CudaDevice(runtime := ShapesOnly())
+    logits, ids = torch.empty((1, 151936), device="meta"), device.zeros((1,), "int32")
+    offered, rows = list_ops(quantized=False), sdk.SamplingRows(*[ids] * 10)
+    sampler = get_op(device, sdk.Sampler, 151936, offered, all_in("bfloat16"))
+    sampler(logits, rows, sdk.SlotState(ids, ids, logits))
+    get_op(device, sdk.Logprobs, sdk.LogprobsSpec(151936, 1), offered)(logits, ids, ids)
+    assert [each.grid for each in runtime.launches] == [(1, 38), (1,), (1, 38), (1,)]
