@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Tests, conformance and benchmarks on a GPU, in under 8 minutes, straight from the checkout.
+# Benchmarks and checks on a GPU, straight from the checkout, in three parts of under 8 minutes.
 #
-#   ci/gpu.sh [--dry-run] [--only STEP] [--wheels FOLDER] [RESULTS_FOLDER]
+#   ci/gpu.sh --prepare       on a machine with a network: fetch wheels into gpu-wheels/
+#   ci/gpu.sh [--part 1|2|3] [--only STEP] [--dry-run] [RESULTS_FOLDER]
 #
-# --dry-run uses the emulated GPU and a tiny model. Set PYTHON to choose the interpreter.
+# --dry-run uses the emulated GPU and tiny models. Set PYTHON to choose the interpreter.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} exec "${PYTHON:-python3}" -m ci.gpu.run "$@"

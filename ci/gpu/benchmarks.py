@@ -1,150 +1,153 @@
-"""`python -m ci.gpu.benchmarks NAME full|dry`: one benchmark, on seeded random weights."""
+"""Speed on seeded random weights, in bfloat16, beside the card's own limits."""
 
-import os
-import shutil
-import socket
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable
-from contextlib import closing
 from functools import partial
-from http.client import HTTPConnection
 from importlib.metadata import version
+from itertools import count
 from random import Random
-from time import perf_counter, sleep
+from time import perf_counter
+from typing import Any
 
-import numpy as np
 import torch
 import transformers
-from tokenizers import Tokenizer, models
 
-from ci.gpu.scale import SCALES, Scale, report
-from ci.gpu.timing import copy_bandwidth, idle_share, seconds_on_device
+from ci.gpu.scale import Scale, open_device, report
+from ci.gpu.timing import copy_bandwidth, report_profile
 from ferrule.backends import sdk
 from ferrule.backends.cuda.attention import TritonAttention
-from ferrule.backends.cuda.device import CudaDevice
+from ferrule.backends.cuda.timing import seconds_on_device
+from ferrule.backends.cuda.workloads import attention_call
+from ferrule.backends.runner import tuning
 from ferrule.backends.runner.op_table import OpTable
 from ferrule.bench.cost import DecoderCosts
 from ferrule.bench.workloads import Workload, time_workload
 from ferrule.core.engine import Engine
 from ferrule.core.request import Request
-from ferrule.core.startup import start_engine
-from ferrule.models.families import Llama
 
-
-def open_device(config: sdk.EngineConfig) -> tuple[CudaDevice, sdk.Precision]:
-    backend = sdk.Plugins.discover().choose_backend(config.device)(config)
-    assert isinstance(backend, sdk.RunnerBackend)
-    device = backend.create_device(0)
-    assert isinstance(device, CudaDevice)
-    return device, backend.precision()
+_request_ids = count(10**6)
 
 
 def machine(scale: Scale) -> None:
-    device, _ = open_device(scale.config("tiny"))
+    device, _ = open_device(scale.config(scale.folder("smollm2-135m")))
     report("device", device.describe())
     report("versions", {name: version(name) for name in ("torch", "triton", "transformers")})
-    report("copy GB/s", copy_bandwidth(device, scale.probe_bytes, scale.repeats) / 1e9)
+    report("copy GB/s", copy_bandwidth(device, scale) / 1e9)
+    side = scale.pick(8192, 32)
+    square = device.zeros((side, side), "bfloat16").normal_()
+    seconds = seconds_on_device(device, lambda: square @ square, scale.repeats)
+    report("bfloat16 TFLOP/s", 2 * side**3 / seconds / 1e12)
 
 
-def start_up(scale: Scale) -> None:
-    """From the command to a healthy server, with Triton's cache empty and then filled."""
-    with tempfile.TemporaryDirectory() as folder:
-        shutil.copytree(scale.folder("qwen3-0.6b"), folder, dirs_exist_ok=True)
-        words = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
-        transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-        flags = [f"--{name}={value}".replace("_", "-") for name, value in scale.options.items()]
-        flags += ["--device", scale.device, "--load-format", "dummy"]
-        environment = os.environ | {"TRITON_CACHE_DIR": f"{folder}/kernels"}
-        for cache in ("empty", "filled"):
-            seconds = _seconds_to_serve([folder, *flags], environment)
-            report(f"seconds to serve, kernel cache {cache}", seconds, at_most=20)
-
-
-def _seconds_to_serve(arguments: list[str], environment: dict[str, str]) -> float:
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    command = [sys.executable, "-m", "ferrule", "serve", *arguments, "--port", str(port)]
-    began = perf_counter()
-    with subprocess.Popen(command, env=environment) as server:
-        try:
-            while not _is_healthy(port):
-                if server.poll() is not None:
-                    raise SystemExit("the server did not start")
-                sleep(0.05)
-            return perf_counter() - began
-        finally:
-            server.terminate()
-
-
-def _is_healthy(port: int) -> bool:
-    with closing(HTTPConnection("127.0.0.1", port, timeout=1)) as connection:
-        try:
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 200
-        except OSError:
-            return False
-
-
-def decode(shape: str, target: float, scale: Scale) -> None:
-    config = scale.config(shape)
-    device, precision = open_device(config)
-    bandwidth = copy_bandwidth(device, scale.probe_bytes, scale.repeats)
-    workload = Workload("decode", 1, 4, scale.decode_tokens + 1, timed="decode")
-    costs = DecoderCosts(Llama.layout(config.spec.config), config.spec.vocab_size, precision)
-    with closing(start_engine(config)) as engine:
-        seconds = min(time_workload(engine, workload) for _ in range(min(3, scale.repeats)))
-        report("tokens/s", workload.counted_tokens / seconds)
-        share = costs.of(workload).bytes_read / seconds / bandwidth
-        report("share of copy bandwidth", share, at_least=target)
-        _report_idle(engine, device, [[1, 2]], scale)
-
-
-def _report_idle(
-    engine: Engine, device: CudaDevice, prompts: list[list[int]], scale: Scale
+def one_stream(
+    scale: Scale,
+    shape: str,
+    *,
+    share: float | None = None,
+    prompt_ms: float | None = None,
+    layers: int | None = None,
+    **options: Any,
 ) -> None:
-    """Over decode steps alone, after every prompt is done."""
-    params = sdk.SamplingParams(temperature=0, max_tokens=scale.decode_tokens, ignore_eos=True)
-    for index, prompt in enumerate(prompts):
-        engine.add(Request(index, prompt, params))
-    while len(engine.step()) < min(len(prompts), engine.settings.limits.capacity):
-        pass
-    share = idle_share(device, lambda: [engine.step() for _ in range(2 * scale.repeats)])
-    report("idle share of steady decode", share, at_most=0.03)
+    """Decode, then a long prompt, each with its profile. `share` and `prompt_ms` are targets."""
+    folder = scale.folder(shape, **{"num_hidden_layers": layers} if layers else {})
+    config = scale.config(folder, **options)
+    device, precision = open_device(config)
+    bandwidth = copy_bandwidth(device, scale)
+    layout = sdk.Plugins.discover().model(config.spec.architecture).layout(config.spec.config)
+    costs = DecoderCosts(layout, config.spec.vocab_size, precision)
+    decode = Workload("decode", 1, 4, scale.pick(257, 3), timed="decode")
+    prompt = Workload("prompt", 1, scale.pick(8192, 8), 1, timed="prompt")
+    with scale.engine(folder, **options) as engine:
+        report("ops", engine.executor.describe()["ops"])
+        seconds = _best_time(engine, decode, scale)
+        report("decode tokens/s", decode.counted_tokens / seconds)
+        reached = costs.of(decode).bytes_read / seconds / bandwidth
+        report("share of copy bandwidth", reached, **{"at_least": share} if share else {})
+        milliseconds = 1e3 * _best_time(engine, prompt, scale)
+        report("prompt ms", milliseconds, **{"at_most": prompt_ms} if prompt_ms else {})
+        _profile_decode(engine, [[1, 2]], scale)
+        report_profile("prompt", device, partial(time_workload, engine, prompt), steps=1)
+
+
+def tune(scale: Scale) -> None:
+    config = scale.config(scale.folder("llama-3.2-1b"), **tuned(scale))
+    lines = []
+    for line in tuning.tune(config, sdk.Plugins.discover()):
+        print(line)
+        lines.append(line)
+    report("candidates timed", sum(line.endswith("µs") for line in lines))
+    report("candidates refused", sum(": refused" in line for line in lines), at_most=0)
+
+
+def tuned(scale: Scale) -> dict[str, Any]:
+    return {"backend_options": {"tiles": str(scale.results / "tiles.json")}}
+
+
+def _best_time(engine: Engine, workload: Workload, scale: Scale) -> float:
+    return min(time_workload(engine, workload) for _ in range(min(3, scale.repeats)))
+
+
+def _steady_decode(
+    engine: Engine, prompts: list[list[int]], steps: int, constraint: Any = None, **settings: Any
+) -> Callable[[], None]:
+    """Runs the prompts, and returns what then takes `steps` decode steps and drops the requests."""
+    prompts = prompts[: engine.settings.limits.capacity]
+    ids = [next(_request_ids) for _ in prompts]
+    params = sdk.SamplingParams(
+        **{"temperature": 0, "max_tokens": None, "ignore_eos": True} | settings
+    )
+    for request_id, prompt in zip(ids, prompts, strict=True):
+        engine.add(Request(request_id, prompt, params), constraint)
+    while len(engine.step()) < len(prompts):
+        if not engine.has_work:
+            raise SystemExit("the requests never ran all together")
+
+    def run() -> None:
+        for _ in range(steps):
+            engine.step()
+        for request_id in ids:
+            engine.abort(request_id)
+        while engine.has_work:
+            engine.step()
+
+    return run
+
+
+def _profile_decode(engine: Engine, prompts: list[list[int]], scale: Scale) -> None:
+    steps = 2 * scale.repeats
+    report_profile("decode", engine.executor.device, _steady_decode(engine, prompts, steps), steps)
 
 
 def _requests(scale: Scale, vocab_size: int) -> list[tuple[list[int], int]]:
     """Each a prompt and the length of its output."""
-    random = Random(0)
+    random, lengths = Random(0), scale.pick((100, 1024), (2, 3))
     return [
-        (random.choices(range(vocab_size), k=length), random.randint(*scale.lengths))
-        for length in [random.randint(*scale.lengths) for _ in range(scale.requests)]
+        (random.choices(range(vocab_size), k=length), random.randint(*lengths))
+        for length in [random.randint(*lengths) for _ in range(scale.pick(256, 2))]
     ]
 
 
 def throughput(scale: Scale) -> None:
-    config = scale.config("qwen3-0.6b")
-    requests, produced = _requests(scale, config.spec.vocab_size), 0
-    with closing(start_engine(config)) as engine:
+    with scale.engine(scale.folder("qwen3-0.6b")) as engine:
+        requests, produced = _requests(scale, engine.config.spec.vocab_size), 0
         began = perf_counter()
         for index, (prompt, length) in enumerate(requests):
             params = sdk.SamplingParams(temperature=0, max_tokens=length, ignore_eos=True)
             engine.add(Request(index, prompt, params))
         while engine.has_work:
             produced += sum(len(update.token_ids) for update in engine.step())
-        report("output tokens/s", produced / (perf_counter() - began), at_least=17000)
-        _report_idle(engine, open_device(config)[0], [prompt for prompt, _ in requests], scale)
+        report("output tokens/s", produced / (perf_counter() - began), at_least=20000)
+        report("graph misses", engine.stats().graph_misses, at_most=0)
+        _profile_decode(engine, [prompt for prompt, _ in requests], scale)
 
 
 def throughput_of_transformers(scale: Scale) -> None:
     """The same requests through its continuous batching, with its own warmup left out."""
-    device, precision = open_device(scale.config("qwen3-0.6b"))
-    config = transformers.AutoConfig.from_pretrained(scale.folder("qwen3-0.6b"))
+    device, precision = open_device(scale.config(folder := scale.folder("qwen3-0.6b")))
+    config = transformers.AutoConfig.from_pretrained(folder)
     with device.torch_device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=precision.weights)
     requests, produced = _requests(scale, config.vocab_size), 0
-    sizes = {"num_blocks": 16, "max_batch_tokens": 32} if scale.stand_in else {}
+    sizes = {"num_blocks": 16, "max_batch_tokens": 32} if scale.is_dry else {}
     with model.eval().continuous_batching_context_manager(
         generation_config=transformers.GenerationConfig(do_sample=False, eos_token_id=-1),
         continuous_batching_config=transformers.ContinuousBatchingConfig(**sizes),
@@ -160,56 +163,69 @@ def throughput_of_transformers(scale: Scale) -> None:
         report("output tokens/s", produced / (perf_counter() - began))
 
 
+class _EvenTokens:
+    """Its mask is ready, so what is timed is the engine's work and not a grammar's."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._mask = b"\x55" * -(-vocab_size // 8)
+
+    def allowed_tokens(self) -> bytes:
+        return self._mask
+
+    def advance(self, token_id: int) -> None:
+        pass
+
+
+def sampling(scale: Scale) -> None:
+    """Random weights give nearly flat logits, which is the worst case for the filters."""
+    with scale.engine(scale.folder("qwen3-0.6b")) as engine:
+        vocab_size, steps = engine.config.spec.vocab_size, scale.pick(100, 1)
+        prompts = [prompt for prompt, _ in _requests(scale, vocab_size)]
+        kinds: dict[str, dict[str, Any]] = {
+            "sampled": {"temperature": 0.8},
+            "top-p": {"temperature": 0.8, "top_p": 0.9},
+            "top-k and top-p": {"temperature": 0.8, "top_k": 50, "top_p": 0.9},
+            "constrained": {"constraint": _EvenTokens(vocab_size)},
+        }
+
+        def seconds(batch: int, **settings: Any) -> float:
+            run = _steady_decode(engine, prompts[:batch], steps, **settings)
+            began = perf_counter()
+            run()
+            return perf_counter() - began
+
+        for batch in scale.pick((1, 256), (1,)):
+            greedy = seconds(batch)
+            for kind, settings in kinds.items():
+                ratio = seconds(batch, **settings) / greedy
+                report(f"{batch} {kind}, time over greedy's", ratio, at_most=1.1)
+
+
 def attention(scale: Scale) -> None:
-    """One layer. Ferrule's time includes rope and the KV write, and torch's does not."""
-    config = scale.config("llama-3.1-8b")
-    (device, precision), layout = open_device(config), Llama.layout(config.spec.config)
-    heads, kv_heads, size = layout.num_heads, layout.num_kv_heads, layout.head_size
+    """One layer of the 8B shape. Only Ferrule's time includes rope and the KV write."""
+    device, precision = open_device(config := scale.config(scale.folder("llama-3.1-8b")))
+    names = "num_attention_heads", "num_key_value_heads", "head_dim"
+    heads, kv_heads, size = (config.spec.config[name] for name in names)
     spec = sdk.AttentionSpec(
         num_heads=heads, num_kv_heads=kv_heads, head_size=size, scale=size**-0.5, block_size=16
     )
     op = OpTable(device, precision, [TritonAttention]).get(sdk.Attention, spec)
-    sequences, length = scale.attention_sequences, scale.attention_length
-    tables = np.random.default_rng(0).permutation(sequences * length // 16).reshape(sequences, -1)
-    kv = sdk.map_leaves(torch.Tensor.normal_, op.allocate(tables.size))
-    params = sdk.AttentionParams(device.zeros((length, size), "float32").fill_(0.7))
+    bandwidth = copy_bandwidth(device, scale)
 
-    def activations(*shape: int) -> list[torch.Tensor]:
-        shapes = [(*shape, count * size) for count in (heads, kv_heads, kv_heads)]
-        return [device.zeros(each, precision.activations).normal_() for each in shapes]
+    def seconds(lengths: list[int], new_tokens: int) -> float:
+        return seconds_on_device(device, attention_call(op, lengths, new_tokens), scale.repeats)
 
-    def seconds(count: int, new_tokens: int) -> float:
-        positions = np.tile(np.arange(length - new_tokens, length), count)
-        slots = tables[np.arange(count).repeat(new_tokens), positions // 16] * 16 + positions % 16
-        starts, lengths = np.arange(count + 1) * new_tokens, np.full(count, length)
-        layout = sdk.PagedMeta(positions, slots, starts, lengths, tables[:count])
-        layout = sdk.map_leaves(lambda array: array.astype(np.int32), layout)
-        shape = sdk.StepShape(len(positions), count, length // 16, decode_only=new_tokens == 1)
-        meta = device.upload(op.prepare(sdk.AttentionBatch(shape, layout)))
-        q, k, v = activations(len(positions))
-        return seconds_on_device(device, lambda: op(params, q, k, v, kv, meta), scale.repeats)
+    def over_its_bytes(lengths: list[int]) -> float:
+        return seconds(lengths, 1) / (sum(lengths) * op.bytes_per_block() / 16 / bandwidth)
 
-    rate = tables.size * op.bytes_per_block() / seconds(sequences, 1)
-    bandwidth = copy_bandwidth(device, scale.probe_bytes, scale.repeats)
-    report("decode, share of copy bandwidth", rate / bandwidth, at_least=0.85)
+    even, skewed = scale.pick(([2048] * 64, [32768, *range(100, 1030, 30)]), ([20] * 2, [300, 5]))
+    report("even decode, time over its bytes' cost", over_its_bytes(even), at_most=1.15)
+    report("skewed decode, time over its bytes' cost", over_its_bytes(skewed), at_most=1.15)
 
-    prompts = min(4, sequences)
-    q, k, v = (x.unflatten(2, (-1, size)).transpose(1, 2) for x in activations(prompts, length))
+    length = scale.pick(8192, 16)
+    shapes = [(1, count, length, size) for count in (heads, kv_heads, kv_heads)]
+    q, k, v = (device.zeros(shape, precision.activations).normal_() for shape in shapes)
     flash = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
         theirs = seconds_on_device(device, lambda: flash(q, k, v, enable_gqa=True), scale.repeats)
-    report("prefill, speed over FlashAttention's", theirs / seconds(prompts, length), at_least=1)
-
-
-BENCHMARKS: dict[str, Callable[[Scale], None]] = {
-    "machine": machine,
-    "start-up": start_up,
-    "decode-8b": partial(decode, "llama-3.1-8b", 0.75),
-    "decode-1b": partial(decode, "llama-3.2-1b", 0.55),
-    "attention": attention,
-    "throughput": throughput,
-    "throughput-transformers": throughput_of_transformers,
-}
-
-if __name__ == "__main__":
-    BENCHMARKS[sys.argv[1]](SCALES[sys.argv[2]])
+    report("prompt, speed over FlashAttention's", theirs / seconds([length], length), at_least=1)

@@ -1,67 +1,89 @@
 """Runs each step of `ci/gpu.sh` in a process of its own, and records it as soon as it ends.
 
-It needs only the standard library: Ferrule is made importable here, without being installed.
+It needs only the standard library.
 """
 
 import argparse
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-import tomllib
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from ci.gpu.site import ROOT, expose_checkout, fetch_wheels, install_missing
+
 RESULTS_VERSION = 1
-TOTAL_SECONDS = 470
-BENCHMARK_SECONDS = {
-    "machine": 30,
-    "start-up": 100,
-    "decode-8b": 90,
-    "decode-1b": 45,
-    "attention": 40,
-    "throughput": 60,
-    "throughput-transformers": 120,
+PART_SECONDS = 470
+PARTS = {
+    1: {
+        "machine": 25,
+        "self-check": 90,
+        "reference": 100,
+        "decode-8b": 120,
+        "decode-1b": 60,
+        "throughput": 75,
+    },
+    2: {
+        "tune": 130,
+        "decode-1b-tuned": 45,
+        "decode-1b-plain": 50,
+        "attention": 50,
+        "experts": 65,
+        "int8": 60,
+        "sampling": 70,
+    },
+    3: {
+        "tests": 140,
+        "conformance": 110,
+        "sanitizer": 80,
+        "nccl": 25,
+        "fault": 30,
+        "start-up": 85,
+    },
 }
-CHECK_SECONDS = 100
-
-
-def expose_checkout(site: Path) -> None:
-    """What an install would leave in `site`: the package, as links, and its entry points."""
-    pyproject = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    folders, project = pyproject["tool"]["setuptools"]["package-dir"], pyproject["project"]
-    (site / "ferrule").mkdir()
-    front = ROOT / folders.pop("ferrule")
-    for source in [*front.iterdir(), *(ROOT / folder for folder in folders.values())]:
-        (site / "ferrule" / source.name).symlink_to(source)
-    metadata = site / f"ferrule-{project['version']}.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text(f"Name: ferrule\nVersion: {project['version']}\n")
-    points = [f"{name} = {module}" for name, module in project["entry-points"]["ferrule"].items()]
-    (metadata / "entry_points.txt").write_text("\n".join(["[ferrule]", *points]))
+"""Each step's seconds, the most valuable first. What a step leaves unused goes to the next."""
+BY_NAME_ONLY = "throughput-transformers", "conformance-full"
 
 
 @dataclass
 class Steps:
     results: Path
     environment: dict[str, str]
-    deadline: float
-    only: list[str]
+    dry_run: bool
 
-    def run(self, name: str, seconds: float, *arguments: str) -> bool:
-        """Whether `python -m ARGUMENTS` passed. Each line of JSON that it prints is a figure."""
-        if self.only and name not in self.only:
-            return True
+    def command(self, name: str) -> list[str]:
+        python, device = [sys.executable, "-m"], "cuda-emulated" if self.dry_run else "cuda"
+        if name == "tests":
+            pytest = [*python, "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+            if self.dry_run:  # the test suite runs them all on the emulated GPU
+                return [*pytest, "tests/backends/cuda/test_runtime.py"]
+            files = [
+                f"tests/backends/cuda/test_{each}.py" for each in ("runtime", "engine", "kernels")
+            ]
+            return [*pytest, "-n", "6", *files]  # they mostly wait for the compiler
+        if name.startswith("conformance"):
+            flags = ["--device", device, "--report", str(self.results / f"{name}.json")]
+            flags += ["--profile", "small", "--dtype", "bfloat16"] * (name == "conformance")
+            return [*python, "ferrule", "conformance", *flags, *["--only=packaging"] * self.dry_run]
+        step = [*python, "ci.gpu.steps", "dry" if self.dry_run else "full", str(self.results), name]
+        if name == "sanitizer" and not self.dry_run:
+            # Without the allocator's cache, each tensor has bounds of its own.
+            tool = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
+            return ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", tool, "--error-exitcode=1", *step]
+        return step
+
+    def run(self, name: str, deadline: float) -> bool:
+        """Whether it passed. Each line of JSON that it prints is a figure."""
         began = time.monotonic()
         with tempfile.TemporaryFile("w+", errors="replace") as output:
             process = subprocess.Popen(
-                [sys.executable, "-m", *arguments],
+                self.command(name),
                 cwd=ROOT,
                 env=self.environment,
                 stdout=output,
@@ -69,7 +91,7 @@ class Steps:
                 start_new_session=True,
             )
             try:
-                code = process.wait(max(0, min(seconds, self.deadline - began)))
+                code = process.wait(None if self.dry_run else max(0, deadline - began))
                 outcome = "failed" if code else "passed"
             except subprocess.TimeoutExpired:
                 outcome = "timed out"
@@ -79,70 +101,61 @@ class Steps:
                 process.wait()
             output.seek(0)
             lines = output.readlines()
-        figures = [json.loads(line) for line in lines if line.startswith('{"figure"')]
-        elapsed = round(time.monotonic() - began, 1)
+        whole = [line for line in lines if line.startswith('{"figure"') and line.endswith("}\n")]
+        elapsed, figures = round(time.monotonic() - began, 1), list(map(json.loads, whole))
         record = {"version": RESULTS_VERSION, "step": name, "outcome": outcome, "seconds": elapsed}
         with (self.results / "results.jsonl").open("a") as file:
             file.write(json.dumps(record | {"figures": figures}) + "\n")
         with (self.results / "log.txt").open("a") as file:
             file.write("".join([f"=== {name}\n", *lines]))
-        shown = [f"  {json.dumps(figure)}\n" for figure in figures]
+        shown = [f"  {line[:200].rstrip()}\n" for line in whole]
         shown += [] if outcome == "passed" else lines[-25:]
         print("".join([f"{name}: {outcome} in {elapsed} s\n", *shown]), end="", flush=True)
         return outcome == "passed"
 
 
-def run_checks(steps: Steps, dry_run: bool) -> list[bool]:
-    """One after the other: the suite needs the GPU to itself."""
-    tests = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    report = str(steps.results / "conformance.json")
-    conformance = ["ferrule", "conformance", "--report", report, "--device"]
-    if dry_run:  # the test suite runs both in full on the emulated GPU
-        tests += ["tests/backends/cuda/test_runtime.py"]
-        conformance += ["cuda-emulated", "--only", "packaging"]
-    else:
-        tests += ["tests/backends/cuda", "--ignore=tests/backends/cuda/test_compile.py"]
-        tests += ["--ignore=tests/backends/cuda/test_script.py"]
-        tests += ["-n", "4"] if find_spec("xdist") else []  # they mostly wait for the compiler
-        conformance += ["cuda"]
-    passed = [
-        steps.run("tests", CHECK_SECONDS, *tests),
-        steps.run("conformance", CHECK_SECONDS, *conformance, "--profile", "small"),
-    ]
-    if "conformance-full" in steps.only:  # it compiles too many variants to share a run
-        passed.append(steps.run("conformance-full", TOTAL_SECONDS, *conformance))
-    return passed
+def schedule(parts: list[int], only: list[str]) -> list[tuple[str, float]]:
+    """Each step, with the second of the run by which it must end."""
+    if only:
+        return [(name, PART_SECONDS) for name in only]
+    steps, end = [], 0
+    for part in parts or PARTS:
+        for name, seconds in PARTS[part].items():
+            steps.append((name, end := end + seconds))
+    return steps
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="ci/gpu.sh")
     parser.add_argument("results", nargs="?", type=Path, default=Path("gpu-results"))
+    parser.add_argument("--part", action="append", type=int, default=[], choices=PARTS)
+    names = [*(name for steps in PARTS.values() for name in steps), *BY_NAME_ONLY]
+    parser.add_argument("--only", action="append", default=[], choices=names, metavar="STEP")
     parser.add_argument("--dry-run", action="store_true", help="on the emulated GPU")
-    parser.add_argument("--wheels", type=Path, help="a folder with the packages that are missing")
-    names = ["tests", "conformance", "conformance-full", *BENCHMARK_SECONDS]
-    parser.add_argument("--only", action="append", default=[], choices=names)
-    options = parser.parse_args()
-    deadline = time.monotonic() + TOTAL_SECONDS
+    parser.add_argument("--wheels", type=Path, default=ROOT / "gpu-wheels")
+    parser.add_argument(
+        "--prepare", nargs="?", const="3.12", metavar="PYTHON", help="fetch wheels for that version"
+    )
+    options, began = parser.parse_args(), time.monotonic()
+    if options.prepare:
+        fetch_wheels(options.wheels, options.prepare)
+        return 0
     options.results.mkdir(parents=True, exist_ok=True)
 
-    with tempfile.TemporaryDirectory() as site:
-        if options.wheels:
-            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps"]
-            wheels = map(str, options.wheels.glob("*.whl"))
-            subprocess.run([*pip, "--no-compile", "--target", site, *wheels], check=True)
-        expose_checkout(Path(site))
+    with tempfile.TemporaryDirectory() as folder:
+        (site := Path(folder, "site")).mkdir()
+        install_missing(options.wheels, site)
+        expose_checkout(site)
         environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join([site, os.environ.get("PYTHONPATH", str(ROOT))]),
+            "PYTHONPATH": os.pathsep.join([str(site), os.environ.get("PYTHONPATH", str(ROOT))]),
             "PYTHONUNBUFFERED": "1",
             "TRITON_INTERPRET": str(int(options.dry_run)),
             "HF_HUB_OFFLINE": "1",
+            "FERRULE_CACHE_DIR": str(Path(folder, "cache")),
         }
-        steps = Steps(options.results.resolve(), environment, deadline, options.only)
-        passed = run_checks(steps, options.dry_run)
-        scale = "dry" if options.dry_run else "full"
-        for name, seconds in BENCHMARK_SECONDS.items():
-            limit = TOTAL_SECONDS if options.dry_run else seconds
-            passed.append(steps.run(name, limit, "ci.gpu.benchmarks", name, scale))
+        steps = Steps(options.results.resolve(), environment, options.dry_run)
+        planned = schedule(options.part, options.only)
+        passed = [steps.run(name, began + end) for name, end in planned]
     return int(not all(passed))
 
 

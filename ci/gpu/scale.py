@@ -1,46 +1,78 @@
-"""The sizes that the GPU benchmarks run at, and how they report."""
+"""The sizes that the GPU steps run at, and how they report."""
 
 import json
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
-from ferrule.core.config import EngineConfig, EngineOptions
+from ferrule.backends import sdk
+from ferrule.backends.cuda.device import CudaDevice
+from ferrule.core.config import EngineOptions
+from ferrule.core.engine import Engine
+from ferrule.core.startup import start_engine
 from ferrule.server.checkpoint import resolve_config
+
+_TINY = {
+    "hidden_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "intermediate_size": 64,
+    "vocab_size": 128,
+    "max_position_embeddings": 32,
+}
+_TINY_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 
 @dataclass(frozen=True)
 class Scale:
-    device: str
-    decode_tokens: int
-    requests: int
-    lengths: tuple[int, int]
-    """The range of a request's prompt, and of its output."""
-    attention_sequences: int
-    attention_length: int
-    repeats: int
-    probe_bytes: int
-    stand_in: str | None = None
-    """The shape that replaces every other."""
-    options: dict[str, Any] = field(default_factory=dict)
+    is_dry: bool
+    results: Path
+    _scratch: TemporaryDirectory[str] = field(default_factory=TemporaryDirectory)
 
-    def folder(self, shape: str) -> Path:
-        return Path(__file__).parent / "shapes" / (self.stand_in or shape)
+    def pick(self, full: Any, dry: Any) -> Any:
+        return dry if self.is_dry else full
 
-    def config(self, shape: str) -> EngineConfig:
-        model = str(self.folder(shape))
-        return resolve_config(
-            EngineOptions(model=model, device=self.device, load_format="dummy", **self.options)
+    @property
+    def device(self) -> str:
+        return "cuda-emulated" if self.is_dry else "cuda"
+
+    @property
+    def repeats(self) -> int:
+        return 1 if self.is_dry else 20
+
+    @property
+    def options(self) -> dict[str, Any]:
+        small = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "gpu_memory_utilization": 0.03}
+        return {"device": self.device} | (small if self.is_dry else {})
+
+    def folder(self, shape: str, **changes: Any) -> Path:
+        """A new one, with the shape's `config.json`."""
+        config = json.loads(
+            Path(__file__).with_name("shapes").joinpath(shape, "config.json").read_text()
         )
+        config |= changes
+        if self.is_dry:
+            config |= _TINY | (_TINY_EXPERTS if "num_experts" in config else {})
+        folder = Path(mkdtemp(dir=self._scratch.name))
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    def config(self, folder: Path, **options: Any) -> sdk.EngineConfig:
+        """With seeded random weights, unless the options say otherwise."""
+        options = {"load_format": "dummy"} | self.options | options
+        return resolve_config(EngineOptions(model=str(folder), **options))
+
+    def engine(self, folder: Path, **options: Any) -> closing[Engine]:
+        return closing(start_engine(self.config(folder, **options)))
 
 
-SCALES = {
-    "full": Scale("cuda", 256, 256, (100, 1024), 64, 2048, 20, 2**32),
-    "dry": Scale(
-        *("cuda-emulated", 3, 2, (2, 4), 2, 32, 1, 2**20, "tiny"),
-        options={"max_num_seqs": 1, "max_num_batched_tokens": 4, "gpu_memory_utilization": 0.01},
-    ),
-}
+def open_device(config: sdk.EngineConfig) -> tuple[CudaDevice, sdk.Precision]:
+    backend = sdk.Plugins.discover().choose_backend(config.device)(config)
+    return backend.create_device(0), backend.precision()
 
 
 def report(figure: str, value: object, **target: float) -> None:

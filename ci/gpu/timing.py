@@ -1,51 +1,41 @@
-"""Times work on the device, with the host kept out of the figure."""
+"""The card's copy bandwidth, and where a step's time goes."""
 
+from collections import Counter
 from collections.abc import Callable
-from time import perf_counter
 
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
+from ci.gpu.scale import Scale, report
 from ferrule.backends.cuda.device import CudaDevice
+from ferrule.backends.cuda.timing import seconds_on_device
 
 _LAUNCH_GAP_MICROSECONDS = 5
 """Kernels of one graph follow each other more closely than this."""
 
 
-def seconds_on_device(device: CudaDevice, work: Callable[[], object], repeats: int) -> float:
-    """For one run of `work`, from the best of three replays of a graph that repeats it."""
-    runtime, marker = device.runtime, device.zeros((1,), "int32")
-    runtime.rehearse(work)
-    replay = runtime.capture(lambda: [work() is None for _ in range(repeats)])
-    times = []
-    for _ in range(3):
-        device.download(marker).wait()
-        began = perf_counter()
-        replay()
-        device.download(marker).wait()
-        times.append((perf_counter() - began) / repeats)
-    return min(times)
-
-
-def copy_bandwidth(device: CudaDevice, num_bytes: int, repeats: int) -> float:
+def copy_bandwidth(device: CudaDevice, scale: Scale) -> float:
     """Bytes read plus bytes written, each second."""
+    num_bytes = scale.pick(2**32, 2**20)
     source, target = device.zeros((2, num_bytes // 8), "float32").fill_(1)
-    return num_bytes / seconds_on_device(device, lambda: target.copy_(source), repeats)
+    return num_bytes / seconds_on_device(device, lambda: target.copy_(source), scale.repeats)
 
 
-def idle_share(device: CudaDevice, work: Callable[[], object]) -> float:
-    """Of the time from the first kernel to the last, in which the device waited for the host."""
+def report_profile(name: str, device: CudaDevice, work: Callable[[], object], steps: int) -> None:
+    """A dependent kernel starts early and waits, so each counts from when the last one ended."""
     activity = device.torch_device.type.upper()
     with profile(activities=[getattr(ProfilerActivity, activity)]) as trace:
         work()
-    kind = getattr(DeviceType, activity)
-    spans = sorted(
-        (event.time_range.start, event.time_range.end)
-        for event in trace.events()
-        if event.device_type == kind
-    )
-    idle, busy_until = 0.0, spans[0][0]
-    for start, end in spans:
-        idle += start - busy_until if start - busy_until > _LAUNCH_GAP_MICROSECONDS else 0
-        busy_until = max(busy_until, end)
-    return float(idle / (busy_until - spans[0][0]))
+    events = [each for each in trace.events() if each.device_type == getattr(DeviceType, activity)]
+    spans = sorted((each.time_range.end, each.time_range.start, each.name) for each in events)
+    microseconds: Counter[str] = Counter()
+    first = busy_until = spans[0][1]
+    for end, start, kernel in spans:
+        if start - busy_until > _LAUNCH_GAP_MICROSECONDS:
+            microseconds["idle"] += start - busy_until
+            busy_until = start
+        microseconds[kernel[:60]] += end - busy_until
+        busy_until = end
+    report(f"{name}, idle share", microseconds["idle"] / (busy_until - first), at_most=0.03)
+    each_step = {kernel: round(total / steps, 1) for kernel, total in microseconds.most_common(16)}
+    report(f"{name}, microseconds a step by kernel", each_step)

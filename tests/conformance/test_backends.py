@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from ferrule.conformance import Status, run_conformance
 from ferrule.conformance.testing import conformance_tests
 
 pytestmark = pytest.mark.slow
@@ -18,7 +19,7 @@ DOCS = Path(__file__).parents[2] / "docs/conformance.md"
 RUNS = {
     "cpu": "--device cpu",
     "portable": "--device portable --profile small",
-    "cuda-emulated": "--device cuda-emulated --profile small",
+    "cuda-emulated": "--device cuda-emulated --profile small --dtype bfloat16 --backend-option self_check=true",
     "jax": "--device jax --profile small",
     "flex": "--device cpu --attention-backend flex --profile small",
 }
@@ -48,3 +49,17 @@ def test_the_command_passes_and_the_docs_hold_its_claims(name, tmp_path):
     for check, cell in documented(name).items():
         if status[check] != "not run":
             assert cell == WORDS[status[check]], check
+
+
+@pytest.mark.parametrize(
+    ("dtype", "profile", "only"),
+    [
+        ("float32", "small", ["ops", "attention"]),
+        # The small profile has no mixture, and captures graphs for its main engine alone.
+        ("bfloat16", "full", ["engine.qwen3-moe.chunking", "engine.qwen3-moe.abort"]),
+    ],
+)
+def test_what_the_small_run_of_cuda_leaves_out(dtype, profile, only):
+    report = run_conformance("cuda-emulated", dtype=dtype, profile=profile, only=only)
+    assert report.passed, report.summary()
+    assert (report.results[0].status, report.run["dtype"]) == (Status.PASSED, dtype)

@@ -12,6 +12,9 @@ class CarelessCollectives(HostCollectives):
         dist.all_reduce(x)
         return x
 
+    def all_reduce_in_place(self, x):
+        return x
+
     def all_gather(self, x, widths):
         return super().all_gather(x, widths).roll(widths[0], 1)
 

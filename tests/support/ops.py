@@ -54,7 +54,8 @@ def attend(op, sequences, keys, values, first_block=0):
             np.array([end for _, end in spans]),
             tables,
         )
-        shape = sdk.StepShape(len(positions), len(spans), width, decode_only=False)
+        is_decode = all(0 < start == end - 1 for start, end in spans)
+        shape = sdk.StepShape(len(positions), len(spans), width, is_decode)
         layout = sdk.map_leaves(lambda array: array.astype(np.int32), layout)
         meta = op.device.upload(op.prepare(sdk.AttentionBatch(shape, layout)))
         taken = offsets[owners] + positions

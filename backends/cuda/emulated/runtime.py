@@ -1,5 +1,6 @@
 """A GPU that is as unhelpful as a real one may be: nothing is done until it is waited for."""
 
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -7,7 +8,6 @@ from functools import partial
 from math import prod
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from triton.runtime.errors import InterpreterError
@@ -118,7 +118,7 @@ class EmulatedRuntime(Runtime):
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         def run() -> None:
             try:
-                with np.errstate(all="ignore"):  # a GPU does not warn of infinities either
+                with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of NaN
                     kernel[grid](*arguments, **constants)
             except InterpreterError as error:
                 if not isinstance(error.__cause__, AssertionError):

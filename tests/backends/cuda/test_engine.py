@@ -1,12 +1,14 @@
 """Whole engines on the CUDA backend."""
 
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from triton.backends.nvidia import driver as triton_driver
 
-from ferrule.backends.cuda import backend
+from ferrule.backends.cuda import toolchain
 from ferrule.backends.sdk import BackendError, ConfigError, Plugins, SamplingParams
 from ferrule.core.request import Request
 from tests.backends.cuda.conftest import DEVICE, DTYPES, EMULATED
@@ -82,9 +84,21 @@ def test_a_steady_step_uploads_once_and_waits_only_for_the_step_before(engine, m
 def test_16_bits_are_as_close_as_transformers(model, dtype):
     (prompt,), exact = random_prompts(40), Reference(model)
     theirs = Reference(model, getattr(torch, dtype)).logprobs(prompt) - exact.logprobs(prompt)
-    with open_engine(model, **SMALL, dtype=dtype, enforce_eager=True, num_kv_blocks=8) as engine:
+    with open_engine(model, **SMALL, dtype=dtype, num_kv_blocks=8) as engine:
         (generation,) = generate(engine, [prompt], greedy(3, logprobs=1, prompt_logprobs=0))
     assert exact.largest_error(prompt, generation) < 2 * theirs.abs().max()
+
+
+@pytest.mark.slow
+def test_a_float32_checkpoint_runs_in_bfloat16_with_float32_logits(model, caplog):
+    with open_engine(model, **SMALL, enforce_eager=True, num_kv_blocks=8) as engine:
+        precision = engine.executor.describe()["precision"]
+        (generation,) = generate(engine, [[4, 5]], greedy(1, logprobs=20))
+    assert precision == "bfloat16 weights, bfloat16 activations, bfloat16 KV, float32 logits"
+    assert "float32, and runs in bfloat16; --dtype float32 keeps its precision" in caplog.text
+    top = torch.tensor(generation.logprobs[0].top_logprobs)
+    steps = (top[0] - top[1:]) * 2**7  # whole numbers, were logits above 1 rounded to bfloat16
+    assert (steps - steps.round()).abs().mean() > 0.1
 
 
 @pytest.mark.skipif(not EMULATED, reason="it needs a tiny GPU")
@@ -95,15 +109,22 @@ def test_running_out_of_memory_names_the_flag(model):
 
 
 @pytest.fixture
-def machine(monkeypatch):
+def machine(monkeypatch, tmp_path):
     """Stands in for torch's view of a machine with an H100."""
     gpu = SimpleNamespace(name="H100", major=9, minor=0, total_memory=80 * 2**30)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (gpu.major, gpu.minor))
-    monkeypatch.setattr(backend, "interpreter_is_on", lambda: False)
+    monkeypatch.setattr(toolchain, "interpreter_is_on", lambda: False)
+    monkeypatch.setattr(toolchain.sysconfig, "get_path", lambda *_: tmp_path)
+    monkeypatch.setattr(triton_driver, "libcuda_dirs", list)
+    (tmp_path / "Python.h").touch()
     return gpu
+
+
+def no_libcuda():
+    raise AssertionError("libcuda.so cannot found!")
 
 
 def test_auto_takes_a_gpu_that_works(machine):
@@ -117,7 +138,17 @@ def test_auto_takes_a_gpu_that_works(machine):
         (lambda patch, gpu: patch.setattr(torch.cuda, "is_available", bool), "no NVIDIA driver"),
         (lambda patch, gpu: patch.setitem(sys.modules, "triton", None), "Triton is not installed"),
         (lambda patch, gpu: patch.setattr(gpu, "major", 7), "need sm_80"),
-        (lambda patch, gpu: patch.setattr(backend.shutil, "which", lambda _: None), "C compiler"),
+        (lambda patch, gpu: patch.setattr(toolchain.shutil, "which", lambda _: None), "C compiler"),
+        (lambda patch, gpu: patch.setenv("CC", "no-such-cc"), r"C compiler \(no-such-cc\)"),
+        (lambda patch, gpu: Path(toolchain.sysconfig.get_path(), "Python.h").unlink(), "Python.h"),
+        (
+            lambda patch, gpu: patch.setattr(triton_driver, "libcuda_dirs", no_libcuda),
+            "libcuda.so.1",
+        ),
+        (
+            lambda patch, gpu: patch.setattr(torch.version, "hip", "7.1"),
+            "ROCm .* --device portable",
+        ),
     ],
 )
 def test_what_is_missing_is_named(machine, monkeypatch, take_away, message):

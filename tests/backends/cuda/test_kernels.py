@@ -10,8 +10,9 @@ from ferrule.backends import sdk
 from ferrule.backends.cuda.attention import TritonAttention
 from ferrule.backends.cuda.int8 import TritonInt8Linear
 from ferrule.backends.cuda.ops import list_ops
+from ferrule.backends.cuda.parts import Splitting
 from ferrule.backends.sdk_torch import TorchDevice
-from tests.backends.cuda.conftest import DTYPES, EMULATED
+from tests.backends.cuda.conftest import DTYPES
 from tests.support.ops import PLAIN, all_in, as_int8, attend, get_op, normal, quick, sample
 
 pytestmark = pytest.mark.slow
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.slow
 TRITON = [*list_ops(quantized=False), TritonAttention]
 HOST = TorchDevice("cpu")
 TOLERANCE = {"float32": 3e-5, "float16": 1e-2, "bfloat16": 8e-2}
-few = settings(quick, max_examples=12 if EMULATED else 40)
+few = settings(quick, max_examples=40)
 
 
 def attention_spec(group=2, kv_heads=1, head_size=32, block_size=16, **extras):
@@ -68,9 +69,27 @@ def test_attention_features(device, shape):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("cached", "window"), [(0, None), (64, None), (150, None), (150, 70)])
+@pytest.mark.parametrize(("cached", "window"), [(0, None), (64, None), (600, None), (600, 300)])
 def test_one_sequence_is_split_across_programs(device, dtype, cached, window):
     check_attention(device, attention_spec(group=1, window=window), [(cached, 1)], dtype)
+
+
+@pytest.mark.parametrize("features", [{"qk_norm_eps": 1e-6, "head_size": 80}, {"softcap": 0.7}])
+def test_a_decode_step_of_uneven_lengths(device, features):
+    spec = attention_spec(group=3, kv_heads=2, **features)
+    check_attention(device, spec, [(1, 1), (530, 1), (16, 1), (270, 1)], "float16")
+
+
+@pytest.mark.parametrize("window", [None, 1030])
+def test_a_short_chunk_after_a_long_context_is_split(device, window):
+    """Its first rows see nothing of its last part."""
+    spec = attention_spec(group=1, window=window)
+    check_attention(device, spec, [(1100, 100), (300, 1)], "float16")
+
+
+def test_more_parts_than_one_turn_of_the_join_takes(device, monkeypatch):
+    monkeypatch.setattr(TritonAttention, "_splitting", lambda *_, **__: Splitting(99, 16, 16, 99))
+    check_attention(device, attention_spec(group=5, head_size=128), [(150, 1), (40, 30)], "float16")
 
 
 def test_blocks_past_32_bit_offsets(device):
@@ -152,6 +171,42 @@ def test_broken_logits_still_give_valid_tokens(device, temperature):
     assert token_ids[2:] == [36, 5]
 
 
+@pytest.mark.parametrize("top_k", [3, 70, 200, 9000])
+def test_the_best_tokens_may_share_a_few_groups(device, top_k):
+    logits, knobs = normal(4, 9000), {"top_k": top_k, "top_p": 0.8, "temperature": 3.0}
+    logits[:, 4090:4200] += 4
+    assert sample(device, TRITON, logits, **knobs) == sample(HOST, PLAIN, logits, **knobs)
+
+
+def test_a_chunk_may_have_fewer_tokens_than_are_listed(device):
+    logits = normal(1, 4099)
+    logits[0, -3:], logits[0, :4000] = 9, -torch.inf
+    op = get_op(device, sdk.Logprobs, sdk.LogprobsSpec(4099, 120), TRITON)
+    inputs = device.upload((logits.numpy(), np.zeros(1, np.int32), np.full(1, 120, np.int32)))
+    out, top = device.download(op(*inputs)).wait(), logits.sort(descending=True, stable=True)
+    assert out.top_token_ids.tolist() == top.indices[:, :120].tolist()
+    assert out.top_logprobs[0, -1] == out.logprobs[0] == -np.inf
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_one_row_through_several_tiles(device, dtype):
+    weights = [
+        normal(*shape, seed=i) / shape[1] ** 0.5
+        for i, shape in enumerate([(9, 1100)] * 2 + [(1100, 9)])
+    ]
+    weights, biases = [w.numpy() for w in weights], [normal(len(w)).numpy() for w in weights]
+
+    def result(device, offered, dtype):
+        spec = sdk.GatedMLPSpec(1100, 9, "silu", bias=True)
+        op = get_op(device, sdk.GatedMLP, spec, offered, all_in(dtype))
+        return (
+            op(op.pack(weights, biases), device.store(normal(1, 1100).numpy(), dtype)).float().cpu()
+        )
+
+    actual, expected = result(device, TRITON, dtype), result(HOST, PLAIN, "float32")
+    torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCE[dtype])
+
+
 def test_logprobs_list_ties_by_id(device):
     logits, targets = (normal(2, 9000) * 4).round(), np.array([0, 8999], np.int32)
     op = get_op(device, sdk.Logprobs, sdk.LogprobsSpec(9000, 6), TRITON)
@@ -165,7 +220,9 @@ def test_logprobs_list_ties_by_id(device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rows", "depth", "bias"), [(1, 40, True), (70, 300, False)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "bias"), [(1, 40, True), (70, 300, False), (257, 200, True)]
+)
 def test_int8_weights(device, dtype, rows, depth, bias):
     spec, precision = sdk.LinearSpec(depth, (20, 50), bias), sdk.Precision(*[dtype] * 3, "int8")
     op = get_op(device, sdk.Linear, spec, [TritonInt8Linear], precision)

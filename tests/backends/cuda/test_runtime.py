@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from ferrule.backends import sdk
+from ferrule.backends.cuda.device import pad_lazily
 from ferrule.backends.cuda.graphs import CudaCapturer
 from ferrule.backends.cuda.kernels.rows import fill_tokens
 from tests.backends.cuda.conftest import EMULATED
@@ -27,6 +30,39 @@ def test_copies_under_way_keep_their_own_values(device):
         sdk.map_leaves(lambda leaf: leaf.fill_(-1), uploaded)
     for tree, download in reversed(downloads):
         np.testing.assert_equal(download.wait(), tree)
+
+
+def test_only_the_filled_start_of_a_large_input_is_uploaded(device, monkeypatch):
+    copy_in, sizes = device.runtime.copy_in, []
+    monkeypatch.setattr(
+        device.runtime, "copy_in", lambda *two: sizes.append(len(two[1])) or copy_in(*two)
+    )
+    first, second = (pad_lazily(np.arange(n, dtype=np.int32), 10**5) for n in (9, 5))
+    landed = device.download(device.upload((first, numbers(1), second, numbers(7)))).wait()
+    assert [len(array) for array in landed] == [10**5, 4, 10**5, 4]
+    np.testing.assert_equal((landed[0][:9], landed[2][:5]), (np.arange(9), np.arange(5)))
+    np.testing.assert_equal(landed[1::2], (numbers(1), numbers(7)))
+    assert sizes == [16 + 16 + 48, 32]
+
+
+@triton.jit
+def in_bfloat16(out, wide, SIZE: tl.constexpr):
+    index = tl.arange(0, SIZE)
+    x = tl.load(wide + index).to(tl.bfloat16)
+    tl.store(out + index, x)
+    tl.store(out + SIZE + index, x * x)
+    square = x.reshape(16, 16)
+    tl.store(out + 2 * SIZE + index, tl.dot(square, square).reshape(SIZE))
+
+
+def test_bfloat16_rounds_as_torch_does(device):
+    wide = torch.randn(256, generator=torch.Generator().manual_seed(0))
+    wide[:2] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8])  # ties, which go to the even neighbour
+    out, x = device.zeros((3, 256), "float32"), wide.bfloat16()
+    device.runtime.launch(in_bfloat16, (1,), out, device.store(wide.numpy(), "float32"), SIZE=256)
+    assert out[:2].cpu().equal(torch.stack([x, x * x]).float())
+    square = x.float().view(16, 16)
+    torch.testing.assert_close(out[2].cpu().view(16, 16), square @ square)
 
 
 def test_steady_steps_pin_no_more_memory(device, monkeypatch):
@@ -75,7 +111,9 @@ def test_capturing_runs_nothing(device):
         lambda device, x: device.runtime.copy_in(x, x),
         lambda device, x: device.runtime.copy_out(x, x),
         lambda device, x: device.memory(),
-        lambda device, x: device.runtime.launch(fill_tokens, (1,), x, x, x, 4, WIDTH=8),
+        lambda device, x: device.runtime.launch(
+            fill_tokens, (1,), x, x, x, 4, WIDTH=8, DEPENDENT=False
+        ),
     ],
 )
 def test_capture_refuses_host_round_trips_and_compiling(device, action):

@@ -31,13 +31,15 @@ BLOCK_BYTES = 2 * 2 * 16 * 32 * 4  # layers, keys and values, positions, feature
 class Card(TorchDevice):
     """Host tensors that are accounted for as if on a card of 100 MiB."""
 
-    def __init__(self, held_by_others):
+    def __init__(self, held_by_others, overhead):
         super().__init__("cpu")
         self.shares_host_memory = False
         self.held_by_others = held_by_others
+        self.overhead = overhead
 
     def memory(self):
-        return MemoryReading(100 * MIB, 90 * MIB - self.held_by_others, 10 * MIB, 13 * MIB)
+        free = 90 * MIB - self.held_by_others - self.overhead
+        return MemoryReading(100 * MIB, free, 10 * MIB, 13 * MIB, self.overhead)
 
 
 class Replay(Graph):
@@ -49,7 +51,9 @@ class Replay(Graph):
 
 
 class Plugin:
-    def __init__(self, *, ops=(), tasks=(), held_by_others=0, buckets=None, host_reads=True):
+    def __init__(
+        self, *, ops=(), tasks=(), held_by_others=0, overhead=0, buckets=None, host_reads=True
+    ):
         self.ops, self.tasks, self.captured = ops, tasks, []
         plugin = self
 
@@ -71,7 +75,7 @@ class Plugin:
                 return Probe(True, "")
 
             def create_device(self, rank):
-                return Card(held_by_others)
+                return Card(held_by_others, overhead)
 
             def create_capturer(self, device):
                 return Capturer()
@@ -110,6 +114,15 @@ class Plugin:
 def test_the_pool_gets_what_the_rest_leaves(tiny_llama, held_by_others, options, pool_mib):
     with Plugin(held_by_others=held_by_others).open(tiny_llama, **options) as engine:
         assert engine.stats().num_blocks == pool_mib * MIB // BLOCK_BYTES - 1
+
+
+def test_memory_that_libraries_took_counts_against_the_share(tiny_llama, caplog):
+    with (
+        caplog.at_level(logging.INFO),
+        Plugin(overhead=7 * MIB).open(tiny_llama, gpu_memory_utilization=0.5) as engine,
+    ):
+        assert engine.stats().num_blocks == (50 - 10 - 7 - 3 - 6) * MIB // BLOCK_BYTES - 1
+    assert "overhead 7.0 MiB" in caplog.text
 
 
 @pytest.mark.parametrize(

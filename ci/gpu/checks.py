@@ -1,0 +1,161 @@
+"""Steps that fail if an answer is wrong, or if the process does not survive."""
+
+import os
+import re
+from contextlib import closing
+from itertools import count
+from pathlib import Path
+from random import Random
+
+import numpy as np
+import torch
+import transformers
+import triton
+import triton.language as tl
+
+from ci.gpu.scale import Scale, open_device, report
+from ferrule.backends import sdk
+from ferrule.backends.runner.self_check.check import SelfCheck
+from ferrule.core.engine import Engine
+from ferrule.core.request import Request
+
+_request_ids = count()
+_MOST_OF_TRANSFORMERS = 2
+_FEWER_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4}
+
+
+def require(holds: object, message: str) -> None:
+    if not holds:
+        raise SystemExit(message)
+
+
+def self_check(scale: Scale) -> None:
+    """On the 8B shape. The first start also compiles the kernels, as warmup otherwise would."""
+    folder, options = scale.folder("llama-3.1-8b", num_hidden_layers=1), {"self_check": True}
+    for start, target in (("first", {}), ("compiled", {"at_most": 10}), ("cached", {"at_most": 0})):
+        if start != "cached":
+            os.environ["FERRULE_CACHE_DIR"] = str(folder / start)
+        with scale.engine(folder, backend_options=options, num_kv_blocks=1024) as engine:
+            summary = engine.executor.describe()["self-check"]
+        report(f"seconds, {start}", float(re.findall(r"([\d.]+) s", summary)[0]), **target)
+        require(summary.endswith(" 0 failed"), summary)
+
+
+def reference(scale: Scale) -> None:
+    """bfloat16 with graphs and overlap against transformers in float32, dense and with experts."""
+    for shape, changes in ("qwen3-0.6b", {}), ("qwen3-30b-a3b", _FEWER_EXPERTS):
+        folder = scale.folder(shape, num_hidden_layers=2, vocab_size=32000, **changes)
+        device = open_device(scale.config(folder))[0].torch_device
+        torch.manual_seed(0)
+        with device:
+            config = transformers.AutoConfig.from_pretrained(folder)
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model.eval().save_pretrained(folder)
+        with scale.engine(folder, load_format="auto", num_kv_blocks=1024) as engine:
+            served = [each for batch in _batches(scale) for each in _serve(engine, *batch)]
+            require(not engine.stats().graph_misses, "a step ran eagerly")
+            report(f"{shape}, ops", engine.executor.describe()["ops"])
+        ours = np.concatenate([[entry.top_logprobs for entry in scored] for _, scored in served])
+        theirs = _top_logprobs(model, served)
+        exact = _top_logprobs(model.float(), served)
+        error, usual = (float(np.sqrt(np.mean((each - exact) ** 2))) for each in (ours, theirs))
+        report(f"{shape}, logprob error over transformers'", error / usual, at_most=1)
+        require(error <= _MOST_OF_TRANSFORMERS * usual, f"{shape} errs by {error}, not {usual}")
+
+
+def _batches(scale: Scale) -> list[tuple[list[int], int, bool]]:
+    """Prompt lengths, output tokens, and whether the prompts are scored."""
+    full = [([700, 37], 2, True), ([5000, 3000, 300, 2, 1], 16, False), ([900], 16, False)]
+    return scale.pick(full, [([6, 2], 3, True)])
+
+
+def _serve(
+    engine: Engine, lengths: list[int], outputs: int, scores: bool
+) -> list[tuple[list[int], list[sdk.TokenLogprobs]]]:
+    """Each request's tokens, and the entries of the last of them."""
+    logprobs = {"logprobs": 5, "prompt_logprobs": 5 if scores else None}
+    params = sdk.SamplingParams(temperature=0, max_tokens=outputs, ignore_eos=True, **logprobs)
+    served = {}
+    for length in lengths:
+        prompt = Random(length).choices(range(engine.config.spec.vocab_size), k=length)
+        served[request_id := next(_request_ids)] = list(prompt), []
+        engine.add(Request(request_id, prompt, params))
+    while engine.has_work:
+        for update in engine.step():
+            tokens, entries = served[update.request_id]
+            tokens += update.token_ids
+            entries += [*(update.prompt_logprobs or ()), *(update.logprobs or ())]
+    return list(served.values())
+
+
+@torch.no_grad()
+def _top_logprobs(
+    model: torch.nn.Module, served: list[tuple[list[int], list[sdk.TokenLogprobs]]]
+) -> np.ndarray:
+    """The model's logprobs of the tokens that the engine listed."""
+    rows = []
+    for tokens, entries in served:
+        logits = model(torch.tensor([tokens[:-1]], device=model.device)).logits[0, -len(entries) :]
+        listed = torch.tensor([entry.top_token_ids for entry in entries], device=model.device)
+        rows.append(logits.float().log_softmax(1).gather(1, listed).cpu().numpy())
+    return np.concatenate(rows)
+
+
+def every_kernel(scale: Scale) -> None:
+    """The self-check's trials at sizes off the tiles' edges, for compute-sanitizer to watch."""
+    sizes = {"hidden_size": 328, "intermediate_size": 200, "vocab_size": 9001, "head_dim": 80}
+    sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    mixture = _FEWER_EXPERTS | {"moe_intermediate_size": 72, "mlp_only_layers": [0]}
+    plugins, tried = sdk.Plugins.discover(), 0
+    for folder, options in (
+        (scale.folder("qwen3-30b-a3b", **sizes, **mixture), {}),
+        (scale.folder("qwen3-0.6b", **sizes), {"quantization": "int8"}),
+    ):
+        config = scale.config(folder, enforce_eager=True, **options)
+        backend = plugins.choose_backend(config.device)(config)
+        with closing(backend.create_executor(plugins, 0)) as runner:
+            check = SelfCheck(backend, plugins, runner.device, Path(folder, "verdicts"))
+            fallbacks = runner.choose_ops(None, check.vet).fallbacks
+        require(not check.counts["failed"], "; ".join(fallbacks))
+        tried += check.counts["tried"]
+    report("ops tried", tried)
+
+
+def nccl(scale: Scale) -> None:
+    """One rank, which is enough to connect, and to capture and replay both collectives."""
+    device, _ = open_device(scale.config(folder := scale.folder("smollm2-135m")))
+    collectives = device.runtime.connect(sdk.Placement(rendezvous=f"file://{folder}/store"))
+    x, out = device.zeros((2, 3, 8), "bfloat16")
+
+    def work() -> None:
+        out.copy_(collectives.all_gather(collectives.all_reduce_in_place(x + 1), [8]))
+
+    pool = device.runtime.create_graph_pool()
+    pool.rehearse(work)
+    replay = pool.capture(work)
+    x.fill_(4)
+    replay()
+    require((device.download(out).wait() == 5).all(), "a replay gave the wrong sum")
+    report("MiB outside torch's tensors", device.memory().overhead / 2**20)
+
+
+@triton.jit
+def _fails_an_assertion():
+    assert tl.program_id(0) < 0
+
+
+def fault(scale: Scale) -> None:
+    """A fault in the midst of decoding must raise, and leave a process that can close and exit."""
+    folder = scale.folder("smollm2-135m", num_hidden_layers=2)
+    with scale.engine(folder, num_kv_blocks=64) as engine:
+        device = engine.executor.device
+        engine.add(Request(0, [1, 2], sdk.SamplingParams(max_tokens=20, ignore_eos=True)))
+        engine.step()
+        device.runtime.launch(_fails_an_assertion, (1,), debug=True)
+        try:
+            while engine.has_work:
+                engine.step()
+        except RuntimeError as error:
+            report("raised", str(error).partition("\n")[0])
+        require(device.fault(), "the device reports no fault")
+    report("closed", True)

@@ -1,0 +1,52 @@
+"""How long `ferrule serve` takes to answer."""
+
+import os
+import socket
+import subprocess
+import sys
+from contextlib import closing
+from http.client import HTTPConnection
+from time import perf_counter, sleep
+
+import transformers
+from tokenizers import Tokenizer, models
+
+from ci.gpu.scale import Scale, report
+
+
+def start_up(scale: Scale) -> None:
+    """From the command to a healthy server, with the caches empty and then filled."""
+    folder = scale.folder("qwen3-0.6b")
+    words = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    flags = [f"--{name}={value}" for name, value in scale.options.items()]
+    caches = {"TRITON_CACHE_DIR": f"{folder}/kernels", "FERRULE_CACHE_DIR": f"{folder}/cache"}
+    for cache in ("empty", "filled"):
+        arguments = [str(folder), "--load-format=dummy", *flags]
+        seconds = _seconds_to_serve(arguments, os.environ | caches)
+        report(f"seconds to serve, caches {cache}", seconds, at_most=20)
+
+
+def _seconds_to_serve(arguments: list[str], environment: dict[str, str]) -> float:
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    command = [sys.executable, "-m", "ferrule", "serve", *arguments, "--port", str(port)]
+    began = perf_counter()
+    with subprocess.Popen(command, env=environment) as server:
+        try:
+            while not _is_healthy(port):
+                if server.poll() is not None:
+                    raise SystemExit("the server did not start")
+                sleep(0.05)
+            return perf_counter() - began
+        finally:
+            server.terminate()
+
+
+def _is_healthy(port: int) -> bool:
+    with closing(HTTPConnection("127.0.0.1", port, timeout=1)) as connection:
+        try:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        except OSError:
+            return False
