@@ -76,7 +76,7 @@ def attention_call(op: Any, lengths: Sequence[int], new_tokens: int) -> Call:
     blocks = tables[np.arange(len(ends)).repeat(new_tokens), positions // spec.block_size]
     slots = blocks * spec.block_size + positions % spec.block_size
     layout = sdk.PagedMeta(positions, slots, np.arange(len(ends) + 1) * new_tokens, ends, tables)
-    shape = sdk.StepShape(len(positions), *tables.shape, decode_only=new_tokens == 1)
+    shape = sdk.StepShape(len(positions), len(ends), tables.shape[1], decode_only=new_tokens == 1)
     batch = sdk.AttentionBatch(shape, sdk.map_leaves(lambda array: array.astype(np.int32), layout))
     meta = op.device.upload(op.prepare(batch))
     kv = sdk.map_leaves(Tensor.normal_, op.allocate(int(widths.sum())))

@@ -85,8 +85,10 @@ class Runner(Executor):
         self.choose_ops(collectives, check.vet if check else None)
         self._report_op_choices()
         if check:
-            capturer = self._capturer
-            self._keep_graphs_unless(capturer and check.recall_graph_failure(self._ops, capturer))
+            known = (
+                check.recall_graph_failure(self._ops, self._capturer) if self._capturer else None
+            )
+            self._keep_graphs_unless(known)
 
         held_before = device.memory().held
         with memory.naming_the_flags(device, "loading weights", "Try a smaller model or --dtype"):

@@ -41,7 +41,7 @@ def _config(target: Target) -> EngineConfig:
 
 
 def _serve_split(target: Target) -> str | Exception:
-    """One group serves all three checks, since each rank takes seconds to start."""
+    """One group serves all of these checks, since each rank takes seconds to start."""
 
     class Split(target.backend_class):  # type: ignore[name-defined,misc]
         def create_executor(self, plugins: Plugins, rank: int) -> Executor:
@@ -98,7 +98,20 @@ def _results(target: Target, name: str) -> Iterator[tuple[Probe, HostArray]]:
     cause="it takes the mean, leaves a rank out, or returns a buffer that the next call reuses",
 )
 def all_reduce(target: Target) -> str:
-    results = [*_results(target, "sum"), *_results(target, "sum in place")]
+    return _require_sums(target, "sum")
+
+
+@checks.add(
+    "all-reduce-in-place",
+    rule="the same holds of `all_reduce_in_place`, which may overwrite its input",
+    cause="it returns its input before the sum has landed there",
+)
+def all_reduce_in_place(target: Target) -> str:
+    return _require_sums(target, "sum in place")
+
+
+def _require_sums(target: Target, name: str) -> str:
+    results = list(_results(target, name))
     for probe, result in results:
         with case(str(probe)):
             expected = np.array([probe.given(rank) for rank in range(_SIZE)], np.float64).sum(0)

@@ -19,7 +19,8 @@ DOCS = Path(__file__).parents[2] / "docs/conformance.md"
 RUNS = {
     "cpu": "--device cpu",
     "portable": "--device portable --profile small",
-    "cuda-emulated": "--device cuda-emulated --profile small --dtype bfloat16 --backend-option self_check=true",
+    "cuda-emulated": "--device cuda-emulated --profile small --dtype bfloat16 "
+    "--backend-option self_check=true",
     "jax": "--device jax --profile small",
     "flex": "--device cpu --attention-backend flex --profile small",
 }

@@ -13,8 +13,9 @@ def test_each_check_catches_its_fault():
     plugins = Plugins.discover()
     plugins.add("careless", careless)
     report = run_conformance("careless", plugins=plugins, only="collectives", profile="small")
-    reduce, gather, model = (result.failure for result in report.results)
+    reduce, in_place, gather, model = (result.failure for result in report.results)
     assert "works in place" in reduce.likely_cause
+    assert in_place.expected.startswith("as in rank 0, the result")
     assert gather.expected.startswith("the result[0, 0] = ")
     assert model.traceback is None
 
@@ -24,4 +25,4 @@ def test_each_check_catches_its_fault():
 )
 def test_a_backend_that_no_rank_can_run_does_not_pass(part, status):
     report = run_conformance(NAME, plugins=plugins_with(part), only="collectives")
-    assert [result.status for result in report.results] == [status] * 3
+    assert [result.status for result in report.results] == [status] * 4

@@ -11,10 +11,12 @@ import pytest
 from ferrule import LLM
 from ferrule.core.config import EngineOptions
 from ferrule.core.errors import BackendError
+from ferrule.core.plugins import Plugins
 from ferrule.core.request import Request
 from ferrule.core.sampling import SamplingParams
 from ferrule.server.checkpoint import resolve_config
 from ferrule.server.ranks.launch import launch_engine
+from tests.scaling import lopsided
 from tests.server.running import wait_until
 from tests.support.checkpoints import SMOLLM2
 from tests.support.engines import Spelling, generate, greedy, random_prompts
@@ -83,3 +85,14 @@ def test_no_rank_is_stranded_in_a_collective(tiny_llama, how, message):
         with pytest.raises(BackendError, match=message):
             engine.step()
         wait_until(lambda: not any(rank.is_running() for rank in ranks))
+
+
+def test_if_one_ranks_graphs_fail_the_self_check_no_rank_pads_its_steps(tiny_llama, caplog):
+    plugins = Plugins.discover()
+    plugins.add("lopsided", lopsided)
+    options = {"device": "lopsided", "tensor_parallel_size": 2, "max_num_seqs": 4}
+    config = resolve_config(EngineOptions(model=str(tiny_llama), **options), plugins)
+    with closing(launch_engine(config, plugins)) as engine:
+        assert len(generate(engine, random_prompts(2, 3, 4), greedy(3))[0].token_ids) == 3
+        assert engine.stats().graph_replays == 0
+    assert "no graph is replayed: another rank has none" in caplog.text

@@ -98,6 +98,44 @@ def test_when_the_engine_dies_requests_fail_and_the_server_exits(endless_llama):
         assert "Traceback" not in server.log
 
 
+FAULTING_PLUGIN = """
+import os
+from ferrule.backends.portable.backend import PortableBackend
+from ferrule.backends.sdk import hookimpl
+from ferrule.backends.sdk_torch import TorchDevice
+
+class Faulting(TorchDevice):
+    def upload(self, tree):
+        if os.path.exists(__file__ + ".fault"):
+            raise RuntimeError("an illegal memory access")
+        return super().upload(tree)
+
+    def close(self):
+        if os.path.exists(__file__ + ".fault"):
+            os._exit(134)
+
+class Backend(PortableBackend):
+    name = "faulting"
+    create_device = lambda self, rank: Faulting("cpu")
+
+@hookimpl
+def ferrule_register_backends():
+    return [Backend]
+"""
+
+
+def test_a_fault_is_reported_even_if_closing_then_kills_the_engine(tiny_llama, tmp_path):
+    (tmp_path / "faulting.py").write_text(FAULTING_PLUGIN)
+    (metadata := tmp_path / "faulting-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: faulting\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text("[ferrule]\nfaulting = faulting\n")
+    with run_server(tiny_llama, "--device=faulting", env={"PYTHONPATH": str(tmp_path)}) as server:
+        (tmp_path / "faulting.py.fault").touch()
+        assert server.http.post("/v1/completions", json={"prompt": "Hi"}).status_code == 503
+        assert server.process.wait(PATIENCE) == 1
+        assert server.log.splitlines()[-1].endswith("RuntimeError: an illegal memory access")
+
+
 @pytest.mark.parametrize(("signal_number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
 def test_a_signal_lets_open_requests_finish(endless_llama, signal_number, status):
     with run_server(endless_llama, *PORTABLE) as server:
