@@ -32,6 +32,7 @@ A = TypeVar("A")
 Cache = tuple[Tensor, Tensor]
 
 _HEADS_PER_PROGRAM = 16
+_USUAL_PROMPTS = 8
 _JOINED_PER_WARP = 1024
 """Partial results that a join holds in registers."""
 
@@ -178,7 +179,8 @@ class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
             )
             self._attend_prompts(out, kv, meta.prompts, meta.blocks)
         constants = {"BLOCK_SIZE": spec.block_size, "NORM": has_norm}
-        self._attend(attend_tokens, (*inputs, eps), meta.singles, meta.blocks, **constants)
+        work, parts = meta.singles, len(meta.singles.parts)
+        self._attend(attend_tokens, parts, (*inputs, eps), work, meta.blocks, **constants)
         return out, kv
 
     def prepare_uncached(self, query_starts: HostArray, shape: StepShape) -> Work[HostArray]:
@@ -217,9 +219,13 @@ class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
     def _attend_prompts(
         self, out: Tensor, kv: Cache, work: Work[Tensor], blocks: Tensor | None
     ) -> None:
+        # The list has room for every sequence to be a prompt. A program for each would mostly find
+        # nothing to do, and still hold a whole multiprocessor while it looked.
+        usual = len(out) // self._tile_tokens + self._prompt_splitting.target + _USUAL_PROMPTS
         self._attend(
             attend_prompts,
-            (out, *kv, kv[0].stride(0), kv[1].stride(0)),
+            min(usual, len(work.parts)),
+            (out, *kv, kv[0].stride(0), kv[1].stride(0), len(work.parts)),
             work,
             work.parts if blocks is None else blocks,  # never read then, but it must be a pointer
             BLOCK_SIZE=0 if blocks is None else self.spec.block_size,
@@ -227,7 +233,13 @@ class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
         )
 
     def _attend(
-        self, kernel: Any, inputs: tuple[Any, ...], work: Work[Tensor], blocks: Tensor, **more: Any
+        self,
+        kernel: Any,
+        parts: int,
+        inputs: tuple[Any, ...],
+        work: Work[Tensor],
+        blocks: Tensor,
+        **more: Any,
     ) -> None:
         spec, is_decode = self.spec, kernel is attend_tokens
         tiles, join_parts = (self._decode, 8) if is_decode else (self._prompt, 2)
@@ -236,7 +248,7 @@ class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
         join_rows = tiles.warps * _JOINED_PER_WARP // (join_parts * self._width)
         self.launch(
             kernel,
-            (len(work.parts) * spec.num_kv_heads,),
+            (parts * spec.num_kv_heads,),
             *inputs,
             self.runtime.empty((places, rows, self._width), torch.float32),
             self.runtime.empty((places, rows), torch.float32),

@@ -21,7 +21,7 @@ from ferrule.backends.sdk import (
     map_leaves,
     pad,
 )
-from ferrule.backends.sdk_torch import TorchDevice, to_numpy, torch_dtype
+from ferrule.backends.sdk_torch import TorchDevice, to_numpy, to_tensor, torch_dtype
 
 _ALIGNMENT = 16
 """Triton compiles a kernel anew for a pointer that is not aligned to this."""
@@ -55,17 +55,16 @@ def _filled(array: HostArray) -> HostArray:
 class _Staging:
     """Pinned buffers. One is lent again only after the copy that it served is done."""
 
-    _SMALLEST = 2**20  # pinning is slow, so a few buffers should serve every step
-
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._returned: list[tuple[Tensor, Event]] = []
 
-    def take(self, num_bytes: int) -> Tensor:
+    def take(self, num_bytes: int, smallest: int) -> Tensor:
+        """Pinning is slow, so a new buffer is large enough to serve later steps too."""
         for index, (buffer, last_copy) in enumerate(self._returned):
             if len(buffer) >= num_bytes and last_copy.query():
                 return self._returned.pop(index)[0]
-        return self._runtime.pinned(max(self._SMALLEST, 1 << (num_bytes - 1).bit_length()))
+        return self._runtime.pinned(max(smallest, 1 << (num_bytes - 1).bit_length()))
 
     def give_back(self, buffer: Tensor, last_copy: Event) -> None:
         self._returned.append((buffer, last_copy))
@@ -79,7 +78,7 @@ class _CudaDownload(Download):
         )
         self._layout = map_leaves(lambda leaf: leaf.new_empty(leaf.shape, device="cpu"), tree)
         self._staging = staging
-        self._buffer: Tensor | None = staging.take(len(snapshot))
+        self._buffer: Tensor | None = staging.take(len(snapshot), smallest=2**14)
         self._copied = runtime.copy_out(self._buffer[: len(snapshot)], snapshot)
 
     def wait(self) -> Tree:
@@ -113,6 +112,10 @@ class CudaDevice(TorchDevice):
         choices = self.dependent_launch, sorted(self.tiles.items())
         return f"{super().fingerprint()}, {libraries}; {choices}"
 
+    def store(self, array: HostArray, dtype: DType) -> Tensor:
+        # A blocking copy to the GPU would convert on the host, which is many times slower.
+        return self.zeros(array.shape, dtype).copy_(to_tensor(array).to(self.torch_device))
+
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         return self.runtime.zeros(shape, torch_dtype(dtype))
 
@@ -123,7 +126,7 @@ class CudaDevice(TorchDevice):
         whole = [arrays[index] for index in order]
         sent = list(map(_filled, whole))
         sources, targets = aligned_offsets(sent), aligned_offsets(whole)
-        buffer = self._staging.take(sources[-1])
+        buffer = self._staging.take(sources[-1], smallest=2**20)
         staged = buffer.numpy()
         for array, offset in zip(sent, sources, strict=False):
             staged[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)

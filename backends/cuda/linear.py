@@ -37,7 +37,7 @@ def _stack(op: TritonOp[Any], parts: Sequence[HostArray]) -> Tensor:
     shape = sum(map(len, parts)), *parts[0].shape[1:]
     stacked = op.device.zeros(shape, op.precision.activations)
     for part, first in zip(parts, accumulate(map(len, parts), initial=0), strict=False):
-        stacked[first : first + len(part)].copy_(to_tensor(part))
+        stacked[first : first + len(part)].copy_(to_tensor(part).to(stacked.device))
     return stacked
 
 

@@ -1,6 +1,7 @@
 """`ferrule tune`: checks and times each kernel's candidate tiles, and stores the fastest."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,34 +9,51 @@ from ferrule.backends.cuda.op import TritonOp
 from ferrule.backends.cuda.tiles import Tiles, write_table
 from ferrule.backends.cuda.timing import seconds_on_device
 from ferrule.backends.cuda.workloads import typical_call
-from ferrule.backends.sdk import Settings, TuningContext
+from ferrule.backends.sdk import BackendError, Settings, TuningContext
 
 _WORTH_CHANGING = 0.98
 """A candidate must take at most this share of the default's time. Less is noise."""
 
 
 def tune(context: TuningContext, settings: Settings, path: Path, repeats: int) -> Iterator[str]:
-    """The table keeps what it holds for other models, and is written after each kernel."""
+    """The table is written after each kernel and keeps what it holds, so a run can be resumed."""
     ops = [op for op in context.chosen if isinstance(op, TritonOp)]
     owners = {key: op for op in ops for key in op.candidates}
-    for key, op in owners.items():
-        device, seconds = op.device, {}
-        write_table(path, device.describe(), device.tiles)  # a bad path should cost no work
-        yield key
-        for tiles in op.candidates[key]:
-            device.tiles[key] = tiles
-            candidate = type(op)(op.spec, context.ops)
-            if failure := context.check(candidate):
-                yield f"  {tiles}: refused, {failure}"
-                continue
-            seconds[tiles] = _time(candidate, key, settings, repeats)
-            yield f"  {tiles}: {seconds[tiles] * 1e6:,.1f} µs"
-        del device.tiles[key]
-        if seconds:
-            device.tiles[key] = _best(seconds, default=op.candidates[key][0])
-        write_table(path, device.describe(), device.tiles)
-        yield f"  chosen: {device.tiles.get(key, 'none')}"
+    device = ops[0].device
+    write_table(path, device.describe(), device.tiles)  # a bad path should cost no work
+    if known := owners.keys() & device.tiles.keys():
+        yield f"{len(known)} kernels are in the table already; delete it to tune them again"
+    # Twice, since an op with two kernels fails each trial until the broken one has other tiles.
+    for key, op in [*owners.items()] * 2:
+        if key not in device.tiles:
+            yield key
+            yield from _tune_kernel(
+                context, op, key, partial(_time, settings=settings, repeats=repeats)
+            )
+            write_table(path, device.describe(), device.tiles)
+            if fault := device.fault():
+                raise BackendError(f"the GPU has faulted ({fault}); run this again to go on")
     yield f"the table is in {path}"
+
+
+def _tune_kernel(
+    context: TuningContext, op: TritonOp[Any], key: str, time: Callable[..., float]
+) -> Iterator[str]:
+    table, seconds, untried = op.device.tiles, {}, list(op.candidates[key])
+    while untried and not op.device.fault():
+        table[key] = tiles = untried.pop(0)
+        candidate = type(op)(op.spec, context.ops)
+        if failure := context.check(candidate):
+            yield f"  {tiles}: refused, {failure}"
+        else:
+            seconds[tiles] = time(candidate, key)
+            yield f"  {tiles}: {seconds[tiles] * 1e6:,.1f} µs"
+    del table[key]
+    if seconds:
+        table[key] = _best(seconds, default=op.candidates[key][0])
+    elif untried:  # after a fault; the self-check will try it
+        table[key] = untried[0]
+    yield f"  chosen: {table.get(key, 'none')}"
 
 
 def _time(op: TritonOp[Any], key: str, settings: Settings, repeats: int) -> float:

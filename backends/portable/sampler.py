@@ -11,6 +11,7 @@ from ferrule.backends.sdk import (
     LogprobRows,
     Logprobs,
     Op,
+    Ops,
     PutRow,
     PutSparseRows,
     Sampler,
@@ -106,8 +107,17 @@ class PortablePutRow(Portable, PutRow[Tensor]):
 
 
 class PortablePutSparseRows(Portable, PutSparseRows[Tensor]):
+    @classmethod
+    def why_unsupported(cls, spec: int, ops: Ops[Tensor]) -> str | None:
+        is_replaced = ops.get(PutRow).name != cls.name
+        return "the device brings its own put_row in place of torch's" if is_replaced else None
+
     def __call__(self, table: Tensor, rows: SparseRows) -> Tensor:
-        slots, masks, entry_slots, entry_tokens, entry_values = self.device.upload(rows)
+        # Not every device takes empty arrays.
+        entries = rows.entry_slots, rows.entry_tokens, rows.entry_values
+        slots, masks, landed = self.device.upload(
+            (rows.slots, rows.masks, entries if len(rows.entry_slots) else None)
+        )
         if masks is None:
             table.index_fill_(0, slots.long(), 0)
         else:
@@ -116,7 +126,8 @@ class PortablePutSparseRows(Portable, PutSparseRows[Tensor]):
             for some_slots, words in parts:
                 banned = (words[:, :, None] & bits == 0).flatten(1)[:, : self.spec]
                 table[some_slots] = torch.where(banned, -torch.inf, 0).to(table.dtype)
-        table[entry_slots, entry_tokens] = entry_values
+        if landed is not None:
+            table[landed[:2]] = landed[2]
         return table
 
 

@@ -80,7 +80,8 @@ class Runner(Executor):
             check_split(config, self._model_class.traits(config.spec.config).splits)
             collectives = self._backend.create_collectives(device)
         if self._backend.self_checks():
-            check = SelfCheck(self._backend, self._plugins, device, cache_folder() / "self-check")
+            folder = cache_folder() / "self-check"
+            check = SelfCheck(self._backend, self._plugins, device, folder, collectives)
         self._self_check = check
         self.choose_ops(collectives, check.vet if check else None)
         self._report_op_choices()
@@ -249,6 +250,9 @@ class Runner(Executor):
             self._run_padding(bucket)
         self._launcher.capturer = None
         self._buckets = buckets
+        if not buckets and self._device.count_compilations() is not None:
+            # Made-up requests never score their prompts, whose rows may take other kernels.
+            self._run_padding(StepShape(1, 1, 1, decode_only=False))
 
     def _check_graphs(self, context: RunnerWarmup) -> None:
         def serve(replays: bool) -> list[HostArray]:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.backends.runner.executor import Runner
+from ferrule.backends.runner.memory import naming_the_flags
 from ferrule.backends.runner.op_table import OpTable
 from ferrule.backends.runner.self_check.ops import OpJudge, describe_error
 from ferrule.core.config import EngineConfig
@@ -42,8 +43,8 @@ class _Context:
         try:
             return self._judge.judge(op, self.ops, self._expected[key])
         except Exception as error:
-            if fault := self.ops.device.fault():
-                raise BackendError(f"{op.name} {op.kind} ended in a fault ({fault})") from error
+            if self.ops.device.is_out_of_memory(error):
+                raise
             return describe_error(error)
 
 
@@ -53,4 +54,6 @@ def tune(config: EngineConfig, plugins: Plugins) -> Iterator[str]:
         if not (isinstance(backend, RunnerBackend) and isinstance(runner, Runner)):
             raise ConfigError(f"device {backend.name!r} has nothing to tune")
         ops = runner.choose_ops(_FirstRankAlone(ranks) if ranks > 1 else None, vet=None)
-        yield from backend.tune(_Context(ops, OpJudge(backend, plugins, ops.device)))
+        judge = OpJudge(backend, plugins, ops.device, ops.collectives)
+        with naming_the_flags(ops.device, "tuning", "Stop whatever else is using the device"):
+            yield from backend.tune(_Context(ops, judge))

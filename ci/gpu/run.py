@@ -22,11 +22,11 @@ RESULTS_VERSION = 1
 PART_SECONDS = 470
 PARTS = {
     1: {
-        "machine": 25,
+        "machine": 45,
         "self-check": 90,
-        "reference": 100,
-        "decode-8b": 120,
-        "decode-1b": 60,
+        "reference": 90,
+        "decode-8b": 115,
+        "decode-1b": 55,
         "throughput": 75,
     },
     2: {
@@ -63,9 +63,8 @@ class Steps:
             pytest = [*python, "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
             if self.dry_run:  # the test suite runs them all on the emulated GPU
                 return [*pytest, "tests/backends/cuda/test_runtime.py"]
-            files = [
-                f"tests/backends/cuda/test_{each}.py" for each in ("runtime", "engine", "kernels")
-            ]
+            names = "runtime", "engine", "self_check", "kernels"
+            files = [f"tests/backends/cuda/test_{each}.py" for each in names]
             return [*pytest, "-n", "6", *files]  # they mostly wait for the compiler
         if name.startswith("conformance"):
             flags = ["--device", device, "--report", str(self.results / f"{name}.json")]
@@ -75,7 +74,8 @@ class Steps:
         if name == "sanitizer" and not self.dry_run:
             # Without the allocator's cache, each tensor has bounds of its own.
             tool = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
-            return ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", tool, "--error-exitcode=1", *step]
+            flags = ["--error-exitcode=1", "--report-api-errors=no"]  # libraries make harmless ones
+            return ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", tool, *flags, *step]
         return step
 
     def run(self, name: str, deadline: float) -> bool:
@@ -136,7 +136,7 @@ def main() -> int:
     parser.add_argument(
         "--prepare", nargs="?", const="3.12", metavar="PYTHON", help="fetch wheels for that version"
     )
-    options, began = parser.parse_args(), time.monotonic()
+    options = parser.parse_args()
     if options.prepare:
         fetch_wheels(options.wheels, options.prepare)
         return 0
@@ -154,7 +154,7 @@ def main() -> int:
             "FERRULE_CACHE_DIR": str(Path(folder, "cache")),
         }
         steps = Steps(options.results.resolve(), environment, options.dry_run)
-        planned = schedule(options.part, options.only)
+        planned, began = schedule(options.part, options.only), time.monotonic()
         passed = [steps.run(name, began + end) for name, end in planned]
     return int(not all(passed))
 

@@ -40,6 +40,12 @@ def install_missing(wheels: Path, site: Path) -> None:
     if missing := [str(path) for path in wheels.glob("*.whl") if _name(path.name) not in present]:
         install = "install", "--no-index", "--no-deps", "--no-compile", "--target", str(site)
         subprocess.run([*_PIP, *install, *missing], check=True)
+    present |= {_name(Path(path).name) for path in missing}
+    if lacking := set(map(_name, PYPROJECT["project"]["dependencies"])) - present:
+        raise SystemExit(
+            f"this Python lacks {', '.join(sorted(lacking))}, and so does {wheels}: run "
+            "`ci/gpu.sh --prepare` where there is a network, and bring that folder along"
+        )
 
 
 def expose_checkout(site: Path) -> None:

@@ -16,4 +16,7 @@ class TuningContext(Protocol):
         """Each op of the model, once for each spec. No weights are loaded."""
 
     def check(self, op: Op[Any, Any]) -> str | None:
-        """Runs the op beside the portable one, as the self-check does. None if they agree."""
+        """Runs the op beside the portable one, as the self-check does. None if they agree.
+
+        After a failure, ask the device for its `fault()` before running anything more.
+        """

@@ -175,13 +175,14 @@ def _join(
     return sums / total[:, None]
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["capacity"])
 def attend_prompts(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     key_stride: tl.tensor,
     value_stride: tl.tensor,
+    capacity: tl.tensor,
     partial_sums: tl.tensor,
     partial_logs: tl.tensor,
     arrivals: tl.tensor,
@@ -204,41 +205,46 @@ def attend_prompts(
     """Replaces rotated `queries` with their outputs.
 
     With a BLOCK_SIZE they are causal. With none, `keys` and `values` are the step's own rows and a
-    part's whole range is seen, as an encoder needs.
+    part's whole range is seen, as an encoder needs. If the grid is shorter than the list of
+    `capacity` parts, programs take several.
     """
     await_inputs(DEPENDENT)
-    part, kv_head = parts + tl.program_id(0) // KV_HEADS * FIELDS, tl.program_id(0) % KV_HEADS
-    tokens = tl.load(part + TOKENS)
-    if tokens == 0:
-        return
-    start, end = tl.load(part + START), tl.load(part + END)
+    index, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     row, feature = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
-    places = _head_offsets(part, row, GROUP, KV_HEADS)[:, None] * HEAD_SIZE + feature
-    query = tl.load(queries + places, (row < tokens * GROUP)[:, None] & (feature < HEAD_SIZE), 0.0)
+    tokens = tl.load(parts + index * FIELDS + TOKENS)
+    while tokens > 0:
+        part = parts + index * FIELDS
+        start, end = tl.load(part + START), tl.load(part + END)
+        places = _head_offsets(part, row, GROUP, KV_HEADS)[:, None] * HEAD_SIZE + feature
+        inside = (row < tokens * GROUP)[:, None] & (feature < HEAD_SIZE)
+        query = tl.load(queries + places, inside, 0.0)
 
-    cache = keys, values, key_stride, value_stride, blocks + tl.load(part + TABLE), kv_head
-    state = (
-        tl.zeros((ROWS, WIDTH), tl.float32),
-        tl.full((ROWS,), FLOOR, tl.float32),
-        tl.zeros((ROWS,), tl.float32),
-    )
-    position = tl.load(part + POSITION) if BLOCK_SIZE else end
-    last_seen = position + row // GROUP
-    if not WINDOW:
-        clear = start + tl.maximum(tl.minimum(position + 1, end) - start, 0) // COLUMNS * COLUMNS
+        cache = keys, values, key_stride, value_stride, blocks + tl.load(part + TABLE), kv_head
+        state = (
+            tl.zeros((ROWS, WIDTH), tl.float32),
+            tl.full((ROWS,), FLOOR, tl.float32),
+            tl.zeros((ROWS,), tl.float32),
+        )
+        position = tl.load(part + POSITION) if BLOCK_SIZE else end
+        last_seen = position + row // GROUP
+        if not WINDOW:
+            seen_by_all = tl.maximum(tl.minimum(position + 1, end) - start, 0)
+            clear = start + seen_by_all // COLUMNS * COLUMNS
+            state = _fold_range(
+                state, query, cache, start, clear, last_seen, scale,
+                KV_HEADS, HEAD_SIZE, BLOCK_SIZE, WINDOW, SOFTCAP, False, COLUMNS, WIDTH,
+            )  # fmt: skip
+            start = clear
         state = _fold_range(
-            state, query, cache, start, clear, last_seen, scale,
-            KV_HEADS, HEAD_SIZE, BLOCK_SIZE, WINDOW, SOFTCAP, False, COLUMNS, WIDTH,
+            state, query, cache, start, end, last_seen, scale,
+            KV_HEADS, HEAD_SIZE, BLOCK_SIZE, WINDOW, SOFTCAP, True, COLUMNS, WIDTH,
         )  # fmt: skip
-        start = clear
-    state = _fold_range(
-        state, query, cache, start, end, last_seen, scale,
-        KV_HEADS, HEAD_SIZE, BLOCK_SIZE, WINDOW, SOFTCAP, True, COLUMNS, WIDTH,
-    )  # fmt: skip
-    _finish(
-        state, queries, (partial_sums, partial_logs, arrivals), part,
-        GROUP, KV_HEADS, HEAD_SIZE, ROWS, WIDTH, JOIN_ROWS, JOIN_PARTS,
-    )  # fmt: skip
+        _finish(
+            state, queries, (partial_sums, partial_logs, arrivals), part,
+            GROUP, KV_HEADS, HEAD_SIZE, ROWS, WIDTH, JOIN_ROWS, JOIN_PARTS,
+        )  # fmt: skip
+        index += tl.num_programs(0) // KV_HEADS
+        tokens = tl.load(parts + index * FIELDS + TOKENS, index < capacity, 0)
 
 
 @triton.jit

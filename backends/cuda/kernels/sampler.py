@@ -123,17 +123,17 @@ def _gather(row: tl.tuple, first: tl.tensor, count: tl.tensor, GATHERED: tl.cons
 
 @triton.jit
 def _split(gap: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tuple:
-    """How many gaps are at most halfway to `high`, the largest of those, and the next after it."""
+    """Whether each gap is at most halfway to `high`; the gaps that are; and those that are not."""
     middle = (low + high) * 0.5
     is_low = gap <= tl.where(middle < high, middle, low)
-    above = tl.min(tl.where(is_low, high, tl.minimum(gap, high)))
-    return tl.sum(is_low.to(tl.int32)), tl.max(tl.where(is_low, gap, 0.0)), above
+    above = tl.where(is_low, high, tl.minimum(gap, high))
+    return is_low.to(tl.int32), tl.where(is_low, gap, 0.0), above
 
 
 @triton.jit
 def _narrow(low: tl.tensor, high: tl.tensor, k: tl.tensor, split: tl.tuple) -> tl.tuple:
     """A step of bisection for the k-th smallest gap. Each bound moves onto a gap that occurs."""
-    count, below, above = split
+    count, below, above = tl.sum(split[0]), tl.max(split[1]), tl.min(split[2])
     high = tl.where(count >= k, below, high)
     return tl.where(count == k, high, tl.where(count < k, above, low)), high
 
@@ -149,12 +149,12 @@ def _kth_gap(
     groups = _list_groups(row, group_gaps, _just_over(high))
     low = tl.full((), 0.0, tl.float32)
     while low < high:
-        count, below, above = tl.full((), 0, tl.int32), low, high
-        for first in range(0, groups, GATHERED):
-            some = _split(_gather(row, first, groups, GATHERED)[1], low, high)
-            count += some[0]
-            below, above = tl.maximum(below, some[1]), tl.minimum(above, some[2])
-        low, high = _narrow(low, high, k, (count, below, above))
+        counts, below, above = _split(_gather(row, 0, groups, GATHERED)[1], low, high)
+        for first in range(GATHERED, groups, GATHERED):
+            more = _split(_gather(row, first, groups, GATHERED)[1], low, high)
+            counts += more[0]
+            below, above = tl.maximum(below, more[1]), tl.minimum(above, more[2])
+        low, high = _narrow(low, high, k, (counts, below, above))
     return high
 
 

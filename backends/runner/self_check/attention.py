@@ -1,6 +1,7 @@
 """Trials of attention, in steps that the backend's limits allow."""
 
 from collections.abc import Iterator, Sequence
+from math import log2
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from ferrule.core.limits import StepLimits
 
 _LENGTHS = 2103, 71, 3
 """The first is long enough for a kernel to split it across programs."""
+_MOST_FOR_A_WINDOW = 8300
 _LAST_CHUNK = 5
 
 
@@ -74,7 +76,9 @@ def _layout(spans: Sequence[_Span], tables: HostArray, block_size: int) -> Paged
 
 def _paged(rig: Rig, op: Attention[Any]) -> list[HostArray]:
     spec, settings = op.spec, rig.backend.settings
-    lengths = [max(3, min(length, settings.max_model_len)) for length in _LENGTHS]
+    past_window = min((spec.window or 0) + _LENGTHS[1], _MOST_FOR_A_WINDOW)
+    lengths = [max(_LENGTHS[0], past_window), *_LENGTHS[1:]]
+    lengths = [max(3, min(length, settings.max_model_len)) for length in lengths]
     lengths = lengths[: settings.limits.capacity]
     width = -(-lengths[0] // spec.block_size)
     tables = rig.rng.permutation(len(lengths) * width).reshape(len(lengths), width)
@@ -88,7 +92,11 @@ def _paged(rig: Rig, op: Attention[Any]) -> list[HostArray]:
         layout = _layout(spans, tables, spec.block_size)
         live, (sequences, table_width) = len(layout.positions), layout.block_tables.shape
         shape = _padded(rig, StepShape(live, sequences, table_width, decode_only))
-        q = rig.put(rig.random(shape.tokens, spec.num_heads * spec.head_size, spread=q_spread))
+        queries = rig.random(shape.tokens, spec.num_heads * spec.head_size, spread=q_spread)
+        if spec.softcap and decode_only and min(spans[0].end, spec.window or spans[0].end) > 64:
+            # Far past the cap, where many keys tie and so rounding matters no more than elsewhere.
+            queries[0] *= 2 ** round(log2(32 * spec.softcap))
+        q = rig.put(queries)
         k, v = (rig.put(rig.random(shape.tokens, spec.num_kv_heads * spec.head_size)) for _ in "kv")
         meta = rig.ops.device.upload(op.prepare(AttentionBatch(shape, layout)))
         out, kv = op(params, q, k, v, kv, meta)

@@ -18,6 +18,7 @@ from ferrule.backends.runner.self_check.ops import (
 )
 from ferrule.backends.runner.self_check.rig import disagreement
 from ferrule.backends.runner.self_check.verdicts import read_verdict, verdict_path, write_verdict
+from ferrule.core.contract.collectives import Collectives
 from ferrule.core.contract.device import Device, HostArray
 from ferrule.core.contract.graphs import GraphCapturer
 from ferrule.core.contract.ops import Ops
@@ -32,19 +33,33 @@ _LOGPROB_TOLERANCE = 0.01
 
 class SelfCheck:
     def __init__(
-        self, backend: RunnerBackend, plugins: Plugins, device: Device[Any], folder: Path
+        self,
+        backend: RunnerBackend,
+        plugins: Plugins,
+        device: Device[Any],
+        folder: Path,
+        collectives: Collectives[Any] | None = None,
     ) -> None:
         self._backend, self._device, self._folder = backend, device, folder
-        self._judge = OpJudge(backend, plugins, device)
+        self._judge = OpJudge(backend, plugins, device, collectives)
         self._setting = f"{device.fingerprint()}; {backend.precision()}; {backend.settings}"
+        self._setting += f"; widths {self._judge.widths}"
+        self._failed: set[tuple[str, Hashable]] = set()
         self.counts: Counter[str] = Counter()
         self._seconds = 0.0
         self._is_writable = True
 
     def vet(self, op: OpClass, spec: Hashable, ops: Ops[Any]) -> str | None:
         """Why the op must not serve this spec, if so."""
-        if op.composite or op.name == REFERENCE or op.kind not in TRIALS:
+        # A composite's parts have been tried. But they may be why the op before it failed.
+        is_trusted = op.name == REFERENCE or (op.composite and (op.kind, spec) not in self._failed)
+        if is_trusted or op.kind not in TRIALS:
             return None
+        if reason := self._try(op, spec, ops):
+            self._failed.add((op.kind, spec))
+        return reason
+
+    def _try(self, op: OpClass, spec: Hashable, ops: Ops[Any]) -> str | None:
         name = f"{op.name} {op.kind}"
         subject = f"{name} ({op.__qualname__}); {spec}; {self._setting}"
         path = verdict_path(self._folder, subject, op, type(self._device))
@@ -61,7 +76,8 @@ class SelfCheck:
             logger.warning("there is no memory for the self-check of %s, so it is unchecked", name)
             return None
         self._seconds += perf_counter() - began
-        return self._conclude(name, subject, failure, path if is_lasting else None)
+        is_kept = is_lasting and not op.composite  # its parts may be others at the next start
+        return self._conclude(name, subject, failure, path if is_kept else None)
 
     def recall_graph_failure(self, ops: OpTable[Any], capturer: GraphCapturer) -> str | None:
         """Known before any is captured, so that no memory is set aside for them."""

@@ -47,7 +47,7 @@ def _experts(rig: Rig, op: optional.Experts[Any]) -> list[HostArray]:
 
 def _embedding(rig: Rig, op: ops.Embedding[Any]) -> list[HostArray]:
     vocab = op.spec.vocab_size
-    params = op.pack(rig.random(vocab, op.spec.hidden_size))
+    params = op.pack(rig.matrix(vocab, op.spec.hidden_size))
     token_ids = [np.append(rig.rng.integers(vocab, size=n - 1), vocab - 1) for n in rig.row_counts]
     return rig.get(tuple(op(params, rig.put(some)) for some in token_ids))
 
@@ -58,7 +58,7 @@ def _norm(vectors: int, inputs: int, rig: Rig, op: Any) -> list[HostArray]:
 
 
 def _elementwise(inputs: int, rig: Rig, op: Any) -> list[HostArray]:
-    return rig.on_rows(op, *[rig.width] * inputs)
+    return [result for width in rig.widths for result in rig.on_rows(op, *[width] * inputs)]
 
 
 def _rope(rig: Rig, op: ops.Rope[Any]) -> list[HostArray]:
@@ -76,13 +76,13 @@ def rope_table(rig: Rig, positions: int, head_size: int) -> Any:
 
 def _take_rows(rig: Rig, op: ops.TakeRows[Any]) -> list[HostArray]:
     rows = rig.row_counts[-1]
-    x = rig.put(rig.random(rows, rig.width))
+    x = rig.put(rig.random(rows, rig.widths[0]))
     return rig.get(tuple(op(x, rig.put(rig.rng.integers(rows, size=n))) for n in rig.row_counts))
 
 
 def _mean_rows(rig: Rig, op: optional.MeanRows[Any]) -> list[HostArray]:
     ends = np.array(rig.row_counts)
-    x = rig.put(rig.random(int(ends[-1]), rig.width))
+    x = rig.put(rig.random(int(ends[-1]), rig.widths[0]))
     return rig.get(op(x, rig.put(np.append(0, ends[:-1])), rig.put(ends)))
 
 

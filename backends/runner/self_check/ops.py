@@ -1,5 +1,6 @@
 """Runs one op's trial beside the portable op's, in float32."""
 
+from collections.abc import Hashable
 from functools import cached_property
 from textwrap import shorten
 from typing import Any
@@ -8,6 +9,7 @@ from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.backends.runner.op_table import OpTable
 from ferrule.backends.runner.self_check import attention, layers, tokens
 from ferrule.backends.runner.self_check.rig import Rig, disagreement
+from ferrule.core.contract.collectives import Collectives
 from ferrule.core.contract.device import Device, HostArray, Precision
 from ferrule.core.contract.ops import Op, Ops
 from ferrule.core.plugins import Plugins
@@ -32,16 +34,31 @@ def describe_error(error: Exception) -> str:
 
 
 class OpJudge:
-    def __init__(self, backend: RunnerBackend, plugins: Plugins, device: Device[Any]) -> None:
+    def __init__(
+        self,
+        backend: RunnerBackend,
+        plugins: Plugins,
+        device: Device[Any],
+        collectives: Collectives[Any] | None = None,
+    ) -> None:
         self._backend, self._plugins, self._device = backend, plugins, device
+        self._matrices: dict[Hashable, HostArray] = {}
+        # Only the model knows at which widths it calls the ops that have none in their spec.
+        ops = OpTable(device, backend.precision(), plugins.ops(backend), collectives=collectives)
+        spec = backend.config.spec
+        hidden = plugins.model(spec.architecture)(spec, ops, backend.settings).hidden_size
+        inner = {getattr(op.spec, "intermediate_size", hidden) for op in ops.built}
+        self.widths = [hidden, *sorted(inner - {hidden})]
 
     def expected(self, op: type[Op[Any, Any]], spec: Any) -> list[HostArray]:
-        return TRIALS[op.kind](Rig(self._reference, self._backend), self._reference.get(op, spec))
+        rig = Rig(self._reference, self._backend, self.widths, self._matrices)
+        return TRIALS[op.kind](rig, self._reference.get(op, spec))
 
     def judge(self, op: Op[Any, Any], ops: Ops[Any], expected: list[HostArray]) -> str | None:
         """What is wrong with the op's results, if anything. Whatever it raises passes through."""
+        matrices, self._matrices = self._matrices, {}
         with self._device.poisoning():
-            actual = TRIALS[op.kind](Rig(ops, self._backend), op)
+            actual = TRIALS[op.kind](Rig(ops, self._backend, self.widths, matrices), op)
         # The token ops compute in float32, from inputs that both sides hold exactly.
         allowed = 1e-4 if op.kind in tokens.TRIALS else tolerance(ops.precision)
         return disagreement(actual, expected, allowed)

@@ -1,6 +1,6 @@
 """What a trial of an op works with, and how its results are judged."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from math import log2, prod
@@ -18,12 +18,19 @@ _ROWS = 1, 19, 67, 259
 """Kernels often change their path at 2, 32 and 256 rows. No tile divides any of these."""
 _PERIOD = 1_000_003
 """Of the random values. It is prime, so rows differ; drawing a large matrix would take seconds."""
+_MOST_KEPT_BYTES = 2**30
 
 
 @cache
 def _normal_values(exponent: int) -> HostArray:
     values = np.random.default_rng(0).standard_normal(_PERIOD + 2**16, np.float32)
-    return np.ldexp(values, exponent).astype(ml_dtypes.bfloat16)
+    return np.ldexp(values, exponent).astype(ml_dtypes.bfloat16).view(np.uint16)  # copies faster
+
+
+def _fill(start: int, shape: tuple[int, ...], spread: float) -> HostArray:
+    """In bfloat16, so that storing them as any type loses next to nothing."""
+    values = _normal_values(round(log2(spread)))[start : start + min(prod(shape), _PERIOD)]
+    return np.resize(values, shape).view(ml_dtypes.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -33,25 +40,26 @@ class Rig:
     ops: Ops[Any]
     backend: RunnerBackend
     """The one being checked, on both sides: its limits decide the sizes."""
+    widths: Sequence[int]
+    """Of the model's hidden states and then of its MLPs, for an op whose spec has no size."""
+    matrices: dict[Hashable, HostArray]
+    """Those that the other side has drawn. Filling a model's largest takes most of a trial."""
     rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
     @property
     def row_counts(self) -> list[int]:
         return sorted({min(rows, self.backend.settings.limits.max_tokens) for rows in _ROWS})
 
-    @property
-    def width(self) -> int:
-        """For an op whose spec has no size."""
-        return int(self.backend.config.spec.config.get("hidden_size", 1024))
-
     def random(self, *shape: int, spread: float = 1.0) -> HostArray:
-        """In bfloat16, so that storing them as any type loses next to nothing."""
-        start, size = self.rng.integers(2**16), prod(shape)
-        values = _normal_values(round(log2(spread)))
-        return np.resize(values[start : start + min(size, _PERIOD)], shape)
+        return _fill(int(self.rng.integers(2**16)), shape, spread)
 
     def matrix(self, outputs: int, inputs: int) -> HostArray:
-        return self.random(outputs, inputs, spread=inputs**-0.5)
+        key = int(self.rng.integers(2**16)), outputs, inputs
+        if (matrix := self.matrices.get(key)) is None:
+            matrix = _fill(key[0], (outputs, inputs), spread=inputs**-0.5)
+            if sum(each.nbytes for each in self.matrices.values()) < _MOST_KEPT_BYTES:
+                self.matrices[key] = matrix
+        return matrix
 
     def put(self, array: HostArray, dtype: DType | None = None) -> Any:
         """Integers become int32, and floats activations."""

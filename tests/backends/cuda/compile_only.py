@@ -156,7 +156,9 @@ if __name__ == "__main__":
         if name in cases:
             cases[name](runtime)
         elif name == "eager-int8":
-            serve(runtime, "smollm2-135m", quantization="int8", enforce_eager=True)
+            serve(
+                runtime, "smollm2-135m", quantization="int8", enforce_eager=True, num_kv_blocks=9000
+            )
         else:
             serve(runtime, name)
     for variant in runtime.variants.values():

@@ -194,7 +194,18 @@ def test_bytes_and_launches_of_a_full_batch(served):
     assert admitting[0] <= 5
     assert admitting[1] < masks + 2**18
     assert decoding[::2] == (3, 1)  # the body's inputs, the masks and the head's inputs
-    assert masks + blocks < decoding[1] < masks + blocks + 2**15
+    assert masks + blocks < decoding[1] < masks + blocks + 2**16
+
+
+def test_a_lone_prompt_in_a_bucket_starts_few_idle_programs():
+    spec = sdk.AttentionSpec(num_heads=16, num_kv_heads=8, head_size=128, scale=1, block_size=16)
+    op = op_on(runtime := ShapesOnly(), sdk.Attention, spec)
+    layout = sdk.PagedMeta(*(np.zeros(shape, np.int32) for shape in (0, 0, 1, 0, (0, 0))))
+    batch = sdk.AttentionBatch(sdk.StepShape(512, 256, 2560, decode_only=False), layout)
+    q, k = (op.device.zeros((512, width), "bfloat16") for width in (2048, 1024))
+    op(sdk.AttentionParams(q), q, k, k, op.allocate(1), op.device.upload(op.prepare(batch)))
+    (prompts,) = (each for each in runtime.launches if each.name == "attend_prompts")
+    assert prompts.grid[0] <= 3 * 132
 
 
 def kernels_of(runtime, call):

@@ -87,6 +87,12 @@ def test_a_short_chunk_after_a_long_context_is_split(device, window):
     check_attention(device, spec, [(1100, 100), (300, 1)], "float16")
 
 
+def test_many_short_prompts_share_programs(device):
+    check_attention(
+        device, attention_spec(kv_heads=2), [(0, 2 + n % 3) for n in range(20)], "float16"
+    )
+
+
 def test_more_parts_than_one_turn_of_the_join_takes(device, monkeypatch):
     monkeypatch.setattr(TritonAttention, "_splitting", lambda *_, **__: Splitting(99, 16, 16, 99))
     check_attention(device, attention_spec(group=5, head_size=128), [(150, 1), (40, 30)], "float16")

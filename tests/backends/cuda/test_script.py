@@ -11,7 +11,7 @@ from zipfile import ZipFile
 import pytest
 
 from ci.gpu.run import PARTS, schedule
-from ci.gpu.site import install_missing
+from ci.gpu.site import PYPROJECT, install_missing
 
 pytestmark = pytest.mark.slow
 
@@ -78,3 +78,9 @@ def test_a_failure_is_recorded_and_the_next_step_runs(tmp_path):
     code, steps = run_script(tmp_path, *only, CUDA_VISIBLE_DEVICES="")
     assert (code, [step["outcome"] for step in steps.values()]) == (1, ["failed", "failed"])
     assert "device 'cuda' cannot be used here" in (tmp_path / "results/log.txt").read_text()
+
+
+def test_a_missing_dependency_stops_the_run_at_once(tmp_path, monkeypatch):
+    monkeypatch.setitem(PYPROJECT["project"], "dependencies", ["numpy>=2", "Not.Here>=1"])
+    with pytest.raises(SystemExit, match=r"lacks not-here, .* --prepare"):
+        install_missing(tmp_path, tmp_path)

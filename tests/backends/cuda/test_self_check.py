@@ -121,10 +121,17 @@ def test_tuning_refuses_a_wrong_candidate_and_the_backend_reads_the_rest(model, 
 
     measure = tuning._time
     monkeypatch.setattr(tuning, "_time", narrow_is_quick)
-    with miscompiled("attend_tokens", wrong_if_narrow):
+
+    def wrong_by_default(op, constants):  # which at first fails its sibling's trials too
+        constants["SOFTCAP"] = 0.5 * (constants["tiles"] == Tiles(128, 64, 1, 8, 3))
+
+    with (
+        miscompiled("attend_tokens", wrong_if_narrow),
+        miscompiled("attend_prompts", wrong_by_default),
+    ):
         arguments = ["tune", str(model), "--device", DEVICE, "--dtype=float16", *FLAGS]
         lines = CliRunner().invoke(app, arguments, catch_exceptions=False).output.splitlines()
-    assert sum("columns=32" in line and "refused" in line for line in lines) == 2
+    assert sum("rows=16 columns=32" in line and "refused" in line for line in lines) == 4
     with open(lines[-1].removeprefix("the table is in ")) as file:
         table = json.load(file)
     columns = {key.partition(":")[0]: tiles["columns"] for key, tiles in table["tiles"].items()}
@@ -135,6 +142,20 @@ def test_tuning_refuses_a_wrong_candidate_and_the_backend_reads_the_rest(model, 
     with miscompiled("attend_prompts", lambda op, constants: used.add(constants["COLUMNS"])):
         start(model, self_check=False, dtype="float16", enforce_eager=True).__enter__().close()
     assert used == {32}
+
+
+@pytest.mark.skipif(not EMULATED, reason="a real GPU runs nothing after it")
+def test_tuning_goes_on_past_a_candidate_that_faults(tiny_llama):
+    def fault(op, constants):
+        if constants["tiles"].columns == 2048:
+            op.runtime.launch(fails_an_assertion, (1,))
+
+    arguments = ["tune", str(tiny_llama), "--device", DEVICE, *FLAGS]
+    with miscompiled("score_chunks", fault):
+        first, second = (CliRunner().invoke(app, arguments) for _ in range(2))
+    assert "columns=2048 warps=4: refused, RuntimeError: CUDA error" in first.output
+    assert str(first.exception).endswith("run this again to go on")
+    assert (second.exit_code, second.output.count("chosen")) == (0, 1)
 
 
 def test_a_device_with_nothing_to_tune_says_so(model):

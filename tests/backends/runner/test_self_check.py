@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -12,6 +13,7 @@ from ferrule.backends.portable import ops, optional, sampler
 from ferrule.backends.portable.attention import PortableAttention
 from ferrule.backends.runner.self_check import verdicts
 from ferrule.backends.runner.self_check.ops import TRIALS
+from ferrule.core.contract.fused import ComposedGatedMLP
 from tests.conformance import faults
 from tests.support.checkpoints import save_tiny_model
 from tests.support.engines import Reference, generate, greedy, open_engine, random_prompts
@@ -30,9 +32,9 @@ class Checked(faults.SoundBackend):
         return True
 
 
-def start(model, *own_ops, backend=Checked, **members):
+def start(model, *own_ops, backend=Checked, max_model_len=64, **members):
     backend = type("Backend", (backend,), {"own_ops": own_ops, "__module__": __name__} | members)
-    options = {"device": faults.NAME, "max_num_seqs": 3, "max_model_len": 64}
+    options = {"device": faults.NAME, "max_num_seqs": 3, "max_model_len": max_model_len}
     return open_engine(model, faults.plugins_with(backend), **options)
 
 
@@ -77,17 +79,32 @@ class WrongForOneRow(ops.PortableLinear):
         return super().__call__(params, x * (1 + (len(x) == 1)))
 
 
+class WrongAtTheMlpsWidth(ops.PortableGatedActivation):
+    def __call__(self, gate, up):
+        return super().__call__(gate, up) * (1 + (gate.shape[1] == 104))
+
+
+class WrongForSlices(ops.PortableGatedActivation):
+    def __call__(self, gate, up):
+        return super().__call__(gate, up) * (2 - gate.is_contiguous())
+
+
+class IgnoresAnExtra(PortableAttention):
+    def __init__(self, spec, ops):
+        super().__init__(spec, ops)
+        self.whole_spec = spec
+
+    def attend(self, *arguments):
+        self.spec = replace(self.whole_spec, **{self.ignored: None})
+        try:
+            return super().attend(*arguments)
+        finally:
+            self.spec = self.whole_spec
+
+
 class DoesNotCompile(ops.PortableAdd):
     def __call__(self, x, y):
         raise OSError("no space left\non the device")
-
-
-class Counted(ops.PortableRope):
-    calls = 0
-
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        Counted.calls += 1
 
 
 def test_every_kind_of_op_has_a_trial():
@@ -106,7 +123,7 @@ def test_sound_ops_pass_and_spoiled_ones_are_all_passed_over(tmp_path, caplog, f
         require_right(engine, model)
 
 
-@pytest.mark.parametrize("op", [LeavesTheLastRow, WrongForOneRow])
+@pytest.mark.parametrize("op", [LeavesTheLastRow, WrongForOneRow, WrongAtTheMlpsWidth])
 def test_the_log_names_the_op_and_the_verdict_is_kept(tiny_llama, caplog, cache, op):
     for tried in (True, False):
         caplog.clear()
@@ -120,6 +137,27 @@ def test_the_log_names_the_op_and_the_verdict_is_kept(tiny_llama, caplog, cache,
     assert {json.loads(path.read_text())["version"] for path in cache.iterdir()} == {1}
 
 
+def test_a_composite_is_no_refuge_for_the_part_that_failed_another_op(tiny_llama):
+    class Fused(ComposedGatedMLP):
+        composite = False
+
+    with pytest.raises(sdk.BackendError, match="composed: it failed the self-check"):
+        start(tiny_llama, WrongForSlices, Fused)
+
+
+@pytest.mark.parametrize("ignored", ["window", "softcap"])
+def test_a_real_window_and_cap_take_effect(tmp_path, ignored):
+    sizes = {
+        "sliding_window": 2200,
+        "attn_logit_softcapping": 50.0,
+        "max_position_embeddings": 2400,
+    }
+    model = save_tiny_model(tmp_path / "model", "gemma2", num_hidden_layers=1, **sizes)
+    broken = type("Broken", (IgnoresAnExtra,), {"ignored": ignored})
+    with start(model, broken, max_model_len=2400) as engine:
+        assert faults.NAME not in engine.executor.describe()["ops"]
+
+
 def test_an_op_that_raises_is_passed_over_and_tried_again(tiny_llama, caplog):
     for tried in (2, 1):
         with start(tiny_llama, DoesNotCompile) as engine:
@@ -129,9 +167,8 @@ def test_an_op_that_raises_is_passed_over_and_tried_again(tiny_llama, caplog):
 
 def test_what_a_verdict_depends_on(tiny_llama, cache, monkeypatch):
     def is_tried():
-        Counted.calls = 0
-        start(tiny_llama, Counted).__enter__().close()
-        return Counted.calls > 1
+        with start(tiny_llama, ops.PortableRope) as engine:
+            return not engine.executor.describe()["self-check"].startswith("0 tried")
 
     assert [is_tried(), is_tried()] == [True, False]
     monkeypatch.setattr(torch, "__version__", "9")
@@ -154,7 +191,7 @@ def test_a_kernel_in_another_file_of_the_package_counts_as_source(tmp_path, monk
 
 def test_a_cache_that_cannot_be_written_costs_one_warning(tiny_llama, cache, caplog):
     cache.write_text("")
-    with start(tiny_llama, Counted) as engine:
+    with start(tiny_llama, ops.PortableRope) as engine:
         require_right(engine, tiny_llama)
     assert [text.partition(" to ")[0] for text in warnings(caplog)] == [
         "the self-check cannot write"

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from ferrule.backends.portable.ops import PortableAdd, PortableLinear
+from ferrule.backends.portable.sampler import PortablePutRow
 from ferrule.backends.sdk import (
     CAPTURE_ORDER,
     BackendError,
@@ -114,6 +115,20 @@ class Plugin:
 def test_the_pool_gets_what_the_rest_leaves(tiny_llama, held_by_others, options, pool_mib):
     with Plugin(held_by_others=held_by_others).open(tiny_llama, **options) as engine:
         assert engine.stats().num_blocks == pool_mib * MIB // BLOCK_BYTES - 1
+
+
+def test_a_plugins_own_put_row_is_still_used(tiny_llama):
+    class Own(PortablePutRow):
+        name, priority, calls = "own", 0, 0
+
+        def __call__(self, *arguments):
+            Own.calls += 1
+            return super().__call__(*arguments)
+
+    with Plugin(ops=[Own]).open(tiny_llama) as engine:
+        Own.calls = 0
+        assert generate(engine, [[1]], greedy(1, logit_bias={7: 100}))[0].token_ids == [7]
+    assert Own.calls == 1
 
 
 def test_memory_that_libraries_took_counts_against_the_share(tiny_llama, caplog):
