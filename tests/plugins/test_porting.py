@@ -58,4 +58,4 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (DOCS / page).read_text()):
         path = DOCS / (target or page)
         assert path.exists(), target
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower()
+        assert not anchor or f"#-{anchor}\n" in path.read_text().lower().replace(" ", "-")

@@ -100,6 +100,7 @@ class ScriptedBackend(DeviceFreeBackend):
         room: tuple[int, ...] = ()
         """The blocks that each rank finds room for."""
         fault: str | None = None
+        late_masks: bool = True
         culprit: int = 1
         moment: str | None = None
 
