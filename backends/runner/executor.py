@@ -39,7 +39,7 @@ _SMALLER_POOL = "Lower --gpu-memory-utilization, --num-kv-blocks or --kv-cache-m
 
 
 class Runner(Executor):
-    """All that does not depend on what the model's hidden states are turned into."""
+    """The base runner: chooses ops, loads weights, sizes the KV pool and captures graphs."""
 
     def __init__(self, backend: RunnerBackend, plugins: Plugins, rank: int) -> None:
         self._backend = backend

@@ -60,7 +60,11 @@ def attend(op, sequences, keys, values, first_block=0):
         meta = op.device.upload(op.prepare(sdk.AttentionBatch(shape, layout)))
         taken = offsets[owners] + positions
         q, k, v = (stored(x[taken], op.precision.activations) for x in (queries, keys, values))
+        before = sdk.map_leaves(torch.clone, meta)
         out, kv = op(params, q, k, v, kv, meta)
+        assert all(map(torch.equal, sdk.leaves(meta), sdk.leaves(before))), (
+            "the next layer needs it"
+        )
     return out.float().cpu()
 
 

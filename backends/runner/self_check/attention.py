@@ -99,8 +99,10 @@ def _paged(rig: Rig, op: Attention[Any]) -> list[HostArray]:
         q = rig.put(queries)
         k, v = (rig.put(rig.random(shape.tokens, spec.num_kv_heads * spec.head_size)) for _ in "kv")
         meta = rig.ops.device.upload(op.prepare(AttentionBatch(shape, layout)))
-        out, kv = op(params, q, k, v, kv, meta)
-        results += _live_and_padding(rig.get(out)[0], live)
+        # Layers share a step's meta, so the short steps run twice: the first may spoil it.
+        for _ in range(1 + (live <= _LENGTHS[1])):
+            out, kv = op(params, q, k, v, kv, meta)
+            results += _live_and_padding(rig.get(out)[0], live)
     return results
 
 

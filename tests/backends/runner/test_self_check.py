@@ -102,6 +102,13 @@ class IgnoresAnExtra(PortableAttention):
             self.spec = self.whole_spec
 
 
+class SpoilsTheNextLayersMeta(PortableAttention):
+    def attend(self, q, k, v, kv, meta):
+        results = super().attend(q, k, v, kv, meta)
+        meta.block_tables.zero_()
+        return results
+
+
 class DoesNotCompile(ops.PortableAdd):
     def __call__(self, x, y):
         raise OSError("no space left\non the device")
@@ -123,7 +130,9 @@ def test_sound_ops_pass_and_spoiled_ones_are_all_passed_over(tmp_path, caplog, f
         require_right(engine, model)
 
 
-@pytest.mark.parametrize("op", [LeavesTheLastRow, WrongForOneRow, WrongAtTheMlpsWidth])
+@pytest.mark.parametrize(
+    "op", [LeavesTheLastRow, WrongForOneRow, WrongAtTheMlpsWidth, SpoilsTheNextLayersMeta]
+)
 def test_the_log_names_the_op_and_the_verdict_is_kept(tiny_llama, caplog, cache, op):
     for tried in (True, False):
         caplog.clear()
