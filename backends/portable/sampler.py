@@ -109,7 +109,7 @@ class PortablePutRow(Portable, PutRow[Tensor]):
 class PortablePutSparseRows(Portable, PutSparseRows[Tensor]):
     @classmethod
     def why_unsupported(cls, spec: int, ops: Ops[Tensor]) -> str | None:
-        is_replaced = ops.get(PutRow).name != cls.name
+        is_replaced = ops.get(PutRow).name not in (cls.name, Portable.name)
         return "the device brings its own put_row in place of torch's" if is_replaced else None
 
     def __call__(self, table: Tensor, rows: SparseRows) -> Tensor:

@@ -47,6 +47,7 @@ class RankGroup:
         self._all_statuses_in = threading.Event()
         self._logged: set[str] = set()
         self._ending = threading.RLock()  # a collection can call `close` on any thread
+        self._cleaned_up = threading.Event()
         self._error: FerruleError | None = None
 
     def start(self, plugins: Plugins, first: Placement, program: str = RANK_PROGRAM) -> Self:
@@ -105,6 +106,7 @@ class RankGroup:
         with self._ending:
             if self._error is None:
                 self._error = BackendError(reason or "the engine is closed")
+                self._cleaned_up.set()  # the caller does the rest
                 if self._nodes:
                     self._nodes.dismiss(reason)
         self._commands.put(None)
@@ -162,14 +164,16 @@ class RankGroup:
         if traceback:
             logger.error("%s\n%s", error, traceback.rstrip())
         self._answers.put(None)
-        # `on_failure` may get this process killed, so nothing is left for `close` to do.
+        # Reporting the error may get this process killed, so nothing is left for `close` to do.
         self._local.wait(GRACE_SECONDS)
         shutil.rmtree(self._folder, ignore_errors=True)
         if self._nodes:
             self._nodes.await_farewells()
+        self._cleaned_up.set()
         if self._on_failure:
             self._on_failure(error)
 
     def _raise(self) -> NoReturn:
         assert self._error is not None
+        self._cleaned_up.wait(GRACE_SECONDS + EXIT_SECONDS)
         raise type(self._error)(str(self._error))  # a new one, or its traceback would grow

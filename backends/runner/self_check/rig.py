@@ -30,7 +30,8 @@ def _normal_values(exponent: int) -> HostArray:
 def _fill(start: int, shape: tuple[int, ...], spread: float) -> HostArray:
     """In bfloat16, so that storing them as any type loses next to nothing."""
     values = _normal_values(round(log2(spread)))[start : start + min(prod(shape), _PERIOD)]
-    return np.resize(values, shape).view(ml_dtypes.bfloat16)
+    filled: HostArray = np.resize(values, shape).view(ml_dtypes.bfloat16)
+    return filled
 
 
 @dataclass(frozen=True)
