@@ -2,7 +2,9 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 # A file's tests share its servers and engines, so they stay on one worker.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+# The tests start hundreds of processes, which should not each compile the source again.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 PLUGINS := $(wildcard plugins/*)
 
 .PHONY: setup serve test test-quick lint
