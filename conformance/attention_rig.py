@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ferrule.backends.runner.layout import layout_of
 from ferrule.conformance.bench import Bench
 from ferrule.conformance.check import case, require
 from ferrule.conformance.compare import (
@@ -20,7 +21,6 @@ from ferrule.core.contract.attention import (
     AttentionBatch,
     AttentionParams,
     AttentionSpec,
-    PagedMeta,
 )
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.graphs import StepShape
@@ -56,25 +56,6 @@ def page_size(block_size: int) -> int:
 
 def generation(stream: Stream, position: int) -> Span:
     return Span(stream, position, position + 1, generates=True)
-
-
-def layout_of(rows: Sequence[tuple[list[int], int, int]], block_size: int) -> PagedMeta[HostArray]:
-    """From each row's block table, start and end."""
-    width = max((-(-end // block_size) for _, _, end in rows), default=0)
-    tables = np.zeros((len(rows), width), np.int32)
-    positions: list[int] = []
-    slots: list[int] = []
-    for table, (blocks, start, end) in zip(tables, rows, strict=True):
-        table[: len(blocks)] = blocks[:width]
-        positions += range(start, end)
-        slots += [blocks[p // block_size] * block_size + p % block_size for p in range(start, end)]
-    return PagedMeta(
-        positions=np.array(positions, np.int32),
-        kv_slots=np.array(slots, np.int32),
-        query_starts=np.cumsum([0, *(end - start for _, start, end in rows)], dtype=np.int32),
-        lengths=np.array([end for _, _, end in rows], np.int32),
-        block_tables=tables,
-    )
 
 
 class AttentionRig:

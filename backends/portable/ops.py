@@ -41,7 +41,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _linear_in_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Widens the matrix a part at a time, which bounds the memory that it takes."""
-    product = torch.cat([linear(x.float(), part.float()) for part in weight.split(8192)], 1)
+    x = x.float()
+    product = torch.cat([linear(x, part.float()) for part in weight.split(8192)], 1)
     return product if bias is None else product + bias
 
 

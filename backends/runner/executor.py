@@ -69,7 +69,6 @@ class Runner(Executor):
             vet=vet,
         )
         self._model = self._model_class(config.spec, self._ops, self._settings)
-        self._layer_attentions = self._model.attentions
         self._choose_head(self._model)
         return self._ops
 
@@ -102,7 +101,7 @@ class Runner(Executor):
         self._packer = Packer(self._slots, self._model, self._settings.block_size)
 
     def plan_memory(self) -> MemoryPlan:
-        block_bytes = sum(attention.bytes_per_block() for attention in self._layer_attentions)
+        block_bytes = sum(attention.bytes_per_block() for attention in self._model.attentions)
         uses = {"weights": self._weight_bytes}
         reading = self._device.memory()
         if not block_bytes:  # a causal model with no attention still has its tokens counted
@@ -219,7 +218,7 @@ class Runner(Executor):
             self._capturer = None
 
     def _allocate_kv(self, num_blocks: int) -> None:
-        self._launcher.kv = tuple(op.allocate(num_blocks) for op in self._layer_attentions)
+        self._launcher.kv = tuple(op.allocate(num_blocks) for op in self._model.attentions)
 
     def _planned_buckets(self) -> list[StepShape]:
         return sorted(set(self._backend.buckets(self._settings))) if self._capturer else []

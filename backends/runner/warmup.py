@@ -14,11 +14,11 @@ from ferrule.core.request import Request
 from ferrule.core.sampling import SamplingParams
 
 
-class _AnyToken:
-    """A `Constraint` that bans nothing."""
+class FixedMask:
+    """A `Constraint` that costs nothing: its mask is `byte` over and over, at every step."""
 
-    def __init__(self, vocab_size: int) -> None:
-        self._mask = b"\xff" * -(-vocab_size // 8)
+    def __init__(self, vocab_size: int, byte: bytes = b"\xff") -> None:
+        self._mask = byte * -(-vocab_size // 8)
 
     def allowed_tokens(self) -> bytes:
         return self._mask
@@ -57,7 +57,7 @@ class RunnerWarmup:
         )
         longest = max(1, self.settings.max_model_len - num_tokens)
         for request_id, length in enumerate(prompt_lengths):
-            constraint = None if config.spec.pooling else _AnyToken(config.spec.vocab_size)
+            constraint = None if config.spec.pooling else FixedMask(config.spec.vocab_size)
             engine.add(Request(request_id, [0] * min(length, longest), params), constraint)
         while engine.has_work:
             engine.step()

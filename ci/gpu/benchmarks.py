@@ -19,6 +19,7 @@ from ferrule.backends.cuda.timing import seconds_on_device
 from ferrule.backends.cuda.workloads import attention_call
 from ferrule.backends.runner import tuning
 from ferrule.backends.runner.op_table import OpTable
+from ferrule.backends.runner.warmup import FixedMask
 from ferrule.bench.cost import DecoderCosts
 from ferrule.bench.workloads import Workload, time_workload
 from ferrule.core.engine import Engine
@@ -163,19 +164,6 @@ def throughput_of_transformers(scale: Scale) -> None:
         report("output tokens/s", produced / (perf_counter() - began))
 
 
-class _EvenTokens:
-    """Its mask is ready, so what is timed is the engine's work and not a grammar's."""
-
-    def __init__(self, vocab_size: int) -> None:
-        self._mask = b"\x55" * -(-vocab_size // 8)
-
-    def allowed_tokens(self) -> bytes:
-        return self._mask
-
-    def advance(self, token_id: int) -> None:
-        pass
-
-
 def sampling(scale: Scale) -> None:
     """Random weights give nearly flat logits, which is the worst case for the filters."""
     with scale.engine(scale.folder("qwen3-0.6b")) as engine:
@@ -185,7 +173,8 @@ def sampling(scale: Scale) -> None:
             "sampled": {"temperature": 0.8},
             "top-p": {"temperature": 0.8, "top_p": 0.9},
             "top-k and top-p": {"temperature": 0.8, "top_k": 50, "top_p": 0.9},
-            "constrained": {"constraint": _EvenTokens(vocab_size)},
+            # The even tokens. The mask is ready, so no grammar's work is timed.
+            "constrained": {"constraint": FixedMask(vocab_size, b"\x55")},
         }
 
         def seconds(batch: int, **settings: Any) -> float:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ferrule.backends.runner.layout import layout_of
 from ferrule.backends.runner.self_check.layers import rope_table
 from ferrule.backends.runner.self_check.rig import Rig, Trial
-from ferrule.core.contract.attention import Attention, AttentionBatch, AttentionParams, PagedMeta
+from ferrule.core.contract.attention import Attention, AttentionBatch, AttentionParams
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.graphs import StepShape
 from ferrule.core.contract.optional import PackedAttention
@@ -61,19 +62,6 @@ def _padded(rig: Rig, shape: StepShape) -> StepShape:
     return StepShape(tokens, sequences, shape.table_width, shape.decode_only)
 
 
-def _layout(spans: Sequence[_Span], tables: HostArray, block_size: int) -> PagedMeta[HostArray]:
-    sequences, starts, ends = np.array(spans).T
-    positions = np.concatenate([np.arange(span.start, span.end) for span in spans])
-    blocks = tables[sequences.repeat(ends - starts), positions // block_size]
-    slots, query_starts = (
-        blocks * block_size + positions % block_size,
-        np.cumsum([0, *ends - starts]),
-    )
-    in_use = tables[sequences, : -(-ends.max() // block_size)]
-    fields = positions, slots, query_starts, ends, in_use
-    return PagedMeta(*(np.ascontiguousarray(field, np.int32) for field in fields))
-
-
 def _paged(rig: Rig, op: Attention[Any]) -> list[HostArray]:
     spec, settings = op.spec, rig.backend.settings
     past_window = min((spec.window or 0) + _LENGTHS[1], _MOST_FOR_A_WINDOW)
@@ -89,7 +77,8 @@ def _paged(rig: Rig, op: Attention[Any]) -> list[HostArray]:
     params = AttentionParams(rope_table(rig, lengths[0], spec.head_size), *norms)
     kv, results = op.allocate(tables.size), []
     for spans, decode_only in _steps(lengths, settings.limits):
-        layout = _layout(spans, tables, spec.block_size)
+        rows = [(tables[sequence].tolist(), start, end) for sequence, start, end in spans]
+        layout = layout_of(rows, spec.block_size)
         live, (sequences, table_width) = len(layout.positions), layout.block_tables.shape
         shape = _padded(rig, StepShape(live, sequences, table_width, decode_only))
         queries = rig.random(shape.tokens, spec.num_heads * spec.head_size, spread=q_spread)

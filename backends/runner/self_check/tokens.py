@@ -39,10 +39,13 @@ _SETTINGS: list[dict[str, float]] = [
 ]
 
 
-def _logits(rig: Rig, rows: int, vocab: int) -> tuple[HostArray, Any]:
+def _sixteenths(rig: Rig, rows: int, vocab: int) -> HostArray:
     """Multiples of 1/16, which every type holds, so that both sides see the same ties."""
-    values = np.round(32 * rig.random(rows, vocab).astype(np.float32)) / 16
-    return values, rig.put(values, "float32" if rig.ops.precision.float32_logits else None)
+    return np.round(32 * rig.random(rows, vocab).astype(np.float32)) / 16
+
+
+def _as_logits(rig: Rig, values: HostArray) -> Any:
+    return rig.put(values, "float32" if rig.ops.precision.float32_logits else None)
 
 
 def _sampler(rig: Rig, op: Sampler[Any]) -> list[HostArray]:
@@ -57,9 +60,9 @@ def _sampler(rig: Rig, op: Sampler[Any]) -> list[HostArray]:
     state = SlotState(
         last_tokens=rig.put(np.zeros(count + 1, np.int32)),
         history=rig.put(rig.rng.integers(4, size=(count + 1, vocab))),
-        bias=rig.put(_logits(rig, count + 1, vocab)[0], "float32"),
+        bias=rig.put(_sixteenths(rig, count + 1, vocab), "float32"),
     )
-    logits = _logits(rig, count, vocab)[1]
+    logits = _as_logits(rig, _sixteenths(rig, count, vocab))
     token_ids, state = op(
         logits, rig.ops.device.upload(SamplingRows(slots, keys, **columns)), state
     )
@@ -68,7 +71,8 @@ def _sampler(rig: Rig, op: Sampler[Any]) -> list[HostArray]:
 
 def _logprobs(rig: Rig, op: Logprobs[Any]) -> list[HostArray]:
     vocab, top = op.spec.vocab_size, min(op.spec.max_top, 20)
-    values, logits = _logits(rig, 3, vocab)
+    values = _sixteenths(rig, 3, vocab)
+    logits = _as_logits(rig, values)
     targets, counts = np.array([0, vocab // 2, vocab - 1]), np.array([top, 0, top])
     logprobs, ranks, top_ids, top_logprobs = rig.get(op(logits, rig.put(targets), rig.put(counts)))
     if not top:

@@ -53,6 +53,7 @@ def serve(runtime, shape, **options):
         while engine.has_work:
             engine.step()
         assert engine.stats().graph_misses > 0
+        assert (engine.stats().graph_replays > 0) != engine.config.enforce_eager
         assert set(runtime.variants) == warm, "a kernel was compiled after warmup"
 
 

@@ -14,6 +14,7 @@ from ferrule.backends import sdk
 from ferrule.backends.cuda.device import CudaDevice
 from ferrule.backends.cuda.ops import ATTENTIONS, list_ops
 from ferrule.backends.cuda.parts import Part
+from ferrule.backends.runner.warmup import FixedMask
 from ferrule.core.request import Request
 from tests.backends.cuda.shapes_only import ShapesOnly, open_shape
 from tests.support.engines import generate, greedy
@@ -167,14 +168,6 @@ def test_only_a_large_step_that_scores_its_prompt_runs_eagerly(served):
         assert engine.stats().graph_misses - before == misses
 
 
-class AnyToken:
-    def allowed_tokens(self):
-        return b"\xff" * (VOCAB // 8)
-
-    def advance(self, token_id):
-        pass
-
-
 @pytest.mark.slow
 def test_bytes_and_launches_of_a_full_batch(served):
     (engine, runtime), steps = served, []
@@ -183,7 +176,7 @@ def test_bytes_and_launches_of_a_full_batch(served):
         pass
     for index in range(255):
         params = greedy(6, frequency_penalty=1, logit_bias={index: 1})
-        engine.add(Request(-2 - index, [index] * 20, params), AnyToken())
+        engine.add(Request(-2 - index, [index] * 20, params), FixedMask(VOCAB))
     while engine.has_work:
         runtime.uploads.clear()
         runtime.launches.clear()
