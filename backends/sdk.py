@@ -4,7 +4,6 @@ from ferrule.backends.host_memory import total_and_free_bytes
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.backends.runner.buckets import bucket_sizes, decode_buckets, full_table_width
 from ferrule.core.cache import cache_folder, write_atomically
-from ferrule.core.collector import collector_paused
 from ferrule.core.config import (
     DenseSpec,
     EngineConfig,
@@ -94,6 +93,7 @@ from ferrule.core.contract.slot_rows import PutSparseRows, SparseRows
 from ferrule.core.contract.tuning import TuningContext
 from ferrule.core.contract.warmup import CAPTURE_ORDER, WarmupContext, WarmupTask
 from ferrule.core.errors import BackendError, ConfigError, ModelError
+from ferrule.core.gc_control import gc_paused
 from ferrule.core.hooks import hookimpl
 from ferrule.core.host import usable_cores
 from ferrule.core.limits import StepLimits
@@ -204,9 +204,9 @@ __all__ = [
     "Weights",
     "bucket_sizes",
     "cache_folder",
-    "collector_paused",
     "decode_buckets",
     "full_table_width",
+    "gc_paused",
     "hookimpl",
     "leaves",
     "map_leaves",

@@ -14,8 +14,8 @@ from statistics import quantiles
 from time import perf_counter
 
 from ferrule.backends import sdk
-from ferrule.server.ranks import messages
-from ferrule.server.ranks.launch import launch_engine
+from ferrule.distributed.launch import launch_engine
+from ferrule.distributed.tensor_parallel import messages
 
 
 class Nothing(sdk.Executor, sdk.PendingStep):
@@ -99,7 +99,7 @@ def main():
     plugins = sdk.Plugins()
     plugins.add("no-device", import_module(Path(__file__).stem))
     if arguments.join:
-        from ferrule.server.ranks.follower import follow
+        from ferrule.distributed.tensor_parallel.follower import follow
 
         follow(config, plugins, drain_seconds=0)
         return

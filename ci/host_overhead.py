@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from ferrule.backends import sdk
-from ferrule.core.collector import settle_collector
 from ferrule.core.engine import Engine
+from ferrule.core.gc_control import freeze_gc_heap
 from ferrule.core.request import Request
 from ferrule.core.startup import start_engine
 
@@ -114,7 +114,7 @@ def start_decoding(sequences: int, context: int, queued: int) -> Engine:
     config = sdk.EngineConfig(model="none", device="none", spec=spec, **options)
     random, params = np.random.default_rng(0), sdk.SamplingParams(max_tokens=None)
     engine = start_engine(config, plugins)
-    settle_collector()  # as the server's engine does
+    freeze_gc_heap()  # as the server's engine does
     for index in range(sequences + queued):
         prompt_length = context + index % 16 if index < sequences else 16
         engine.add(Request(index, random.integers(50_000, size=prompt_length).tolist(), params))

@@ -14,7 +14,7 @@ from ferrule.core.contract.collectives import Collectives
 from ferrule.core.contract.device import Device
 from ferrule.core.contract.executor import Executor
 from ferrule.core.plugins import Plugins
-from ferrule.server.ranks.rank import run_rank
+from ferrule.distributed.tensor_parallel.rank import run_rank
 
 
 def _try(probe: Probe, device: Device[Any], collectives: Collectives[Any]) -> dict[str, Any]:

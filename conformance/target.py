@@ -268,6 +268,6 @@ class Target:
         return offered[self.attention_backend]
 
     def _resolve(self, model: str) -> EngineConfig:
-        from ferrule.server.checkpoint import resolve_config  # imports transformers
+        from ferrule.frontend.checkpoint.resolve import resolve_config  # imports transformers
 
         return resolve_config(EngineOptions(model=model, **self._options()), self.plugins)

@@ -14,6 +14,7 @@ from ferrule.conformance.transcript import Transcript
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.executor import Executor, ExecutorCounters, PendingStep
 from ferrule.core.engine import Engine
+from ferrule.core.extra_inputs import ExtraInputs
 from ferrule.core.plan import StepOutput, StepPlan, TokenMasks
 from ferrule.core.request import Request
 from ferrule.core.sampling import SamplingParams
@@ -96,7 +97,9 @@ class Traffic:
         transcript = Transcript(next(self.rig.request_ids), tokens, params, second_segment)
         constraint = _Shifting(transcript, self.rig.config.spec.vocab_size) if constrained else None
         self.engine.add(
-            Request(transcript.request_id, tokens, params, second_segment=second_segment),
+            Request(
+                transcript.request_id, tokens, params, extra_inputs=ExtraInputs(second_segment)
+            ),
             constraint,
         )
         self.transcripts[transcript.request_id] = transcript

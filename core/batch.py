@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ferrule.core.blocks import BlockPool
+from ferrule.core.block_pool import BlockPool
 from ferrule.core.limits import StepLimits
 from ferrule.core.plan import Admission, Row, StepPlan, TokenMasks
 from ferrule.core.sequence import Sequence

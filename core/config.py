@@ -226,7 +226,7 @@ class EngineConfig(EngineOptions):
     spec: ModelSpec
 
 
-def check_split(options: EngineOptions, splits: tuple[int, ...]) -> None:
+def check_tensor_parallel_size(options: EngineOptions, splits: tuple[int, ...]) -> None:
     """`splits` are the sizes that the model allows."""
     if options.tensor_parallel_size not in splits:
         raise ConfigError(

@@ -4,7 +4,7 @@ from ferrule.core.request import Constraint
 from ferrule.core.sampling import SamplingParams
 
 
-class MaskAhead:
+class CachedGrammarMask:
     """Makes each mask as soon as its token is known, so that drafting a step cannot fail.
 
     The constraint may end wherever it allows one of the model's end tokens. The request's other

@@ -8,7 +8,7 @@ from random import Random
 
 from ferrule.core.batch import ScheduledStep
 from ferrule.core.config import EngineConfig
-from ferrule.core.constraint import MaskAhead
+from ferrule.core.constraint import CachedGrammarMask
 from ferrule.core.contract.backend import Settings
 from ferrule.core.contract.executor import Executor, PendingStep
 from ferrule.core.errors import InvalidRequestError
@@ -77,8 +77,8 @@ class Engine:
             raise InvalidRequestError(f"request id {request.request_id} is in use", "request_id")
         try:
             masks = None
-            if constraint is not None:
-                masks = MaskAhead(constraint, request.params, self._eos_token_ids)
+            if constraint is not None and request.params is not None:
+                masks = CachedGrammarMask(constraint, request.params, self._eos_token_ids)
         except Exception as error:
             raise InvalidRequestError(f"constraint: {error}", "constraint") from error
         self._scheduler.add(
@@ -141,7 +141,7 @@ class Engine:
         self._scheduler.drop_everything()
 
     def _seed_for(self, request: Request) -> int:
-        if request.params.seed is None:
+        if request.params is None or request.params.seed is None:
             return self._seeds.getrandbits(64)
         # Hashed, so that sample 1 of seed 7 is not sample 0 of seed 8.
         name = f"{request.params.seed}/{request.sample_index}".encode()

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable
 
-from ferrule.core.allocator import Allocator
 from ferrule.core.batch import StepDraft
+from ferrule.core.kv_cache_manager import KVCacheManager
 from ferrule.core.queue import FairQueue
 from ferrule.core.sequence import Sequence
 
@@ -16,7 +16,7 @@ class PrefillPlanner:
     """Admits a sequence, in the queue's order, once its whole prompt fits the pool."""
 
     def __init__(
-        self, queue: FairQueue, allocator: Allocator, preempt: Callable[[Sequence], None]
+        self, queue: FairQueue, allocator: KVCacheManager, preempt: Callable[[Sequence], None]
     ) -> None:
         self._queue = queue
         self._allocator = allocator

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from ferrule.core.config import Task
 from ferrule.core.errors import ContextLengthError, InvalidRequestError
+from ferrule.core.extra_inputs import NO_EXTRA_INPUTS, ExtraInputs
 from ferrule.core.sampling import SamplingParams
 
 FinishReason = Literal["stop", "length", "error"]
@@ -13,22 +14,19 @@ FinishReason = Literal["stop", "length", "error"]
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """One sequence to generate. For `n` samples the front sends `n`, numbered by `sample_index`.
-
-    A pooling model takes only requests whose `max_tokens` is 0.
-    """
+    """One sequence to generate. For `n` samples the front sends `n`, numbered by `sample_index`."""
 
     request_id: int
     """Chosen by the front and never reused."""
     prompt_token_ids: list[int]
-    params: SamplingParams
+    params: SamplingParams | None
+    """None for a pooling request, which runs its prompt and samples nothing."""
     priority: int = 0
     """Lower goes first, and preempts higher ones for a slot, for blocks and for tokens."""
     sample_index: int = 0
     cache_salt: str | None = None
     """Only requests with the same salt share cached prefixes."""
-    second_segment: int | None = None
-    """For a pair of texts: the position from which tokens have the second token type."""
+    extra_inputs: ExtraInputs = NO_EXTRA_INPUTS
     group_id: int | None = None
     """The same for all sequences of one client request, which share its part of the engine.
 
@@ -91,8 +89,9 @@ class RequestLimits:
     max_logprobs: int
     task: Task = "generate"
 
-    def check(self, prompt_token_ids: Collection[int], params: SamplingParams) -> None:
+    def check(self, prompt_token_ids: Collection[int], params: SamplingParams | None) -> None:
         """Raise `InvalidRequestError` unless the engine can run this request to its end."""
+        params = params or SamplingParams(max_tokens=0)
         if self.task != "generate" and params.max_tokens != 0:
             raise InvalidRequestError(f"model: it cannot generate; it can {self.task}", "model")
         length = len(prompt_token_ids)

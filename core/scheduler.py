@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from functools import partial
 
-from ferrule.core.allocator import Allocator
 from ferrule.core.batch import ScheduledStep, StepDraft
 from ferrule.core.finite import non_finite_requests
+from ferrule.core.kv_cache_manager import KVCacheManager
 from ferrule.core.limits import StepLimits
 from ferrule.core.plan import Admission, StepOutput, StepPlan
 from ferrule.core.prefill import PrefillPlanner
@@ -50,7 +50,7 @@ class Scheduler:
         self._limits = limits
         self._late_masks = late_masks
         self._new_allocator = partial(
-            Allocator,
+            KVCacheManager,
             limits,
             num_blocks=num_blocks,
             block_size=block_size,

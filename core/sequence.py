@@ -3,10 +3,11 @@
 from array import array
 from hashlib import blake2b
 
-from ferrule.core.blocks import hash_block
-from ferrule.core.constraint import MaskAhead
+from ferrule.core.block_pool import hash_block
+from ferrule.core.constraint import CachedGrammarMask
 from ferrule.core.plan import Admission
 from ferrule.core.request import FinishReason, Request, RequestUpdate, TokenLogprobs
+from ferrule.core.sampling import SamplingParams
 
 _NO_STOPS: frozenset[int] = frozenset()
 
@@ -55,10 +56,10 @@ class Sequence:
         seed: int,
         max_model_len: int,
         eos_token_ids: frozenset[int] = _NO_STOPS,
-        constraint: MaskAhead | None = None,
+        constraint: CachedGrammarMask | None = None,
         short_context: int | None = None,
     ) -> None:
-        params = request.params
+        params = request.params or SamplingParams(max_tokens=0)
         self.request_id = request.request_id
         self.params = params
         self.priority = request.priority
@@ -66,7 +67,7 @@ class Sequence:
         first_sample = request.request_id - request.sample_index
         self.group = (self.priority, first_sample if request.group_id is None else request.group_id)
         self.seed = seed
-        self.second_segment = request.second_segment
+        self.second_segment = request.extra_inputs.second_segment
         self.constraint = constraint
         self.stop_token_ids = _NO_STOPS if params.ignore_eos else eos_token_ids
         if params.stop_token_ids:  # the others share one set

@@ -21,10 +21,10 @@ def start_engine(config: EngineConfig, plugins: Plugins | None = None) -> Engine
         raise ConfigError("an engine with several workers is started by `launch_engine`")
     plugins = plugins or Plugins.discover()
     backend = plugins.choose_backend(config.device)(config)
-    return bring_up(backend, lambda: backend.create_executor(plugins, rank=0))
+    return initialize_engine(backend, lambda: backend.create_executor(plugins, rank=0))
 
 
-def bring_up(backend: Backend, create_executor: Callable[[], Executor]) -> Engine:
+def initialize_engine(backend: Backend, create_executor: Callable[[], Executor]) -> Engine:
     """The executor is made only once the config is known to fit the backend."""
     began, config, settings = perf_counter(), backend.config, backend.settings
     executor = create_executor()

@@ -1,1 +1,1 @@
-"""The front: checkpoints, text, request lifecycle, the engine process and the HTTP app."""
+"""The HTTP server: routes, access control, metrics and the chat page."""

@@ -3,15 +3,24 @@
 from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from fastapi import APIRouter, Response
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from ferrule.core.engine import EngineStats
-from ferrule.server.detokenizer import Delta
-from ferrule.server.generation import Generation
-from ferrule.server.lifecycle import State
-from ferrule.server.replicas import Replica
+from ferrule.distributed.replicas import Replica
+from ferrule.frontend.delta import Delta
+from ferrule.frontend.dispatcher import Dispatcher
+from ferrule.frontend.lifecycle import State
+from ferrule.frontend.request_state import RequestState
 
 _SECONDS = [
     *(round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)),
@@ -82,19 +91,33 @@ class Metrics:
             for state in (State.COMPLETED, State.FAILED, State.ABORTED)
         }
 
-    def count_output(self, generation: Generation, delta: Delta, last_at: float | None) -> float:
+    def count_output(
+        self, request_state: RequestState, delta: Delta, last_at: float | None
+    ) -> float:
         """`last_at` is what this returned for the choice's previous delta."""
         now = monotonic()
         self._output_tokens.inc(len(delta.token_ids))
         if last_at is None:
-            self._prompt_tokens.inc(len(generation.prompt_of(delta.index).token_ids))
-            self._first_token.observe(now - generation.received_at)
+            self._prompt_tokens.inc(len(request_state.prompt_of(delta.index).token_ids))
+            self._first_token.observe(now - request_state.received_at)
         else:
             self._next_token.observe(now - last_at)
         if delta.finish_reason is not None:
-            self._whole.observe(now - generation.received_at)
+            self._whole.observe(now - request_state.received_at)
             self._successes["length" if delta.finish_reason == "length" else "stop"].inc()
         return now
 
-    def count_end(self, generation: Generation) -> None:
-        self._ends[generation.lifecycle.state].inc()
+    def count_end(self, request_state: RequestState) -> None:
+        self._ends[request_state.lifecycle.state].inc()
+
+
+def router(dispatcher: Dispatcher, model_name: str) -> APIRouter:
+    """Starts to count the dispatcher's requests, and returns the route that shows the counts."""
+    routes = APIRouter()
+    dispatcher.stat_logger = counts = Metrics(model_name, dispatcher.replicas)
+
+    @routes.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(counts.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return routes

@@ -13,19 +13,20 @@ from typing import TYPE_CHECKING
 
 import uvicorn
 
-from ferrule.core.collector import collector_paused
 from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ConfigError
+from ferrule.core.gc_control import gc_paused
 from ferrule.core.plugins import Plugins
-from ferrule.server.engines import Engines
-from ferrule.server.http.acceptor import Acceptor
-from ferrule.server.http.connection import MAX_HEAD_BYTES
-from ferrule.server.options import HttpOptions, QueueOptions, TextOptions
-from ferrule.server.process import EngineError
-from ferrule.server.ranks.placing import with_torchrun_settings
+from ferrule.distributed.engine_client import EngineError
+from ferrule.distributed.tensor_parallel.placing import with_torchrun_settings
+from ferrule.frontend.engine_manager import EngineManager
+from ferrule.frontend.options import QueueOptions, TextOptions
+from ferrule.server.acceptor import Acceptor
+from ferrule.server.connection import MAX_HEAD_BYTES
+from ferrule.server.options import HttpOptions
 
 if TYPE_CHECKING:
-    from ferrule.server.dispatcher import Dispatcher
+    from ferrule.frontend.dispatcher import Dispatcher
 
 logger = logging.getLogger(__name__)
 
@@ -48,19 +49,23 @@ def serve(
         _follow(options, http.shutdown_timeout + _SECONDS_TO_SEND_ERRORS + _SECONDS_TO_DISMISS)
         return
     _check_certificate(http)
-    with _listen(http) as listener, closing(Engines(options)) as engines, ExitStack() as stack:
-        with collector_paused():
+    with (
+        _listen(http) as listener,
+        closing(EngineManager(options)) as engines,
+        ExitStack() as stack,
+    ):
+        with gc_paused():
             engine_config = engines.load(text)
 
             # These imports take seconds. Placed here, they run while the child loads.
-            from ferrule.server.front import start_front
-            from ferrule.server.http.app import create_app
+            from ferrule.frontend.frontend import start_frontend
+            from ferrule.server.app import create_app
 
             names = http.served_model_name or (options.model,)
-            front = start_front(engines, engine_config, text, queue, names[0])
-            stack.callback(front.close)
+            frontend = start_frontend(engines, engine_config, text, queue)
+            stack.callback(frontend.close)
         config = uvicorn.Config(
-            create_app(front, http, names, is_loopback=_is_loopback(listener)),
+            create_app(frontend, http, names, is_loopback=_is_loopback(listener)),
             http="h11",
             h11_max_incomplete_event_size=MAX_HEAD_BYTES,
             ws="none",
@@ -75,12 +80,12 @@ def serve(
         gc.freeze()  # a full collection over transformers and torch would stall every stream
         sys.setswitchinterval(_SWITCH_SECONDS)
         _announce(listener, http, names[0])
-        asyncio.run(_Server(config, front.dispatcher, http).run_on(listener))
+        asyncio.run(_Server(config, frontend.dispatcher, http).run_on(listener))
 
 
 def _follow(options: EngineOptions, drain_seconds: float) -> None:
-    from ferrule.server.checkpoint import resolve_config
-    from ferrule.server.ranks.follower import follow
+    from ferrule.distributed.tensor_parallel.follower import follow
+    from ferrule.frontend.checkpoint.resolve import resolve_config
 
     plugins = Plugins.discover()
     plugins.choose_backend(options.device)  # a mistyped device should cost no download

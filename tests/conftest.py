@@ -9,6 +9,8 @@ os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 import pytest
 import torch
 
+from ferrule.core.config import EngineOptions
+from ferrule.frontend.tokenizer_loader import load_tokenizer
 from tests.support.checkpoints import save_tiny_model
 
 # The test models are too small to share out, and idle torch threads spin against the engine's.
@@ -28,3 +30,8 @@ def own_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def byte_tokenizer(tiny_llama):
+    return load_tokenizer(EngineOptions(model=str(tiny_llama)))

@@ -23,12 +23,17 @@ def run(*command, **options):
 
 @pytest.fixture
 def source(tmp_path):
-    """A repository of the working tree's files, with nothing that was built."""
+    """A repository of the working tree's files, with nothing that was built.
+
+    Each link is a file that holds its target, as git writes it where there are no links.
+    """
     folder = tmp_path / "source"
     listing = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT)
     for name in listing.splitlines():
-        if (CHECKOUT / name).exists():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if (CHECKOUT / name).is_symlink():
+            (folder / name).write_text(os.readlink(CHECKOUT / name))
+        elif (CHECKOUT / name).exists():
             shutil.copy(CHECKOUT / name, folder / name)
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Source"]):

@@ -25,7 +25,7 @@ from ferrule.backends.sdk import (
     MemoryReading,
     Placement,
     Tree,
-    collector_paused,
+    gc_paused,
 )
 from ferrule.backends.sdk_torch import map_zeros
 
@@ -88,7 +88,7 @@ class _DriverGraphPool(GraphPool):
         # Not `torch.cuda.graph`, which empties the allocator's cache before each of many graphs.
         self._graphs.append(graph := torch.cuda.CUDAGraph())
         # Collecting an old engine frees CUDA objects, which would break the capture.
-        with collector_paused(), self._on_own_stream():
+        with gc_paused(), self._on_own_stream():
             graph.capture_begin(pool=self._memory, capture_error_mode="thread_local")
             try:
                 work()

@@ -19,7 +19,7 @@ from ferrule.backends.runner.self_check.graphs import serve_trial_requests
 from ferrule.backends.runner.slots import SlotTable
 from ferrule.backends.runner.warmup import RunnerWarmup, run_one_request
 from ferrule.core.cache import cache_folder
-from ferrule.core.config import check_split
+from ferrule.core.config import check_tensor_parallel_size
 from ferrule.core.contract.collectives import Collectives
 from ferrule.core.contract.device import Device, HostArray
 from ferrule.core.contract.executor import Executor, ExecutorCounters, MemoryPlan, PendingStep
@@ -76,7 +76,7 @@ class Runner(Executor):
         config, device = self._config, self._device
         collectives = check = None
         if self._backend.placement.size > 1:
-            check_split(config, self._model_class.traits(config.spec.config).splits)
+            check_tensor_parallel_size(config, self._model_class.traits(config.spec.config).splits)
             collectives = self._backend.create_collectives(device)
         if self._backend.self_checks():
             folder = cache_folder() / "self-check"

@@ -12,7 +12,7 @@ from ferrule.backends.cuda.device import CudaDevice
 from ferrule.core.config import EngineOptions
 from ferrule.core.engine import Engine
 from ferrule.core.startup import start_engine
-from ferrule.server.checkpoint import resolve_config
+from ferrule.frontend.checkpoint.resolve import resolve_config
 
 _TINY = {
     "hidden_size": 32,

@@ -9,7 +9,7 @@ from ci.gpu import benchmarks, checks
 from ci.gpu.benchmarks import one_stream
 from ci.gpu.scale import Scale
 from ci.gpu.start_up import start_up
-from ferrule.server.logs import show_logs
+from ferrule.core.logs import show_logs
 
 _small_model = partial(one_stream, shape="llama-3.2-1b")
 

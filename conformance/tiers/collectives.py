@@ -24,9 +24,9 @@ from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.executor import Executor
 from ferrule.core.errors import BackendError, ConfigError
 from ferrule.core.plugins import Plugins
-from ferrule.server.ranks.executor import SplitExecutor
-from ferrule.server.ranks.group import RankGroup
-from ferrule.server.ranks.placing import first_placement
+from ferrule.distributed.tensor_parallel.executor import TensorParallelExecutor
+from ferrule.distributed.tensor_parallel.group import RankGroup
+from ferrule.distributed.tensor_parallel.placing import first_placement
 
 checks = Checks("collectives")
 
@@ -46,7 +46,9 @@ def _serve_split(target: Target) -> str | Exception:
     class Split(target.backend_class):  # type: ignore[name-defined,misc]
         def create_executor(self, plugins: Plugins, rank: int) -> Executor:
             group = RankGroup(self.config)
-            return SplitExecutor(group.start(plugins, first_placement(self.config), _PROGRAM))
+            return TensorParallelExecutor(
+                group.start(plugins, first_placement(self.config), _PROGRAM)
+            )
 
     target.stop_engine()
     config, profile = _config(target), target.profile

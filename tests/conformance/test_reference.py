@@ -11,8 +11,8 @@ from ferrule.conformance.families import FAMILIES, POISON_TOKEN, reference_for, 
 from ferrule.conformance.reference import ops, sampling
 from ferrule.core.config import EngineOptions
 from ferrule.core.sampling import SamplingParams
+from ferrule.frontend.checkpoint.resolve import resolve_config
 from ferrule.models import ferrule_register_models
-from ferrule.server.checkpoint import resolve_config
 from tests.models.test_families import CASES, LONGROPE, rope
 from tests.support.checkpoints import save_tiny_model
 from tests.support.engines import Reference, random_prompts

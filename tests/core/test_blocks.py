@@ -1,6 +1,6 @@
 import pytest
 
-from ferrule.core.blocks import BlockPool, hash_block
+from ferrule.core.block_pool import BlockPool, hash_block
 
 
 def cache(pool, *hashes):

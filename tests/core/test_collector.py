@@ -3,7 +3,7 @@ from contextlib import suppress
 
 import pytest
 
-from ferrule.core.collector import collector_paused
+from ferrule.core.gc_control import gc_paused
 
 
 def many_objects():
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("nothing_frozen")
 
 
 def test_what_a_long_pause_made_skips_the_young_collections():
-    with collector_paused():
+    with gc_paused():
         made = many_objects()
     assert is_old(made[-1])
     assert gc.isenabled()
@@ -36,19 +36,19 @@ def test_what_a_long_pause_made_skips_the_young_collections():
 
 def test_what_python_froze_by_itself_is_no_reason_to_stop(monkeypatch):
     monkeypatch.setattr(gc, "get_freeze_count", lambda: 375)  # as 3.12 starts
-    with collector_paused():
+    with gc_paused():
         made = many_objects()
     assert is_old(made[-1])
 
 
 def test_a_short_pause_leaves_garbage_young():
-    with collector_paused():
+    with gc_paused():
         made = []
     assert not is_old(made)
 
 
 def test_so_does_one_that_fails():
-    with suppress(KeyError), collector_paused():
+    with suppress(KeyError), gc_paused():
         made = many_objects()
         raise KeyError
     assert gc.isenabled()
@@ -58,7 +58,7 @@ def test_so_does_one_that_fails():
 def test_what_the_caller_froze_stays_frozen():
     frozen = []
     gc.freeze()
-    with collector_paused():
+    with gc_paused():
         made = many_objects()
     visible = set(map(id, gc.get_objects()))
     assert id(frozen) not in visible
@@ -67,7 +67,7 @@ def test_what_the_caller_froze_stays_frozen():
 
 def test_a_collector_that_was_off_is_left_alone():
     gc.disable()
-    with collector_paused():
+    with gc_paused():
         made = many_objects()
     assert not gc.isenabled()
     assert not is_old(made[-1])

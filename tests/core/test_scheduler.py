@@ -250,7 +250,7 @@ def test_a_prefill_turn_leaves_the_blocks_that_generation_needs_next():
 def test_a_request_that_waits_for_blocks_is_not_looked_up_in_every_step(monkeypatch):
     lookups = []
     monkeypatch.setattr(
-        "ferrule.core.blocks.BlockPool.find_prefix", lambda *call: lookups.append(call) or []
+        "ferrule.core.block_pool.BlockPool.find_prefix", lambda *call: lookups.append(call) or []
     )
     harness = Harness(block_size=4, num_kv_blocks=16)
     harness.add(prompt_of(5), max_tokens=50)

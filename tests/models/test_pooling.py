@@ -12,7 +12,7 @@ from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ConfigError, InvalidRequestError, ModelError
 from ferrule.core.request import Request
 from ferrule.core.sampling import SamplingParams
-from ferrule.server.checkpoint import resolve_config
+from ferrule.frontend.checkpoint.resolve import resolve_config
 from tests.models.devices import QUICK_DEVICES, SLOW_DEVICES, options_for
 from tests.support.checkpoints import save_tiny_model
 from tests.support.engines import greedy, open_engine, pool, random_prompts

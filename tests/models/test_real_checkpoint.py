@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from ferrule.core.config import EngineOptions
-from ferrule.server.checkpoint import resolve_config
+from ferrule.frontend.checkpoint.resolve import resolve_config
 from tests.support.checkpoints import SMOLLM2
 from tests.support.engines import Reference, generate, greedy, open_engine
 

@@ -16,10 +16,10 @@ from ferrule.backends.sdk import (
     leaves,
 )
 from ferrule_jax import backend, optional, sampler
-from tests.server.running import run_server
 from tests.support.checkpoints import SMOLLM2, save_tiny_model
 from tests.support.device_free import ShiftingConstraint
 from tests.support.engines import Reference, generate, greedy, open_engine, random_prompts
+from tests.support.servers import run_server
 
 pytestmark = pytest.mark.slow
 

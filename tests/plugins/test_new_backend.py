@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from ferrule.cli import app
 from ferrule.core.errors import ConfigError
 from tests.plugins.installing import pip_install, run_ferrule, run_python
-from tests.server.running import run_server
+from tests.support.servers import run_server
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -89,7 +89,7 @@ def test_the_templates_ship_in_the_wheel(tmp_path):
     done = run_python(source, "-m", "build", "--wheel", "--no-isolation", source)
     assert done.returncode == 0, done.stdout + done.stderr
     shipped = zipfile.ZipFile(next(source.glob("dist/*.whl"))).namelist()
-    templates = [path.name for path in (CHECKOUT / "api/new_backend/template").iterdir()]
+    templates = [path.name for path in (CHECKOUT / "ferrule/new_backend/template").iterdir()]
     assert {f"ferrule/new_backend/template/{name}" for name in templates} <= set(shipped)
 
 

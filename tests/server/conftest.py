@@ -2,11 +2,9 @@ import json
 
 import pytest
 
-from ferrule.core.config import EngineOptions
-from ferrule.server.tokenizer_loader import load_tokenizer
-from tests.server.running import run_server
-from tests.server.talkers import save_talker
 from tests.support.checkpoints import save_tiny_model
+from tests.support.scripted_chat import save_talker
+from tests.support.servers import run_server
 
 GUARDED_CONFIG = """
 device: portable
@@ -25,11 +23,6 @@ client-timeout: 2
 grammar-timeout: 1
 override-generation-config: {max_new_tokens: 300}
 """
-
-
-@pytest.fixture(scope="session")
-def byte_tokenizer(tiny_llama):
-    return load_tokenizer(EngineOptions(model=str(tiny_llama)))
 
 
 @pytest.fixture(scope="package")

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from queue import SimpleQueue
 
-from tests.server.running import PATIENCE, wait_until
+from tests.support.servers import PATIENCE, wait_until
 
 
 def chunk(finish_reason=None, total_tokens=2, **delta):

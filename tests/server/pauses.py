@@ -19,8 +19,8 @@ from itertools import pairwise
 import httpx
 import psutil
 
-from tests.server.running import ENDLESS, run_server, wait_until
 from tests.support.checkpoints import save_tiny_model
+from tests.support.servers import ENDLESS, run_server, wait_until
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 SHORT = {"prompt": "Hi", "max_tokens": 2, "ignore_eos": True}
@@ -115,11 +115,11 @@ class Sender:
         return ", ".join(f"{status} for {count}" for status, count in sorted(statuses.items()))
 
     def idle_connections(self):
-        front = psutil.Process(self.server.process.pid)
-        soft, hard = front.rlimit(psutil.RLIMIT_NOFILE)
+        frontend = psutil.Process(self.server.process.pid)
+        soft, hard = frontend.rlimit(psutil.RLIMIT_NOFILE)
         with ExitStack() as stack:
-            front.rlimit(psutil.RLIMIT_NOFILE, (128, hard))
-            stack.callback(front.rlimit, psutil.RLIMIT_NOFILE, (soft, hard))
+            frontend.rlimit(psutil.RLIMIT_NOFILE, (128, hard))
+            stack.callback(frontend.rlimit, psutil.RLIMIT_NOFILE, (soft, hard))
             for _ in range(self.scaled(150)):
                 stack.enter_context(self.server.connect())
             began = time.monotonic()
@@ -177,8 +177,8 @@ def _resume(process):
 
 def beside_a_stream(server, send):
     """Calls `send` while one client reads a stream and another polls `/health`."""
-    front, is_over = psutil.Process(server.process.pid), threading.Event()
-    arrivals, probes, held, memory = [], [], [], [front.memory_info().rss]
+    frontend, is_over = psutil.Process(server.process.pid), threading.Event()
+    arrivals, probes, held, memory = [], [], [], [frontend.memory_info().rss]
 
     def read_streams():
         body = ENDLESS | {"stream": True, "return_token_ids": True, "max_tokens": 4000}
@@ -196,11 +196,11 @@ def beside_a_stream(server, send):
             base_url=server.url, timeout=None, verify=False, trust_env=False
         ) as client:
             while not probes or not is_over.wait(0.01):
-                began, used = time.monotonic(), sum(front.cpu_times()[:2])
+                began, used = time.monotonic(), sum(frontend.cpu_times()[:2])
                 client.get("/health").raise_for_status()
-                held.append(sum(front.cpu_times()[:2]) - used)
+                held.append(sum(frontend.cpu_times()[:2]) - used)
                 probes.append(time.monotonic() - began)
-                memory.append(front.memory_info().rss)
+                memory.append(frontend.memory_info().rss)
 
     with ThreadPoolExecutor() as pool:
         watchers = [pool.submit(read_streams), pool.submit(poll_health)]

@@ -17,8 +17,8 @@ import aiohttp
 import psutil
 
 from tests.server import pauses
-from tests.server.running import PATIENCE, run_server, wait_until
 from tests.support.checkpoints import save_tiny_model
+from tests.support.servers import PATIENCE, run_server, wait_until
 
 ROUNDS = 5
 MOST_GROWTH_MIB = 16
@@ -102,13 +102,13 @@ def soak(folder, num_requests, num_clients):
     kinds, random = KINDS * (num_requests // ROUNDS // len(KINDS)), Random(0)
     model = save_tiny_model(folder, max_position_embeddings=4096)
     with run_server(model, *FLAGS, api_key="key", env=TIGHT_MALLOC) as server:
-        front, began, memory = psutil.Process(server.process.pid), time.monotonic(), []
+        frontend, began, memory = psutil.Process(server.process.pid), time.monotonic(), []
         server.wait_until_idle()
-        open_files = front.num_fds()
+        open_files = frontend.num_fds()
         for _ in range(ROUNDS):
             asyncio.run(run_round(server, kinds, num_clients, random))
-            wait_until(lambda: front.num_fds() <= open_files and server.load() == 0)
-            processes = [front, *front.children(recursive=True)]
+            wait_until(lambda: frontend.num_fds() <= open_files and server.load() == 0)
+            processes = [frontend, *frontend.children(recursive=True)]
             memory.append(round(sum(each.memory_info().rss for each in processes) / 2**20, 1))
         metrics, stats = server.metrics(), server.stats()
         assert "Traceback" not in server.log

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ferrule.core.errors import InvalidRequestError
-from ferrule.server.dispatcher import QueueFullError
-from ferrule.server.http import reading
-from ferrule.server.http.body_budget import BodyBudget
-from ferrule.server.http.encoding import json_pieces
-from ferrule.server.logs import _EscapingFormatter
+from ferrule.core.logs import _EscapingFormatter
+from ferrule.frontend.dispatcher import QueueFullError
+from ferrule.server import json_body as reading
+from ferrule.server.access.body_budget import BodyBudget
+from ferrule.server.json_encoding import json_pieces
 from ferrule.server.options import HttpOptions
 
 TEXTS = st.text('"\\[]{},:aé\n', max_size=6)

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from ferrule import SamplingParams
-from tests.server.running import PATIENCE, run_server
-from tests.server.talkers import TOOLS, VOCAB_SIZE, named, save_talker
+from tests.support.scripted_chat import TOOLS, VOCAB_SIZE, named, save_talker
+from tests.support.servers import PATIENCE, run_server
 
 pytestmark = pytest.mark.slow
 

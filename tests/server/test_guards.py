@@ -9,7 +9,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.server.running import ENDLESS, PATIENCE, error_of, run_server, wait_until
+from tests.support.servers import ENDLESS, PATIENCE, error_of, run_server, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -162,12 +162,12 @@ def test_a_long_prompt_times_n_is_bounded(server):
 
 @pytest.mark.skipif(not hasattr(psutil, "RLIMIT_NOFILE"), reason="needs another process's limits")
 def test_idle_connections_past_the_descriptor_limit_make_way(server):
-    front, log_start = psutil.Process(server.process.pid), len(server.log)
-    soft, hard = front.rlimit(psutil.RLIMIT_NOFILE)
+    frontend, log_start = psutil.Process(server.process.pid), len(server.log)
+    soft, hard = frontend.rlimit(psutil.RLIMIT_NOFILE)
     with ExitStack() as stack:
         busy = stack.enter_context(server.send_unread(SHORT, length=999))
-        front.rlimit(psutil.RLIMIT_NOFILE, (128, hard))
-        stack.callback(front.rlimit, psutil.RLIMIT_NOFILE, (soft, hard))
+        frontend.rlimit(psutil.RLIMIT_NOFILE, (128, hard))
+        stack.callback(frontend.rlimit, psutil.RLIMIT_NOFILE, (soft, hard))
         for _ in range(150):
             stack.enter_context(server.connect())
         wait_until(lambda: server.log[log_start:])

@@ -8,8 +8,8 @@ import openai
 import pytest
 
 import ferrule
-from tests.server.running import ENDLESS, error_of, wait_until
 from tests.support.engines import Reference
+from tests.support.servers import ENDLESS, error_of, wait_until
 
 # The client marks /v1/completions as deprecated.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
@@ -227,7 +227,9 @@ def test_text_offsets_locate_each_token_in_the_echoed_text(server):
 def test_chat_logprobs_are_those_of_transformers(server, reference, byte_tokenizer):
     reply = chat(server, logprobs=True, top_logprobs=3, extra={"prompt_logprobs": 1})
     prompt, (choice,) = reply.prompt_token_ids, reply.choices
-    assert prompt == byte_tokenizer.encode_chat(HELLO).token_ids
+    assert prompt == byte_tokenizer.source.apply_chat_template(
+        HELLO, add_generation_prompt=True, return_dict=False
+    )
     expected = reference.logprobs(prompt + choice.token_ids[:-1])
     for row, entry in zip(expected[len(prompt) - 1 :], choice.logprobs.content, strict=True):
         top = row.topk(3)

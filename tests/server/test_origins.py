@@ -8,9 +8,9 @@ import httpx
 import pytest
 
 from ferrule.core.errors import ConfigError
-from ferrule.server.http.app import create_app
+from ferrule.server.app import create_app
 from ferrule.server.options import HttpOptions
-from tests.server.running import error_of
+from tests.support.servers import error_of
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE", "OPTIONS")
 FOREIGN = "https://other.example"

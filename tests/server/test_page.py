@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.server.page_proxy import chunk, run_proxy
-from tests.server.running import PATIENCE
+from tests.support.servers import PATIENCE
 
 pytestmark = pytest.mark.slow
 

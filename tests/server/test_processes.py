@@ -16,7 +16,7 @@ import psutil
 import pytest
 import trustme
 
-from tests.server.running import ENDLESS, PATIENCE, has_exited, run_server, wait_until
+from tests.support.servers import ENDLESS, PATIENCE, has_exited, run_server, wait_until
 
 # The client marks /v1/completions as deprecated.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
@@ -51,7 +51,7 @@ def test_an_idle_engine_sleeps(server):
 
 
 def test_the_engine_process_imports_nothing_of_the_front():
-    program = "import sys, ferrule.server.worker; print(*sys.modules)"
+    program = "import sys, ferrule.distributed.engine_process; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"transformers", "tokenizers", "fastapi", "uvicorn", "torch"} & set(modules)
 

@@ -6,10 +6,10 @@ import openai
 import pytest
 import transformers
 
-from tests.server.running import run_server
-from tests.server.talkers import named
 from tests.support.checkpoints import SMOLLM2
 from tests.support.engines import Reference
+from tests.support.scripted_chat import named
+from tests.support.servers import run_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 

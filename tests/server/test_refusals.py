@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.server.running import error_of
+from tests.support.servers import error_of
 
 pytestmark = pytest.mark.slow
 

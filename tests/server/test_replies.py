@@ -13,11 +13,11 @@ from openai.types.chat import ChatCompletionChunk
 
 from ferrule.core.errors import InvalidRequestError
 from ferrule.core.request import RequestUpdate
-from ferrule.server.http.bodies import ChatBody
-from ferrule.server.http.replies import ChatReply
-from ferrule.server.params import Handling, SamplingParams
-from ferrule.server.tokenizer import Prompt
-from tests.server.talkers import Actor, add_markers, calls_of, joined, named
+from ferrule.frontend.params import RequestOptions, SamplingParams
+from ferrule.frontend.tokenizer import TokenizedPrompt
+from ferrule.server.openai.protocol import ChatBody
+from ferrule.server.openai.responses import ChatReply
+from tests.support.scripted_chat import Actor, add_markers, calls_of, joined, named
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [named("f"), named("g")]
@@ -61,14 +61,17 @@ def llama_2(request):
 
 
 def cut(actor, prompt, most, max_tokens=16):
-    params, handling = SamplingParams(max_tokens=max_tokens), Handling(truncate_prompt_tokens=most)
-    return actor.intake.completion([prompt], params, handling).prompts[0].token_ids
+    params, request_options = (
+        SamplingParams(max_tokens=max_tokens),
+        RequestOptions(truncate_prompt_tokens=most),
+    )
+    return actor.input_processor.completion([prompt], params, request_options).prompts[0].token_ids
 
 
 @pytest.mark.parametrize("max_tokens", [0, 16, 255, 1000, None])
 def test_a_prompt_that_fits_is_never_cut(llama_2, max_tokens):
     for length in (5, 250, 256 if max_tokens == 0 else 255):
-        assert cut(llama_2, Prompt([3] * length), -1, max_tokens) == [3] * length
+        assert cut(llama_2, TokenizedPrompt([3] * length), -1, max_tokens) == [3] * length
 
 
 @pytest.mark.parametrize(("max_tokens", "length"), [(0, 256), (None, 255), (16, 240), (1000, 128)])
@@ -79,7 +82,7 @@ def test_a_prompt_that_does_not_fit_leaves_up_to_half_the_context(llama_2, max_t
 
 def test_a_cut_keeps_bos(llama_2, qwen):
     assert cut(llama_2, "Yes Yes no no", 3) == [1, 4, 4]
-    assert cut(llama_2, Prompt([3, 3, 4]), 2) == [3, 4]
+    assert cut(llama_2, TokenizedPrompt([3, 3, 4]), 2) == [3, 4]
     assert cut(qwen, "<start>abc", 2) == qwen.ids("<start>c")  # as a template writes it
     with pytest.raises(InvalidRequestError, match="no tokens"):
         cut(llama_2, "Yes", 0)
@@ -88,7 +91,9 @@ def test_a_cut_keeps_bos(llama_2, qwen):
 @pytest.mark.parametrize("length", [300, 300_000])
 def test_the_prompt_that_is_too_long_among_several_is_named(llama_2, length):
     with pytest.raises(InvalidRequestError, match=r"maximum context length.*in prompt\[2\]"):
-        llama_2.intake.completion(["a", "b", "c" * length, "d"], SamplingParams(), Handling())
+        llama_2.input_processor.completion(
+            ["a", "b", "c" * length, "d"], SamplingParams(), RequestOptions()
+        )
 
 
 @pytest.mark.parametrize("tools", [None, TOOLS])
@@ -146,12 +151,12 @@ def test_stop_strings_see_the_special_tokens_that_they_name(qwen, script, stops,
 
 
 def test_a_stop_string_counts_only_where_the_grammar_may_end(qwen):
-    generation = qwen.chat(stop=".", structured_outputs={"regex": r"a\.b.*"})
-    generation.start(count())
+    request_state = qwen.chat(stop=".", structured_outputs={"regex": r"a\.b.*"})
+    request_state.start(count())
     deltas = []
     for position, token_id in enumerate(qwen.ids("a.bc.")):
         update = RequestUpdate(0, [token_id], is_mid_grammar=position < 3)
-        deltas.append(generation.accept(update))
+        deltas.append(request_state.accept(update))
     assert (joined(deltas).text, deltas[-1].stop_reason) == ("a.bc", ".")
 
 
@@ -173,8 +178,8 @@ def lines_run_by(work):
 
 def test_stop_strings_that_nearly_match_cost_little(qwen):
     def work(stops, script, n):
-        generation, token_ids = qwen.chat(stop=stops, n=n), qwen.ids(script)
-        return lines_run_by(lambda: qwen.play(generation, token_ids))
+        request_state, token_ids = qwen.chat(stop=stops, n=n), qwen.ids(script)
+        return lines_run_by(lambda: qwen.play(request_state, token_ids))
 
     stops = ["a" * 480 + "b" * extra + "c" for extra in range(32)]
     script = ("a" * 200 + "x") * 2
@@ -242,8 +247,8 @@ def rendered(actor, script, **fields):
 
     def start(stream):
         body = ChatBody(model="m", messages=HI, logprobs=True, stream=stream)
-        generation = actor.chat(logprobs=0, **fields)
-        return ChatReply(body, generation), actor.play(generation, script)
+        request_state = actor.chat(logprobs=0, **fields)
+        return ChatReply(body, request_state), actor.play(request_state, script)
 
     reply, choices = start(stream=False)
     whole = reply.whole(list(map(joined, choices)))["choices"]
@@ -317,7 +322,7 @@ def test_a_first_space_stays_where_it_is_part_of_the_text(llama_2, qwen):
     messages = [*HI, {"role": "assistant", "content": "a"}]
     assert llama_2.reply([3], messages=messages, **CONTINUED).text == " Yes"
     assert llama_2.reply([3], structured_outputs={"choice": [" Yes"]}).text == " Yes"
-    completion = llama_2.intake.completion(["a"], SamplingParams(), Handling())
+    completion = llama_2.input_processor.completion(["a"], SamplingParams(), RequestOptions())
     assert joined(llama_2.play(completion, [3])[0]).text == " Yes"
     assert qwen.reply(" Yes").text == " Yes"
 

@@ -5,18 +5,20 @@ from typing import get_args
 
 import pytest
 from openai.types import EmbeddingCreateParams
-from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as Chat
+from openai.types.chat.completion_create_params import (
+    CompletionCreateParamsStreaming as ChatRequest,
+)
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as Completion
 from typing_extensions import get_type_hints, is_typeddict
 
 from ferrule.core.errors import InvalidRequestError
-from ferrule.server.http.bodies import CompletionBody
-from ferrule.server.http.fields import MAX_LOGGED_NAMES, IgnoredFields
-from ferrule.server.http.pooling_bodies import EmbeddingBody
+from ferrule.server.openai.protocol import CompletionBody
+from ferrule.server.openai.unknown_fields import MAX_LOGGED_NAMES, IgnoredFields
 from ferrule.server.options import HttpOptions
-from tests.server.families import HELLO, QWEN, prepared
-from tests.server.running import error_of
-from tests.server.talkers import ID_OF, TOOLS, Actor, named
+from ferrule.server.pooling.protocol import EmbeddingBody
+from tests.support.chat_templates import HELLO, QWEN, prepared
+from tests.support.scripted_chat import ID_OF, TOOLS, Actor, named
+from tests.support.servers import error_of
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 VALID = {
@@ -141,7 +143,7 @@ def paths_in_value(value, path=()):
 @pytest.mark.parametrize(
     ("kind", "served"),
     [
-        (Chat, SERVED_CHATS),
+        (ChatRequest, SERVED_CHATS),
         (Completion, SERVED_COMPLETIONS),
         (EmbeddingCreateParams, SERVED_EMBEDDING),
     ],
@@ -279,12 +281,12 @@ def test_a_custom_tools_regex_is_enforced_and_its_lark_is_not_promised(guarded):
 )
 def test_an_ordinary_chat_is_within_the_limits_of_a_reply(byte_tokenizer, fields, max_tokens):
     reply = prepared(Actor(byte_tokenizer.source, QWEN, context=2**17), **fields)
-    assert reply.generation.params.max_tokens == max_tokens
+    assert reply.request_state.params.max_tokens == max_tokens
 
 
 def test_so_is_a_batch_to_score_and_a_flag_moves_the_limit(byte_tokenizer):
-    intake = Actor(byte_tokenizer.source, context=2**17).intake
+    input_processor = Actor(byte_tokenizer.source, context=2**17).input_processor
     body = CompletionBody(prompt=[[5] * 4096] * 64, echo=True, logprobs=1, max_tokens=1)
-    assert body.prepare(intake, HttpOptions(), 4096).num_choices == 64
+    assert body.prepare(input_processor, HttpOptions(), 4096).num_choices == 64
     with pytest.raises(InvalidRequestError, match="more than 500000 logprobs"):
-        body.prepare(intake, HttpOptions(max_reply_logprobs=500_000), 4096)
+        body.prepare(input_processor, HttpOptions(max_reply_logprobs=500_000), 4096)

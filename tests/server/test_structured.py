@@ -10,7 +10,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.server.talkers import ID_OF, TOOLS, WEATHER, named
+from tests.support.scripted_chat import ID_OF, TOOLS, WEATHER, named
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 

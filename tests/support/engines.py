@@ -9,16 +9,17 @@ import torch
 import transformers
 
 from ferrule.core.config import EngineOptions
+from ferrule.core.extra_inputs import ExtraInputs
 from ferrule.core.request import Request
 from ferrule.core.sampling import SamplingParams
 from ferrule.core.startup import start_engine
-from ferrule.server.checkpoint import resolve_config
+from ferrule.frontend.checkpoint.resolve import resolve_config
 
 _request_ids = count()
 
 
 @dataclass
-class Generation:
+class RequestState:
     token_ids: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
@@ -54,7 +55,7 @@ def random_prompts(*lengths, vocab_size=259, seed=0):
 def generate(engine, prompts, params, constraint=None):
     """Runs the prompts together. `params` is one for all, or a list."""
     each = params if isinstance(params, list) else [params] * len(prompts)
-    generations = {next(_request_ids): Generation() for _ in prompts}
+    generations = {next(_request_ids): RequestState() for _ in prompts}
     for request_id, prompt, settings in zip(generations, prompts, each, strict=True):
         engine.add(Request(request_id, prompt, settings), constraint)
     for step in count():
@@ -104,7 +105,7 @@ def pool(engine, prompts, second_segments=None):
     rows = {next(_request_ids): None for _ in prompts}
     segments = second_segments or [None] * len(prompts)
     for request_id, prompt, second in zip(rows, prompts, segments, strict=True):
-        engine.add(Request(request_id, prompt, SamplingParams(max_tokens=0), second_segment=second))
+        engine.add(Request(request_id, prompt, None, extra_inputs=ExtraInputs(second)))
     while engine.has_work:
         for update in engine.step():
             assert rows[update.request_id] is None

@@ -7,7 +7,7 @@ import pytest
 from ferrule.backends.cuda.toolchain import interpreter_is_on
 from ferrule.backends.sdk import Plugins
 from ferrule.core.config import EngineOptions
-from ferrule.server.checkpoint import resolve_config
+from ferrule.frontend.checkpoint.resolve import resolve_config
 
 EMULATED = interpreter_is_on()
 DEVICE = "cuda-emulated" if EMULATED else "cuda"

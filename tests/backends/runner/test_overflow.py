@@ -11,7 +11,7 @@ from ferrule.core.config import EngineOptions, PoolingSpec
 from ferrule.core.request import Request
 from ferrule.core.sampling import SamplingParams
 from ferrule.core.startup import start_engine
-from ferrule.server.checkpoint import resolve_config
+from ferrule.frontend.checkpoint.resolve import resolve_config
 from tests.support.checkpoints import save_tiny_model
 from tests.support.engines import greedy, random_prompts
 

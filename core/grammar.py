@@ -1,0 +1,11 @@
+"""A request's grammar as plain data, which the frontend writes and the engine compiles."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    source: str
+    """A JSON array of the top Lark grammar and the list of its `Part`s."""
+    field: str
+    """The request's field to blame if it cannot be compiled or followed."""

@@ -1,0 +1,31 @@
+"""`PoolingParams` as Python callers hold it: with vLLM's fields, and open to change."""
+
+from typing import Any, Self
+
+from pydantic import ConfigDict
+
+from ferrule.frontend.pooling import request as pooling
+from ferrule.sampling_params import Unsupported, without_unsupported
+
+_AS_STORED = "a checkpoint pools as its own files say"
+_UNSUPPORTED: Unsupported = {"use_activation": ((True,), _AS_STORED), "normalize": ((), _AS_STORED)}
+
+
+class PoolingParams(pooling.PoolingParams):
+    """The settings of `embed` and `score`. An invalid value raises `InvalidRequestError`.
+
+    A field can be assigned to. A request keeps the values that it was submitted with.
+    """
+
+    model_config = ConfigDict(frozen=False)
+
+    def __init__(self, /, **fields: Any) -> None:
+        super().__init__(**without_unsupported(fields, _UNSUPPORTED))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        checked = PoolingParams(**{name: value})
+        if name in PoolingParams.model_fields:
+            super().__setattr__(name, getattr(checked, name))
+
+    def clone(self) -> Self:
+        return self.model_copy()

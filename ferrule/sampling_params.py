@@ -1,0 +1,93 @@
+"""`SamplingParams` as Python callers hold it: with vLLM's fields, and open to change."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from enum import Enum
+from typing import Annotated, Any, Self
+
+from pydantic import ConfigDict, Field
+
+from ferrule.core import sampling
+from ferrule.core.errors import InvalidRequestError
+from ferrule.frontend import params
+from ferrule.frontend.params import StructuredOutputsParams
+
+__all__ = ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
+
+Unsupported = Mapping[str, tuple[tuple[object, ...], str]]
+"""For each of vLLM's names: the values beside None that change nothing, and why others fail."""
+
+_NO_BEAMS = "beam search is not supported"
+_UNSUPPORTED: Unsupported = {
+    "skip_clone": ((True, False), "it must be true or false"),
+    "spaces_between_special_tokens": ((True, False), "it must be true or false"),
+    "best_of": ((), "ask for that many with n, and choose by cumulative_logprob"),
+    "use_beam_search": ((False,), _NO_BEAMS),
+    "length_penalty": ((1,), _NO_BEAMS),
+    "early_stopping": ((False,), _NO_BEAMS),
+    "bad_words": (([],), "it is not supported; logit_bias can keep single tokens out"),
+    "allowed_token_ids": ((), "it is not supported; structured_outputs can hold a choice"),
+    "logits_processors": (([],), "it is not supported; use logit_bias or structured_outputs"),
+    "guided_decoding": ((), "use structured_outputs"),
+    "extra_args": (({},), "it is not supported"),
+    "logprob_token_ids": (([],), "it is not supported; logprobs gives the likeliest tokens"),
+    "repetition_detection": ((), "it is not supported"),
+    "thinking_token_budget": ((), "it is not supported"),
+    "flat_logprobs": ((False,), "logprobs are always a list of dicts"),
+    "skip_reading_prefix_cache": ((False,), "give the prompt a cache_salt of its own"),
+}
+
+
+class RequestOutputKind(Enum):
+    """What each output of an `AsyncLLM` stream holds."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
+
+
+class SamplingParams(params.SamplingParams):
+    """Sampling settings, named as in vLLM. An invalid value raises `InvalidRequestError`.
+
+    A field can be assigned to. A request keeps the values that it was submitted with.
+    """
+
+    model_config = ConfigDict(frozen=False)
+
+    stop: list[Annotated[str, Field(min_length=1)]] = []  # type: ignore[assignment]  # noqa: RUF012
+    stop_token_ids: list[int] = []  # type: ignore[assignment]  # noqa: RUF012
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
+    detokenize: bool = True
+    """If false, an output has token ids and no text."""
+    output_kind: RequestOutputKind | None = None
+
+    def __init__(self, /, **fields: Any) -> None:
+        if fields.get("best_of") == fields.get("n", 1):
+            fields.pop("best_of", None)
+        # Copies take only the fields that were set, and a list can grow without being set.
+        lists: dict[str, Any] = {"stop": [], "stop_token_ids": []}
+        super().__init__(**lists | without_unsupported(fields, _UNSUPPORTED))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Checked alone, so that min_tokens can be raised before max_tokens is.
+        checked = SamplingParams(**{"max_tokens": None, name: value})
+        if name in SamplingParams.model_fields:
+            super().__setattr__(name, getattr(checked, name))
+
+    def clone(self) -> Self:
+        return deepcopy(self)
+
+
+def snapshot(given: sampling.SamplingParams) -> SamplingParams:
+    """A copy that shares nothing with `given`, checked as a whole."""
+    return SamplingParams(**deepcopy({n: getattr(given, n) for n in given.model_fields_set}))
+
+
+def without_unsupported(keywords: Mapping[str, Any], table: Unsupported) -> dict[str, Any]:
+    """The keywords that `table` lacks. One that it has is refused, unless it changes nothing."""
+    for name, (harmless, reason) in table.items():
+        value = keywords.get(name)
+        is_plain = isinstance(value, int | float | str | list | dict)  # an array has no plain ==
+        if value is not None and not (is_plain and value in harmless):
+            raise InvalidRequestError(f"{name}: {reason}", name)
+    return {name: value for name, value in keywords.items() if name not in table}

@@ -1,0 +1,130 @@
+"""Brings the many spellings of an OpenAI conversation to the one that chat templates expect."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import to_json
+
+from ferrule.core.errors import InvalidRequestError
+from ferrule.frontend.spelling import refuse_misspelt
+
+Message = dict[str, Any]
+
+ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+
+_KEYS = ("role", "content", "tool_calls", "tool_call_id", "function_call")
+
+
+def plain_messages(
+    messages: Sequence[Mapping[str, Any]], role_for: Callable[[str], str]
+) -> list[Message]:
+    """Each message gets string content and calls whose arguments are an object, and loses its
+    null fields. `role_for` gives the template's name for a role, or raises `ValueError`."""
+    if not messages:
+        raise InvalidRequestError("messages: there must be at least one", "messages")
+    plain: list[Message] = []
+    last_call_id = ""
+    for index, message in enumerate(messages):
+        try:
+            fields = _fields_of(message)
+            # The deprecated form of a call and its result, which have no id to pair them.
+            if (call := fields.pop("function_call", None)) and not fields.get("tool_calls"):
+                last_call_id = f"call{index:05}"
+                fields["tool_calls"] = [{"id": last_call_id, "function": call}]
+            if fields["role"] == "function":
+                fields = {"tool_call_id": last_call_id} | fields | {"role": "tool"}
+            plain.append(_plain_message(fields) | {"role": role_for(fields["role"])})
+        except ValueError as error:
+            raise InvalidRequestError(f"messages[{index}]: {error}", "messages") from None
+    return plain
+
+
+def text_of(content: object) -> str:
+    """A message's text, without its reasoning."""
+    return "\n".join(text for text, is_thought in _parts(content) if not is_thought)
+
+
+def _fields_of(message: object) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise ValueError("a message is an object with a role and content")
+    fields = {key: value for key, value in message.items() if value is not None}
+    refuse_misspelt(message, _KEYS)
+    if "audio" in fields:
+        raise ValueError("audio is not supported")
+    return fields
+
+
+def _plain_message(plain: Message) -> Message:
+    if "content" not in plain and plain["role"] not in ("assistant", "tool"):
+        raise ValueError("it has no content")
+    parts = list(_parts(plain.get("content", plain.get("refusal", ""))))
+    if plain["role"] == "assistant":
+        thoughts = "\n".join(text for text, is_thought in parts if is_thought)
+        if reasoning := plain.get("reasoning") or thoughts:
+            plain.setdefault("reasoning_content", reasoning)  # the name that templates know
+        parts = [(text, is_thought) for text, is_thought in parts if not is_thought]
+    plain["content"] = "\n".join(text for text, _ in parts)
+    # Templates ask whether the key is there, so an empty list would render as a call.
+    if calls := plain.pop("tool_calls", None):
+        if not isinstance(calls, list) or not all(isinstance(call, Mapping) for call in calls):
+            raise ValueError("tool_calls must be a list of objects")
+        plain["tool_calls"] = list(map(_plain_call, calls))
+    return plain
+
+
+def _parts(content: object) -> Iterator[tuple[str, bool]]:
+    """The text of each part, and whether it is reasoning."""
+    for part in content if isinstance(content, list | tuple) else [content]:
+        match part:
+            case (
+                str(text)
+                | {"type": "text" | "input_text" | "output_text", "text": str(text)}
+                | {"type": "refusal", "refusal": str(text)}
+            ):
+                yield text, False
+            case {"type": "thinking" | "reasoning" as kind, **rest}:
+                yield text_of(rest.get(kind) or rest.get("text") or ""), True
+            case {"type": "redacted_thinking"}:  # only the server that wrote it can read it
+                pass
+            case {"type": str(kind)} if kind != "text":
+                raise ValueError(f"a part of the type {kind!r:.40} is not supported; only text is")
+            case {"text": str(text)}:
+                yield text, False
+            case _:
+                raise ValueError(
+                    'content must be a string or a list of parts like {"type": "text", "text": ...}'
+                )
+
+
+def _plain_call(call: Mapping[str, Any]) -> Message:
+    """Some templates print the whole of `function`, so what a client adds to it is left out."""
+    match call:
+        case {"function": {"name": name} as given}:
+            function = {"name": name, "arguments": _arguments(given.get("arguments"))}
+        case {"custom": {"name": name, "input": text}}:
+            function = {"name": name, "arguments": {"input": text}}
+        case _:
+            return dict(call)
+    kept = {key: value for key, value in call.items() if value is not None and key != "custom"}
+    return kept | {"type": "function", "function": function}
+
+
+def _arguments(arguments: object) -> object:
+    """The API carries arguments as JSON text, and templates need an object.
+
+    A model's own call may be cut short or malformed, and must not end the conversation. Text that
+    spells no object is kept whole, as the value of one argument.
+    """
+    if isinstance(arguments, Mapping):
+        return arguments
+    if arguments is None or (isinstance(arguments, str) and arguments.strip() in ("", "null")):
+        return {}
+    if isinstance(arguments, str):
+        for text in (arguments, arguments + "}"):
+            with suppress(ValueError, RecursionError):
+                if isinstance(parsed := json.loads(text, strict=False), dict):
+                    to_json(parsed)  # fails on a lone surrogate or deep nesting, as rendering would
+                    return parsed
+    return {"arguments": arguments}

@@ -1,0 +1,191 @@
+"""Turns a model's name into a `ModelSpec`, so that workers need no transformers and no network."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from transformers import CONFIG_MAPPING, AutoConfig
+
+from ferrule.core.config import (
+    EngineConfig,
+    EngineOptions,
+    FloatType,
+    ModelSpec,
+    check_tensor_parallel_size,
+)
+from ferrule.core.contract.model import Model, ModelTraits
+from ferrule.core.errors import ModelError
+from ferrule.core.plugins import Plugins
+from ferrule.frontend.checkpoint.eos_tokens import end_token_ids
+from ferrule.frontend.checkpoint.files import CheckpointFiles, is_inside, one_line, open_checkpoint
+from ferrule.frontend.checkpoint.sentence_modules import resolve_pooling
+from ferrule.frontend.checkpoint.sentence_text import pooling_length
+from ferrule.frontend.checkpoint.task_check import check_task
+from ferrule.frontend.options import TextOptions
+from ferrule.models.context_length import max_context_length, positive_int, resolve_longrope
+
+logger = logging.getLogger(__name__)
+
+_ADAPTER = "adapter_config.json"
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_DTYPES: dict[str | None, FloatType] = {
+    None: "float32",
+    "float32": "float32",
+    "float16": "float16",
+    "bfloat16": "bfloat16",
+}
+
+
+def resolve_config(
+    options: EngineOptions, plugins: Plugins | None = None, text: TextOptions | None = None
+) -> EngineConfig:
+    """Find the checkpoint and download what the engine will read, or raise `ModelError`.
+
+    The weights come last, so that whatever the config rules out costs no download. `text` may
+    name further end tokens.
+    """
+    files = open_checkpoint(options.model, options.revision, options.download_dir)
+    stored = files.read_json("config.json")
+    if stored is None:
+        raise files.error(_other_format(files) or "it has no config.json")
+    architecture = _architecture(files, stored)
+    model_class = (plugins or Plugins.discover()).model(architecture)
+    _refuse_quantized(files, stored)
+
+    config = _with_defaults(files, stored)
+    try:
+        vocab_size, short_context = positive_int(config, "vocab_size"), resolve_longrope(config)
+        max_length = max_context_length(config)
+    except ModelError as error:
+        raise files.error(str(error)) from None
+    traits = _traits(files, model_class, config)
+    check_tensor_parallel_size(options, traits.splits)
+    max_length -= traits.reserved_positions
+    pooling = resolve_pooling(files, architecture, config, traits)
+    check_task(options, pooling.task if pooling else "generate")
+    _check_what_was_passed_over(files, stored, pools=pooling is not None)
+    if pooling is None:
+        end_tokens = end_token_ids(files, config, options, text or TextOptions())
+    else:
+        end_tokens, max_length = (), min(max_length, pooling_length(files) or max_length)
+    spec = ModelSpec(
+        architecture=architecture,
+        config=config,
+        dtype=_dtype(files, stored),
+        vocab_size=vocab_size,
+        max_length=max_length,
+        short_context=short_context,
+        pooling=pooling,
+        eos_token_ids=end_tokens,
+        weight_files=() if options.load_format == "dummy" else _weight_files(files, stored),
+    )
+    files.report_unseen()
+    return EngineConfig(**{**dict(options), "spec": spec})
+
+
+def _architecture(files: CheckpointFiles, stored: dict[str, Any]) -> str:
+    match stored.get("architectures"):
+        case [str(name), *_]:
+            return name
+    raise files.error('config.json names no architecture under "architectures"')
+
+
+def _refuse_quantized(files: CheckpointFiles, stored: dict[str, Any]) -> None:
+    if quantization := stored.get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise files.error(
+            f"quantized checkpoints ({method or 'unknown method'}) are not supported; "
+            "use the 16-bit original"
+        )
+
+
+def _check_what_was_passed_over(
+    files: CheckpointFiles, stored: dict[str, Any], pools: bool
+) -> None:
+    if stored.get("auto_map"):
+        # Generators often ship a copy of the standard code. Embedders ship theirs to change it.
+        if pools:
+            raise files.error("it pools with code of its own (auto_map), which never runs")
+        logger.warning("the checkpoint's own code (auto_map) is not run; Ferrule's model is")
+    if files.find(_ADAPTER):
+        logger.warning("the adapter beside the weights (%s) is not applied; merge it", _ADAPTER)
+
+
+def _with_defaults(files: CheckpointFiles, stored: dict[str, Any]) -> dict[str, Any]:
+    if str(stored.get("model_type")) not in CONFIG_MAPPING:
+        return stored  # a plugin's own architecture, whose defaults are the plugin's to fill in
+    path = str(files.find("config.json"))
+    try:
+        config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+        plain: dict[str, Any] = json.loads(json.dumps(config.get_text_config().to_dict()))
+    except Exception as error:  # each config class raises what it likes
+        raise files.error(f"config.json is not valid ({one_line(error)})") from None
+    return plain
+
+
+def _traits(files: CheckpointFiles, model: type[Model[Any]], config: dict[str, Any]) -> ModelTraits:
+    try:
+        return model.traits(config)
+    except ModelError as error:
+        raise files.error(str(error)) from None
+    except (KeyError, TypeError, ZeroDivisionError) as error:
+        raise files.error(f"config.json has a missing or bad value ({one_line(error)})") from None
+
+
+def _dtype(files: CheckpointFiles, stored: dict[str, Any]) -> FloatType:
+    name = stored.get("dtype") or stored.get("torch_dtype")
+    if not isinstance(name, str | None) or name not in _DTYPES:
+        raise files.error(f"weights of type {name} are not supported")
+    return _DTYPES[name]
+
+
+def _weight_files(files: CheckpointFiles, stored: dict[str, Any]) -> tuple[str, ...]:
+    """Those that transformers picks. Saving again can leave older ones beside them."""
+    named = stored.get("transformers_weights")
+    if named and not (isinstance(named, str) and is_inside(named)):
+        raise files.error(f"transformers_weights names {named!r}, which is outside the checkpoint")
+    candidates = [named] if named else [_WEIGHTS, _INDEX]
+    name = next(filter(files.find, candidates), None)
+    if name is None:
+        missing = " or ".join(candidates)
+        raise files.error(_other_format(files) or f"it has no weights: there is no {missing}")
+    names = _shards(files, name) if name.endswith(".index.json") else [name]
+    return tuple(_checked(files, each, listed_in=name) for each in names)
+
+
+def _shards(files: CheckpointFiles, index: str) -> list[str]:
+    weight_map = (files.read_json(index) or {}).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict):
+        raise files.error(f"{index} is damaged (it has no weight_map)")
+    names = sorted({str(name) for name in weight_map.values()})
+    for name in names:
+        if not is_inside(name):
+            raise files.error(f"{index} names {name!r}, which is outside the checkpoint")
+    return names
+
+
+def _checked(files: CheckpointFiles, name: str, listed_in: str) -> str:
+    if (path := files.find(name)) is None:
+        raise files.error(f"{name} is listed in {listed_in} but missing")
+    try:
+        with safe_open(path, framework="numpy"):  # checks the header against the file's size
+            return str(path)
+    except (OSError, SafetensorError) as error:
+        raise files.error(f"{name} is damaged or cut short ({one_line(error)})") from None
+
+
+def _other_format(files: CheckpointFiles) -> str | None:
+    names = [name for name in files.names() if "/" not in name]
+    if _ADAPTER in names:
+        return "it is a PEFT adapter, which is not supported; merge it into its base model"
+    suffixes = {Path(name).suffix for name in names}
+    if ".safetensors" in suffixes:
+        return None
+    if ".gguf" in suffixes:
+        return "its weights are GGUF, which is not supported; use safetensors"
+    if suffixes & {".bin", ".pt", ".pth"}:
+        return "its weights are pickles, which can run code when read; convert them to safetensors"
+    return None

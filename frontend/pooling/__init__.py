@@ -1,0 +1,1 @@
+"""Embedding and scoring requests, which return numbers and generate no tokens."""

@@ -1,0 +1,1 @@
+"""Middleware that decides whether a request is let in."""

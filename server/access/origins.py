@@ -1,0 +1,126 @@
+"""Keeps other sites' web pages from using a server through its user's browser.
+
+A page has two ways in. It can send a request across origins, which the browser marks with `Origin`
+or `Sec-Fetch-Site`. Or it can point its own name at this machine (DNS rebinding), and then `Host`
+holds that name. Programs such as curl send neither mark, and name the server by its address.
+"""
+
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from ipaddress import ip_address
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ferrule.server.access.auth import route_path
+from ferrule.server.errors import ApiError
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+class _Site(NamedTuple):
+    name: str
+    """In lower case, without brackets or a last dot. Empty if the text was malformed."""
+    port: int | None = None
+
+
+class RequireKnownHost:
+    """Middleware that refuses a `Host` which is neither this machine's loopback nor allowed."""
+
+    def __init__(self, app: ASGIApp, hosts: Collection[str]) -> None:
+        self._app = app
+        self._patterns = [_site(host).name for host in hosts]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A browser always sends one. Some health checks speak HTTP/1.0, and do not.
+        host = Headers(scope=scope).get("host") if scope["type"] == "http" else None
+        if not host or self._knows(_site(host).name):
+            await self._app(scope, receive, send)
+            return
+        reason = (
+            f"the host {host!r:.200} is not a name of this server. If it is a proxy's or a "
+            "tunnel's, start the server with that name in --allowed-hosts"
+        )
+        await ApiError(403, reason, code="host_not_allowed").response()(scope, receive, send)
+
+    def _knows(self, name: str) -> bool:
+        return _is_local(name) or any(fnmatchcase(name, pattern) for pattern in self._patterns)
+
+
+class RequireKnownOrigin:
+    """Middleware that refuses a browser's request for a page which is neither ours nor allowed.
+
+    CORS alone only hides the reply: the request would still run.
+    """
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        origins: Collection[str],
+        hosts: Collection[str],
+        open_paths: Collection[str],
+    ) -> None:
+        self._app = app
+        self._open_paths = open_paths
+        self._origins = origins
+        self._proxies = [_site(host) for host in hosts]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or self._allows(scope):
+            await self._app(scope, receive, send)
+            return
+        origin = Headers(scope=scope).get("origin")
+        page = f"a web page of {origin!r:.200}" if origin else "a web page of another origin"
+        reason = (
+            f"{page} may not use this server. To let it, start the server with its origin in "
+            "--allowed-origins"
+        )
+        await ApiError(403, reason, code="origin_not_allowed").response()(scope, receive, send)
+
+    def _allows(self, scope: Scope) -> bool:
+        headers, is_get = Headers(scope=scope), scope["method"] == "GET"
+        if is_get and route_path(scope) in self._open_paths:
+            return True
+        # Pages cannot set the Sec- headers. Browsers send them to loopback and over HTTPS only.
+        origin, relation = headers.get("origin"), headers.get("sec-fetch-site")
+        if "*" in self._origins or origin in self._origins or relation == "same-origin":
+            return True
+        if relation in ("cross-site", "same-site"):
+            return is_get and headers.get("sec-fetch-dest") == "document"  # a link
+        return origin is None or self._is_own(origin, _site(headers.get("host", "")))
+
+    def _is_own(self, origin: str, host: _Site) -> bool:
+        scheme, _, authority = origin.partition("://")
+        name, port = _site(authority)
+        if scheme not in _DEFAULT_PORTS or not name:
+            return False
+        page = _Site(name, port or _DEFAULT_PORTS[scheme])
+        if page == (host.name, host.port or _DEFAULT_PORTS[scheme]) or page in self._proxies:
+            return True
+        # A proxy may drop the port from `Host`, or put our address there. But on this machine, or
+        # when `Host` has the port, another port is another program.
+        if _is_local(name) or (name == host.name and host.port):
+            return False
+        return _Site(name) in self._proxies
+
+
+def _site(authority: str) -> _Site:
+    try:
+        parts = urlsplit(f"//{authority}")
+        if parts.netloc != authority or "@" in authority:
+            return _Site("")
+        return _Site((parts.hostname or "").removesuffix("."), parts.port)
+    except ValueError:
+        return _Site("")
+
+
+def _is_local(name: str) -> bool:
+    """Whether no DNS server has a say in where the name leads, and it leads to this machine."""
+    try:
+        address = ip_address(name)
+    except ValueError:
+        return name == "localhost" or name.endswith(".localhost")
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified

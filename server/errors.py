@@ -1,0 +1,86 @@
+"""Every failure as an OpenAI error object, naming the field where one is at fault."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fastapi import Response
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+
+from ferrule.core.errors import (
+    ContextLengthError,
+    FerruleError,
+    InvalidRequestError,
+    RequestFailedError,
+)
+from ferrule.frontend.dispatcher import QueueFullError
+
+# Fields of several shapes, for which pydantic would complain of only the first.
+_SHAPES = {
+    **dict.fromkeys(("prompt", "input"), "a string, a list of token ids, or a list of either"),
+    **dict.fromkeys(
+        ("queries", "items", "text_1", "text_2", "data_1", "data_2"),
+        "a string or a list of strings",
+    ),
+    "documents": 'a list of strings; to rerank, each may also be {"text": ...}',
+    "stop": "a string or a list of strings",
+    "tool_choice": '"none", "auto", "required", {"type": "function", "function": {"name": ...}} or '
+    '{"type": "allowed_tools", "allowed_tools": {"mode": ..., "tools": [...]}}',
+    "function_call": '"none", "auto" or {"name": ...}',
+}
+
+
+class UnknownModelError(InvalidRequestError):
+    """A request names a model that this server does not serve."""
+
+
+@dataclass(frozen=True, slots=True)
+class ApiError:
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+    headers: Mapping[str, str] | None = None
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        match error:
+            case UnknownModelError():
+                return cls(404, str(error), error.field, "model_not_found")
+            case ContextLengthError():
+                return cls(400, str(error), error.field, "context_length_exceeded")
+            case InvalidRequestError():
+                return cls(400, str(error), error.field)
+            case QueueFullError():
+                return cls(429, str(error), code="queue_full", headers={"Retry-After": "1"})
+            case HTTPException():
+                return cls(error.status_code, error.detail, headers=error.headers)
+            case RequestFailedError():
+                return cls(500, str(error))
+            case FerruleError():
+                return cls(503, str(error))
+        return cls(500, "internal error; the server's log has the details")
+
+    def encode(self) -> bytes:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
+        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        # Escaped to ASCII: the message may quote a lone surrogate, which UTF-8 cannot carry.
+        return json.dumps({"error": error}).encode()
+
+    def response(self) -> Response:
+        return Response(self.encode(), self.status, self.headers, "application/json")
+
+
+def refusal_of(error: ValidationError) -> InvalidRequestError:
+    problem = error.errors(include_url=False, include_input=False)[0]
+    field = str(problem["loc"][0])
+    if field in _SHAPES and problem["type"] != "missing":
+        return InvalidRequestError(f"{field}: it must be {_SHAPES[field]}", field)
+    steps = list(problem["loc"])
+    if field == "tools":
+        del steps[2:3]  # pydantic's name for the kind of tool, which is no key of the request
+    path = ".".join(map(str, steps))
+    reason = problem["msg"].removeprefix("Value error, ")
+    return InvalidRequestError(f"{path:.120}: {reason:.300}", field)

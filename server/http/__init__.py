@@ -1,1 +1,0 @@
-"""The OpenAI API over HTTP: request bodies, reply bodies and routes."""

@@ -1,0 +1,153 @@
+"""Judges the fields of a request that Ferrule does not act on.
+
+One that would change the output on OpenAI's or vLLM's server is refused, and so is a misspelling
+of a known one. Any other is ignored, as those servers' clients expect.
+"""
+
+import logging
+from collections.abc import Collection, Mapping
+from threading import Lock
+
+from ferrule.core.errors import InvalidRequestError
+from ferrule.frontend.spelling import intended_name
+
+logger = logging.getLogger(__name__)
+
+MAX_LOGGED_NAMES = 256
+
+Neutral = dict[str, tuple[object, ...]]
+"""Fields that are not supported, each with the values that ask for nothing."""
+
+WITHOUT_EFFECT = frozenset(
+    {
+        # OpenAI's: hints, bookkeeping, and settings of its caches
+        "metadata",
+        "parallel_tool_calls",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "store",
+        "user",
+        "verbosity",
+        # vLLM's: bookkeeping, and settings of beam search, media and slow tokenizers
+        "early_stopping",
+        "guided_decoding_backend",
+        "media_io_kwargs",
+        "mm_processor_kwargs",
+        "request_id",
+        "session_id",
+        "spaces_between_special_tokens",
+    }
+)
+UNSUPPORTED: Neutral = {
+    # OpenAI's
+    "audio": (),
+    "best_of": (1,),
+    "modalities": (["text"], []),
+    "moderation": (),
+    "suffix": ("",),
+    "web_search_options": (),
+    # vLLM's
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "chat_template": (),
+    "ec_transfer_params": ({},),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_whitespace_pattern": (),
+    "kv_transfer_params": ({},),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "logprob_token_ids": ([],),
+    "prompt_embeds": (),
+    "repetition_detection": (),
+    "return_prompt_text": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "structural_tag": (),
+    "thinking_token_budget": (-1,),
+    "use_beam_search": (False,),
+    "vllm_xargs": ({},),
+    "watermarking": (False,),
+    # Those of one route, sent to another
+    "functions": ([],),
+    "messages": ([],),
+    "prompt": ("",),
+    "tools": ([],),
+    "top_logprobs": (0,),
+}
+UNSUPPORTED_FOR_POOLING: Neutral = {
+    "activation": (True,),
+    "embed_dtype": ("float32",),
+    "endianness": ("native", "little"),
+    "instruction": ("",),
+    "max_tokens_per_doc": (0,),
+    "max_tokens_per_query": (0,),
+    "normalize": (),
+    "softmax": (),
+    "truncation_side": ("right",),
+    "use_activation": (True,),
+}
+
+_ADVICE = {
+    "best_of": "use n",
+    "chat_template": "start the server with --chat-template",
+    "return_tokens_as_token_ids": "use return_token_ids",
+    **dict.fromkeys(("functions", "messages", "tools", "top_logprobs"), "it belongs to chat"),
+    "prompt": "it belongs to completions",
+    **{
+        f"guided_{form}": f"use structured_outputs.{form}"
+        for form in ("json", "regex", "choice", "grammar")
+    },
+}
+# Other servers' fields that happen to be one letter away from a known one.
+_NOT_MISSPELT = frozenset({"min_k", "mode", "models", "speed", "top_a", "top_n"})
+
+
+def unknown_fields(
+    extra: Mapping[str, object], known: Collection[str], unsupported: Neutral
+) -> list[str]:
+    """The names in `extra` that mean nothing here. Raises for one that cannot be ignored.
+
+    `known` are the fields that the route acts on.
+    """
+    unknown, names = [], [*known, *unsupported]
+    for name, value in extra.items():
+        if name in WITHOUT_EFFECT:
+            continue
+        meant = None if name in _NOT_MISSPELT else intended_name(name, names)
+        if meant is None:
+            unknown.append(name)
+        elif meant in known:
+            raise InvalidRequestError(
+                f"{name:.80}: this field is not known; did you mean {meant}?", name[:80]
+            )
+        elif value not in unsupported[meant]:
+            advice = f"; {_ADVICE[meant]}" if meant in _ADVICE else ""
+            raise InvalidRequestError(
+                f"{name:.80}: this field is not supported here{advice}", name[:80]
+            )
+    return unknown
+
+
+class IgnoredFields:
+    """Logs the name of each ignored field once. Clients choose the names, so it keeps only so many.
+
+    Thread-safe.
+    """
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+        self._lock = Lock()
+
+    def log(self, names: list[str]) -> None:
+        with self._lock:
+            new = [name for name in dict.fromkeys(n[:80] for n in names) if name not in self._seen]
+            if new := new[: MAX_LOGGED_NAMES - len(self._seen)]:
+                self._seen.update(new)
+                last = "; no more will be named" if len(self._seen) == MAX_LOGGED_NAMES else ""
+                logger.warning("ignoring unknown request fields: %s%s", ascii(new)[1:-1], last)

@@ -1,0 +1,169 @@
+"""What clients send for embeddings, scores and rankings, and what they get back."""
+
+import time
+from abc import abstractmethod
+from base64 import b64encode
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, TypeVar, cast
+from uuid import uuid4
+
+import msgspec
+from pydantic import BaseModel, ConfigDict, Field
+
+from ferrule.core.errors import InvalidRequestError
+from ferrule.frontend.input_processor import InputProcessor
+from ferrule.frontend.params import RequestOptions
+from ferrule.frontend.pooling.request import Pooled, Pooling, PoolingParams
+from ferrule.frontend.tokenizer import TokenizedPrompt
+from ferrule.server.openai.protocol import Body, ListOf
+from ferrule.server.openai.responses import Json
+
+MAX_INPUTS = 2048
+
+_T = TypeVar("_T")
+_Texts = str | ListOf[str]
+
+
+class PoolingBody(Body):
+    truncate_prompt_tokens: int | None = None
+    priority: int | None = None
+    cache_salt: str | None = None
+
+    @abstractmethod
+    def prepare(self, input_processor: InputProcessor) -> Pooling: ...
+
+    @abstractmethod
+    def reply(self, results: list[Pooled]) -> Json: ...
+
+    def _settings(self) -> tuple[PoolingParams, RequestOptions]:
+        request_options = RequestOptions(
+            **self._given(RequestOptions) | {"truncate_prompt_tokens": None}
+        )
+        return PoolingParams(**self._given(PoolingParams)), request_options
+
+    def _envelope(self, kind: str, results: list[Pooled], /, **fields: Any) -> Json:
+        tokens = sum(len(result.token_ids) for result in results)
+        return {
+            "id": f"{kind}-{uuid4().hex}",
+            "object": "list",
+            "created": int(time.time()),
+            "model": self.model,
+            **fields,
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }
+
+
+class EmbeddingBody(PoolingBody):
+    input: str | ListOf[str] | ListOf[int] | ListOf[ListOf[int]]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    add_special_tokens: bool = True
+
+    def prepare(self, input_processor: InputProcessor) -> Pooling:
+        is_single = isinstance(self.input, str) or (self.input and type(self.input[0]) is int)
+        inputs = cast("list[str | list[int]]", [self.input] if is_single else self.input)
+        return input_processor.embedding(
+            [
+                each if isinstance(each, str) else TokenizedPrompt(each)
+                for each in _counted(inputs, "input")
+            ],
+            *self._settings(),
+            add_special_tokens=self.add_special_tokens,
+        )
+
+    def reply(self, results: list[Pooled]) -> Json:
+        data = [
+            {"object": "embedding", "index": index, "embedding": self._encoded(result)}
+            for index, result in enumerate(results)
+        ]
+        return self._envelope("embd", results, data=data)
+
+    def _encoded(self, result: Pooled) -> str | msgspec.Raw:
+        if self.encoding_format == "base64":
+            return b64encode(result.values.astype("<f4").tobytes()).decode()
+        # Row by row: one call for millions of numbers would hold the GIL, and so the event loop.
+        return msgspec.Raw(msgspec.json.encode(result.values.tolist()))
+
+
+class ScoreBody(PoolingBody):
+    """vLLM has given the two sides several names."""
+
+    queries: _Texts | None = None
+    text_1: _Texts | None = None
+    data_1: _Texts | None = None
+    documents: _Texts | None = None
+    items: _Texts | None = None
+    text_2: _Texts | None = None
+    data_2: _Texts | None = None
+
+    def prepare(self, input_processor: InputProcessor) -> Pooling:
+        queries, documents = (
+            _counted([texts] if isinstance(texts := getattr(self, name), str) else texts, side)
+            for side, name in self._sides().items()
+        )
+        return input_processor.scoring(queries, documents, *self._settings())
+
+    def refuse_unsupported(self) -> None:
+        super().refuse_unsupported()
+        self._sides()
+
+    def reply(self, results: list[Pooled]) -> Json:
+        data = [
+            {"object": "score", "index": index, "score": result.values.item()}
+            for index, result in enumerate(results)
+        ]
+        return self._envelope("score", results, data=data)
+
+    def _names(self) -> dict[str, str]:
+        return self._sides()
+
+    def _sides(self) -> dict[str, str]:
+        """The name under which the client sent each."""
+        sides: dict[str, str] = {}
+        for names in (("queries", "text_1", "data_1"), ("documents", "items", "text_2", "data_2")):
+            given = [name for name in names if name in self.model_fields_set]
+            if len(given) != 1:
+                field = given[-1] if given else names[0]
+                raise InvalidRequestError(f"{field}: give exactly one of {', '.join(names)}", field)
+            sides[names[0]] = given[0]
+        return sides
+
+
+class Document(BaseModel):
+    """Other keys, such as an id, are the client's own and change nothing."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    text: str
+
+
+class RerankBody(PoolingBody):
+    query: str
+    documents: ListOf[str | Document]
+    top_n: Annotated[int, Field(ge=0)] = 0
+    return_documents: bool = True
+
+    def prepare(self, input_processor: InputProcessor) -> Pooling:
+        documents = _counted(self.documents, "documents")
+        texts = [each if isinstance(each, str) else each.text for each in documents]
+        return input_processor.scoring([self.query], texts, *self._settings())
+
+    def reply(self, results: list[Pooled]) -> Json:
+        scores = [result.values.item() for result in results]
+        ranking = []
+        for index in sorted(range(len(scores)), key=lambda i: -scores[i])[: self.top_n or None]:
+            entry: Json = {"index": index, "relevance_score": scores[index]}
+            if self.return_documents:
+                sent = self.documents[index]
+                entry["document"] = {"text": sent} if isinstance(sent, str) else dict(sent)
+            ranking.append(entry)
+        return self._envelope("rerank", results, results=ranking)
+
+    def _names(self) -> dict[str, str]:
+        return {"queries": "query"}
+
+
+def _counted(inputs: Sequence[_T], field: str) -> Sequence[_T]:
+    if not 1 <= len(inputs) <= MAX_INPUTS:
+        raise InvalidRequestError(f"{field}: give 1 to {MAX_INPUTS}, not {len(inputs)}", field)
+    return inputs

@@ -1,0 +1,156 @@
+"""Each family's weights split rightly. The ranks here are threads, which cost nothing to start."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial, reduce
+
+import pytest
+import torch
+
+from ferrule.backends.cpu.backend import CpuBackend
+from ferrule.backends.sdk import Collectives, ConfigError, Placement, Plugins
+from ferrule.core.config import EngineOptions
+from ferrule.core.startup import initialize_engine
+from ferrule.frontend.checkpoint.resolve import resolve_config
+from ferrule.models.weights import SafetensorsWeights
+from tests.support.checkpoints import save_tiny_model
+from tests.support.engines import Reference, generate, greedy, open_engine, pool, random_prompts
+from tests.support.servers import PATIENCE
+
+OPTIONS = {
+    "device": "cpu",
+    "dtype": "float32",
+    "max_num_seqs": 2,
+    "max_num_batched_tokens": 32,
+    "max_model_len": 32,
+    "async_scheduling": True,
+    "backend_options": {"threads": 1},
+}
+
+
+class ThreadCollectives(Collectives):
+    def __init__(self, rank, parts, barrier):
+        self.rank, self.size, self._parts, self._barrier = rank, len(parts), parts, barrier
+
+    def all_reduce(self, x):
+        return reduce(torch.add, self._from_all(x))
+
+    def all_gather(self, x, widths):
+        return torch.cat([p[:, :w] for p, w in zip(self._from_all(x), widths, strict=True)], 1)
+
+    def _from_all(self, x):
+        self._parts[self.rank] = x.clone()
+        self._barrier.wait()
+        parts = list(self._parts)
+        self._barrier.wait()
+        return parts
+
+
+def on_every_rank(model, size, work, **options):
+    """What `work` returns for each rank's engine."""
+    plugins, parts, barrier = (
+        Plugins.discover(),
+        [None] * size,
+        threading.Barrier(size, None, PATIENCE),
+    )
+    options = EngineOptions(model=str(model), tensor_parallel_size=size, **OPTIONS | options)
+    config = resolve_config(options, plugins)
+
+    class Threaded(CpuBackend):
+        def create_collectives(self, device):
+            return ThreadCollectives(self.placement.rank, parts, barrier)
+
+    def run(rank):
+        backend = Threaded(config)
+        backend.placement = Placement(rank=rank, size=size)
+        try:
+            with closing(
+                initialize_engine(backend, lambda: backend.create_executor(plugins, 0))
+            ) as engine:
+                return work(engine)
+        except threading.BrokenBarrierError:
+            return None  # another rank's error is the one to show
+        except BaseException:
+            barrier.abort()
+            raise
+
+    with ThreadPoolExecutor(size) as threads:
+        return list(threads.map(run, range(size)))
+
+
+# With 4 heads and 2 KV heads, size 4 copies KV heads. No size divides the vocabulary of 259.
+@pytest.mark.parametrize(
+    ("family", "size", "overrides"),
+    [
+        ("llama", 4, {"attention_bias": True, "mlp_bias": True, "intermediate_size": 102}),
+        ("phi3", 4, {}),
+        ("mixtral", 2, {}),
+        ("gpt2", 2, {}),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("qwen2", 3, {"num_attention_heads": 6, "num_key_value_heads": 3}),
+                ("qwen3_moe", 4, {}),
+                ("gemma2", 2, {}),
+                ("gemma3_text", 4, {}),
+            ]
+        ),
+    ],
+)
+def test_a_split_decoder_matches_transformers(tmp_path, family, size, overrides):
+    model, prompts = save_tiny_model(tmp_path, family, **overrides), random_prompts(26, 9)
+    prompts[1][:4] = 0, 128, 129, 258  # at the edges of the ranks' vocabularies
+    params = greedy(4, logprobs=5, prompt_logprobs=5)
+    first, *others = on_every_rank(model, size, lambda engine: generate(engine, prompts, params))
+    assert all(other == first for other in others)
+    assert max(map(Reference(model).largest_error, prompts, first)) < 2e-4
+
+
+def test_a_split_encoder_matches_the_whole_one(tmp_path):
+    model = save_tiny_model(tmp_path, "bert", head="ForSequenceClassification", num_labels=1)
+    prompts, segments = random_prompts(20, 7), [11, None]
+    with open_engine(model, **OPTIONS) as engine:
+        whole = pool(engine, prompts, segments)
+    for rows in on_every_rank(model, 4, lambda engine: pool(engine, prompts, segments)):
+        torch.testing.assert_close(rows, whole, atol=2e-5, rtol=0)
+
+
+def test_quantized_slices_stay_near_the_whole_model(tiny_llama):
+    prompts, params = random_prompts(20), greedy(1, logprobs=0, prompt_logprobs=0)
+    with open_engine(tiny_llama, quantization="int8", **OPTIONS) as engine:
+        (whole,) = generate(engine, prompts, params)
+    (split,), _ = on_every_rank(
+        tiny_llama, 2, lambda engine: generate(engine, prompts, params), quantization="int8"
+    )
+    error = partial(Reference(tiny_llama).largest_error, prompts[0])
+    assert 1e-3 < error(split) < 2 * error(whole)
+
+
+def test_a_rank_reads_only_its_share_of_each_matrix(tiny_llama, monkeypatch):
+    shares, read = {}, SafetensorsWeights.read
+
+    def watch(self, name, *shape, part=()):
+        tensor = read(self, name, *shape, part=part)
+        if len(shape) == 2:
+            shares[name, threading.get_ident()] = tensor.size / (shape[0] * shape[1])
+        return tensor
+
+    monkeypatch.setattr(SafetensorsWeights, "read", watch)
+    on_every_rank(tiny_llama, 2, lambda engine: None)
+    assert len(shares) == 2 * (2 + 2 * 7)
+    assert list(shares.values()) == pytest.approx([0.5] * len(shares), abs=0.002)
+
+
+def test_a_size_that_does_not_fit_is_refused_with_those_that_do(tiny_llama):
+    with pytest.raises(ConfigError, match=r"size 3 does not fit this model; .* are 1, 2, 4$"):
+        resolve_config(EngineOptions(model=str(tiny_llama), tensor_parallel_size=3))
+
+
+@pytest.mark.parametrize(("cores", "workers", "threads"), [(8, 2, 4), (8, 3, 2), (2, 3, 1)])
+def test_the_cores_are_divided_among_the_workers(tiny_llama, monkeypatch, cores, workers, threads):
+    monkeypatch.setattr("ferrule.backends.cpu.backend.usable_cores", lambda: cores)
+    backend = CpuBackend(resolve_config(EngineOptions(model=str(tiny_llama))))
+    backend.placement = Placement(local_size=workers)
+    with closing(backend.create_device(0)) as device:
+        assert device.library.threads == threads

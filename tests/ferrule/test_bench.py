@@ -1,0 +1,64 @@
+import json
+import re
+
+import pytest
+from typer.testing import CliRunner
+
+from ferrule.bench import run_benchmarks
+from ferrule.bench.cost import DecoderCosts
+from ferrule.bench.workloads import WORKLOADS
+from ferrule.cli import app
+from ferrule.core.config import EngineOptions
+from ferrule.core.contract.device import Precision
+from ferrule.core.errors import BackendError, ConfigError
+from ferrule.frontend.checkpoint.resolve import resolve_config
+from ferrule.models.families import Llama
+from tests.support.checkpoints import save_tiny_model
+
+
+def config_for(model, **options):
+    return resolve_config(EngineOptions(model=str(model), **options))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("device", "runs"), [("cpu", 2), ("portable", 1)])
+def test_the_report_has_each_workload_beside_the_measured_limits(tmp_path, capsys, device, runs):
+    config = config_for(save_tiny_model(tmp_path, max_position_embeddings=600), device=device)
+    run_benchmarks(config, repeats=runs, json_path=tmp_path / "report.json")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["version"] == 1
+    assert [result["name"] for result in report["workloads"]] == ["prefill", "decode", "batch"]
+    for result in report["workloads"]:
+        assert len(result["runs"]) == runs
+        assert result["share_of_fma_rate"] > 0 < result["share_of_read_bandwidth"]
+    assert "GB/s read" in capsys.readouterr().out
+
+
+def test_costs_are_those_of_the_shape(tiny_llama):
+    layout = Llama.layout(config_for(tiny_llama).spec.config)
+    costs = DecoderCosts(layout, 259, Precision("bfloat16", "float32", "float16"))
+    body, head = 2 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 104), 64 * 259
+    prefill, decode, _ = map(costs.of, WORKLOADS)
+    assert prefill.flops == 2 * (512 * body + head + 2 * 2 * 64 * sum(range(513)))
+    assert decode.bytes_read == 64 * 2 * (body + head) + 2 * 2 * 32 * 2 * sum(range(8, 72))
+
+
+def test_what_would_spoil_the_run_is_refused_first(tiny_llama, tmp_path):
+    with pytest.raises(ConfigError, match=r"--json .*No such file"):
+        run_benchmarks(config_for(tiny_llama), repeats=1, json_path=tmp_path / "no" / "a.json")
+    with pytest.raises(ConfigError, match="at least 513"):
+        run_benchmarks(config_for(tiny_llama), repeats=1, json_path=tmp_path / "a.json")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "words", ["m --device abacus", "--device abacus m", "offline serve --device abacus"]
+)
+def test_the_offline_workloads_are_the_default_command(words):
+    with pytest.raises(BackendError, match="unknown device 'abacus'"):
+        CliRunner().invoke(app, ["bench", *words.split()], catch_exceptions=False)
+
+
+def test_help_lists_the_commands_and_the_default_ones_flags():
+    printed = CliRunner().invoke(app, ["bench", "-h"]).output
+    assert re.search(r"\n  serve +Load an OpenAI.*bench \[offline\].*--repeats", printed, re.S)

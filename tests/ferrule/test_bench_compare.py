@@ -1,0 +1,67 @@
+"""`ferrule bench compare`, with transformers as the one peer that is always there."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from ferrule.bench.compare.divergence import measure_divergence
+from ferrule.bench.compare.report import Row
+from ferrule.cli import app
+from ferrule.core.config import EngineOptions
+from ferrule.core.errors import ConfigError
+from ferrule.frontend.checkpoint.resolve import resolve_config
+from tests.support.checkpoints import SMOLLM2, save_tiny_model
+
+
+def compare(*words):
+    arguments = ["bench", "compare", *map(str, words), "--device", "cpu"]
+    return CliRunner().invoke(app, arguments, catch_exceptions=False, env={"COLUMNS": "200"})
+
+
+@pytest.mark.slow
+def test_the_table_the_json_and_the_chart_agree(tmp_path):
+    model = save_tiny_model(tmp_path / "a<b>", dtype=torch.bfloat16, max_position_embeddings=600)
+    chosen = "--workload=decode", "--workload=prefill", "--peer=transformers", "--peer=llama.cpp"
+    outputs = "--json", tmp_path / "a.json", "--chart", tmp_path / "a.svg", "--llama-cpp", tmp_path
+    printed = compare(model, *chosen, *outputs, "--repeats=2", "--threads=1").output
+    report = json.loads((tmp_path / "a.json").read_text())
+    assert report["version"] == 1
+    as_stored = ["ferrule-float"] * ("int16 weights" in report["engines"]["ferrule"])
+    assert list(report["engines"]) == ["ferrule", *as_stored, "transformers"]
+    assert "1 threads" in report["engines"]["ferrule"]
+    assert "llama.cpp was not run: llama-bench was not found" in printed
+    assert [row["name"] for row in report["workloads"]] == ["prefill", "decode"]
+    labels = list(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
+    for row in report["workloads"]:
+        assert [len(rates) for rates in row["runs"].values()] == [2] * len(report["engines"])
+        assert f"{row['ratio_to_best_peer']:.2f}" in printed
+        assert f"{row['medians']['transformers']:,.0f}" in labels
+
+
+def test_the_ratio_is_of_medians_and_to_the_best_peer():
+    runs = {"ferrule": [1, 6, 7], "ferrule-float": [9], "steady": [3, 3, 3], "lucky": [1, 2, 50]}
+    row = Row(name="", runs=runs, share_of_read_bandwidth=None, share_of_fma_rate=None)
+    assert row.ratio_to_best_peer == 2
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--peer=abacus", "--peer 'abacus' is unknown"),
+        ("--workload=long decode", "needs a context of 4161 tokens"),
+        ("--chart=no/such.svg", "--chart no/such.svg"),
+    ],
+)
+def test_what_would_spoil_the_run_is_refused_first(tiny_llama, flag, message):
+    with pytest.raises(ConfigError, match=message):
+        compare(tiny_llama, flag)
+
+
+@pytest.mark.slow
+def test_int8_is_about_as_close_as_q8_0():
+    config = resolve_config(EngineOptions(model=SMOLLM2, device="cpu", quantization="int8"))
+    divergence = measure_divergence(config, num_windows=2)
+    assert 0.1 * divergence.q8_0 < divergence.ferrule < 1.5 * divergence.q8_0
