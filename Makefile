@@ -7,7 +7,7 @@ PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 PLUGINS := $(wildcard plugins/*)
 
-.PHONY: setup serve test test-quick lint
+.PHONY: setup serve test test-quick test-extended lint
 
 setup: .venv/installed
 
@@ -22,10 +22,13 @@ serve: setup
 	$(BIN)/ferrule serve $(MODEL) $(FLAGS)
 
 test: setup
-	$(PYTEST)
+	$(PYTEST) -m 'not extended'
 
 test-quick: setup
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow and not extended'
+
+test-extended: setup
+	$(PYTEST) -m extended
 
 lint: setup
 	ci/lint.sh
