@@ -18,7 +18,7 @@ from ferrule.core.request import Request
 from ferrule.core.startup import start_engine
 
 ROUNDS, TURNS, STEPS = 5, 6, 16
-"""In a turn, each sequence fills a block."""
+"""A round is several turns, and a turn is as many steps as fill a block."""
 
 
 class NoDevice(sdk.Device[Any]):
@@ -124,7 +124,7 @@ def start_decoding(sequences: int, context: int, queued: int) -> Engine:
 
 
 def step_seconds(engine: Engine) -> float:
-    """The mean over one turn."""
+    """Returns the mean time of a step over one turn."""
     engine.step()  # the other engine has had the caches
     began = perf_counter()
     updates = sum(len(engine.step()) for _ in range(STEPS))
@@ -134,7 +134,7 @@ def step_seconds(engine: Engine) -> float:
 
 
 def alternate(*cases: tuple[int, int, int]) -> list[list[float]]:
-    """Each round's mean time for each case. They take turns, so the host's drift hits all alike."""
+    """Returns each case's mean step time in each round. Cases take turns, to cancel drift."""
     with ExitStack() as stack:
         engines = [stack.enter_context(closing(start_decoding(*case))) for case in cases]
         turns = [[step_seconds(engine) for engine in engines] for _ in range(ROUNDS * TURNS)]

@@ -1,7 +1,7 @@
-"""The KV pool as the core sees it: block ids, reference counts and the prefix cache."""
+"""The pool of KV blocks as the core sees it: ids, reference counts and the prefix cache."""
 
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
@@ -9,16 +9,26 @@ _NO_HASH = b""
 
 
 def hash_block(parent_hash: bytes, token_ids: Sequence[int]) -> bytes:
-    """Names a full block by all tokens up to its end. Strong: a collision would leak a prompt."""
+    """Hashes a full block's tokens together with all that come before them.
+
+    The hash is cryptographic, because a collision would give one prompt another's KV.
+    """
     return sha256(parent_hash + array("i", token_ids).tobytes()).digest()
 
 
 class BlockPool:
-    """Hands out block ids. A released block that has a hash stays findable until it is needed."""
+    """Allocates KV block ids, and finds cached blocks by their hash.
+
+    A freed block that has a hash stays in the prefix cache until its space is needed:
+
+        empty ── allocate ──> in use ── free, with a hash ──> evictable
+          ^                   │    ^                              │
+          └─ free, no hash ───┘    └── prefix hit, or eviction ───┘
+    """
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
-        self._references = [0] * num_blocks
+        self._ref_counts = [0] * num_blocks
         # A stack, so that memory which is mapped on first use stays as small as the load.
         self._empty = list(reversed(range(num_blocks)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -29,8 +39,11 @@ class BlockPool:
     def num_free(self) -> int:
         return len(self._empty) + len(self._evictable)
 
+    def ref_count(self, block: int) -> int:
+        return self._ref_counts[block]
+
     def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
-        """The cached blocks for the longest leading run of `hashes`."""
+        """Returns the cached blocks for the longest leading run of `hashes`."""
         blocks = []
         for block_hash in hashes:
             block = self._block_of_hash.get(block_hash)
@@ -39,61 +52,80 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def shortfall(self, cached: Sequence[int], num_new: int) -> int:
-        """How many more free blocks `acquire` would need. Not above 0 if it can be called."""
+    def num_missing(self, cached: Sequence[int], num_new: int) -> int:
+        """Returns how many free blocks `allocate` lacks: 0 or less if it can be called."""
         revived = sum(block in self._evictable for block in cached)
         return revived + num_new - self.num_free
 
-    def num_holders(self, block: int) -> int:
-        return self._references[block]
-
-    def acquire(self, cached: Sequence[int], num_new: int) -> list[int]:
-        """Hold the `cached` blocks and `num_new` others, in that order."""
+    def allocate(self, cached: Sequence[int], num_new: int) -> list[int]:
+        """Takes a reference to the `cached` blocks and to `num_new` new ones, in that order."""
         for block in cached:
             self._evictable.pop(block, None)
-            self._references[block] += 1
-        return [*cached, *(self.acquire_new() for _ in range(num_new))]
+            self._ref_counts[block] += 1
+        return [*cached, *(self.allocate_one() for _ in range(num_new))]
 
-    def acquire_new(self) -> int:
-        """Hold an empty block, or else the cached one that was used longest ago."""
+    def allocate_one(self) -> int:
+        """Takes an empty block, or else evicts the least recently used cached one."""
         if self._empty:
             block = self._empty.pop()
         else:
             block, _ = self._evictable.popitem(last=False)
-            self._forget_hash(block)
-        self._references[block] = 1
+            self._remove_hash(block)
+        self._ref_counts[block] = 1
         return block
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def free(self, blocks: Sequence[int]) -> None:
+        """Drops one reference to each block of a block table."""
         # Tail first, so that a prefix outlives the blocks that are useless without it.
         for block in reversed(blocks):
-            if self._references[block] == 0:
-                raise RuntimeError(f"KV block {block} was released twice")
-            self._references[block] -= 1
-            if self._references[block] > 0:
+            if self._ref_counts[block] == 0:
+                raise RuntimeError(f"KV block {block} was freed twice")
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block] > 0:
                 continue
             if self._hash_of_block[block]:
                 self._evictable[block] = None
             else:
                 self._empty.append(block)
 
-    def publish(self, block: int, block_hash: bytes) -> None:
-        """Offer a full block for reuse, unless another already holds the same prefix."""
+    def cache_block(self, block: int, block_hash: bytes) -> None:
+        """Adds a full block to the prefix cache, unless another holds the same prefix."""
         if self._block_of_hash.setdefault(block_hash, block) == block:
             self._hash_of_block[block] = block_hash
 
-    def withdraw(self, blocks: Iterable[int]) -> None:
-        """Stop offering these blocks, which must be held."""
+    def uncache_blocks(self, blocks: Iterable[int]) -> None:
+        """Removes blocks from the prefix cache. They must be in use."""
         for block in blocks:
             if self._hash_of_block[block]:
-                self._forget_hash(block)
+                self._remove_hash(block)
 
-    def forget_prefixes(self) -> None:
+    def reset_prefix_cache(self) -> None:
         self._block_of_hash.clear()
         self._hash_of_block = [_NO_HASH] * self.num_blocks
         self._empty.extend(self._evictable)
         self._evictable.clear()
 
-    def _forget_hash(self, block: int) -> None:
+    def audit(self, block_tables: Iterable[Sequence[int]]) -> None:
+        """Raises `RuntimeError` unless the pool's records agree with all live block tables."""
+        references = Counter(block for table in block_tables for block in table)
+        listed_free = Counter([*self._empty, *self._evictable])
+        for block, block_hash in enumerate(self._hash_of_block):
+            count, expected = self._ref_counts[block], references[block]
+            if count != expected:
+                problem = f"has {count} references and is in {expected} block tables"
+            elif listed_free[block] != (count == 0):
+                problem = f"has {count} references and is listed as free {listed_free[block]} times"
+            elif (block in self._evictable) != (count == 0 and bool(block_hash)):
+                problem = "is in the wrong free list"
+            elif block_hash and self._block_of_hash.get(block_hash) != block:
+                problem = "has a hash that does not lead to it"
+            else:
+                continue
+            raise RuntimeError(f"KV block {block} {problem}")
+        for block_hash, block in self._block_of_hash.items():
+            if self._hash_of_block[block] != block_hash:
+                raise RuntimeError(f"KV block {block} is cached under a hash that it does not have")
+
+    def _remove_hash(self, block: int) -> None:
         del self._block_of_hash[self._hash_of_block[block]]
         self._hash_of_block[block] = _NO_HASH

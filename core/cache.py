@@ -1,4 +1,4 @@
-"""Files that Ferrule keeps between runs, and can make again if they are deleted."""
+"""The on-disk cache: files that Ferrule keeps between runs, and can make again if deleted."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ def cache_folder() -> Path:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Another process sees the old file or the new one, and never a part of it."""
+    """Writes a text file so that other processes see the old or the new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f".{uuid4()}.tmp")
     try:

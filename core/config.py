@@ -1,4 +1,4 @@
-"""Everything an engine is started with, as frozen data that goes whole to every worker."""
+"""An engine's configuration: frozen data that is sent whole to every worker."""
 
 from typing import Any, Literal
 
@@ -21,37 +21,37 @@ class _Frozen(BaseModel):
 
 
 class DenseSpec(_Frozen):
-    """A layer that pooled rows go through."""
+    """A linear layer and its activation, applied to a pooling model's pooled rows."""
 
     name: str
-    """Of its tensors, less `.weight` and `.bias`."""
+    """The name of its tensors in the checkpoint, without `.weight` or `.bias`."""
     in_features: int = Field(gt=0)
     out_features: int = Field(gt=0)
     activation: Activation
     bias: bool = True
     weight_files: tuple[str, ...] = ()
-    """If it is stored apart from the model."""
+    """The files that hold its tensors, if they are not among the model's."""
 
 
 class PoolingSpec(_Frozen):
-    """How a model that does not generate turns a prompt into one row of numbers."""
+    """How an embedding or scoring model turns a prompt into one row of numbers."""
 
     task: Literal["embed", "score"]
     mode: Literal["mean", "cls", "last"]
     causal: bool
-    """If false, the model is an encoder and keeps no KV."""
+    """Whether attention is causal. If not, the model is an encoder and keeps no KV."""
     layers: tuple[DenseSpec, ...] = ()
     normalize: bool = False
     lowercase: bool = False
-    """For the front, as is `prompt`: text is lowercased before it is tokenized."""
+    """Whether the frontend lowercases text before it tokenizes it."""
     prompt: str = ""
-    """Goes before each text."""
+    """Text that the frontend puts before each input."""
     dimensions: int | None = None
-    """For the front: the leading values that are kept when a request names no number."""
+    """How many leading values of an embedding the frontend keeps, unless a request says."""
 
 
 class ModelSpec(_Frozen):
-    """A checkpoint as the front resolved it, so that workers need no transformers."""
+    """A checkpoint's description as plain data, so that workers need not import transformers."""
 
     architecture: str
     config: dict[str, Any]
@@ -62,7 +62,7 @@ class ModelSpec(_Frozen):
     max_length: int = Field(gt=0)
     eos_token_ids: tuple[int, ...] = ()
     short_context: int | None = None
-    """A longer sequence has other rope angles throughout, so one that outgrows it is recomputed."""
+    """The length past which the model's KV differs at every position, and must be recomputed."""
     pooling: PoolingSpec | None = None
     checks_weights: bool = True
     """Whether a weight that is not finite is refused. The conformance suite plants one."""
@@ -77,12 +77,12 @@ class ModelSpec(_Frozen):
 
     @property
     def needs_whole_prompts(self) -> bool:
-        """Its result depends on every row, so a prompt is neither chunked nor taken from cache."""
+        """Whether pooling reads every position, which rules out chunking and prefix caching."""
         return self.pooling is not None and not (self.keeps_kv and self.pooling.mode == "last")
 
 
 class EngineOptions(Validated):
-    """What the user chose. Each field is a flag and a keyword of `LLM`; None leaves it open."""
+    """The user's engine options. Each is a flag and a keyword of `LLM`; None means automatic."""
 
     model: str = Field(min_length=1, description="A Hugging Face name or a checkpoint folder.")
     revision: str | None = Field(default=None, description="The Hub branch, tag or commit.")
@@ -181,7 +181,7 @@ class EngineOptions(Validated):
         default=600.0,
         gt=0,
         le=86_400,
-        description="For a split model: how long each phase of start-up may take.",
+        description="How long each phase of start-up may take under tensor parallelism.",
     )
     step_timeout_seconds: float = Field(
         default=300.0, gt=0, le=86_400, description="A step that takes longer is taken to hang."
@@ -189,7 +189,7 @@ class EngineOptions(Validated):
 
     @field_validator("nnodes")
     @classmethod
-    def _share_out_the_ranks(cls, nnodes: int, info: ValidationInfo) -> int:
+    def _check_nnodes(cls, nnodes: int, info: ValidationInfo) -> int:
         if (size := info.data.get("tensor_parallel_size", nnodes)) % nnodes:
             raise ValueError(f"{nnodes} nodes cannot share {size} ranks (--tensor-parallel-size)")
         if nnodes > 1 and info.data.get("data_parallel_size", 1) > 1:
@@ -201,35 +201,40 @@ class EngineOptions(Validated):
 
     @field_validator("node_rank")
     @classmethod
-    def _name_a_node(cls, node_rank: int, info: ValidationInfo) -> int:
+    def _check_node_rank(cls, node_rank: int, info: ValidationInfo) -> int:
         if node_rank >= (nnodes := info.data.get("nnodes", node_rank + 1)):
             raise ValueError(f"it must be less than --nnodes, which is {nnodes}")
         return node_rank
 
     @field_validator("kv_cache_memory_bytes")
     @classmethod
-    def _size_the_pool_once(cls, size: int | None, info: ValidationInfo) -> int | None:
+    def _check_one_pool_size(cls, size: int | None, info: ValidationInfo) -> int | None:
         if size is not None and info.data.get("num_kv_blocks") is not None:
             raise ValueError("give either this or num_kv_blocks, not both")
         return size
 
     @field_validator("dtype", mode="before")
     @classmethod
-    def _spell_out_dtype(cls, dtype: object) -> str:
+    def _normalize_dtype(cls, dtype: object) -> str:
         name = str(dtype).removeprefix("torch.")
         return _DTYPE_ALIASES.get(name, name)
 
 
 class EngineConfig(EngineOptions):
-    """The options together with the checkpoint that they name."""
+    """The user's engine options together with the checkpoint that they name."""
 
     spec: ModelSpec
 
+    @property
+    def caches_prefixes(self) -> bool:
+        """Whether prefix caching is both asked for and possible with this model."""
+        return self.enable_prefix_caching and not self.spec.needs_whole_prompts
 
-def check_tensor_parallel_size(options: EngineOptions, splits: tuple[int, ...]) -> None:
-    """`splits` are the sizes that the model allows."""
-    if options.tensor_parallel_size not in splits:
+
+def check_tensor_parallel_size(options: EngineOptions, allowed: tuple[int, ...]) -> None:
+    """Raises `ConfigError` unless `--tensor-parallel-size` is one that the model allows."""
+    if options.tensor_parallel_size not in allowed:
         raise ConfigError(
             f"--tensor-parallel-size {options.tensor_parallel_size} does not fit this model; "
-            f"the sizes that do are {', '.join(map(str, splits))}"
+            f"the sizes that do are {', '.join(map(str, allowed))}"
         )

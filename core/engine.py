@@ -6,20 +6,21 @@ from hashlib import blake2b
 from itertools import count
 from random import Random
 
-from ferrule.core.batch import ScheduledStep
 from ferrule.core.config import EngineConfig
-from ferrule.core.constraint import CachedGrammarMask
 from ferrule.core.contract.backend import Settings
 from ferrule.core.contract.executor import Executor, PendingStep
 from ferrule.core.errors import InvalidRequestError
+from ferrule.core.grammar_mask import CachedGrammarMask
+from ferrule.core.kv_cache_manager import KVCacheManager
 from ferrule.core.request import Constraint, Request, RequestLimits, RequestUpdate
 from ferrule.core.scheduler import Scheduler
 from ferrule.core.sequence import Sequence
+from ferrule.core.step_builder import ScheduledStep, token_masks
 
 
 @dataclass(frozen=True, slots=True)
 class EngineStats:
-    """The load now, and totals since start-up."""
+    """An engine's current load, and its totals since start-up."""
 
     num_running: int
     num_waiting: int
@@ -33,7 +34,10 @@ class EngineStats:
 
 
 class Engine:
-    """Drives a warmed-up executor; `start_engine` builds one. Use it from one thread at a time."""
+    """Runs requests, in token ids, by stepping a scheduler and an executor.
+
+    `start_engine` builds one. It is not thread-safe.
+    """
 
     def __init__(
         self, config: EngineConfig, settings: Settings, executor: Executor, num_blocks: int
@@ -44,13 +48,15 @@ class Engine:
         self.request_limits = RequestLimits(
             config.spec.vocab_size, settings.max_model_len, settings.max_logprobs, config.spec.task
         )
-        self._scheduler = Scheduler(
+        self._kv_cache = KVCacheManager(
             settings.limits,
             num_blocks=num_blocks,
             block_size=settings.block_size,
-            prefix_caching=config.enable_prefix_caching and not config.spec.needs_whole_prompts,
+            enable_prefix_caching=config.caches_prefixes,
             keeps_kv=config.spec.keeps_kv,
-            late_masks=executor.takes_late_masks,
+        )
+        self._scheduler = Scheduler(
+            settings.limits, self._kv_cache, late_masks=executor.takes_late_masks
         )
         self._in_flight: deque[tuple[ScheduledStep, PendingStep]] = deque()
         # Some checkpoints name an EOS that they cannot sample. An executor would index with it.
@@ -67,8 +73,10 @@ class Engine:
         return bool(self._in_flight or self._scheduler.num_running or self._scheduler.num_waiting)
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
-        """Queue a request, or raise `InvalidRequestError`."""
+        """Queues a request, or raises `InvalidRequestError`."""
         self.request_limits.check(request.prompt_token_ids, request.params)
+        if self.config.spec.pooling:  # BRIDGE
+            request = __import__("dataclasses").replace(request, params=None)  # BRIDGE
         if not isinstance(request.priority, int):
             raise InvalidRequestError(
                 f"priority: {request.priority!r:.40} is not an integer", "priority"
@@ -76,9 +84,9 @@ class Engine:
         if request.request_id in self._scheduler:
             raise InvalidRequestError(f"request id {request.request_id} is in use", "request_id")
         try:
-            masks = None
+            mask = None
             if constraint is not None and request.params is not None:
-                masks = CachedGrammarMask(constraint, request.params, self._eos_token_ids)
+                mask = CachedGrammarMask(constraint, request.params, self._eos_token_ids)
         except Exception as error:
             raise InvalidRequestError(f"constraint: {error}", "constraint") from error
         self._scheduler.add(
@@ -88,17 +96,20 @@ class Engine:
                 seed=self._seed_for(request),
                 max_model_len=self.settings.max_model_len,
                 eos_token_ids=self._eos_token_ids,
-                constraint=masks,
-                short_context=self.config.spec.short_context,
+                grammar_mask=mask,
+                recompute_after=self.config.spec.short_context,
             )
         )
 
     def abort(self, request_id: int) -> None:
-        """End a request with no further update. An unknown or ended id is ignored."""
+        """Ends a request with no further update. An unknown or finished id is ignored."""
         self._scheduler.abort(request_id)
 
     def step(self) -> list[RequestUpdate]:
-        """Advance by one step. If it raises, Ctrl-C included, every request has been dropped."""
+        """Launches the next step, and returns the updates of the oldest one in flight.
+
+        If it raises, Ctrl-C included, every request has been dropped.
+        """
         try:
             step = self._scheduler.schedule()
             if step is not None:
@@ -108,37 +119,41 @@ class Engine:
             if not self._in_flight:
                 return []
             oldest, pending = self._in_flight.popleft()
-            # This makes the next masks, while the device runs the model for the new step.
-            updates = self._scheduler.complete(oldest, pending.result())
+            # This computes the next grammar masks while the device runs the new step.
+            updates = self._scheduler.update_from_output(oldest, pending.result())
             if step is not None and step.plan.masks_follow:
-                self.executor.sample(step.samples.token_masks())
+                self.executor.sample(token_masks(step.sampled))
             return updates
         except BaseException:
             # The prefix cache already offers blocks that the broken step never wrote.
-            self._drop_everything()
+            self._drop_all_requests()
             raise
 
     def reset_prefix_cache(self) -> None:
-        self._scheduler.pool.forget_prefixes()
+        self._kv_cache.reset_prefix_cache()
+
+    def audit(self) -> None:
+        """Raises `RuntimeError` if a slot or KV block has leaked. Slow: it visits every block."""
+        self._scheduler.audit()
 
     def stats(self) -> EngineStats:
-        scheduler, pool = self._scheduler, self._scheduler.pool
+        scheduler, kv_cache = self._scheduler, self._kv_cache
         return EngineStats(
             num_running=scheduler.num_running,
             num_waiting=scheduler.num_waiting,
-            num_blocks=pool.num_blocks,
-            num_blocks_held=pool.num_blocks - pool.num_free,
+            num_blocks=kv_cache.num_blocks,
+            num_blocks_held=kv_cache.num_blocks - kv_cache.num_free_blocks,
             **asdict(scheduler.counters),
             **asdict(self.executor.counters()),
         )
 
     def close(self) -> None:
-        self._drop_everything()
+        self._drop_all_requests()
         self.executor.close()
 
-    def _drop_everything(self) -> None:
+    def _drop_all_requests(self) -> None:
         self._in_flight.clear()
-        self._scheduler.drop_everything()
+        self._scheduler.reset()
 
     def _seed_for(self, request: Request) -> int:
         if request.params is None or request.params.seed is None:

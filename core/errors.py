@@ -1,4 +1,4 @@
-"""Errors whose message is written for the user: front ends print it without a traceback."""
+"""Errors whose message is written for the user: programs print it without a traceback."""
 
 from typing import Any, Self
 
@@ -22,14 +22,14 @@ class BackendError(FerruleError):
 
 
 class InvalidRequestError(FerruleError, ValueError):
-    """One request is refused. The engine carries on."""
+    """A request is invalid and is refused. The engine carries on."""
 
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field
 
     def reworded(self, message: str, field: str | None = None) -> Self:
-        """A copy of the same class with another message and, if one is given, another field."""
+        """Returns a copy of this error with another message and, if one is given, another field."""
         copy = type(self).__new__(type(self), message)
         copy.field = field or self.field
         return copy
@@ -40,7 +40,7 @@ class InvalidRequestError(FerruleError, ValueError):
 
 
 class ContextLengthError(InvalidRequestError):
-    """An input is longer than the model's context. Clients match on the first sentence."""
+    """An input is longer than the model's context. Clients match on its first sentence."""
 
     def __init__(self, max_model_len: int, detail: str, field: str | None = None) -> None:
         super().__init__(
@@ -53,7 +53,7 @@ class RequestFailedError(FerruleError):
 
 
 def first_problem(error: ValidationError) -> tuple[str, str]:
-    """The field and the reason of a validation error's first complaint."""
+    """Returns the field and the reason of the first error that pydantic found."""
     problem = error.errors(include_url=False)[0]
     field = str(problem["loc"][0]) if problem["loc"] else ""
     if problem["type"] == "extra_forbidden":

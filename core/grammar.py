@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Grammar:
+    """The grammar that a request's output must follow, before it is compiled."""
+
     source: str
     """A JSON array of the top Lark grammar and the list of its `Part`s."""
     field: str

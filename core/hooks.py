@@ -1,4 +1,4 @@
-"""The hooks of the `ferrule` entry-point group. They only register, and run at start-up only.
+"""The pluggy hooks through which a plugin registers what it brings. They run at start-up only.
 
 A plugin's module must import without its device runtime. The hooks that are given a `backend` run
 once that backend is chosen, so they are the place for heavy imports.
@@ -23,24 +23,24 @@ hookimpl = pluggy.HookimplMarker(GROUP)
 
 @hookspec
 def ferrule_register_backends() -> Iterable[type[Backend]] | None:
-    """Backends, each of which becomes a `--device` name."""
+    """Returns backends, each of which becomes a `--device` name."""
 
 
 @hookspec
 def ferrule_register_ops(backend: Backend) -> Iterable[type[Op[Any, Any]]] | None:
-    """Op implementations that can run on `backend`."""
+    """Returns the op implementations that can run on `backend`."""
 
 
 @hookspec
 def ferrule_register_attention(backend: Backend) -> Iterable[type[Attention[Any]]] | None:
-    """Attention implementations for `backend`; `--attention-backend` picks one by name."""
+    """Returns attention implementations for `backend`, which `--attention-backend` names."""
 
 
 @hookspec
 def ferrule_register_warmup(backend: Backend) -> Iterable[WarmupTask] | None:
-    """Tasks to run on `backend` before the first request."""
+    """Returns tasks to run on `backend` before the first request."""
 
 
 @hookspec
 def ferrule_register_models() -> Mapping[str, type[Model[Any]]] | None:
-    """Architectures, by the name that `config.json` gives under `architectures`."""
+    """Returns model classes, by the name that `config.json` gives under `architectures`."""

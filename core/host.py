@@ -1,4 +1,4 @@
-"""What this process may use of its machine: containers, systemd and Slurm limit it by cgroups."""
+"""Reads how many cores and how much memory this process may use under its cgroup limits."""
 
 import os
 from collections.abc import Iterator
@@ -13,25 +13,28 @@ _MOUNT = Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
-    """Threads spin while they wait, so more of them than cores, or than the quota, costs dearly."""
+    """Returns the number of physical cores that the affinity mask and the CPU quota allow.
+
+    Threads spin while they wait, so running more of them than this is very slow.
+    """
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
     for group in _cgroups("cpu"):
-        match _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+        match _read_numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota, period] if quota > 0:  # no quota is "max" in v2, and -1 in v1
                 cores = min(cores, ceil(quota / period))
     return cores
 
 
 def memory_limits() -> Iterator[tuple[int, int]]:
-    """Each limit on this process in bytes, with how much of it is used."""
+    """Yields each cgroup memory limit on this process with its current use, in bytes."""
     for group in _cgroups("memory"):
-        words = _words(group / "memory.stat")
+        words = _read_words(group / "memory.stat")
         stats = dict(zip(words[::2], map(int, words[1::2]), strict=True))
         held = ("total_rss", "total_shmem") if "total_rss" in stats else ("anon", "shmem")
-        used = sum(stats.get(key, 0) for key in held)  # cached files give way
-        limits = _numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes")
+        used = sum(stats.get(key, 0) for key in held)  # the page cache can be reclaimed
+        limits = _read_numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes")
         if "hierarchical_memory_limit" in stats:  # of v1's parents, which a container cannot see
             limits.append(stats["hierarchical_memory_limit"])
         if limits:
@@ -39,7 +42,7 @@ def memory_limits() -> Iterator[tuple[int, int]]:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroup and of each parent, whose limits hold for it too.
+    """Yields the folders of this process's cgroup and of its parents, whose limits apply too.
 
     Some may not exist: a container sees the host's path, but has its own cgroup at the mount.
     """
@@ -52,12 +55,12 @@ def _cgroups(controller: str) -> Iterator[Path]:
                 yield from (mount / each for each in (own, *own.parents))
 
 
-def _numbers(group: Path, *names: str) -> list[int]:
-    words = (word for name in names for word in _words(group / name))
+def _read_numbers(group: Path, *names: str) -> list[int]:
+    words = (word for name in names for word in _read_words(group / name))
     return [int(word) for word in words if word != "max"]
 
 
-def _words(path: Path) -> list[str]:
+def _read_words(path: Path) -> list[str]:
     try:
         return path.read_text().split()
     except OSError:

@@ -1,4 +1,4 @@
-"""What one step may hold."""
+"""The limits on the size and shape of one step."""
 
 from dataclasses import dataclass
 
@@ -9,16 +9,16 @@ UNLIMITED = 2**31 - 1
 
 @dataclass(frozen=True, slots=True)
 class StepLimits:
-    """A backend declares these to shape the schedule; the user's budgets narrow the first two."""
+    """A backend's limits on what one step may hold. The user's budgets narrow the first two."""
 
     max_tokens: int = UNLIMITED
     max_sequences: int = UNLIMITED
     max_prefills: int = UNLIMITED
-    """Most prompt chunks in a step."""
+    """The most prefill chunks in a step."""
     chunk_alignment: int = 1
-    """Every prompt chunk starts at a multiple of this position."""
+    """Every prefill chunk starts at a position that is a multiple of this."""
     mixed_phases: bool = True
-    """If false, steps of prompt chunks and steps of generation take turns."""
+    """Whether one step may hold both prefills and decodes. If not, the two take turns."""
 
     def __post_init__(self) -> None:
         # With any of these at zero no step could be planned, and the engine would spin.
@@ -28,5 +28,5 @@ class StepLimits:
 
     @property
     def capacity(self) -> int:
-        """Most requests that run at once: each needs a token of every decode step."""
+        """The most requests that can run at once, since each needs a token of every decode step."""
         return min(self.max_sequences, self.max_tokens)

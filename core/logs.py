@@ -1,8 +1,8 @@
-"""Log output for the programs. The library itself leaves logging to its caller."""
+"""Sets up logging for Ferrule's own processes. As a library it leaves logging to its caller."""
 
 import logging
 
-# They speak up only when something is wrong, and an exception may quote a client.
+# Their warnings are shown too, and escaped, since an exception may quote a client.
 _LIBRARIES = ("uvicorn.error", "asyncio")
 
 
@@ -14,7 +14,7 @@ class _EscapingFormatter(logging.Formatter):
 
 
 def show_logs(*loggers: str) -> None:
-    """Print what Ferrule and the named loggers have to say, from INFO up, on standard error."""
+    """Sends the records of Ferrule and the named loggers, from INFO up, to standard error."""
     handler = logging.StreamHandler()
     handler.setFormatter(_EscapingFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     levels = dict.fromkeys(_LIBRARIES, logging.WARNING)

@@ -1,4 +1,4 @@
-"""The data that crosses the executor boundary: unpadded, immutable, and never a tensor."""
+"""The records that the scheduler and an executor exchange: immutable, unpadded, no tensors."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -11,7 +11,7 @@ TokenMasks: TypeAlias = tuple[tuple[int, bytes], ...]
 
 @dataclass(frozen=True, slots=True)
 class Admission:
-    """A request takes a slot, new or back from preemption. The slot is rebuilt from this alone."""
+    """A new or resumed request that takes a slot, with all that is needed to fill that slot."""
 
     request_id: int
     slot: int
@@ -19,50 +19,52 @@ class Admission:
     """The prompt, then whatever was generated before a preemption."""
     num_prompt_tokens: int
     block_ids: tuple[int, ...]
-    """Blocks for all of `token_ids`."""
+    """The block table, long enough for all of `token_ids`."""
     params: SamplingParams
     seed: int
-    """64 bits. With a token's position it decides that token's sampling noise."""
+    """The 64-bit seed that, with a token's position, decides that token's sampling noise."""
     stop_token_ids: tuple[int, ...] = ()
-    """Not to be sampled before `params.min_tokens` tokens are out."""
+    """The tokens that must not be sampled before `params.min_tokens` have been generated."""
     scores_prompt: bool = False
-    """Whether its chunks owe prompt logprobs."""
+    """Whether the request's prefill chunks must return prompt logprobs."""
     second_segment: int | None = None
-    """For a pair of texts: the position from which tokens have the second token type."""
+    """The position where the second text of a pair begins, and with it the second token type."""
 
 
 class Row(NamedTuple):
-    """One request's share of a step: positions `start` to `start + length`."""
+    """The tokens that one request runs in a step: positions `start` to `start + length`."""
 
     request_id: int
     slot: int
     start: int
     length: int
     new_block_ids: tuple[int, ...] = ()
-    """To be appended to the request's block table."""
+    """The blocks to append to the request's block table."""
 
 
 @dataclass(frozen=True, slots=True)
 class StepPlan:
-    """One step. Apply `finished` and `preempted`, then `admitted`, then run the rows.
+    """What the scheduler tells an executor to do in one step.
 
-    A row may read blocks that another row of the same step writes, so each layer writes all of a
-    step's keys and values before it reads any.
+    Apply `finished` and `preempted`, then `admitted`, then run the rows. A row may read blocks that
+    another row of the same step writes, so each layer writes all of a step's keys and values before
+    it reads any.
     """
 
     admitted: tuple[Admission, ...] = ()
     context_chunks: tuple[Row, ...] = ()
-    """Prompt pieces with more to come. Not sampled."""
+    """Prefill chunks with more of their prompt to come. They are not sampled."""
     last_chunks: tuple[Row, ...] = ()
+    """Prefill chunks that end their prompt."""
     generation: tuple[Row, ...] = ()
-    """One token each: the one that the slot sampled last, which the host may not have seen yet."""
+    """Decode rows. Each runs the token its slot sampled last, which may not be on the host yet."""
     preempted: tuple[int, ...] = ()
     finished: tuple[int, ...] = ()
-    """After an interrupted step this may name requests that hold no slot. Ignore those."""
+    """The ids of finished requests. Ignore any that hold no slot, as after an interrupted step."""
     token_masks: tuple[tuple[int, bytes], ...] = ()
-    """(slot, `Constraint.allowed_tokens()`) for each constrained row that is sampled."""
+    """The slot and the bitmask of allowed tokens for each sampled row that has a grammar."""
     masks_follow: bool = False
-    """The masks depend on a step in flight. Run the model now, and sample in `Executor.sample`."""
+    """Whether the masks come later: run the model now, and sample in `Executor.sample`."""
 
     @property
     def rows(self) -> tuple[Row, ...]:
@@ -81,8 +83,8 @@ class StepOutput:
     """The new tokens of each of the plan's `sampled_rows`."""
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
-    """Entries for the prompt tokens that follow this step's positions."""
+    """The logprobs of the prompt tokens that follow the positions that this step ran."""
     pooled: dict[int, bytes] = field(default_factory=dict)
-    """From a pooling model, which has no new tokens: each last chunk's little-endian float32."""
+    """A pooling model's result for each last chunk, as little-endian float32."""
     non_finite: tuple[int, ...] = ()
     """Ids of the requests whose sampled row of logits holds NaN or +inf. They still get a token."""

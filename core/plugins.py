@@ -1,4 +1,4 @@
-"""Finds plugins and asks them what they bring. A broken one is set aside, with its error."""
+"""Discovers plugins and calls their hooks. A plugin that fails is disabled, with its error."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -41,7 +41,7 @@ class Plugins:
 
     @classmethod
     def discover(cls) -> "Plugins":
-        """All installed plugins. The built-in ones go first, so that none loses its name."""
+        """Loads all installed plugins, the built-in ones first so that none loses its name."""
         plugins = cls()
         found = [(p.dist.name if p.dist else "", p) for p in entry_points(group=hooks.GROUP)]
         found.sort(key=lambda item: (item[0] != "ferrule", item[0], item[1].name))
@@ -50,11 +50,11 @@ class Plugins:
         return plugins
 
     def add(self, name: str, plugin: object) -> None:
-        """Register a module or object that implements hooks but is not installed."""
+        """Registers a module or object that implements hooks but is not installed."""
         self._load(name, lambda: plugin)
 
     def loaded(self) -> dict[str, object]:
-        """The plugins in use, by name."""
+        """Returns the plugins in use, by name."""
         return dict(self._manager.list_name_plugin())
 
     def devices(self) -> list[DeviceEntry]:
@@ -69,7 +69,9 @@ class Plugins:
             return self._best_backend()
         if device not in self._backends:
             known = ", ".join(["auto", *self._backends])
-            raise BackendError(f"unknown device {device!r}; choose from {known}{self._failures()}")
+            raise BackendError(
+                f"unknown device {device!r}; choose from {known}{self._describe_failures()}"
+            )
         probe = self._probe(device)
         if not probe.available:
             raise BackendError(f"device {device!r} cannot be used here: {probe.detail}")
@@ -77,7 +79,7 @@ class Plugins:
         return backend
 
     def ops(self, backend: Backend) -> list[type[Op[Any, Any]]]:
-        """Every op and attention implementation on offer for `backend`."""
+        """Returns every op and attention implementation on offer for `backend`."""
         return [
             *self._collect_for(backend, "ferrule_register_ops"),
             *self._collect_for(backend, "ferrule_register_attention"),
@@ -87,14 +89,14 @@ class Plugins:
         return self._collect_for(backend, "ferrule_register_warmup")
 
     def model(self, architecture: str) -> type[Model[Any]]:
-        """The class for an architecture. A plugin's own replaces a built-in one."""
+        """Returns the model class for an architecture. A plugin's own replaces a built-in one."""
         models: dict[str, type[Model[Any]]] = dict(
             self._collect("ferrule_register_models", lambda found: found.items())
         )
         if architecture not in models:
             raise ModelError(
                 f"the architecture {architecture!r} is not supported; "
-                f"these are: {', '.join(sorted(models))}{self._failures()}"
+                f"these are: {', '.join(sorted(models))}{self._describe_failures()}"
             )
         return models[architecture]
 
@@ -106,11 +108,11 @@ class Plugins:
             self._manager.register(load(), name)
             self._manager.check_pending()
             backends = dict(self._backends)
-            for backend in self._ask(name, "ferrule_register_backends", list):
+            for backend in self._call_hook(name, "ferrule_register_backends", list):
                 _check_backend(backend, taken_names={"auto", *backends})
                 backends[backend.name] = (name, backend)
         except _PLUGIN_FAILURES as error:
-            self._set_aside(name, error)
+            self._disable(name, error)
         else:
             self._backends = backends
 
@@ -130,19 +132,19 @@ class Plugins:
         except _PLUGIN_FAILURES as error:
             return Probe(available=False, detail=_describe(error))
 
-    def _ask(self, plugin: str, hook: str, unpack: _Unpack, **arguments: object) -> list[Any]:
-        """One plugin's answer. Asking each alone keeps one's failure from hiding the rest."""
+    def _call_hook(self, plugin: str, hook: str, unpack: _Unpack, **arguments: object) -> list[Any]:
+        """Calls a hook on one plugin alone, so that its failure cannot hide the others' results."""
         others = [other for name, other in self._manager.list_name_plugin() if name != plugin]
-        answers = self._manager.subset_hook_caller(hook, others)(**arguments)
-        return [item for answer in answers for item in unpack(answer)]
+        results = self._manager.subset_hook_caller(hook, others)(**arguments)
+        return [item for result in results for item in unpack(result)]
 
     def _collect(self, hook: str, unpack: _Unpack, **arguments: object) -> list[Any]:
         collected = []
         for plugin, _ in self._manager.list_name_plugin():
             try:
-                collected += self._ask(plugin, hook, unpack, **arguments)
+                collected += self._call_hook(plugin, hook, unpack, **arguments)
             except _PLUGIN_FAILURES as error:
-                self._set_aside(plugin, error)
+                self._disable(plugin, error)
         return collected
 
     def _collect_for(self, backend: Backend, hook: str) -> list[Any]:
@@ -153,15 +155,15 @@ class Plugins:
             raise BackendError(f"plugin {plugin} failed: {self.errors[plugin]}")
         return collected
 
-    def _set_aside(self, name: str, error: BaseException) -> None:
+    def _disable(self, name: str, error: BaseException) -> None:
         self.errors[name] = _describe(error)
         logger.warning("plugin %s is not used: %s", name, self.errors[name])
         logger.debug("plugin %s failed here", name, exc_info=error)
         if self._manager.has_plugin(name):
             self._manager.unregister(name=name)
 
-    def _failures(self) -> str:
-        """Ends a message that something is unknown: a broken plugin may have been its source."""
+    def _describe_failures(self) -> str:
+        """Lists the failed plugins, for an error about a name that one of them may have brought."""
         return "".join(f". Plugin {name} failed: {why}" for name, why in self.errors.items())
 
 

@@ -1,4 +1,4 @@
-"""What goes into the engine and what comes out, in token ids. Text is the front's business."""
+"""The engine's requests and updates. They hold token ids; the frontend deals with text."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -14,28 +14,28 @@ FinishReason = Literal["stop", "length", "error"]
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """One sequence to generate. For `n` samples the front sends `n`, numbered by `sample_index`."""
+    """One prompt for the engine to generate from or pool. `n` samples are `n` requests."""
 
     request_id: int
-    """Chosen by the front and never reused."""
+    """A number that the frontend chooses and never reuses."""
     prompt_token_ids: list[int]
     params: SamplingParams | None
-    """None for a pooling request, which runs its prompt and samples nothing."""
+    """The sampling settings, or None for a pooling request."""
     priority: int = 0
-    """Lower goes first, and preempts higher ones for a slot, for blocks and for tokens."""
+    """The request's urgency. A lower value runs first, and may preempt higher ones."""
     sample_index: int = 0
     cache_salt: str | None = None
-    """Only requests with the same salt share cached prefixes."""
+    """A key that isolates the prefix cache: only requests with equal salts share prefixes."""
     extra_inputs: ExtraInputs = NO_EXTRA_INPUTS
     group_id: int | None = None
-    """The same for all sequences of one client request, which share its part of the engine.
+    """The id of the client request that this belongs to. A group shares one fairness quota.
 
     By default it is `request_id - sample_index`, which groups samples that have consecutive ids.
     """
 
 
 class TokenLogprobs(NamedTuple):
-    """One position: its token's logprob and rank (1 is likeliest), and the top tokens in order."""
+    """The logprobs at one position: its token's, with rank 1 the likeliest, and the top ones."""
 
     token_id: int
     logprob: float
@@ -50,39 +50,40 @@ class RequestUpdate:
 
     request_id: int
     token_ids: list[int]
-    """When `finish_reason` is "stop", the last of these is the stop token."""
+    """The new tokens. When `finish_reason` is "stop", the last is the stop token."""
     finish_reason: FinishReason | None = None
     num_cached_tokens: int = 0
-    """Prompt tokens that came from the prefix cache."""
+    """The number of prompt tokens that came from the prefix cache."""
     logprobs: list[TokenLogprobs] | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None
-    """In the first update only: an entry for each prompt token but the first."""
+    """The logprobs of each prompt token but the first. Only the first update has them."""
     error: str | None = None
-    """When `finish_reason` is "error": why the request's constraint failed."""
+    """Why the request's grammar could not be followed. `finish_reason` is then "error"."""
     pooled: bytes | None = None
-    """A pooling model's one update has no tokens, and its row as little-endian float32."""
+    """A pooling request's result as little-endian float32, in its one update."""
     failure: str | None = None
-    """When `finish_reason` is "error" through no fault of the request: what went wrong."""
+    """Why the request failed through no fault of its own. `finish_reason` is then "error"."""
     is_mid_grammar: bool = False
-    """The request's constraint could not have ended before this update's first token."""
+    """Whether the request's grammar could not have ended before this update's first token."""
 
 
 class Constraint(Protocol):
     """Restricts a request's next token, as a grammar does. An exception ends that request alone."""
 
     def allowed_tokens(self) -> bytes:
-        """A bit for each token id, least significant bit first. At least one is set.
+        """Returns the allowed next tokens as a bitmask, least significant bit first.
 
-        The output may end, by any stop token, only where one of the model's end tokens is allowed.
+        At least one bit is set. The output may end, by any stop token, only where one of the
+        model's EOS tokens is allowed.
         """
 
     def advance(self, token_id: int) -> None:
-        """Take note of the token that was sampled."""
+        """Moves past the token that was sampled."""
 
 
 @dataclass(frozen=True, slots=True)
 class RequestLimits:
-    """What a started engine accepts. Plain data, so a front can refuse before it streams."""
+    """An engine's limits as plain data, so the frontend can refuse a request before it streams."""
 
     vocab_size: int
     max_model_len: int
@@ -90,7 +91,7 @@ class RequestLimits:
     task: Task = "generate"
 
     def check(self, prompt_token_ids: Collection[int], params: SamplingParams | None) -> None:
-        """Raise `InvalidRequestError` unless the engine can run this request to its end."""
+        """Raises `InvalidRequestError` unless the engine can run this request to its end."""
         params = params or SamplingParams(max_tokens=0)
         if self.task != "generate" and params.max_tokens != 0:
             raise InvalidRequestError(f"model: it cannot generate; it can {self.task}", "model")

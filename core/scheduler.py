@@ -1,17 +1,17 @@
-"""Continuous batching: who runs in the next step, and which blocks they hold."""
+"""The continuous-batching scheduler, which decides what runs in each step."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
-from ferrule.core.batch import ScheduledStep, StepDraft
-from ferrule.core.finite import non_finite_requests
 from ferrule.core.kv_cache_manager import KVCacheManager
 from ferrule.core.limits import StepLimits
+from ferrule.core.non_finite import non_finite_requests
 from ferrule.core.plan import Admission, StepOutput, StepPlan
-from ferrule.core.prefill import PrefillPlanner
-from ferrule.core.queue import FairQueue
+from ferrule.core.prefill_adder import PrefillAdder
 from ferrule.core.request import RequestUpdate
+from ferrule.core.request_queue import FairQueue
 from ferrule.core.sequence import Sequence
+from ferrule.core.step_builder import ScheduledStep, StepBuilder
 
 _NON_FINITE = (
     "the model's output for this request is not finite (NaN or infinity). Its activations may "
@@ -21,7 +21,7 @@ _NON_FINITE = (
 
 @dataclass(slots=True)
 class SchedulerCounters:
-    """Totals since start-up; those of the prefix cache count tokens."""
+    """The scheduler's totals since start-up. Prefix cache queries and hits count tokens."""
 
     prefix_cache_queries: int = 0
     prefix_cache_hits: int = 0
@@ -29,44 +29,30 @@ class SchedulerCounters:
 
 
 class Scheduler:
-    """Plans steps, possibly before earlier ones are complete. Steps complete in order.
+    """Plans each step, and applies its output to the sequences that ran.
 
-    Generation has first call on a step, and `PrefillPlanner` fills the rest with prompts. When
-    generation runs out of blocks, the worst running sequence is preempted and later recomputed.
-    The pool holds at least one sequence of full length, so the best-ranked running one always gets
-    on. Each generating sequence has a row in at least every other step.
+    Decoding has first call on a step's token budget, and `PrefillAdder` fills the rest. When
+    decoding runs out of blocks, the least urgent running sequence is preempted and later
+    recomputed. The KV cache holds at least one sequence of full length, so the most urgent always
+    advances. Each decoding sequence runs in at least every other step.
+
+    A step may be planned while the one before it is in flight. Outputs must come back in order.
     """
 
     def __init__(
-        self,
-        limits: StepLimits,
-        *,
-        num_blocks: int,
-        block_size: int,
-        prefix_caching: bool,
-        keeps_kv: bool = True,
-        late_masks: bool = False,
+        self, limits: StepLimits, kv_cache: KVCacheManager, *, late_masks: bool = False
     ) -> None:
         self._limits = limits
+        self._kv_cache = kv_cache
         self._late_masks = late_masks
-        self._new_allocator = partial(
-            KVCacheManager,
-            limits,
-            num_blocks=num_blocks,
-            block_size=block_size,
-            prefix_caching=prefix_caching,
-            keeps_kv=keeps_kv,
-        )
         self.counters = SchedulerCounters()
-        self._finished: list[int] = []  # waits for the next plan, as `_preempted` does
+        self._finished: list[int] = []  # request ids to report in the next plan, like `_preempted`
         self._start_empty()
 
     def _start_empty(self) -> None:
-        self._allocator = self._new_allocator()
-        self.pool = self._allocator.pool
-        self._sequences: dict[int, Sequence] = {}  # with those that ended in a step in flight
-        self._queue = FairQueue(self._limits, self.pool.num_blocks)
-        self._prefills = PrefillPlanner(self._queue, self._allocator, self._preempt)
+        self._sequences: dict[int, Sequence] = {}  # includes finished ones with a step in flight
+        self._queue = FairQueue(self._limits, self._kv_cache.num_blocks)
+        self._prefills = PrefillAdder(self._queue, self._kv_cache, self._preempt)
         self._preempted: list[int] = []
         self._last_plan = StepPlan()
         self._steps_in_flight = 0
@@ -90,161 +76,178 @@ class Scheduler:
 
     def abort(self, request_id: int) -> None:
         sequence = self._sequences.get(request_id)
-        if sequence is not None and not sequence.ended:
-            self._end(sequence)
+        if sequence is not None and not sequence.is_finished:
+            self._finish(sequence)
 
-    def drop_everything(self) -> None:
-        """Forget all requests and cached prefixes, whatever state an interrupted step left."""
-        # The last plan may never have reached the executor, so its news is repeated.
+    def reset(self) -> None:
+        """Drops all requests and cached prefixes, whatever state an interrupted step left."""
+        # The last plan may never have reached the executor, so the slots it freed are freed again.
         repeated = self._last_plan.finished + self._last_plan.preempted
         self._finished = sorted({*repeated, *self._finished, *self._sequences})
+        self._kv_cache.reset()
         self._start_empty()
 
+    def audit(self) -> None:
+        """Raises `RuntimeError` unless the KV cache manager agrees with the live sequences."""
+        self._kv_cache.audit(self._sequences.values())
+
     def schedule(self) -> ScheduledStep | None:
-        """The next step, which must be run; None if there is none until a step completes."""
-        generating = self._generating()
-        # A mask depends on the last token.
-        lacks_masks = self._steps_in_flight > 0 and any(s.constraint for s in generating)
+        """Plans the next step, which the caller must run. Returns None if nothing can run yet."""
+        decoding = self._decoding()
+        # A grammar mask depends on the last token, which a step in flight has yet to return.
+        lacks_masks = self._steps_in_flight > 0 and any(s.grammar_mask for s in decoding)
         if lacks_masks and not self._late_masks:
             return None
-        if self._steps_in_flight and self._must_preempt(generating):
+        # A victim's blocks must be out of use, so preemption waits for the steps in flight.
+        if self._steps_in_flight and (
+            self._prefills.waits_to_preempt or self._lacks_blocks(decoding)
+        ):
             return None
         self._prefills.waits_to_preempt = False
-        while self._is_short_of_blocks(generating):
-            self._preempt(self._queue.worst_running())
-            generating = self._generating()
+        while self._lacks_blocks(decoding):
+            self._preempt(self._queue.next_victim())
+            decoding = self._decoding()
 
-        prefilling = self._prefilling() if len(generating) < self.num_running else []
-        has_prompts = bool(prefilling or (self.num_waiting and not self._prefills.is_stalled))
-        is_mixed = not has_prompts or self._can_mix(generating, prefilling)
-        draft = StepDraft(
+        prefilling = self._prefilling() if len(decoding) < self.num_running else []
+        has_prefills = bool(prefilling or (self.num_waiting and not self._prefills.is_stalled))
+        is_mixed = not has_prefills or self._can_mix(decoding, prefilling)
+        builder = StepBuilder(
             self._limits,
-            prompt_tokens=self._limits.max_tokens - is_mixed * len(generating),
+            prefill_budget=self._limits.max_tokens - is_mixed * len(decoding),
             preempted=self._preempted,
             overlaps=self._steps_in_flight > 0,
-            reserved_blocks=self._allocator.blocks_wanted(generating) if has_prompts else 0,
+            reserved_blocks=self._kv_cache.num_decode_blocks(decoding) if has_prefills else 0,
         )
-        if has_prompts and (is_mixed or self._prefill_has_turn or not generating):
-            self._prefills.add_to(draft, prefilling)
-            if self._prefills.waits_to_preempt and draft.is_empty:
+        if has_prefills and (is_mixed or self._prefill_has_turn or not decoding):
+            self._prefills.add_to(builder, prefilling)
+            if self._prefills.waits_to_preempt and builder.is_empty:
                 return None
             if self._preempted:
-                generating = [sequence for sequence in generating if sequence.slot is not None]
-        self._prefill_has_turn = generates = is_mixed or draft.is_empty
-        if generates:
-            draft.add_generation(generating, self.pool, self._allocator.block_size)
-        if draft.is_empty:
+                decoding = [sequence for sequence in decoding if sequence.slot is not None]
+        self._prefill_has_turn = decodes = is_mixed or builder.is_empty
+        if decodes:
+            builder.add_decodes(decoding, self._kv_cache)
+        if builder.is_empty:
             return None
 
-        if draft.admitted and self._allocator.caches_prefixes:
-            self._count_cache_use(draft.admitted)
-        step = draft.freeze(self._finished, masks_follow=lacks_masks and generates)
+        if builder.admitted and self._kv_cache.enable_prefix_caching:
+            self._count_prefix_hits(builder.admitted)
+        step = builder.build(self._finished, masks_follow=lacks_masks and decodes)
         self._last_plan = step.plan
         self._preempted, self._finished = [], []
         self._steps_in_flight += 1
         return step
 
-    def complete(self, step: ScheduledStep, output: StepOutput) -> list[RequestUpdate]:
-        """Take the result of the oldest step in flight."""
+    def update_from_output(self, step: ScheduledStep, output: StepOutput) -> list[RequestUpdate]:
+        """Applies the output of the oldest step in flight, and returns each request's update."""
         self._steps_in_flight -= 1
-        for request_id, entries in output.prompt_logprobs.items():
-            if (scored := self._sequences[request_id].prompt_logprobs) is not None:
-                scored += entries
-
         updates = []
-        caches_prefixes, block_size = self._allocator.caches_prefixes, self._allocator.block_size
         for request_id in non_finite_requests(output):
-            updates += self._fail(self._sequences[request_id])
-        for sequence, token_ids in zip(step.samples.sequences, output.token_ids, strict=True):
-            if sequence.drops_output:  # aborted, or this step was launched before its stop was seen
-                continue
-            update = sequence.extend(token_ids, output.logprobs.get(sequence.request_id))
-            updates.append(update)
-            if caches_prefixes and (
-                len(sequence.token_ids) // block_size > sequence.num_published_blocks
-            ):
-                self._allocator.publish_full_blocks(sequence)
-            if update.finish_reason is not None:
-                update.pooled = output.pooled.get(sequence.request_id)
-                self._end(sequence)
-            elif len(sequence.token_ids) > sequence.generation_end:
-                self._preempt(sequence)
-                sequence.leave_short_context()
+            updates += self._fail_non_finite(self._sequences[request_id])
+        is_pooling = step.sequences[0].params is None  # an engine pools or generates, never both
+        updates += (self._apply_pooled if is_pooling else self._apply_tokens)(step, output)
 
-        for sequence in step.batch.sequences:
+        for sequence in step.sequences:
             sequence.steps_in_flight -= 1
-            if sequence.drops_output:
+            if sequence.discards_output:
                 self._retire_when_idle(sequence)
         return updates
 
-    def _fail(self, sequence: Sequence) -> list[RequestUpdate]:
-        """A sequence's results are non-finite, and so may be any of its KV."""
-        self.pool.withdraw(sequence.block_ids)
-        if sequence.drops_output:
+    def _apply_tokens(self, step: ScheduledStep, output: StepOutput) -> list[RequestUpdate]:
+        """Appends each sequence's sampled tokens, and finishes the sequences that stop."""
+        for request_id, entries in output.prompt_logprobs.items():
+            if (scored := self._sequences[request_id].prompt_logprobs) is not None:
+                scored += entries
+        updates = []
+        caching, block_size = self._kv_cache.enable_prefix_caching, self._kv_cache.block_size
+        for sequence, token_ids in zip(step.sampled, output.token_ids, strict=True):
+            if sequence.discards_output:  # aborted, or launched before its stop was seen
+                continue
+            update = sequence.append_output(token_ids, output.logprobs.get(sequence.request_id))
+            updates.append(update)
+            if caching and len(sequence.token_ids) // block_size > sequence.num_hashed_blocks:
+                self._kv_cache.cache_full_blocks(sequence)
+            if update.finish_reason is not None:
+                self._finish(sequence)
+            elif len(sequence.token_ids) > sequence.decode_end:  # past its `recompute_after`
+                self._preempt(sequence)
+                sequence.invalidate_kv()
+        return updates
+
+    def _apply_pooled(self, step: ScheduledStep, output: StepOutput) -> Iterator[RequestUpdate]:
+        """Finishes each pooling request whose prompt ended in the step, with its pooled row."""
+        for sequence in step.sampled:
+            if not sequence.discards_output:
+                self._finish(sequence)
+                row = output.pooled.get(sequence.request_id)
+                yield RequestUpdate(
+                    sequence.request_id, [], "stop", sequence.num_cached_tokens, pooled=row
+                )
+
+    def _fail_non_finite(self, sequence: Sequence) -> list[RequestUpdate]:
+        """Fails or restarts a sequence whose output is not finite, and uncaches its blocks."""
+        self._kv_cache.uncache_blocks(sequence)
+        if sequence.discards_output:
             return []
         # A weight of zero does not cancel NaN, so the writer of a cached block may have spoiled
         # it with a later token, one that this sequence does not have.
-        if sequence.num_borrowed_blocks:
-            sequence.distrust_cache()
+        if sequence.num_hit_blocks:
+            sequence.restart_without_prefix_cache()
             return []
-        self._end(sequence)
+        self._finish(sequence)
         return [RequestUpdate(sequence.request_id, [], "error", failure=_NON_FINITE)]
 
-    def _count_cache_use(self, admitted: list[Admission]) -> None:
+    def _count_prefix_hits(self, admitted: list[Admission]) -> None:
         for admission in admitted:
-            borrowed = self._sequences[admission.request_id].num_borrowed_blocks
+            num_hit_blocks = self._sequences[admission.request_id].num_hit_blocks
             self.counters.prefix_cache_queries += len(admission.token_ids)
-            self.counters.prefix_cache_hits += borrowed * self._allocator.block_size
+            self.counters.prefix_cache_hits += num_hit_blocks * self._kv_cache.block_size
 
-    def _generating(self) -> list[Sequence]:
-        return [sequence for sequence in self._queue.running if sequence.is_generating]
+    def _decoding(self) -> list[Sequence]:
+        return [sequence for sequence in self._queue.running if sequence.is_decoding]
 
     def _prefilling(self) -> list[Sequence]:
-        return [s for s in self._queue.running if s.num_scheduled_tokens < s.prefill_length]
+        return [s for s in self._queue.running if s.num_computed_tokens < s.prefill_length]
 
-    def _is_short_of_blocks(self, generating: list[Sequence]) -> bool:
-        num_free = self.pool.num_free
-        return num_free < len(generating) and num_free < self._allocator.blocks_wanted(generating)
+    def _lacks_blocks(self, decoding: list[Sequence]) -> bool:
+        num_free = self._kv_cache.num_free_blocks
+        return num_free < len(decoding) and num_free < self._kv_cache.num_decode_blocks(decoding)
 
-    def _must_preempt(self, generating: list[Sequence]) -> bool:
-        """If so, results come first: a victim's blocks must be out of use."""
-        return self._prefills.waits_to_preempt or self._is_short_of_blocks(generating)
-
-    def _can_mix(self, generating: list[Sequence], prefilling: list[Sequence]) -> bool:
-        """Whether prompts share this step with generation. If not, the two take turns."""
+    def _can_mix(self, decoding: list[Sequence], prefilling: list[Sequence]) -> bool:
+        """Whether prefills and decodes share this step. If not, the two take turns."""
         limits = self._limits
-        room = limits.max_tokens - len(generating)
+        room = limits.max_tokens - len(decoding)
         if not limits.mixed_phases or room < limits.chunk_alignment:
             return False
-        # Worse priorities must not leave a better one only the crumbs of each step.
-        return room >= len(generating) or (
-            self._prefills.first_in_line(prefilling).priority >= generating[-1].priority
+        # Less urgent decodes must not leave a more urgent prefill under half of each step.
+        return room >= len(decoding) or (
+            self._prefills.next_prefill(prefilling).priority >= decoding[-1].priority
         )
 
     def _preempt(self, sequence: Sequence) -> None:
         self._queue.requeue(sequence)
-        self._release(sequence)
+        self._free(sequence)
         self._preempted.append(sequence.request_id)
         self.counters.preemptions += 1
 
-    def _end(self, sequence: Sequence) -> None:
-        sequence.ended = sequence.drops_output = True
+    def _finish(self, sequence: Sequence) -> None:
+        sequence.is_finished = sequence.discards_output = True
         self._queue.remove(sequence)
         self._prefills.is_stalled = False
         self._retire_when_idle(sequence)
 
     def _retire_when_idle(self, sequence: Sequence) -> None:
-        """Once no step uses its slot and blocks, it leaves for good or waits to start again."""
+        """Removes a finished sequence, or requeues a restarting one, once no step uses it."""
         if sequence.steps_in_flight:
             return
-        if not sequence.ended:
+        if not sequence.is_finished:
             self._preempt(sequence)
             return
         if sequence.slot is not None:
-            self._release(sequence)
+            self._free(sequence)
             self._finished.append(sequence.request_id)
         del self._sequences[sequence.request_id]
 
-    def _release(self, sequence: Sequence) -> None:
-        self._allocator.release(sequence)
+    def _free(self, sequence: Sequence) -> None:
+        self._kv_cache.free(sequence)
         self._prefills.is_stalled = False

@@ -1,51 +1,57 @@
 """The scheduler's record of one live request."""
 
 from array import array
-from hashlib import blake2b
 
 from ferrule.core.block_pool import hash_block
-from ferrule.core.constraint import CachedGrammarMask
+from ferrule.core.extra_inputs import root_hash
+from ferrule.core.grammar_mask import CachedGrammarMask
 from ferrule.core.plan import Admission
 from ferrule.core.request import FinishReason, Request, RequestUpdate, TokenLogprobs
 from ferrule.core.sampling import SamplingParams
 
 _NO_STOPS: frozenset[int] = frozenset()
+_NO_SAMPLING = SamplingParams(max_tokens=0)
+"""The `Admission.params` of a pooling request: the contract promises executors a value."""
 
 
 class Sequence:
-    """A request's tokens, its progress through them, and what it holds."""
+    """A request inside the engine: its tokens, its progress, and the slot and blocks it holds.
+
+    A sequence that grows past `recompute_after` tokens has all of its KV computed anew.
+    """
 
     # A step visits thousands of these, and its time goes to the cache lines that they take.
     __slots__ = (
         "_block_hashes",
+        "_cache_salt",
         "_root_hash",
         "admitted_at",
         "block_ids",
-        "constraint",
-        "drops_output",
-        "ended",
-        "generation_end",
+        "decode_end",
+        "discards_output",
+        "extra_inputs",
+        "grammar_mask",
         "group",
-        "is_generating",
+        "is_decoding",
+        "is_finished",
         "max_length",
-        "num_borrowed_blocks",
         "num_cached_tokens",
+        "num_computed_tokens",
+        "num_hashed_blocks",
+        "num_hit_blocks",
         "num_prompt_tokens",
-        "num_published_blocks",
-        "num_scheduled_tokens",
         "params",
         "prefill_length",
         "priority",
         "prompt_logprobs",
-        "rank",
         "request_id",
-        "second_segment",
         "seed",
+        "skips_prefix_cache",
         "slot",
+        "sort_key",
         "steps_in_flight",
         "stop_token_ids",
         "token_ids",
-        "trusts_cache",
     )
 
     def __init__(
@@ -56,73 +62,64 @@ class Sequence:
         seed: int,
         max_model_len: int,
         eos_token_ids: frozenset[int] = _NO_STOPS,
-        constraint: CachedGrammarMask | None = None,
-        short_context: int | None = None,
+        grammar_mask: CachedGrammarMask | None = None,
+        recompute_after: int | None = None,
     ) -> None:
-        params = request.params or SamplingParams(max_tokens=0)
         self.request_id = request.request_id
-        self.params = params
+        self.params = params = request.params
+        self.extra_inputs = request.extra_inputs
         self.priority = request.priority
-        self.rank = (request.priority, arrival)
+        self.sort_key = (request.priority, arrival)
         first_sample = request.request_id - request.sample_index
         self.group = (self.priority, first_sample if request.group_id is None else request.group_id)
         self.seed = seed
-        self.second_segment = request.extra_inputs.second_segment
-        self.constraint = constraint
-        self.stop_token_ids = _NO_STOPS if params.ignore_eos else eos_token_ids
-        if params.stop_token_ids:  # the others share one set
-            self.stop_token_ids = self.stop_token_ids.union(params.stop_token_ids)
-            if constraint is not None:
-                self.stop_token_ids -= constraint.conditional_stops
+        self.grammar_mask = grammar_mask
 
-        # Only those that have reached the host. The garbage collector would walk through a list.
+        # The tokens that have reached the host. The garbage collector would walk through a list.
         self.token_ids = array("i", request.prompt_token_ids)
-        self.num_prompt_tokens = len(self.token_ids)
-        room = max_model_len if params.max_tokens is None else params.max_tokens
-        self.max_length = min(self.num_prompt_tokens + room, max_model_len)
-        self.num_cached_tokens = 0
-        self.ended = False
-        self.trusts_cache = True
-
-        # Set anew at each admission.
-        self.slot: int | None = None
-        self.admitted_at = 0
-        self.drops_output = False  # it has ended or must start again, once no step is in flight
-        self.block_ids: list[int] = []
-        self.num_borrowed_blocks = 0  # the leading ones, from the prefix cache
-        self.num_published_blocks = 0
-        self.num_scheduled_tokens = 0  # their KV is written, or will be by a step in flight
-        self.prefill_length = 0
-        self.is_generating = False  # its next row is a token that it sampled
+        self.num_prompt_tokens = self.max_length = len(self.token_ids)
+        self.stop_token_ids = _NO_STOPS
+        if params is not None:
+            max_tokens = max_model_len if params.max_tokens is None else params.max_tokens
+            self.max_length = min(self.num_prompt_tokens + max_tokens, max_model_len)
+            self.stop_token_ids = _stop_token_ids(params, eos_token_ids, grammar_mask)
+        self.num_cached_tokens = 0  # the prefix cache's hit at the first admission
+        self.is_finished = False
+        self.skips_prefix_cache = False
         self.steps_in_flight = 0
+
+        # Set by the KV cache manager at each admission.
+        self.slot: int | None = None
+        self.block_ids: list[int] = []
+        self.num_hit_blocks = 0  # the leading blocks that came from the prefix cache
+        self.num_hashed_blocks = 0  # the leading blocks that have been added to it
+
+        # Set by the scheduler at each admission.
+        self.admitted_at = 0
+        self.num_computed_tokens = 0  # their KV is written, or will be by a step in flight
+        self.prefill_length = 0
+        self.is_decoding = False  # its next input is a token that it sampled
+        self.discards_output = False  # it is finished or must restart, and waits for its steps
         self.prompt_logprobs: list[TokenLogprobs] | None = None  # until the first update takes them
 
+        self._cache_salt = request.cache_salt
+        self._root_hash = root_hash(self.extra_inputs, self._cache_salt, is_recomputed=False)
         self._block_hashes: list[bytes] = []
-        # Not the blocks' own hash function, or a chosen salt could pose as another's prefix.
-        salt = request.cache_salt
-        self._root_hash = b"" if salt is None else blake2b(salt.encode(), digest_size=32).digest()
-        self.generation_end = min(self.max_length - 1, short_context or self.max_length)
-        """No token from this position on is run as generation."""
-        if short_context is not None and self.num_prompt_tokens > short_context:
-            self.leave_short_context()
-
-    def leave_short_context(self) -> None:
-        """Its KV will have other rope angles, and so is no prefix of a short sequence's."""
-        self.generation_end = self.max_length - 1
-        self._root_hash = blake2b(self._root_hash, digest_size=32, person=b"long").digest()
-        self._block_hashes = []
-
-    @property
-    def has_output(self) -> bool:
-        return len(self.token_ids) > self.num_prompt_tokens
+        self.decode_end = min(self.max_length - 1, recompute_after or self.max_length)
+        """The first position that is not decoded: the sequence ends or is recomputed there."""
+        if recompute_after is not None and self.num_prompt_tokens > recompute_after:
+            self.invalidate_kv()
 
     @property
     def scores_prompt(self) -> bool:
-        return self.params.prompt_logprobs is not None and not self.has_output
+        """Whether prompt logprobs are asked for and have not been returned yet."""
+        has_output = len(self.token_ids) > self.num_prompt_tokens
+        return not (self.params is None or self.params.prompt_logprobs is None or has_output)
 
     @property
     def num_own_blocks(self) -> int:
-        return len(self.block_ids) - self.num_borrowed_blocks
+        """The number of its blocks that did not come from the prefix cache."""
+        return len(self.block_ids) - self.num_hit_blocks
 
     def block_hash(self, index: int, block_size: int) -> bytes:
         hashes = self._block_hashes
@@ -132,55 +129,58 @@ class Sequence:
             hashes.append(hash_block(parent, self.token_ids[start : start + block_size]))
         return hashes[index]
 
-    def admit(self, slot: int, block_ids: list[int], num_cached: int, block_size: int) -> Admission:
-        """The first `num_cached` of the blocks come from the prefix cache."""
-        num_cached_tokens = num_cached * block_size
+    def start_prefill(self, num_cached_tokens: int) -> Admission:
+        """Resets the progress of a sequence that has just been given its slot and blocks."""
+        assert self.slot is not None
         if self.prefill_length == 0:
             self.num_cached_tokens = num_cached_tokens
-        self.slot = slot
-        self.drops_output = False
-        self.block_ids = block_ids
-        self.num_borrowed_blocks = num_cached
-        self.num_published_blocks = 0
-        self.num_scheduled_tokens = num_cached_tokens
+        self.num_computed_tokens = num_cached_tokens
         self.prefill_length = len(self.token_ids)
-        self.is_generating = False
+        self.is_decoding = self.discards_output = False
         self.prompt_logprobs = [] if self.scores_prompt else None
         return Admission(
             request_id=self.request_id,
-            slot=slot,
+            slot=self.slot,
             token_ids=tuple(self.token_ids),
             num_prompt_tokens=self.num_prompt_tokens,
-            block_ids=tuple(block_ids),
-            params=self.params,
+            block_ids=tuple(self.block_ids),
+            params=self.params or _NO_SAMPLING,
             seed=self.seed,
             stop_token_ids=tuple(self.stop_token_ids),
             scores_prompt=self.scores_prompt,
-            second_segment=self.second_segment,
+            **vars(self.extra_inputs),
         )
 
-    def distrust_cache(self) -> None:
-        """Run no further row, and after the next admission compute every position."""
-        self.trusts_cache, self.drops_output, self.is_generating = False, True, False
-        self.prefill_length = self.num_scheduled_tokens
+    def invalidate_kv(self) -> None:
+        """Marks the sequence as past `recompute_after`, so it shares no KV with shorter ones."""
+        self.decode_end = self.max_length - 1
+        self._root_hash = root_hash(self.extra_inputs, self._cache_salt, is_recomputed=True)
+        self._block_hashes = []
 
-    def extend(self, token_ids: list[int], logprobs: list[TokenLogprobs] | None) -> RequestUpdate:
-        """Take sampled tokens, up to the one that ends the request."""
+    def restart_without_prefix_cache(self) -> None:
+        """Stops scheduling the sequence, and makes its next admission compute every position."""
+        self.skips_prefix_cache, self.discards_output, self.is_decoding = True, True, False
+        self.prefill_length = self.num_computed_tokens
+
+    def append_output(
+        self, token_ids: list[int], logprobs: list[TokenLogprobs] | None
+    ) -> RequestUpdate:
+        """Appends sampled tokens, up to the one that ends the request, and returns the update."""
         prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
         room = self.max_length - len(self.token_ids)
         taken = 0
         reason: FinishReason | None = None if room else "length"
         error = None
-        constraint = self.constraint
-        is_mid_grammar = constraint is not None and not constraint.may_end
+        mask = self.grammar_mask
+        is_mid_grammar = mask is not None and not mask.may_end
         for token_id in token_ids if room else ():
             self.token_ids.append(token_id)
             taken += 1
             if token_id in self.stop_token_ids:
                 reason = "stop"
-            elif constraint is not None:
+            elif mask is not None:
                 try:
-                    reason = "stop" if constraint.take(token_id, taken == room) else None
+                    reason = "stop" if mask.accept_token(token_id, taken == room) else None
                 except Exception as cause:
                     reason, error = "error", str(cause) or type(cause).__name__
             if reason is None and taken == room:
@@ -199,3 +199,13 @@ class Sequence:
             None,
             is_mid_grammar,
         )
+
+
+def _stop_token_ids(
+    params: SamplingParams, eos_token_ids: frozenset[int], mask: CachedGrammarMask | None
+) -> frozenset[int]:
+    """Returns the tokens that end the output wherever they are sampled."""
+    stops = _NO_STOPS if params.ignore_eos else eos_token_ids
+    if not params.stop_token_ids:  # most sequences then share one set
+        return stops
+    return stops.union(params.stop_token_ids) - (mask.conditional_stops if mask else _NO_STOPS)

@@ -1,4 +1,4 @@
-"""From a config to a running engine: choose a backend, load, size the pool, warm up."""
+"""Starts an engine: chooses the backend, loads the model, sizes the KV cache and warms up."""
 
 import logging
 from collections.abc import Callable
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def start_engine(config: EngineConfig, plugins: Plugins | None = None) -> Engine:
-    """Start an engine in this process. What the user can mend is raised as a `FerruleError`."""
+    """Starts an engine in this process. A problem that the user can fix is a `FerruleError`."""
     if config.tensor_parallel_size * config.data_parallel_size > 1:
         raise ConfigError("an engine with several workers is started by `launch_engine`")
     plugins = plugins or Plugins.discover()
@@ -25,16 +25,19 @@ def start_engine(config: EngineConfig, plugins: Plugins | None = None) -> Engine
 
 
 def initialize_engine(backend: Backend, create_executor: Callable[[], Executor]) -> Engine:
-    """The executor is made only once the config is known to fit the backend."""
+    """Creates the executor, takes it through start-up, and returns an engine that drives it.
+
+    The executor is created only once the config is known to fit the backend.
+    """
     began, config, settings = perf_counter(), backend.config, backend.settings
     executor = create_executor()
     try:
         executor.load()
         memory = executor.plan_memory()
-        settings = replace(settings, max_model_len=_length_that_fits(config, settings, memory))
+        settings = replace(settings, max_model_len=_fit_max_model_len(config, settings, memory))
         executor.allocate(memory.num_blocks, settings.max_model_len)
         executor.warm_up()
-        _log_report(config, settings, memory, executor)
+        _log_summary(config, settings, memory, executor)
         logger.info("engine started in %.1f s", perf_counter() - began)
         return Engine(config, settings, executor, memory.num_blocks)
     except BaseException:
@@ -42,11 +45,10 @@ def initialize_engine(backend: Backend, create_executor: Callable[[], Executor])
         raise
 
 
-def _log_report(
+def _log_summary(
     config: EngineConfig, settings: Settings, memory: MemoryPlan, executor: Executor
 ) -> None:
     limits = settings.limits
-    caches = config.enable_prefix_caching and not config.spec.needs_whole_prompts
     report = {
         "model": f"{config.model} ({config.spec.architecture}), task {config.spec.task}, "
         f"context {settings.max_model_len} tokens",
@@ -54,13 +56,13 @@ def _log_report(
         "memory": memory.describe(settings.block_size),
         "steps": f"up to {limits.max_tokens} tokens of {limits.capacity} sequences, "
         f"overlap {'on' if settings.overlap else 'off'}, "
-        f"prefix caching {'on' if caches else 'off'}",
+        f"prefix caching {'on' if config.caches_prefixes else 'off'}",
     }
     for topic, line in report.items():
         logger.info("%s: %s", topic, line)
 
 
-def _length_that_fits(config: EngineConfig, settings: Settings, memory: MemoryPlan) -> int:
+def _fit_max_model_len(config: EngineConfig, settings: Settings, memory: MemoryPlan) -> int:
     pool_tokens = memory.num_blocks * settings.block_size
     wanted = settings.max_model_len
     if pool_tokens >= wanted or not config.spec.keeps_kv:

@@ -1,4 +1,4 @@
-"""Nested tuples and dicts of arrays: the form of a captured function's arguments and results."""
+"""Pytrees: the nested tuples and dicts of arrays that captured functions take and return."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
@@ -6,16 +6,16 @@ from typing import Any, TypeAlias
 Tree: TypeAlias = Any
 """An array, None, or a tuple, named tuple or dict of trees."""
 
-_NESTS = tuple, dict
+_CONTAINERS = tuple, dict
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
-    """The same nesting with `function` applied to each array."""
+    """Returns a tree of the same structure with `function` applied to each array."""
     if isinstance(tree, tuple):
         # Each step walks several trees, so a leaf costs no call but that of `function`.
         children = []
         for child in tree:
-            if isinstance(child, _NESTS):
+            if isinstance(child, _CONTAINERS):
                 child = map_leaves(function, child)
             elif child is not None:
                 child = function(child)
@@ -27,7 +27,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
 
 
 def leaves(tree: Tree) -> list[Any]:
-    """The arrays of a tree, in the order that `map_leaves` visits them."""
+    """Returns the arrays of a tree, in the order that `map_leaves` visits them."""
     found: list[Any] = []
     _collect((tree,), found)
     return found
@@ -35,7 +35,7 @@ def leaves(tree: Tree) -> list[Any]:
 
 def _collect(children: Iterable[Tree], found: list[Any]) -> None:
     for child in children:
-        if isinstance(child, _NESTS):
+        if isinstance(child, _CONTAINERS):
             _collect(child.values() if isinstance(child, dict) else child, found)
         elif child is not None:
             found.append(child)

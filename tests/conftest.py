@@ -21,7 +21,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
-    """No test may read the tiles or the verdicts of whoever runs it."""
+    """Gives the tests an empty on-disk cache, so that none reads the user's."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FERRULE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield

@@ -1,4 +1,4 @@
-"""`ci/oldest.sh` runs the tests at the floors. These keep out releases known to fail."""
+"""Tests that each dependency has a lower bound, which keeps out the releases known to fail."""
 
 import tomllib
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Ferrule as users get it: built, installed into a new environment, and run from elsewhere."""
+"""Tests Ferrule as users get it: built, installed in a new environment, and run elsewhere."""
 
 import os
 import re
@@ -42,7 +42,7 @@ def source(tmp_path):
 
 
 def install(folder, requirement, **environment):
-    """The dependencies are borrowed by path, which leaves this checkout's import hook behind."""
+    """Installs Ferrule into a new environment that borrows this one's dependencies."""
     venv.create(folder)
     packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--no-deps"]

@@ -1,4 +1,4 @@
-"""Drives a device-free engine as a front would, checking every step and every result."""
+"""Drives a device-free engine as the frontend would, checking every step and every result."""
 
 from collections import Counter
 from dataclasses import replace
@@ -11,11 +11,13 @@ from tests.support.device_free import Completion, oracle, start_device_free
 
 
 def prompt_of(length, salt=0):
-    """Prompts with the same salt share their prefix; others differ from the first token."""
+    """Makes a prompt. Those with equal salts share a prefix; others differ from the first token."""
     return [1 + (salt + 7 * position) % 61 for position in range(length)]
 
 
 class Harness:
+    """A device-free engine whose plans are checked, and whose results must equal the oracle's."""
+
     def __init__(self, poison=None, **options):
         self.engine = start_device_free(**options)
         self.executor = self.engine.executor
@@ -45,7 +47,7 @@ class Harness:
         return [self.add(prompt, sample_index=index, **settings) for index in range(n)]
 
     def steps_until_output(self, request_id):
-        """How many plans are made before its first token is back."""
+        """Steps until a request has a token, and returns how many plans that took."""
         before = len(self.plans)
         while not self.results[request_id].token_ids:
             self.step()
@@ -58,7 +60,7 @@ class Harness:
             assert tokens == self._expected(self.live.pop(request_id)).token_ids[: len(tokens)]
 
     def forget_requests(self):
-        """What a front does once a step has raised."""
+        """Forgets the live requests, as the frontend does once a step has raised."""
         self.live.clear()
         self.executor.uncollected.clear()
 
@@ -69,15 +71,16 @@ class Harness:
             assert (len(self.plans), len(self.executor.uncollected)) != before, "the engine stalled"
         assert len(self.executor.uncollected) <= self.engine.settings.overlap
         for update in updates:
-            self._take(update)
+            self._check_update(update)
         return updates
 
     def drain(self):
-        """Run until idle, and check that nothing is held."""
-        patience = 4 * self.engine.settings.max_model_len * (len(self.live) + 1) ** 2
+        """Runs until the engine is idle, and checks that it holds nothing."""
+        steps_left = 4 * self.engine.settings.max_model_len * (len(self.live) + 1) ** 2
         while self.engine.has_work:
-            assert (patience := patience - 1), "the requests never end"
+            assert (steps_left := steps_left - 1), "the requests never end"
             self.step()
+        self.engine.audit()
         stats = self.engine.stats()
         assert not self.live, "a request was lost"
         assert (stats.num_running, stats.num_waiting, stats.num_blocks_held) == (0, 0, 0)
@@ -127,12 +130,12 @@ class Harness:
         chunked = [row.request_id for row in plan.context_chunks + plan.last_chunks]
         assert in_order(admitted, waiting), "admitted out of turn"
         assert in_order(running, sound.intersection(plan.preempted)), "preempted out of turn"
-        assert in_order(chunked, prefilling), "a worse priority took the token budget"
+        assert in_order(chunked, prefilling), "a less urgent request took the token budget"
         is_outranked = running and min(of(waiting), default=inf) < min(of(running))
         self._plans_outranked = self._plans_outranked + 1 if is_outranked else 0
-        assert self._plans_outranked <= 3, "a better priority waits for worse ones"
+        assert self._plans_outranked <= 3, "a more urgent request waits for less urgent ones"
 
-    def _take(self, update):
+    def _check_update(self, update):
         assert update.request_id in self.live, "an update after the end"
         result = self.results[update.request_id]
         if update.prompt_logprobs is not None:

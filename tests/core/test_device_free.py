@@ -1,4 +1,4 @@
-"""The scheduler's tests lean on the device-free executor, so it must notice a bad plan."""
+"""Tests that the device-free executor, which judges the scheduler, notices a bad plan."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ WHOLE = Row(1, 1, 0, 3)
 
 @pytest.fixture
 def executor():
-    """It has run the prompt of `FIRST`."""
+    """A device-free executor that has run the prompt of `FIRST`."""
     options = {"block_size": 2, "num_kv_blocks": 8, "max_num_batched_tokens": 3, "max_num_seqs": 2}
     executor = start_device_free(**options).executor
     executor.submit(StepPlan((FIRST,), last_chunks=(Row(0, 0, 0, 3),))).result()

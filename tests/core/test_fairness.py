@@ -1,4 +1,4 @@
-"""No client shuts the others out. The harness also compares every result with the oracle's."""
+"""Tests that priorities are obeyed, and that no client can shut the others out."""
 
 import pytest
 
@@ -37,7 +37,7 @@ def computed_prompt_tokens(harness):
 
 @on_each_engine
 @whatever_is_full
-def test_a_better_priority_preempts(options, full):
+def test_a_more_urgent_request_preempts(options, full):
     harness = Harness(**options, **full)
     for salt in range(12):
         harness.add(prompt_of(9, salt), max_tokens=40, temperature=1)
@@ -49,7 +49,7 @@ def test_a_better_priority_preempts(options, full):
 
 
 @on_each_engine
-def test_a_better_priority_takes_the_token_budget_from_a_prompt_under_way(options):
+def test_a_more_urgent_request_takes_the_token_budget_from_a_prompt_under_way(options):
     harness = Harness(max_num_batched_tokens=16, **options)
     harness.add(prompt_of(200), max_tokens=1)
     harness.step()
@@ -59,7 +59,7 @@ def test_a_better_priority_takes_the_token_budget_from_a_prompt_under_way(option
     assert not victims(harness)
 
 
-def test_a_better_priority_takes_the_token_budget_from_generation():
+def test_a_more_urgent_request_takes_the_token_budget_from_generation():
     harness = Harness(max_num_batched_tokens=16)
     for salt in range(15):
         harness.add(prompt_of(1, salt), max_tokens=80)

@@ -1,4 +1,4 @@
-"""The schedule in named cases. The harness also compares every result with the oracle's."""
+"""Tests the scheduler case by case. The harness also compares every result with the oracle's."""
 
 from math import nan
 
@@ -294,7 +294,7 @@ def test_a_non_finite_logprob_fails_its_request_though_the_executor_names_none(f
 
 
 class Choices:
-    """Allows the texts given, each a list of tokens, and then EOS."""
+    """A constraint that allows only the given lists of tokens, each followed by EOS."""
 
     def __init__(self, *texts):
         self._rests = [[*text, *[EOS] * 9] for text in texts]

@@ -1,4 +1,4 @@
-"""Random traffic on random engines. The executor and the harness check each step and result."""
+"""Runs random traffic on random engines, while the executor and harness check every step."""
 
 from itertools import chain, product
 from random import Random
@@ -14,7 +14,7 @@ from tests.support.device_free import VOCAB_SIZE, ShiftingConstraint
 
 
 def mixes_of(**choices):
-    """Each key with one of its choices, from a single draw: drawing costs more than stepping."""
+    """Returns a strategy that picks a value for each key in one draw, since draws are slow."""
 
     def pick(seed):
         random = Random(seed)
@@ -137,6 +137,7 @@ class EngineMachine(RuleBasedStateMachine):
             or (slot.admission.request_id in self.harness.live and not slot.has_overflowed)
             for block in slot.block_table
         }
+        self.engine.audit()
         stats = self.engine.stats()
         assert stats.num_blocks_held == len(held)
         assert stats.num_running + stats.num_waiting == len(self.harness.live)

@@ -34,7 +34,7 @@ SPEC = ModelSpec(
 
 
 class BrokenPlanError(AssertionError):
-    pass
+    """A step plan breaks the executor contract."""
 
 
 def _require(condition, complaint):
@@ -43,7 +43,7 @@ def _require(condition, complaint):
 
 
 def _attend(entries):
-    """For each position, a digest of the entries up to it."""
+    """Stands in for causal attention: returns a hash of the entries up to each position."""
     return list(accumulate(entries, lambda digest, entry: hash((digest, entry))))
 
 
@@ -54,7 +54,7 @@ def _score(hidden, token_id, num_top):
 
 
 def _sample(hidden, params, seed, history, num_output, stop_token_ids, mask):
-    """`history` is the prompt and then `num_output` generated tokens."""
+    """Picks a token by hashing. `history` is the prompt, then `num_output` generated tokens."""
     allowed = [t for t in range(VOCAB_SIZE) if mask is None or mask[t // 8] >> t % 8 & 1]
     if num_output < params.min_tokens:
         allowed = [t for t in allowed if t not in stop_token_ids] or allowed
@@ -76,13 +76,13 @@ def _allows_eos(constraint):
 
 
 def _without(mask, banned):
-    """Unless that would leave nothing but EOS."""
+    """Clears the banned tokens from a mask, unless that would leave nothing but EOS."""
     bits = int.from_bytes(mask, "little") & ~sum(1 << token for token in banned)
     return bits.to_bytes(len(mask), "little") if bits & ~(1 << EOS) else mask
 
 
 def oracle(prompt, params, *, seed=0, max_model_len=SPEC.max_length, constraint=None, poison=None):
-    """A request's `Completion`, with no paging or batching. `seed` is that of its `Admission`."""
+    """Computes a request's expected `Completion` with no paging or batching."""
 
     def hidden_states(tokens):
         return _attend(_attend(map(hash, enumerate(tokens))))
@@ -121,7 +121,7 @@ def oracle(prompt, params, *, seed=0, max_model_len=SPEC.max_length, constraint=
 
 
 class ShiftingConstraint:
-    """Allows a quarter of the tokens, which quarter depending on all that were sampled."""
+    """A constraint that allows a quarter of the tokens, chosen by all those sampled so far."""
 
     def __init__(self):
         self._state = 0
@@ -141,7 +141,7 @@ class _Slot:
     """The admitted tokens, then those sampled here. The last is a generation row's input."""
     position: int | None = None
     """Where the next row starts. The first row is free to skip a cached prefix."""
-    num_borrowed_blocks: int = 0
+    num_hit_blocks: int = 0
     has_overflowed: bool = False
 
 
@@ -162,8 +162,9 @@ class _Pending(PendingStep):
 
 
 class DeviceFreeExecutor(Executor):
-    """Tests may read `plans`, `seeds` and `calls`, and set the two hooks to watch or to fail.
+    """An executor whose model is made of hashes, and which checks every plan it is given.
 
+    Tests may read `plans`, `seeds` and `calls`, and set `before_submit` and `before_result`.
     If `poison` is set to a token id, the KV of each row that holds or reads that token is NaN: that
     of its earlier positions too, as when attention masks by a weight of zero.
     """
@@ -251,7 +252,7 @@ class DeviceFreeExecutor(Executor):
             if slot.position is None:
                 _require(row.start % self._block_size == 0, "part of a block was borrowed")
                 _require(not (row.start and slot.admission.scores_prompt), "scores were skipped")
-                slot.num_borrowed_blocks = row.start // self._block_size
+                slot.num_hit_blocks = row.start // self._block_size
             _require(slot.position in (None, row.start), "a gap or an overlap between rows")
             if row in plan.generation:
                 belongs = row.length == 1 and prefill_length < end == len(slot.history)
@@ -272,7 +273,7 @@ class DeviceFreeExecutor(Executor):
         holders = Counter(
             block
             for index, slot in self.slots.items()
-            for block in slot.block_table[slot.num_borrowed_blocks if index in newcomers else 0 :]
+            for block in slot.block_table[slot.num_hit_blocks if index in newcomers else 0 :]
         )
         for row in plan.rows:
             for block, _ in self._places(row, row.start):
@@ -297,7 +298,7 @@ class DeviceFreeExecutor(Executor):
         return states
 
     def _spread_poison(self, plan):
-        """Returns the ids of the sampled rows that it reaches."""
+        """Marks the KV that the poison token spoils, and returns the sampled requests affected."""
         for row in plan.rows:
             self._spoiled.difference_update(self._places(row, row.start))
         reached = set()
@@ -387,7 +388,7 @@ class BackendPlugin:
 
 
 def device_free_config(**options):
-    """Step limits go in `backend_options`."""
+    """Returns a config for the device-free backend. Step limits go in `backend_options`."""
     defaults = {"model": "hashes", "device": DeviceFreeBackend.name, "spec": SPEC, "seed": 0}
     return EngineConfig(**defaults | options)
 

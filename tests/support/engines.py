@@ -19,14 +19,16 @@ _request_ids = count()
 
 
 @dataclass
-class RequestState:
+class Output:
+    """The tokens and logprobs that one request produced."""
+
     token_ids: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
 
 
 class Spelling:
-    """Allows only the next token of `token_ids`."""
+    """A constraint that forces the output to be `token_ids`."""
 
     def __init__(self, token_ids):
         self.left = list(token_ids)
@@ -55,7 +57,7 @@ def random_prompts(*lengths, vocab_size=259, seed=0):
 def generate(engine, prompts, params, constraint=None):
     """Runs the prompts together. `params` is one for all, or a list."""
     each = params if isinstance(params, list) else [params] * len(prompts)
-    generations = {next(_request_ids): RequestState() for _ in prompts}
+    generations = {next(_request_ids): Output() for _ in prompts}
     for request_id, prompt, settings in zip(generations, prompts, each, strict=True):
         engine.add(Request(request_id, prompt, settings), constraint)
     for step in count():
@@ -72,7 +74,7 @@ def generate(engine, prompts, params, constraint=None):
 
 
 class Reference:
-    """transformers on the same checkpoint."""
+    """The same checkpoint run by transformers, to compare an engine with."""
 
     def __init__(self, model, dtype=torch.float32):
         self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
@@ -81,11 +83,11 @@ class Reference:
 
     @torch.no_grad()
     def logprobs(self, token_ids):
-        """[tokens, vocab]: what follows each token."""
+        """Returns the logprobs of the token that follows each position: [tokens, vocab]."""
         return self.model(torch.tensor([token_ids])).logits[0].float().log_softmax(-1)
 
     def largest_error(self, prompt, generation):
-        """Over every reported logprob, and the lead of the reference's choice over a greedy one."""
+        """Returns the largest error among an output's logprobs and its greedy choices."""
         expected = self.logprobs(prompt + generation.token_ids[:-1])
         entries = generation.prompt_logprobs + generation.logprobs
         assert [entry.token_id for entry in entries] == (prompt + generation.token_ids)[
@@ -101,7 +103,7 @@ class Reference:
 
 
 def pool(engine, prompts, second_segments=None):
-    """One row for each prompt, run together."""
+    """Runs the prompts together on a pooling engine, and returns a row for each."""
     rows = {next(_request_ids): None for _ in prompts}
     segments = second_segments or [None] * len(prompts)
     for request_id, prompt, second in zip(rows, prompts, segments, strict=True):

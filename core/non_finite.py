@@ -8,7 +8,7 @@ from ferrule.core.plan import StepOutput
 
 
 def non_finite_requests(output: StepOutput) -> list[int]:
-    """Those that the executor names, and those with a non-finite logprob or pooled value."""
+    """Returns the ids of requests with NaN or infinity in their logits, logprobs or pooled row."""
     found = set(output.non_finite)
     for scored in (output.logprobs, output.prompt_logprobs):
         for request_id, entries in scored.items():
