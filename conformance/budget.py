@@ -2,7 +2,7 @@
 
 from ferrule.backends.runner.memory import most_blocks, spare_bytes
 from ferrule.conformance.check import case, require
-from ferrule.conformance.traffic import POOL, Traffic, greedy
+from ferrule.conformance.traffic import Traffic, greedy
 
 PROBE_BYTES = 128 * 2**20
 ALLOCATOR_ROUNDING = 4 * 2**20
@@ -18,7 +18,7 @@ def require_within_budget(traffic: Traffic) -> str:
     planned, _, warm = rig.memory_readings()
     rig.device.memory()  # starts a new peak
     length = min(-(-limits.max_tokens // limits.capacity), rig.settings.max_model_len - 1)
-    params = POOL if rig.config.spec.pooling else greedy(2)
+    params = None if rig.config.spec.pooling else greedy(2)
     largest = [traffic.add(length, params) for _ in range(limits.capacity)]
     traffic.until(lambda: largest[-1].token_ids or largest[-1].ended, "a full step")
     serving = rig.device.memory()

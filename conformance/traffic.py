@@ -19,9 +19,6 @@ from ferrule.core.plan import StepOutput, StepPlan, TokenMasks
 from ferrule.core.request import Request
 from ferrule.core.sampling import SamplingParams
 
-POOL = SamplingParams(max_tokens=0)
-"""All that a pooling model takes."""
-
 
 def greedy(max_tokens: int | None, **settings: Any) -> SamplingParams:
     usual = {"temperature": 0, "logprobs": 2, "ignore_eos": True}
@@ -87,7 +84,7 @@ class Traffic:
     def add(
         self,
         prompt: int | list[int],
-        params: SamplingParams,
+        params: SamplingParams | None = None,
         *,
         constrained: bool = False,
         second_segment: int | None = None,
@@ -145,7 +142,9 @@ class Traffic:
         self._judged.update(self.transcripts.values())
         self.finish()
 
-    def run(self, prompts: Iterable[int | list[int]], params: SamplingParams) -> list[Transcript]:
+    def run(
+        self, prompts: Iterable[int | list[int]], params: SamplingParams | None = None
+    ) -> list[Transcript]:
         added = [self.add(prompt, params) for prompt in prompts]
         self.finish()
         return added

@@ -17,7 +17,8 @@ from ferrule.core.sampling import SamplingParams
 class Transcript:
     request_id: int
     prompt: list[int]
-    params: SamplingParams
+    params: SamplingParams | None
+    """None for a pooling request."""
     second_segment: int | None = None
     masks: list[HostArray] = field(default_factory=list)
     """Under a constraint: the tokens that each output was allowed to be."""
@@ -45,7 +46,7 @@ class Transcript:
         """
         if self.pooled is not None:
             return self._judge_row(np.frombuffer(self.pooled, "<f4"), reference, tolerance)
-        if not self.token_ids:
+        if self.params is None or not self.token_ids:
             return 0
         params, tokens, first = self.params, self.prompt + self.token_ids, len(self.prompt) - 1
         with case(f"a prompt of {counted(len(self.prompt), 'token')}"):
@@ -65,7 +66,7 @@ class Transcript:
                         target = tokens[position + 1]
                         errors.append(judge_entry(entry, expected, target, top or 0, tolerance))
                     if position >= first:
-                        self._judge_choice(position - first, logits[position], tolerance)
+                        self._judge_choice(params, position - first, logits[position], tolerance)
         return max(errors)
 
     def _judge_row(self, row: HostArray, reference: Reference, tolerance: float) -> float:
@@ -80,8 +81,10 @@ class Transcript:
             require(errors[at] <= tolerance, wanted, f"{row[at]:.6g}")
         return float(errors[at])
 
-    def _judge_choice(self, index: int, logits: HostArray, tolerance: float) -> None:
-        params, token = self.params, self.token_ids[index]
+    def _judge_choice(
+        self, params: SamplingParams, index: int, logits: HostArray, tolerance: float
+    ) -> None:
+        token = self.token_ids[index]
         scores = sampling.adjusted(logits, params, self.prompt, self.token_ids[:index])
         if index < params.min_tokens:
             scores[list(params.stop_token_ids)] = -np.inf

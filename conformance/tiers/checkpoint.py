@@ -8,7 +8,7 @@ from ferrule.conformance.budget import require_within_budget
 from ferrule.conformance.check import Checks, NotApplicable
 from ferrule.conformance.target import Target
 from ferrule.conformance.trace import trace_against_reference
-from ferrule.conformance.traffic import POOL, greedy
+from ferrule.conformance.traffic import greedy
 from ferrule.core.config import EngineConfig
 
 checks = Checks("checkpoint")
@@ -53,7 +53,7 @@ def engine(target: Target) -> str:
     traffic, profile = target.traffic(rig.config, overlap=rig.settings.overlap), target.profile
     traffic.tolerance *= _LOOSER
     longest = min(rig.settings.limits.max_tokens + 2, rig.settings.max_model_len - 1)
-    params = POOL if rig.config.spec.pooling else greedy(profile.output_tokens)
+    params = None if rig.config.spec.pooling else greedy(profile.output_tokens)
     traffic.run(profile.cases([3], [longest]), params)
     rig.require_no_compilation()
     return traffic.summary()

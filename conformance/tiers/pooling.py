@@ -6,7 +6,6 @@ from functools import partial
 from ferrule.conformance.check import Checks, require
 from ferrule.conformance.families import FAMILIES
 from ferrule.conformance.target import Target
-from ferrule.conformance.traffic import POOL
 from ferrule.core.config import EngineConfig
 
 checks = Checks("pooling")
@@ -15,9 +14,9 @@ checks = Checks("pooling")
 def rows(target: Target, config: EngineConfig) -> str:
     traffic = target.traffic(config)
     longest = traffic.rig.settings.max_model_len
-    traffic.add(5, POOL, second_segment=2)
-    traffic.add([7, 1, 9], POOL)  # RoBERTa counts no position for its padding id, 1
-    traffic.run(target.profile.cases([1], [longest, 2, min(17, longest), longest - 1]), POOL)
+    traffic.add(5, second_segment=2)
+    traffic.add([7, 1, 9])  # RoBERTa counts no position for its padding id, 1
+    traffic.run(target.profile.cases([1], [longest, 2, min(17, longest), longest - 1]))
     return traffic.summary()
 
 
@@ -27,7 +26,7 @@ def held_results(target: Target, config: EngineConfig) -> str:
     # Half of the slots at a time, so that each step is launched while the last is pending.
     half = max(1, traffic.rig.settings.limits.capacity // 2)
     for turn in range(target.profile.pick(3, 6)):
-        added = [traffic.add(2 + index % 2, POOL) for index in range(half)]
+        added = [traffic.add(2 + index % 2) for index in range(half)]
         traffic.step()
         if turn == 1:
             traffic.abort(added[0])
@@ -45,8 +44,8 @@ def chunks(target: Target, config: EngineConfig) -> str:
     traffic = target.traffic(config)
     settings = traffic.rig.settings
     length = min(2 * settings.limits.max_tokens + 1, settings.max_model_len - 2)
-    _, chunked, _ = traffic.run([3, length, 2], POOL)
-    (cached,) = traffic.run([chunked.prompt + traffic.prompt(2)], POOL)
+    _, chunked, _ = traffic.run([3, length, 2])
+    (cached,) = traffic.run([chunked.prompt + traffic.prompt(2)])
     return f"{cached.num_cached_tokens} cached tokens; {traffic.summary()}"
 
 

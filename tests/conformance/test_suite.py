@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 from ferrule.backends.cpu.linear import NativeLinear
 from ferrule.backends.portable.ops import PortableLinear, PortableRMSNorm
@@ -18,13 +17,13 @@ from ferrule.backends.sdk import (
     StepLimits,
     hookimpl,
 )
-from ferrule.cli import app
 from ferrule.conformance import REPORT_VERSION, Status, check_names, run_conformance
 from ferrule.core.errors import FerruleError
 from tests.conformance.broken_ops import AddWorksInPlace
 from tests.conformance.faults import NAME, SoundBackend, StaticCapturer, plugins_with
 from tests.models.test_families import FAMILIES as MODELS
 from tests.support.checkpoints import SMOLLM2, save_tiny_model
+from tests.support.cli import run_cli
 
 
 def run(part, only, **options):
@@ -32,14 +31,14 @@ def run(part, only, **options):
 
 
 def command(*arguments):
-    return CliRunner().invoke(app, ["conformance", *map(str, arguments)], catch_exceptions=False)
+    return run_cli("conformance", *arguments)
 
 
 def test_the_command_prints_a_table_and_writes_json(tmp_path):
     path = tmp_path / "report.json"
     done = command("--device=portable", "--only=ops.add", "--only=*.coverage", "--report", path)
     assert done.exit_code == 0
-    assert "1 passed, 1 not claimed" in done.stdout
+    assert "1 passed, 1 not claimed" in done.output
     report = json.loads(path.read_text())
     assert (report["version"], report["passed"]) == (REPORT_VERSION, True)
     statuses = [(result["name"], result["status"]) for result in report["results"]]
@@ -51,8 +50,8 @@ def test_a_failure_is_explained_and_sets_the_exit_status(tmp_path, monkeypatch):
     monkeypatch.setattr(Plugins, "discover", lambda: plugins)
     done = command("--device", NAME, "--only", "ops.add*", "--report", path)
     assert done.exit_code == 1
-    assert "likely cause: the op works in place" in done.stdout
-    assert "Mend ops.add first" in done.stdout
+    assert "likely cause: the op works in place" in done.output
+    assert "Mend ops.add first" in done.output
     failure = json.loads(path.read_text())["results"][0]["failure"]
     assert failure["case"] == "dtype float32; 1 x 64"
 

@@ -5,19 +5,17 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
-from ferrule.cli import app
 from ferrule.core.errors import ConfigError
 from tests.plugins.installing import pip_install, run_ferrule, run_python
+from tests.support.cli import run_cli
 from tests.support.servers import run_server
 
 CHECKOUT = Path(__file__).parents[2]
 
 
 def new_backend(*arguments):
-    arguments = ["new-backend", "--", *map(str, arguments)]
-    return CliRunner().invoke(app, arguments, catch_exceptions=False).output
+    return run_cli("new-backend", "--", *arguments).output
 
 
 @pytest.fixture(autouse=True)
