@@ -1,4 +1,4 @@
-"""Reads from a config how many positions a model has, with its rope scaling."""
+"""Derives a model's maximum context length from its config."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from ferrule.core.errors import ModelError
 
 
 def resolve_longrope(config: dict[str, Any]) -> int | None:
-    """Fills in the factor, and returns the length past which the long angles are used."""
+    """Fills in longrope's `factor`, and returns the length past which its long factors apply."""
     rope = config.get("rope_parameters")
     if not isinstance(rope, dict) or rope.get("rope_type") != "longrope":
         return None
@@ -16,6 +16,7 @@ def resolve_longrope(config: dict[str, Any]) -> int | None:
 
 
 def positive_int(config: dict[str, Any], *keys: str) -> int:
+    """Returns the value of the first of `keys` that the config has, which must be positive."""
     value = next((config[key] for key in keys if key in config), None)
     if type(value) is not int or value < 1:
         raise ModelError(f"config.json has no positive {keys[0]}")
@@ -23,6 +24,7 @@ def positive_int(config: dict[str, Any], *keys: str) -> int:
 
 
 def max_context_length(config: dict[str, Any]) -> int:
+    """Returns the number of positions that the model has, after rope scaling."""
     positions = positive_int(config, "max_position_embeddings", "n_positions")
     # These kinds stretch the trained length by their factor. For the others, such as llama3,
     # max_position_embeddings is the stretched length already.

@@ -30,7 +30,7 @@ from ferrule.core.errors import BackendError, FerruleError
 from ferrule.core.plan import StepPlan
 from ferrule.core.plugins import Plugins
 from ferrule.core.tree import Tree
-from ferrule.models.weights import open_weights
+from ferrule.models.loader import open_weights
 
 logger = logging.getLogger(__name__)
 

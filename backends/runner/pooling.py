@@ -15,7 +15,7 @@ from ferrule.core.contract.graphs import GraphKey, StepShape
 from ferrule.core.contract.model import Model, Weights
 from ferrule.core.plan import StepOutput, StepPlan
 from ferrule.core.tree import Tree
-from ferrule.models.pooler import Pooler
+from ferrule.models.layers.pooler import Pooler
 
 
 @dataclass(frozen=True, slots=True)

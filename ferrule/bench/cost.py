@@ -1,37 +1,38 @@
-"""The least arithmetic and memory traffic that a workload needs."""
+"""Counts the least arithmetic and memory traffic that a workload needs."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from ferrule.bench.workloads import Workload
+from ferrule.core.config import ModelSpec
 from ferrule.core.contract.device import Precision
-from ferrule.models.decoder import DecoderLayout
+from ferrule.core.contract.model import Model
+from ferrule.models.layers.attention import SelfAttention
+from ferrule.models.layers.block import Block
+from ferrule.models.transformer import CausalLM
 
 
 class Cost(NamedTuple):
+    """The floating-point operations of a workload, and the bytes that it reads from memory."""
+
     flops: int
     bytes_read: int
 
 
-class DecoderCosts:
-    """Counts matrix products and attention. Each weight and cached position is read once a step.
+class ModelCosts:
+    """Counts a decoder's matrix products and attention.
 
-    Of a mixture, only one token's experts count as read. Scales are not counted.
+    Each weight and cached position is read once a step. In an MoE, only one token's experts count
+    as read. Quantisation scales are not counted.
     """
 
-    def __init__(self, layout: DecoderLayout, vocab_size: int, precision: Precision) -> None:
-        self._windows = layout.windows
-        self._q_size = layout.num_heads * layout.head_size
-        kv_size = layout.num_kv_heads * layout.head_size
-        widths = [layout.intermediate_size] * len(layout.windows)
-        if mixture := layout.mixture:
-            for index in set(range(len(widths))) - mixture.dense_layers:
-                widths[index] = mixture.top_k * mixture.intermediate_size
-        columns = (2 + layout.gated) * sum(widths) + 2 * (self._q_size + kv_size) * len(widths)
-        self._body_weights = layout.hidden_size * columns
-        self._head_weights = layout.hidden_size * vocab_size
-        self._position_bytes = 2 * kv_size * _itemsize(precision.kv)
-        weight_size = _itemsize(precision.quantization or precision.weights)
-        self.weight_bytes = (self._body_weights + self._head_weights) * weight_size
+    def __init__(self, blocks: Sequence[Block[Any]], vocab_size: int, precision: Precision) -> None:
+        self._attentions = [b.mixer for b in blocks if isinstance(b.mixer, SelfAttention)]
+        self._body_weights = sum(b.mixer.active_weights + b.mlp.active_weights for b in blocks)
+        self._head_weights = blocks[-1].mlp_norm.size * vocab_size
+        self._kv_itemsize = _itemsize(precision.kv)
+        weight_itemsize = _itemsize(precision.quantization or precision.weights)
+        self.weight_bytes = (self._body_weights + self._head_weights) * weight_itemsize
 
     def of(self, workload: Workload) -> Cost:
         requests, prompt = workload.requests, workload.prompt_tokens
@@ -44,16 +45,27 @@ class DecoderCosts:
         return Cost(*map(sum, zip(*steps, strict=True)))
 
     def _step(self, requests: int, start: int, end: int) -> Cost:
-        def seen(length: int) -> int:
-            return sum(min(length, window or length) for window in self._windows)
+        products, kv_values = (end - start) * self._body_weights + self._head_weights, 0
+        for layer in self._attentions:
+            window = layer.window or end
+            attended = sum(min(position + 1, window) for position in range(start, end))
+            products += 2 * layer.num_heads * layer.head_size * attended
+            kv_values += 2 * layer.num_kv_heads * layer.head_size * min(start, window)
+        kv_bytes = requests * kv_values * self._kv_itemsize
+        return Cost(flops=2 * requests * products, bytes_read=self.weight_bytes + kv_bytes)
 
-        attended = sum(seen(position + 1) for position in range(start, end))
-        products = (end - start) * self._body_weights + self._head_weights
-        return Cost(
-            flops=2 * requests * (products + 2 * self._q_size * attended),
-            bytes_read=self.weight_bytes + requests * seen(start) * self._position_bytes,
-        )
+
+def model_costs(
+    model: type[Model[Any]], spec: ModelSpec, precision: Precision
+) -> ModelCosts | None:
+    """Returns the costs of a decoder that is made of Ferrule's blocks, and None for any other."""
+    if not issubclass(model, CausalLM):
+        return None
+    return ModelCosts(model.make_blocks(spec.config), spec.vocab_size, precision)
 
 
 def _itemsize(dtype: str) -> int:
     return {"float32": 4, "int8": 1}.get(dtype, 2)
+
+
+DecoderCosts = ModelCosts  # BRIDGE

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from ferrule.core.errors import ModelError
-from ferrule.models.weights import SafetensorsWeights
+from ferrule.models.loader.safetensors import SafetensorsWeights
 from tests.support.checkpoints import save_tiny_model
 from tests.support.engines import generate, greedy, open_engine
 
@@ -114,7 +114,7 @@ def test_a_file_is_parsed_once_for_all_its_whole_tensors(model, monkeypatch):
         opened.append(file)
         return safe_open(file, *arguments, **options)
 
-    monkeypatch.setattr("ferrule.models.weights.safe_open", counting)
+    monkeypatch.setattr("ferrule.models.loader.safetensors.safe_open", counting)
     first_logprobs(model)
     assert len(opened) == 1
 

@@ -1,0 +1,140 @@
+"""Attention mixers with their projections, sharded across tensor-parallel ranks by head."""
+
+from dataclasses import dataclass
+
+from ferrule.core.contract.attention import Attention, AttentionParams, AttentionSpec
+from ferrule.core.contract.device import A, HostArray
+from ferrule.core.contract.model import TokenBatch
+from ferrule.core.contract.ops import Linear, LinearSpec
+from ferrule.core.contract.optional import PackedAttention, PackedAttentionSpec
+from ferrule.core.errors import ModelError
+from ferrule.core.tree import Tree
+from ferrule.models.layers.base import Builder, ForwardContext, Mixer, check_positive
+from ferrule.models.layers.norm import Norm
+from ferrule.models.layers.rope import RotaryEmbedding
+from ferrule.models.loader.reader import WeightReader
+from ferrule.models.loader.shard import Shard
+
+
+@dataclass(kw_only=True)
+class AttentionBase(Mixer[A]):
+    """The QKV and output projections that every kind of attention has."""
+
+    hidden_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qkv_names: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    """The modules of the three projections, or the one module that stores them stacked."""
+    out_name: str = "self_attn.o_proj"
+
+    def __post_init__(self) -> None:
+        heads, kv_heads = self.num_heads, self.num_kv_heads
+        check_positive(num_heads=heads, num_kv_heads=kv_heads, head_size=self.head_size)
+        if heads % kv_heads:
+            raise ModelError(
+                f"num_attention_heads ({heads}) is not a multiple of "
+                f"num_key_value_heads ({kv_heads})"
+            )
+
+    @property
+    def active_weights(self) -> int:
+        return 2 * self.hidden_size * (self.num_heads + self.num_kv_heads) * self.head_size
+
+    @property
+    def tensor_parallel_sizes(self) -> set[int]:
+        # A rank takes whole query heads, and whole KV heads or a copy of one.
+        heads, kv_heads = self.num_heads, self.num_kv_heads
+        divisors = (size for size in range(1, heads + 1) if heads % size == 0)
+        return {size for size in divisors if kv_heads % size == 0 or size % kv_heads == 0}
+
+    def build(self, builder: Builder[A]) -> None:
+        ops, hidden = builder.ops, self.hidden_size
+        self._q = q = Shard.for_rank(ops, self.num_heads, self.head_size)
+        self._kv = kv = Shard.for_rank(ops, self.num_kv_heads, self.head_size)
+        sizes = q.size, kv.size, kv.size
+        self._qkv: Linear[A] = ops.get(Linear, LinearSpec(hidden, sizes, self.qkv_bias))
+        self._out: Linear[A] = ops.get(Linear, LinearSpec(q.size, (hidden,), self.out_bias))
+        self._all_reduce = builder.all_reduce()
+
+    def load(self, reader: WeightReader) -> Tree:
+        hidden, shards = Shard.whole(self.hidden_size), (self._q, self._kv, self._kv)
+        qkv = reader.read_linear(self.qkv_names, shards, hidden, self.qkv_bias)
+        for arrays in qkv:  # the weights, then the biases
+            arrays[:2] = map(self._permute_qk, arrays[:2])
+        out = reader.read_linear([self.out_name], [hidden], self._q, self.out_bias)
+        return self._qkv.pack(*qkv), self._out.pack(*out)
+
+    def _permute_qk(self, array: HostArray) -> HostArray:
+        return array
+
+
+@dataclass(kw_only=True)
+class SelfAttention(AttentionBase[A]):
+    """Causal grouped-query attention over a paged KV cache."""
+
+    rope: RotaryEmbedding[A]
+    scale: float | None = None
+    """The factor on the scores. The default is the inverse square root of the head size."""
+    window: int | None = None
+    softcap: float | None = None
+    qk_norms: tuple[Norm[A], ...] = ()
+    """The RMS norms of each query head and each key head, which the attention op applies."""
+
+    def build(self, builder: Builder[A]) -> None:
+        super().build(builder)
+        self.rope.build(builder)
+        if self.qk_norms and not self.rope.is_fused:  # the norms would follow the rotation
+            raise ModelError(f"longrope needs --max-model-len {builder.spec.short_context} here")
+        spec = AttentionSpec(
+            num_heads=self._q.size // self.head_size,
+            num_kv_heads=self._kv.size // self.head_size,
+            head_size=self.head_size,
+            scale=self.head_size**-0.5 if self.scale is None else self.scale,
+            block_size=builder.settings.block_size,
+            window=self.window,
+            qk_norm_eps=self.qk_norms[0].eps if self.qk_norms else None,
+            softcap=self.softcap,
+        )
+        self._device = builder.ops.device
+        self._attention: Attention[A] = builder.ops.get(Attention, spec)
+        self._cache = builder.add_cache(self._attention)
+
+    def load(self, reader: WeightReader) -> Tree:
+        qkv, out = super().load(reader)
+        weights = (weight for norm in self.qk_norms for weight in norm.read(reader))
+        return qkv, out, tuple(self._device.store(weight, "float32") for weight in weights)
+
+    def __call__(self, params: Tree, x: A, context: ForwardContext[A]) -> A:
+        (qkv, out, qk_norms), kv, cache = params, context.kv, self._cache
+        q, k, v = self._qkv(qkv, x)
+        q, k, rope_table = self.rope(q, k, context)
+        x, kv[cache] = self._attention(
+            AttentionParams(rope_table, *qk_norms), q, k, v, kv[cache], context.metas[cache]
+        )
+        return self._all_reduce(*self._out(out, x))
+
+    def _permute_qk(self, array: HostArray) -> HostArray:
+        return self.rope.permute(array)
+
+
+class EncoderAttention(AttentionBase[A]):
+    """Bidirectional attention within each sequence of a packed batch. It has no cache."""
+
+    def build(self, builder: Builder[A]) -> None:
+        super().build(builder)
+        size = self.head_size
+        spec = PackedAttentionSpec(num_heads=self._q.size // size, head_size=size, scale=size**-0.5)
+        self._attention: PackedAttention[A] = builder.ops.get(PackedAttention, spec)
+        self._meta = builder.add_input(spec, self._prepare)
+
+    def __call__(self, params: Tree, x: A, context: ForwardContext[A]) -> A:
+        qkv, out = params
+        q, k, v = self._qkv(qkv, x)
+        x = self._attention(q, k, v, context.inputs[self._meta])
+        return self._all_reduce(*self._out(out, x))
+
+    def _prepare(self, batch: TokenBatch) -> Tree:
+        return self._attention.prepare(batch.attention.layout.query_starts, batch.attention.shape)

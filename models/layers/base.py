@@ -1,0 +1,121 @@
+"""The interfaces of layers, and what a model gives its layers to build and to run.
+
+A layer holds ops and no arrays, and is used in four stages:
+
+    Layer(...)          validates its sizes; needs no device, so a bad config is refused early
+    build(builder)      looks up ops for this rank's shard, and declares caches, tables and inputs
+    load(reader)        reads its weights, and returns them packed on the device as `params`
+    layer(params, x)    calls its ops; a pure function, so that a graph can capture it
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Generic, NamedTuple
+
+from ferrule.core.config import ModelSpec
+from ferrule.core.contract.attention import Attention
+from ferrule.core.contract.backend import Settings
+from ferrule.core.contract.device import A, HostArray
+from ferrule.core.contract.exchange import AllReduce
+from ferrule.core.contract.model import TokenBatch
+from ferrule.core.contract.ops import Ops
+from ferrule.core.errors import ModelError
+from ferrule.core.tree import Tree
+from ferrule.models.loader.reader import WeightReader
+
+
+class Builder(Generic[A]):
+    """Gives layers their ops, and collects the caches, tables and step inputs that they declare.
+
+    Each `add_` method returns an index into the `ForwardContext`. Layers that give the same key
+    share one table or input.
+    """
+
+    def __init__(self, spec: ModelSpec, ops: Ops[A], settings: Settings) -> None:
+        self.spec, self.ops, self.settings = spec, ops, settings
+        self.caches: list[Attention[A]] = []
+        self.tables: dict[Hashable, Callable[[], HostArray]] = {}
+        self.inputs: dict[Hashable, Callable[[TokenBatch], Tree]] = {}
+
+    def add_cache(self, op: Attention[A]) -> int:
+        """Declares a layer's KV cache, which the runner sizes and allocates through `op`."""
+        self.caches.append(op)
+        return len(self.caches) - 1
+
+    def add_table(self, key: Hashable, make: Callable[[], HostArray]) -> int:
+        """Declares a constant float32 array, which is computed when the weights are loaded."""
+        self.tables.setdefault(key, make)
+        return list(self.tables).index(key)
+
+    def add_input(self, key: Hashable, prepare: Callable[[TokenBatch], Tree]) -> int:
+        """Declares int32 arrays that the host computes for each step, sized by the step's shape."""
+        self.inputs.setdefault(key, prepare)
+        return list(self.inputs).index(key)
+
+    def all_reduce(self) -> Callable[[A], A]:
+        """Returns the op that sums over tensor-parallel ranks, or the identity for one rank."""
+        return self.ops.get(AllReduce) if self.ops.collectives else lambda x: x
+
+
+class ForwardContext(NamedTuple, Generic[A]):
+    """What the layers declared to the `Builder`, as device arrays for one forward pass."""
+
+    kv: list[Tree]
+    """Each cache's contents. A mixer replaces its entry with the one that its op returns."""
+    metas: Sequence[Tree]
+    """Each cache's attention metadata for this step."""
+    tables: Sequence[A]
+    inputs: Sequence[Tree]
+
+
+class Layer(ABC, Generic[A]):
+    """A part of a model that looks up its own ops and loads its own weights."""
+
+    @abstractmethod
+    def build(self, builder: Builder[A]) -> None: ...
+
+    @abstractmethod
+    def load(self, reader: WeightReader) -> Tree: ...
+
+
+class InputLayer(Layer[A]):
+    """A layer between the token embedding and the first block, such as learned positions."""
+
+    @abstractmethod
+    def __call__(self, params: Tree, x: A, context: ForwardContext[A]) -> A: ...
+
+
+class Mixer(Layer[A]):
+    """The part of a block that mixes tokens, such as attention. It declares any cache it needs."""
+
+    @property
+    @abstractmethod
+    def active_weights(self) -> int:
+        """The number of matrix entries that one token is multiplied by, over all ranks."""
+
+    @property
+    @abstractmethod
+    def tensor_parallel_sizes(self) -> set[int]:
+        """The numbers of ranks that the layer can be sharded across."""
+
+    @abstractmethod
+    def __call__(self, params: Tree, x: A, context: ForwardContext[A]) -> A: ...
+
+
+class FeedForward(Layer[A]):
+    """The part of a block that transforms each token on its own: an MLP or an MoE."""
+
+    @property
+    @abstractmethod
+    def active_weights(self) -> int:
+        """The number of matrix entries that one token is multiplied by, over all ranks."""
+
+    @abstractmethod
+    def __call__(self, params: Tree, x: A) -> A: ...
+
+
+def check_positive(**sizes: int) -> None:
+    """Refuses a config that gives any of these sizes as less than 1."""
+    for name, size in sizes.items():
+        if size < 1:
+            raise ModelError(f"config.json gives a {name} of {size}")

@@ -1,0 +1,118 @@
+"""The token embedding and the LM head, sharded across tensor-parallel ranks by token id."""
+
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import numpy as np
+
+from ferrule.core.contract.device import A, HostArray
+from ferrule.core.contract.exchange import AllGather
+from ferrule.core.contract.ops import Embedding, EmbeddingSpec, Linear, LinearSpec
+from ferrule.core.contract.optional import Activate, ActivateSpec, LocalTokens, TokenRange
+from ferrule.core.tree import Tree
+from ferrule.models.layers.base import Builder, Layer, check_positive
+from ferrule.models.loader.reader import WeightReader
+from ferrule.models.loader.shard import Shard
+
+_ROW_ALIGNMENT = 16
+
+
+class _VocabShard:
+    """One rank's rows of a `[vocab, hidden]` table.
+
+    All ranks pad theirs to the same length, with at least one row of zeros, which is the row that
+    other ranks' tokens look up.
+    """
+
+    def __init__(self, builder: Builder[Any], hidden_size: int) -> None:
+        size, collectives = builder.spec.vocab_size, builder.ops.collectives
+        ranks = collectives.size if collectives else 1
+        self.rows, self._columns = Shard.for_rank(builder.ops, size), Shard.whole(hidden_size)
+        self.widths = tuple(size * (i + 1) // ranks - size * i // ranks for i in range(ranks))
+        aligned = (max(self.widths) // _ROW_ALIGNMENT + 1) * _ROW_ALIGNMENT
+        self.padded_size = aligned if collectives else size
+
+    def read(self, reader: WeightReader, name: str) -> HostArray:
+        table = reader.read(name, self.rows, self._columns)
+        missing = self.padded_size - len(table)
+        return np.pad(table, [(0, missing), (0, 0)]) if missing else table
+
+
+@dataclass
+class TokenEmbedding(Layer[A]):
+    """Looks up each token's row of the embedding table."""
+
+    name: str
+    hidden_size: int
+
+    def __post_init__(self) -> None:
+        check_positive(hidden_size=self.hidden_size)
+        self.tensor_name = f"{self.name}.weight"
+
+    def build(self, builder: Builder[A]) -> None:
+        ops, self._shard = builder.ops, _VocabShard(builder, self.hidden_size)
+        self._local_ids: LocalTokens[A] | None = None
+        if ops.collectives:
+            rows = self._shard.rows
+            self._local_ids = ops.get(LocalTokens, TokenRange(rows.start, rows.size))
+        spec = EmbeddingSpec(self._shard.padded_size, self.hidden_size)
+        self.op: Embedding[A] = ops.get(Embedding, spec)
+        self._all_reduce = builder.all_reduce()
+
+    def load(self, reader: WeightReader) -> Tree:
+        return self.op.pack(self._shard.read(reader, self.tensor_name))
+
+    def __call__(self, params: Tree, token_ids: A) -> A:
+        local_ids = self._local_ids(token_ids) if self._local_ids else token_ids
+        return self._all_reduce(self.op(params, local_ids))
+
+
+@dataclass
+class LMHead(Generic[A]):
+    """Projects hidden states to logits. It loads together with the embedding that it may share."""
+
+    hidden_size: int
+    tied: bool
+    softcap: float | None = None
+    """The cap `c` that turns each logit `x` into `c * tanh(x / c)`."""
+    names: tuple[str, ...] = ("lm_head",)
+    """The full module names under which checkpoints store the head."""
+
+    @property
+    def tensor_names(self) -> list[str]:
+        return [f"{name}.weight" for name in self.names]
+
+    def build(self, builder: Builder[A]) -> None:
+        ops, self._shard = builder.ops, _VocabShard(builder, self.hidden_size)
+        spec = LinearSpec(self.hidden_size, (self._shard.padded_size,), logits=True)
+        self._linear: Linear[A] = ops.get(Linear, spec)
+        self._all_gather: AllGather[A] | None = None
+        self._cap: Activate[A] | None = None
+        if ops.collectives:
+            self._all_gather = ops.get(AllGather, self._shard.widths)
+        if self.softcap:
+            self._cap = ops.get(Activate, ActivateSpec("tanh", 1 / self.softcap, self.softcap))
+
+    def load_with(self, embedding: TokenEmbedding[A], reader: WeightReader) -> tuple[Tree, Tree]:
+        """Returns the params of the embedding and of the head, which share memory if they can."""
+        root, read = WeightReader(reader.weights), self._shard.read
+        name = next((name for name in self.tensor_names if name in root), self.tensor_names[0])
+        if not self.tied:
+            head = self._linear.pack([read(root, name)])
+            return embedding.load(reader), head
+        # A tied checkpoint may store either table or both. Two that differ are both used.
+        tables = []
+        if embedding.tensor_name in reader or name not in root:
+            tables.append(read(reader, embedding.tensor_name))
+        if name in root:
+            tables.append(read(root, name))
+        head = self._linear.pack(tables[-1:])
+        first, last = tables[0].view(np.uint8), tables[-1].view(np.uint8)
+        is_same = len(tables) == 1 or np.array_equal(first, last)
+        shared = embedding.op.share(self._linear, head) if is_same else None
+        return embedding.op.pack(tables[0]) if shared is None else shared, head
+
+    def __call__(self, params: Tree, hidden: A) -> A:
+        (logits,) = self._linear(params, hidden)
+        logits = self._all_gather(logits) if self._all_gather else logits
+        return self._cap(logits) if self._cap else logits

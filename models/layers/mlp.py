@@ -1,0 +1,80 @@
+"""Dense MLPs, sharded across tensor-parallel ranks along their intermediate size."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ferrule.core.config import Activation
+from ferrule.core.contract import fused
+from ferrule.core.contract.device import A
+from ferrule.core.errors import ModelError
+from ferrule.core.tree import Tree
+from ferrule.models.layers.base import Builder, FeedForward, check_positive
+from ferrule.models.loader.reader import WeightReader
+from ferrule.models.loader.shard import Shard
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+
+
+def get_activation(name: str) -> Activation:
+    """Translates an activation's name in config.json to the name that the ops use."""
+    if name not in _ACTIVATIONS:
+        raise ModelError(f"the activation {name!r} is not supported")
+    return _ACTIVATIONS[name]
+
+
+@dataclass(kw_only=True)
+class MLP(FeedForward[A]):
+    """Computes `down(activation(up(x)))`."""
+
+    hidden_size: int
+    intermediate_size: int
+    activation: Activation
+    bias: bool = False
+    up_names: tuple[str, ...] = ("mlp.up_proj",)
+    down_name: str = "mlp.down_proj"
+
+    gated: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        check_positive(intermediate_size=self.intermediate_size)
+
+    @property
+    def active_weights(self) -> int:
+        return (2 + self.gated) * self.hidden_size * self.intermediate_size
+
+    def build(self, builder: Builder[A]) -> None:
+        self._inner = Shard.for_rank(builder.ops, self.intermediate_size)
+        spec = self.hidden_size, self._inner.size, self.activation, self.bias
+        self._mlp: fused.GatedMLP[A] | fused.MLP[A]
+        if self.gated:
+            self._mlp = builder.ops.get(fused.GatedMLP, fused.GatedMLPSpec(*spec))
+        else:
+            self._mlp = builder.ops.get(fused.MLP, fused.MLPSpec(*spec))
+        self._all_reduce = builder.all_reduce()
+
+    def load(self, reader: WeightReader) -> Tree:
+        hidden, inner = Shard.whole(self.hidden_size), self._inner
+        up = reader.read_linear(self.up_names, [inner] * (1 + self.gated), hidden, self.bias)
+        down = reader.read_linear([self.down_name], [hidden], inner, self.bias)
+        return self._mlp.pack(up.weights + down.weights, up.biases + down.biases)
+
+    def __call__(self, params: Tree, x: A) -> A:
+        return self._all_reduce(self._mlp(params, x))
+
+
+@dataclass(kw_only=True)
+class GatedMLP(MLP[A]):
+    """Computes `down(activation(gate(x)) * up(x))`."""
+
+    up_names: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    """The modules of the gate and up projections, or the one module that stores them stacked."""
+
+    gated: ClassVar[bool] = True

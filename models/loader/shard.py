@@ -1,0 +1,38 @@
+"""Describes which part of a tensor's axis a tensor-parallel rank holds."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from ferrule.core.contract.ops import Ops
+
+
+class Shard(NamedTuple):
+    """The entries from `start` to `stop` of an axis that has `total` entries."""
+
+    start: int
+    stop: int
+    total: int
+
+    @classmethod
+    def whole(cls, total: int) -> "Shard":
+        return cls(0, total, total)
+
+    @classmethod
+    def for_rank(cls, ops: Ops[Any], units: int, unit_size: int = 1) -> "Shard":
+        """Returns this rank's run of whole units. If ranks outnumber units, they replicate them."""
+        rank, size = (ops.collectives.rank, ops.collectives.size) if ops.collectives else (0, 1)
+        first = units * rank // size
+        last = max(first + 1, units * (rank + 1) // size)
+        return cls(first * unit_size, last * unit_size, units * unit_size)
+
+    @classmethod
+    def stacked(cls, shards: Sequence["Shard"]) -> list["Shard"]:
+        """Locates shards of separate axes within the concatenation of those axes."""
+        *offsets, total = 0, *accumulate(shard.total for shard in shards)
+        pairs = zip(offsets, shards, strict=True)
+        return [cls(offset + shard.start, offset + shard.stop, total) for offset, shard in pairs]
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start

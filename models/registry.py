@@ -1,0 +1,45 @@
+"""Maps each `architectures` name in a checkpoint's config.json to the class that runs it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ferrule.core.contract.model import Model
+from ferrule.core.hooks import hookimpl
+from ferrule.models.bert import BertModel
+from ferrule.models.gemma2 import Gemma2ForCausalLM
+from ferrule.models.gemma3 import Gemma3ForCausalLM
+from ferrule.models.gpt2 import GPT2LMHeadModel
+from ferrule.models.llama import LlamaForCausalLM
+from ferrule.models.mistral import MistralForCausalLM
+from ferrule.models.mixtral import MixtralForCausalLM
+from ferrule.models.phi3 import Phi3ForCausalLM
+from ferrule.models.qwen2 import Qwen2ForCausalLM
+from ferrule.models.qwen3 import Qwen3ForCausalLM
+from ferrule.models.qwen3_moe import Qwen3MoeForCausalLM
+from ferrule.models.roberta import RobertaModel
+
+_ARCHITECTURES: dict[type[Model[Any]], list[str]] = {
+    # Decoders. One that is saved without its head, as `LlamaModel` is, runs as an embedder.
+    Gemma2ForCausalLM: ["Gemma2ForCausalLM", "Gemma2Model"],
+    Gemma3ForCausalLM: ["Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"],
+    GPT2LMHeadModel: ["GPT2LMHeadModel"],
+    LlamaForCausalLM: ["LlamaForCausalLM", "LlamaModel"],
+    MistralForCausalLM: ["MistralForCausalLM", "MistralModel"],
+    MixtralForCausalLM: ["MixtralForCausalLM", "MixtralModel"],
+    Phi3ForCausalLM: ["Phi3ForCausalLM", "Phi3Model"],
+    Qwen2ForCausalLM: ["Qwen2ForCausalLM", "Qwen2Model"],
+    Qwen3ForCausalLM: ["Qwen3ForCausalLM", "Qwen3Model"],
+    Qwen3MoeForCausalLM: ["Qwen3MoeForCausalLM", "Qwen3MoeModel"],
+    # Encoders.
+    BertModel: ["BertModel", "BertForMaskedLM", "BertForSequenceClassification"],
+    RobertaModel: [
+        *("RobertaModel", "RobertaForMaskedLM", "RobertaForSequenceClassification"),
+        *("XLMRobertaModel", "XLMRobertaForMaskedLM", "XLMRobertaForSequenceClassification"),
+    ],
+}
+
+
+@hookimpl
+def ferrule_register_models() -> Mapping[str, type[Model[Any]]]:
+    """Registers the built-in families, through the same hook that a plugin uses."""
+    return {name: model for model, names in _ARCHITECTURES.items() for name in names}

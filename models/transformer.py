@@ -1,0 +1,153 @@
+"""The base classes of the built-in families, with the one forward pass that they all share.
+
+token ids -> embedding -> input layer -> block, block, ... -> final norm -> LM head
+"""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple
+
+from ferrule.core.config import ModelSpec
+from ferrule.core.contract.backend import Settings
+from ferrule.core.contract.device import A
+from ferrule.core.contract.model import Model, ModelTraits, TokenBatch, Weights
+from ferrule.core.contract.ops import Ops
+from ferrule.core.errors import ModelError
+from ferrule.core.tree import Tree
+from ferrule.models.layers.base import Builder, ForwardContext, InputLayer
+from ferrule.models.layers.block import Block
+from ferrule.models.layers.embedding import LMHead, TokenEmbedding
+from ferrule.models.layers.norm import Norm
+from ferrule.models.loader.reader import WeightReader
+
+Config = Mapping[str, Any]
+"""A checkpoint's config.json, with the defaults of transformers filled in."""
+
+
+class TransformerParams(NamedTuple, Generic[A]):
+    """A transformer's arrays on the device. A layer that the model lacks has None."""
+
+    embedding: Tree
+    head: Tree
+    input_layer: Tree
+    tables: tuple[A, ...]
+    blocks: tuple[Tree, ...]
+    final_norm: Tree
+
+
+class Transformer(Model[A]):
+    """A model that is a list of blocks. A family subclasses it and makes layers from its config."""
+
+    prefixes: ClassVar[tuple[str, ...]] = ("",)
+    """The prefixes that checkpoints put before every tensor name except the LM head's."""
+    unused_tensors: ClassVar[tuple[str, ...]] = ()
+    """Shell-style patterns for the tensors that a checkpoint may hold and the model ignores."""
+    reader_class: ClassVar[type[WeightReader]] = WeightReader
+
+    @classmethod
+    @abstractmethod
+    def make_embedding(cls, config: Config) -> TokenEmbedding[A]: ...
+
+    @classmethod
+    def make_input_layer(cls, config: Config) -> InputLayer[A] | None:
+        return None
+
+    @classmethod
+    @abstractmethod
+    def make_block(cls, config: Config, index: int) -> Block[A]: ...
+
+    @classmethod
+    def make_blocks(cls, config: Config) -> list[Block[A]]:
+        return [cls.make_block(config, index) for index in range(config["num_hidden_layers"])]
+
+    @classmethod
+    def make_final_norm(cls, config: Config) -> Norm[A] | None:
+        """Makes the norm that adds the last output to the residual, as pre-norm blocks need."""
+        return None
+
+    @classmethod
+    def make_head(cls, config: Config) -> LMHead[A] | None:
+        return None
+
+    @classmethod
+    def traits(cls, config: Config) -> ModelTraits:
+        # Making a layer validates its part of the config, before any weight is downloaded.
+        for make in cls.make_embedding, cls.make_input_layer, cls.make_final_norm, cls.make_head:
+            make(config)
+        sizes = [block.mixer.tensor_parallel_sizes for block in cls.make_blocks(config)]
+        if not sizes:
+            raise ModelError("num_hidden_layers must be at least 1")
+        return ModelTraits(splits=tuple(sorted(set.intersection(*sizes))))
+
+    def __init__(self, spec: ModelSpec, ops: Ops[A], settings: Settings) -> None:
+        config, builder = spec.config, Builder(spec, ops, settings)
+        self._embedding, self._head = self.make_embedding(config), self.make_head(config)
+        self._input_layer = self.make_input_layer(config)
+        self._blocks, self._final_norm = self.make_blocks(config), self.make_final_norm(config)
+        if spec.pooling and self._head:  # an embedder's checkpoint may still hold its head
+            self._unused_tensors = *self.unused_tensors, *self._head.tensor_names
+            self._head = None
+        else:
+            self._unused_tensors = self.unused_tensors
+        layers = self._embedding, self._head, self._input_layer, *self._blocks, self._final_norm
+        for layer in filter(None, layers):
+            layer.build(builder)
+        self.hidden_size, self.attentions = self._embedding.hidden_size, builder.caches
+        self._device = ops.device
+        self._tables, self._inputs = [*builder.tables.values()], [*builder.inputs.values()]
+
+    def load(self, weights: Weights) -> TransformerParams[A]:
+        for pattern in self._unused_tensors:
+            weights.skip(pattern)
+        reader = self.reader_class(weights).find(self.prefixes, self._embedding.tensor_name)
+        # The largest tensors go first, while their host copies add least to the peak.
+        if self._head:
+            embedding, head = self._head.load_with(self._embedding, reader)
+        else:
+            embedding, head = self._embedding.load(reader), None
+        return TransformerParams(
+            embedding=embedding,
+            head=head,
+            input_layer=self._input_layer.load(reader) if self._input_layer else None,
+            tables=tuple(self._device.store(make(), "float32") for make in self._tables),
+            blocks=tuple(block.load(reader) for block in self._blocks),
+            final_norm=self._final_norm.load(reader) if self._final_norm else None,
+        )
+
+    def prepare(self, batch: TokenBatch) -> Tree:
+        return tuple([prepare(batch) for prepare in self._inputs]) if self._inputs else None
+
+    def forward(
+        self,
+        params: TransformerParams[A],
+        token_ids: A,
+        kv: Sequence[Tree],
+        metas: Sequence[Tree],
+        prepared: Tree = None,
+    ) -> tuple[A, tuple[Tree, ...]]:
+        context = ForwardContext(list(kv), metas, params.tables, prepared)
+        x, residual = self._embedding(params.embedding, token_ids), None
+        if self._input_layer:
+            x = self._input_layer(params.input_layer, x, context)
+        for block, block_params in zip(self._blocks, params.blocks, strict=True):
+            x, residual = block(block_params, x, residual, context)
+        if self._final_norm:
+            x, _ = self._final_norm.add(params.final_norm, x, residual)
+        return x, tuple(context.kv)
+
+    def logits(self, params: TransformerParams[A], hidden: A) -> A:
+        return self._head(params.head, hidden) if self._head else super().logits(params, hidden)
+
+
+class CausalLM(Transformer[A]):
+    """A decoder-only transformer, which generates text or serves as an embedder."""
+
+    @classmethod
+    def traits(cls, config: Config) -> ModelTraits:
+        if config.get("use_bidirectional_attention") or config.get("is_causal") is False:
+            raise ModelError("bidirectional attention in a decoder is not supported")
+        return super().traits(config)
+
+    @classmethod  # BRIDGE
+    def layout(cls, config: Config) -> list[Block[A]]:  # BRIDGE
+        return cls.make_blocks(config)  # BRIDGE
