@@ -1,4 +1,4 @@
-"""Makes the options classes of flags or of keywords, and reports all that is refused at once."""
+"""Builds options objects from flags or `LLM` keywords, and reports all problems in one error."""
 
 import difflib
 import logging
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ferrule.core.errors import ConfigError
 from ferrule.core.validated import Validated
-from ferrule.vllm_flags import FOREIGN_FLAGS, ForeignFlag
+from ferrule.vllm_flags import VLLM_ONLY_FLAGS, VllmOnlyFlag
 
 logger = logging.getLogger(__name__)
 
@@ -18,8 +18,8 @@ VLLM_NAMES = {
     "num_kv_blocks": "num_gpu_blocks_override",
     "gpu_memory_utilization": "device_memory_utilization",
 }
-"""A second name of a field."""
-SIZES = {
+"""vLLM's name for each field that also goes by one."""
+SIZE_FIELDS = {
     "max_model_len",
     "max_num_batched_tokens",
     "kv_cache_memory_bytes",
@@ -27,8 +27,9 @@ SIZES = {
     "max_total_body_bytes",
     "max_request_tokens",
 }
+"""The fields that take a suffix, as in 32k."""
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)([kmgKMG])")
-_MEANING_UNSET = {
+_SAME_AS_UNSET = {
     "max_model_len": ("auto", "-1", -1),
     "quantization": ("None",),
     # These are ways of reading the same safetensors files.
@@ -38,23 +39,24 @@ _MEANING_UNSET = {
 _V = TypeVar("_V", bound=Validated)
 
 
-def make_options(kind: type[_V], chosen: Mapping[str, Any]) -> _V:
-    """From the entries of `chosen` that are fields of `kind`. None leaves one at its default."""
-    return kind(**_fields(kind, chosen))
+def make_options(kind: type[_V], values: Mapping[str, Any]) -> _V:
+    """Builds `kind` from the values that are its fields. None leaves a field at its default."""
+    return kind(**_fields(kind, values))
 
 
 def value_problems(
-    kinds: Iterable[type[Validated]], chosen: Mapping[str, Any], spell: Callable[[str], str] = str
+    kinds: Iterable[type[Validated]], values: Mapping[str, Any], spell: Callable[[str], str] = str
 ) -> list[str]:
-    """A line for each value that `make_options` would refuse."""
+    """Returns a message for each value that `make_options` would refuse."""
     return [
         f"{spell(name)}: {reason}" if name else reason
         for kind in kinds
-        for name, reason in kind.problems(_fields(kind, chosen)).items()
+        for name, reason in kind.problems(_fields(kind, values)).items()
     ]
 
 
-def foreign_problems(flag: ForeignFlag, spelling: str, value: object) -> list[str]:
+def vllm_flag_problems(flag: VllmOnlyFlag, spelling: str, value: object) -> list[str]:
+    """Returns the reason for refusing a flag that only vLLM has, or logs that it is ignored."""
     if not flag.accepts(value):
         return [f"{spelling}: {flag.explanation}"]
     logger.info("%s changes nothing: %s", spelling, flag.explanation)
@@ -62,7 +64,7 @@ def foreign_problems(flag: ForeignFlag, spelling: str, value: object) -> list[st
 
 
 def refuse(problems: Sequence[str]) -> None:
-    """Raises one `ConfigError` that lists them, if there are any."""
+    """Raises one `ConfigError` that lists the problems, if there are any."""
     if len(problems) > 1:
         raise ConfigError("\n  ".join([f"{len(problems)} settings are refused:", *problems]))
     if problems:
@@ -70,39 +72,39 @@ def refuse(problems: Sequence[str]) -> None:
 
 
 def check_keywords(keywords: Mapping[str, Any], *kinds: type[Validated]) -> dict[str, Any]:
-    """Judges keywords as the command line judges flags. The result is for `make_options`."""
+    """Checks keywords as the command line checks flags, and returns values for `make_options`."""
     fields = [name for kind in kinds for name in kind.model_fields]
-    foreign = {flag.spellings[0][2:].replace("-", "_"): flag for flag in FOREIGN_FLAGS}
-    chosen, problems = dict(keywords), []
+    vllm_only = {flag.name: flag for flag in VLLM_ONLY_FLAGS}
+    values, problems = dict(keywords), []
     for name, vllm_name in VLLM_NAMES.items():
-        if (value := chosen.pop(vllm_name, None)) is not None and chosen.get(name) is None:
-            chosen[name] = value
-    for name, value in chosen.items():
+        if (value := values.pop(vllm_name, None)) is not None and values.get(name) is None:
+            values[name] = value
+    for name, value in values.items():
         if name in fields:
             continue
-        if name not in foreign:
-            close = difflib.get_close_matches(name, [*fields, *foreign], n=1, cutoff=0.8)
+        if name not in vllm_only:
+            close = difflib.get_close_matches(name, [*fields, *vllm_only], n=1, cutoff=0.8)
             advice = f"; did you mean {close[0]}?" if close else ""
             problems.append(f"{name}: not a known option{advice}")
         elif value is not None:
-            problems += foreign_problems(foreign[name], name, value)
-    refuse(problems + value_problems(kinds, chosen))
-    return chosen
+            problems += vllm_flag_problems(vllm_only[name], name, value)
+    refuse(problems + value_problems(kinds, values))
+    return values
 
 
-def _fields(kind: type[Validated], chosen: Mapping[str, Any]) -> dict[str, Any]:
+def _fields(kind: type[Validated], values: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        name: _plain(name, value)
+        name: _convert(name, value)
         for name in kind.model_fields
-        if (value := chosen.get(name)) is not None and value not in _MEANING_UNSET.get(name, ())
+        if (value := values.get(name)) is not None and value not in _SAME_AS_UNSET.get(name, ())
     }
 
 
-def _plain(name: str, value: object) -> object:
-    """A path becomes text, and a size a number: as in vLLM, 32k is 32,000 and 32K is 32,768."""
+def _convert(name: str, value: object) -> object:
+    """Converts a path to text and a size to a number. As in vLLM, 32k is 32,000 and 32K 32,768."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if name not in SIZES or (match := _SIZE.fullmatch(str(value))) is None:
+    if name not in SIZE_FIELDS or (match := _SIZE.fullmatch(str(value))) is None:
         return value
     number, unit = match.groups()
     return int(Decimal(number) * (1000 if unit.islower() else 1024) ** " kmg".index(unit.lower()))

@@ -1,6 +1,6 @@
-"""vLLM's flags that Ferrule lacks: accepted with a log line, or refused with advice.
+"""The flags that vLLM has and Ferrule lacks. Each is ignored with a log line, or refused.
 
-The command line, its YAML file and the keywords of `LLM` are all judged by this table.
+The command line, its YAML file and the keywords of `LLM` are all checked against this table.
 """
 
 import json
@@ -9,40 +9,47 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-Takes = Literal["nothing", "one", "several"]
+_Nargs = Literal["switch", "one", "several"]
 
 
 @dataclass(frozen=True, slots=True)
-class ForeignFlag:
+class VllmOnlyFlag:
+    """A flag that only vLLM has, and the values of it that Ferrule can safely ignore."""
+
     spellings: tuple[str, ...]
     explanation: str
-    takes: Takes
-    """A flag that takes nothing has the value True, and its `--no-` form False."""
+    nargs: _Nargs
+    """How many values it takes. A switch has the value True, and its `--no-` form False."""
     is_harmless: Callable[[object], bool]
     """Whether Ferrule gives the replies that the value asks for."""
 
+    @property
+    def name(self) -> str:
+        """The flag as a keyword of `LLM`."""
+        return self.spellings[0][2:].replace("-", "_")
+
     def accepts(self, value: object) -> bool:
-        if isinstance(value, str):  # a command line's 0 or {} is a keyword's
+        if isinstance(value, str):  # on a command line, 0 and {} arrive as text
             with suppress(ValueError, RecursionError):
                 value = json.loads(value)
         return self.is_harmless(value)
 
 
-def _accepted(spellings: str, explanation: str, takes: Takes = "nothing") -> list[ForeignFlag]:
-    return _flags(spellings, explanation, takes, lambda _: True)
+def _ignored(spellings: str, explanation: str, nargs: _Nargs = "switch") -> list[VllmOnlyFlag]:
+    return _flags(spellings, explanation, nargs, lambda _: True)
 
 
-def _refused(spellings: str, explanation: str, *unless: object) -> list[ForeignFlag]:
-    takes: Takes = "nothing" if unless and isinstance(unless[0], bool) else "one"
-    return _flags(spellings, explanation, takes, lambda value: value in unless)
+def _refused(spellings: str, explanation: str, *unless: object) -> list[VllmOnlyFlag]:
+    nargs: _Nargs = "switch" if unless and isinstance(unless[0], bool) else "one"
+    return _flags(spellings, explanation, nargs, lambda value: value in unless)
 
 
 def _flags(
-    spellings: str, explanation: str, takes: Takes, is_harmless: Callable[[object], bool]
-) -> list[ForeignFlag]:
-    """Spaces divide the flags, and a slash the spellings of one."""
+    spellings: str, explanation: str, nargs: _Nargs, is_harmless: Callable[[object], bool]
+) -> list[VllmOnlyFlag]:
+    """Makes a flag of each word in `spellings`. A slash separates the spellings of one flag."""
     return [
-        ForeignFlag(tuple(flag.split("/")), explanation, takes, is_harmless)
+        VllmOnlyFlag(tuple(flag.split("/")), explanation, nargs, is_harmless)
         for flag in spellings.split()
     ]
 
@@ -55,69 +62,69 @@ _NO_COMPILER = "nothing goes through torch.compile, and the backend chooses whic
 _NO_MEDIA = "only text is read, and a request with an image or a sound is refused"
 _NO_LORA = "adapters are not supported; merge one into the weights"
 _NO_LOGS = "prompts and replies are never logged; log them in a proxy"
-_ONE_SCHEDULER = "the scheduler shares out each step by itself"
+_ONE_SCHEDULER = "the scheduler divides each step's tokens by itself"
 _ONE_GRAMMAR = "llguidance enforces every grammar"
 
 # A flag of Ferrule's own with the same spelling takes the place of an entry here.
-FOREIGN_FLAGS = (
-    *_accepted("--enable-auto-tool-choice", "calls are parsed whenever a request has tools"),
-    *_accepted("--enable-reasoning", "reasoning is split off as --reasoning-parser says"),
-    *_accepted("--enable-prompt-tokens-details", "usage always counts cached tokens"),
-    *_accepted("--disable-log-stats", "statistics are never logged; /metrics has them"),
-    *_accepted("--disable-log-requests", "prompts are never logged"),
-    *_accepted("--max-log-len", "prompts are never logged", "one"),
-    *_accepted("--log-level", "the log holds the start-up report and any faults", "one"),
-    *_accepted("--use-tqdm-on-load", "loading shows no progress bar"),
-    *_accepted("--headless", "only node 0 serves HTTP; see --node-rank"),
-    *_accepted("--api-server-count/-asc", "one process serves HTTP", "one"),
-    *_accepted("--disable-frontend-multiprocessing", "the server's engine is always a process"),
-    *_accepted("--served-model-name", "only the server names its model", "several"),
-    *_accepted("--disable-fastapi-docs", "there are no documentation pages"),
-    *_accepted("--disable-custom-all-reduce", "sums always go through NCCL or gloo"),
-    *_accepted("--enable-expert-parallel/-ep", "--tensor-parallel-size splits each expert"),
-    *_accepted(
+VLLM_ONLY_FLAGS = (
+    *_ignored("--enable-auto-tool-choice", "calls are parsed whenever a request has tools"),
+    *_ignored("--enable-reasoning", "reasoning is split off as --reasoning-parser says"),
+    *_ignored("--enable-prompt-tokens-details", "usage always counts cached tokens"),
+    *_ignored("--disable-log-stats", "statistics are never logged; /metrics has them"),
+    *_ignored("--disable-log-requests", "prompts are never logged"),
+    *_ignored("--max-log-len", "prompts are never logged", "one"),
+    *_ignored("--log-level", "the log holds the start-up report and any faults", "one"),
+    *_ignored("--use-tqdm-on-load", "loading shows no progress bar"),
+    *_ignored("--headless", "only node 0 serves HTTP; see --node-rank"),
+    *_ignored("--api-server-count/-asc", "one process serves HTTP", "one"),
+    *_ignored("--disable-frontend-multiprocessing", "the server's engine is always a process"),
+    *_ignored("--served-model-name", "only the server names its model", "several"),
+    *_ignored("--disable-fastapi-docs", "there are no documentation pages"),
+    *_ignored("--disable-custom-all-reduce", "sums always go through NCCL or gloo"),
+    *_ignored("--enable-expert-parallel/-ep", "--tensor-parallel-size splits each expert"),
+    *_ignored(
         "--trust-remote-code",
         "a checkpoint's code never runs, and a checkpoint that needs it is refused",
     ),
-    *_accepted("--code-revision", "a checkpoint's code never runs", "one"),
-    *_accepted("--swap-space --preemption-mode", "a preempted request is recomputed", "one"),
-    *_accepted("--scheduling-policy", "requests run by priority, then by arrival", "one"),
-    *_accepted(
+    *_ignored("--code-revision", "a checkpoint's code never runs", "one"),
+    *_ignored("--swap-space --preemption-mode", "a preempted request is recomputed", "one"),
+    *_ignored("--scheduling-policy", "requests run by priority, then by arrival", "one"),
+    *_ignored(
         "--num-scheduler-steps --long-prefill-token-threshold --max-num-partial-prefills "
         "--max-long-partial-prefills",
         _ONE_SCHEDULER,
         "one",
     ),
-    *_accepted("--stream-interval", "each token is sent as it comes", "one"),
-    *_accepted(
+    *_ignored("--stream-interval", "each token is sent as it comes", "one"),
+    *_ignored(
         "--use-v2-block-manager --disable-hybrid-kv-cache-manager --disable-cascade-attn",
         "there is one way of keeping the KV cache",
     ),
-    *_accepted(
+    *_ignored(
         "--max-seq-len-to-capture --max-cudagraph-capture-size --compilation-config/-cc "
         "--optimization-level/-O --performance-mode",
         _NO_COMPILER,
         "one",
     ),
-    *_accepted("--cudagraph-capture-sizes --cuda-graph-sizes", _NO_COMPILER, "several"),
-    *_accepted("--enable-flashinfer-autotune", "the backend chooses its kernels"),
-    *_accepted(
+    *_ignored("--cudagraph-capture-sizes --cuda-graph-sizes", _NO_COMPILER, "several"),
+    *_ignored("--enable-flashinfer-autotune", "the backend chooses its kernels"),
+    *_ignored(
         "--safetensors-load-strategy --max-parallel-loading-workers",
         "there is one way of reading weights",
         "one",
     ),
-    *_accepted("--guided-decoding-backend", _ONE_GRAMMAR, "one"),
-    *_accepted(
+    *_ignored("--guided-decoding-backend", _ONE_GRAMMAR, "one"),
+    *_ignored(
         "--language-model-only --skip-mm-profiling --disable-mm-preprocessor-cache", _NO_MEDIA
     ),
-    *_accepted(
+    *_ignored(
         "--limit-mm-per-prompt --mm-processor-kwargs --mm-processor-cache-gb "
         "--mm-processor-cache-type --mm-encoder-tp-mode --media-io-kwargs "
         "--allowed-local-media-path",
         _NO_MEDIA,
         "one",
     ),
-    *_accepted("--max-loras --max-lora-rank --max-cpu-loras", _NO_LORA, "one"),
+    *_ignored("--max-loras --max-lora-rank --max-cpu-loras", _NO_LORA, "one"),
     *_refused(
         "--enable-chunked-prefill",
         "long prompts always run in chunks; raise --max-num-batched-tokens to make them larger",

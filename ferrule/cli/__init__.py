@@ -1,118 +1,115 @@
-"""The `ferrule` command. Each command imports what it needs when it runs, to keep --help quick."""
+"""The `ferrule` command. Each subcommand imports what it needs after parsing, so --help is fast."""
 
+import os
 import sys
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from ferrule.cli.bench import bench
 from ferrule.cli.conformance import conformance
-from ferrule.cli.flags import with_engine_flags
+from ferrule.cli.flags import engine_options, engine_parser
+from ferrule.cli.parser import Command, Parser, dispatch
 from ferrule.cli.serve import serve
-from ferrule.cli.serve_arguments import ServeCommand
-from ferrule.core.config import EngineOptions
 from ferrule.core.errors import FerruleError
 from ferrule.core.logs import show_logs
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # rich's table cuts long flags short on an 80-column terminal
-    context_settings={
-        "help_option_names": ["-h", "--help"],
-        "token_normalize_func": lambda name: name.replace("_", "-"),
-    },
-)
-
-ChatTemplate = Annotated[
-    str | None, typer.Option(metavar="FILE", help="A Jinja template in place of the model's.")
-]
-
 
 def main() -> None:
+    """Runs the command in `sys.argv` and exits, printing a `FerruleError` without a traceback."""
     show_logs("uvicorn.access")
     try:
-        app(prog_name="ferrule")
+        sys.exit(run(sys.argv[1:]))
     except FerruleError as error:
         sys.exit(f"ferrule: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # as after `| head`; the flush at exit would fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"ferrule {version('ferrule')}")
-        raise typer.Exit
+def run(argv: list[str]) -> int:
+    """Runs a command and returns its exit status. Help and usage errors raise `SystemExit`."""
+    parser = Parser("", "An LLM inference engine that is easy to port to new hardware.", "COMMAND")
+    parser.add_argument("--version", action="version", version=f"ferrule {version('ferrule')}")
+    return dispatch(parser, _COMMANDS, argv)
 
 
-@app.callback()
-def _root(
-    _: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    """An LLM inference engine that is easy to port to new hardware."""
-
-
-app.command(cls=ServeCommand)(serve)
-
-
-@app.command()
-@with_engine_flags
-def chat(
-    options: EngineOptions,
-    system_prompt: Annotated[str | None, typer.Option(help="The system message.")] = None,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.7,
-    max_tokens: Annotated[int | None, typer.Option(help="Most tokens in a reply.")] = None,
-    chat_template: ChatTemplate = None,
-) -> None:
+def chat(argv: list[str]) -> None:
     """Talk to a model in the terminal."""
+    parser = engine_parser("chat", chat.__doc__)
+    add = parser.add_argument
+    add("--system-prompt", metavar="TEXT", help="The system message.")
+    add("--temperature", metavar="FLOAT", type=float, default=0.7, help="Default: 0.7.")
+    add("--max-tokens", metavar="INT", type=int, help="Most tokens in a reply.")
+    add("--chat-template", metavar="FILE", help="A Jinja template in place of the model's.")
+    options = engine_options(args := parser.parse(argv))
     from ferrule.cli.terminal_chat import run_chat
     from ferrule.core.sampling import SamplingParams
 
-    params = SamplingParams(temperature=temperature, max_tokens=max_tokens)
-    run_chat(options, params, system_prompt, chat_template)
+    params = SamplingParams(temperature=args.temperature, max_tokens=args.max_tokens)
+    run_chat(options, params, args.system_prompt, args.chat_template)
 
 
-@app.command()
-@with_engine_flags
-def tune(options: EngineOptions) -> None:
+def tune(argv: list[str]) -> None:
     """Find the fastest kernel settings for this device and a model's shapes, and store them."""
+    options = engine_options(engine_parser("tune", tune.__doc__).parse(argv))
     from ferrule.core.plugins import Plugins
 
     plugins = Plugins.discover()
     plugins.choose_backend(options.device)  # before transformers is imported
-    from ferrule.backends.runner.tuning import tune
+    from ferrule.backends.runner.tuning import tune as tune_kernels
     from ferrule.frontend.checkpoint.resolve import resolve_config
 
     config = resolve_config(options.model_copy(update={"load_format": "dummy"}), plugins)
-    for line in tune(config, plugins):
+    for line in tune_kernels(config, plugins):
         print(line, flush=True)
 
 
-@app.command()
-def devices() -> None:
+def devices(argv: list[str]) -> None:
     """List the backends, whether each can run here, and any plugin that is broken."""
+    Parser("devices", devices.__doc__).parse(argv)
     from ferrule.cli.device_table import show_devices
     from ferrule.core.plugins import Plugins
 
     show_devices(Plugins.discover())
 
 
-@app.command()
-def new_backend(
-    name: Annotated[str, typer.Argument(help="What --device will call it.")],
-    folder: Annotated[
-        Path | None, typer.Argument(metavar="[DIR]", help="A new folder. Default: ferrule-NAME.")
-    ] = None,
-) -> None:
+def new_backend(argv: list[str]) -> None:
     """Write the package of a working backend for a torch device."""
+    parser = Parser("new-backend", new_backend.__doc__, "NAME [DIR]")
+    add = parser.add_argument
+    add("name", metavar="NAME", help="What --device will call it.")
+    add("folder", metavar="DIR", nargs="?", type=Path, help="A new folder. Default: ferrule-NAME.")
+    args = parser.parse(argv)
     from ferrule.core.plugins import Plugins
     from ferrule.new_backend import next_steps, write_backend
 
-    print(next_steps(name, write_backend(name, folder, Plugins.discover())))
+    print(next_steps(args.name, write_backend(args.name, args.folder, Plugins.discover())))
 
 
-app.add_typer(bench)
-app.command()(conformance)
+def __getattr__(name: str) -> object:  # BRIDGE: delete this function
+    if name != "app":
+        raise AttributeError(name)
+    import typer
+
+    app = typer.Typer(add_completion=False)
+
+    @app.command(
+        context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False}
+    )
+    def forward(argv: list[str]) -> None:
+        raise typer.Exit(run(argv))
+
+    return app
+
+
+_COMMANDS: dict[str, Command] = {
+    "serve": serve,
+    "chat": chat,
+    "tune": tune,
+    "devices": devices,
+    "new-backend": new_backend,
+    "conformance": conformance,
+    "bench": bench,
+}

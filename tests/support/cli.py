@@ -1,10 +1,10 @@
 """Runs the `ferrule` command inside the test's process."""
 
+import io
+from contextlib import redirect_stderr, redirect_stdout
 from types import SimpleNamespace
 
-from typer.testing import CliRunner
-
-from ferrule.cli import app
+from ferrule.cli import run
 
 
 def run_cli(*arguments, catch=()):
@@ -12,8 +12,12 @@ def run_cli(*arguments, catch=()):
 
     Any other exception is raised, including a `FerruleError` that the real command would print.
     """
-    result = CliRunner().invoke(app, list(map(str, arguments)))
-    error = None if isinstance(result.exception, SystemExit) else result.exception
-    if error is not None and not isinstance(error, catch):
-        raise error
-    return SimpleNamespace(exit_code=result.exit_code, output=result.output, exception=error)
+    output, exception = io.StringIO(), None
+    with redirect_stdout(output), redirect_stderr(output):
+        try:
+            exit_code = run(list(map(str, arguments)))
+        except SystemExit as stop:
+            exit_code = stop.code
+        except catch as error:
+            exit_code, exception = 1, error
+    return SimpleNamespace(exit_code=exit_code, output=output.getvalue(), exception=exception)

@@ -1,42 +1,29 @@
+"""Tests of the engine's flags, help, exit statuses, and the smaller commands."""
+
 import io
 import subprocess
 import sys
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
-import typer
-from typer.testing import CliRunner
 
 import ferrule
-from ferrule.cli import app
+from ferrule import cli
 from ferrule.cli.device_table import show_devices
-from ferrule.cli.flags import with_engine_flags
+from ferrule.cli.flags import engine_options, engine_parser
 from ferrule.cli.terminal_chat import run_chat
 from ferrule.core.config import EngineOptions
-from ferrule.core.errors import ConfigError
+from ferrule.core.errors import ConfigError, ModelError
 from ferrule.core.hooks import hookimpl
 from ferrule.core.plugins import Plugins
 from ferrule.frontend.input_processor import InputProcessor
 from ferrule.frontend.tokenizer_loader import load_tokenizer
+from tests.support.cli import run_cli
 from tests.support.engines import greedy
 
 
-def invoke(*arguments, application=app, **keywords):
-    return CliRunner().invoke(
-        application, list(map(str, arguments)), catch_exceptions=False, **keywords
-    )
-
-
 def parse(command_line):
-    parsed, application = [], typer.Typer(context_settings=app.info.context_settings)
-
-    @application.command()
-    @with_engine_flags
-    def record(options):
-        parsed.append(options)
-
-    assert invoke(*command_line.split(), application=application).exit_code == 0
-    return parsed[0]
+    return engine_options(engine_parser("chat", None).parse(command_line.split()))
 
 
 def test_flags_have_no_defaults_of_their_own():
@@ -45,11 +32,14 @@ def test_flags_have_no_defaults_of_their_own():
 
 def test_flags_become_options():
     assert parse(
-        "a_b --dtype half --num-gpu-blocks-override 7 --max_num_seqs=3 --seed 0 --enforce-eager "
+        "-qint8 -tp 2 --backend-option x=1 a_b --dtype half "
+        "--num-gpu-blocks-override 7 --max_num_seqs=3 --seed 0 --enforce-eager "
         "--no-enable-prefix-caching --no-async-scheduling --gpu-memory-utilization 0.5 "
         "--backend-option torch-device=cpu --backend-option x=a=b"
     ) == EngineOptions(
         model="a_b",
+        quantization="int8",
+        tensor_parallel_size=2,
         dtype="float16",
         num_kv_blocks=7,
         max_num_seqs=3,
@@ -79,30 +69,62 @@ def test_a_wrong_value_names_its_flag(wrong):
 
 @pytest.mark.parametrize("command", ["serve", "chat", "bench"])
 def test_help_spells_out_every_engine_flag(command):
-    printed = invoke(command, "--help").output
+    printed = run_cli(command, "--help").output
     for name in EngineOptions.model_fields.keys() - {"model", "backend_options"}:
         assert f"--{name.replace('_', '-')}" in printed
 
 
 def test_version():
-    assert invoke("--version").output == f"ferrule {ferrule.__version__}\n"
+    assert run_cli("--version").output == f"ferrule {ferrule.__version__}\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "commands:"),
+        ("srve m", "invalid choice: 'srve'"),
+        ("serve", "required: MODEL"),
+        ("chat m --max-model 8", "did you mean --max-model-len?"),
+        ("chat m -t 2", "'-t' is not a flag"),
+        ("chat m other", "unexpected arguments: other"),
+        ("conformance", "required: --device"),
+        ("bench m --repeats 0", "--repeats: '0' is not a positive integer"),
+        ("bench compare m --gguf none", "--gguf: 'none' is not a file"),
+        ("bench serve --num-prompts x --port 0", "--num-prompts: invalid int"),
+    ],
+)
+def test_a_usage_error_is_explained_and_has_status_2(line, message):
+    result = run_cli(*line.split())
+    assert result.exit_code == 2
+    assert message in result.output
+
+
+@pytest.mark.parametrize(
+    ("error", "status"), [(ConfigError("why"), "ferrule: error: why"), (KeyboardInterrupt(), 130)]
+)
+def test_an_error_or_an_interrupt_exits_without_a_traceback(monkeypatch, error, status):
+    monkeypatch.setattr(cli, "show_logs", Mock())
+    monkeypatch.setattr(cli, "run", Mock(side_effect=error))
+    with pytest.raises(SystemExit) as stop:
+        cli.main()
+    assert stop.value.code == status
 
 
 @pytest.mark.slow
-def test_help_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "ferrule", "serve", "--help"]
-    timings = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    imported = {line.split("|")[-1].strip() for line in timings.splitlines()}
-    assert "typer" in imported
-    assert not imported & {"torch", "transformers", "fastapi"}
-
-
-@pytest.mark.slow
-def test_an_error_is_one_line_and_a_failure_status():
-    command = [sys.executable, "-m", "ferrule", "chat", "./none"]
-    done = subprocess.run([*command, "--device", "portable"], capture_output=True, text=True)
-    assert done.stderr == "ferrule: error: cannot load './none': there is no such folder\n"
+def test_parsing_imports_nothing_heavy_and_an_error_is_one_line():
+    command = [sys.executable, "-X", "importtime", "-m", "ferrule", "serve", "m", "-pp", "2"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    *timings, last = done.stderr.splitlines()
+    imported = {line.split("|")[2].strip() for line in timings}
+    assert "argparse" in imported
+    assert not imported & {"torch", "transformers", "fastapi", "aiohttp"}
+    assert last == "ferrule: error: -pp: a model's layers are not split across devices"
     assert (done.returncode, done.stdout) == (1, "")
+
+
+def test_a_missing_folder_is_named():
+    with pytest.raises(ModelError, match=r"^cannot load './none': there is no such folder$"):
+        run_cli("chat", "./none", "--device", "portable")
 
 
 def test_devices_lists_backends_and_broken_plugins(capsys, monkeypatch):
@@ -113,7 +135,7 @@ def test_devices_lists_backends_and_broken_plugins(capsys, monkeypatch):
 
     monkeypatch.setenv("COLUMNS", "200")
     assert ["portable", "ready"] in [
-        row.split()[:2] for row in invoke("devices").output.split("\n")
+        row.split()[:2] for row in run_cli("devices").output.split("\n")
     ]
     plugins = Plugins()
     plugins.add("abacus", Broken())
@@ -123,11 +145,9 @@ def test_devices_lists_backends_and_broken_plugins(capsys, monkeypatch):
 
 
 def test_bench_hands_a_resolved_config_over(tiny_llama, tmp_path, monkeypatch):
-    calls = []
-    bench = SimpleNamespace(run_benchmarks=lambda config, **rest: calls.append((config, rest)))
-    monkeypatch.setitem(sys.modules, "ferrule.bench", bench)
-    invoke("bench", tiny_llama, "--device", "portable", "--repeats", 2, "--json", tmp_path / "out")
-    ((config, rest),) = calls
+    monkeypatch.setattr("ferrule.bench.offline.run_benchmarks", run := Mock())
+    run_cli("bench", tiny_llama, "--device", "portable", "--repeats", 2, "--json", tmp_path / "out")
+    (config,), rest = run.call_args
     assert (config.device, config.spec.vocab_size) == ("portable", 259)
     assert rest == {"repeats": 2, "json_path": tmp_path / "out"}
 
@@ -142,7 +162,8 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(tiny_llama, monkeypatch
     monkeypatch.setattr(InputProcessor, "render", recording)
     too_long = "x" * 600
     flags = ["--device", "portable", "--system-prompt", "S", "--max-tokens", 3, "--temperature", 0]
-    result = invoke("chat", tiny_llama, *flags, input=f"one\n\n{too_long}\ntwo\n/clear\nthree\n")
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"one\n\n{too_long}\ntwo\n/clear\nthree\n"))
+    result = run_cli("chat", tiny_llama, *flags)
     answer = asked[1][2]
     assert answer
     assert asked == [
@@ -151,7 +172,7 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(tiny_llama, monkeypatch
         ["S", "one", answer, "two"],
         ["S", "three"],
     ]
-    assert "maximum context length" in result.stderr
+    assert "maximum context length" in result.output
 
 
 @pytest.mark.parametrize(("character", "printed"), [("!", "!!\n"), ("\x1b", "\n")])

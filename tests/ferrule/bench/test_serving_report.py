@@ -5,31 +5,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import typer
 
 from ferrule.bench.report import Report, WorkloadResult
 from ferrule.bench.serving.client import Reply, RequestFailed, Usage
 from ferrule.bench.serving.options import Load
 from ferrule.bench.serving.report import Failures, Latency, Outcome, ServingReport, summarise
 from ferrule.bench.serving.traffic import PlannedRequest, PromptScale, plan_requests
-from ferrule.cli.bench import bench
-from ferrule.core.config import EngineOptions
+from tests.support.cli import run_cli
 
-LOAD = Load(
-    num_prompts=2001,
-    random_input_len=20,
-    random_output_len=10,
-    random_range_ratio=0,
-    random_prefix_len=0,
-    request_rate=50,
-    burstiness=1,
-    max_concurrency=None,
-    num_warmups=0,
-    temperature=0,
-    ignore_eos=True,
-    extra_body={},
-    seed=0,
-)
+LOAD = Load(num_prompts=2001, random_input_len=20, random_output_len=10, request_rate=50, seed=0)
 
 
 def plan(**changes):
@@ -79,14 +63,11 @@ def test_each_figure_follows_its_definition():
 
 
 def test_the_manual_names_every_flag_and_field():
-    manual = (Path(__file__).parents[2] / "docs/benchmarks.md").read_text()
-    parameters = [
-        parameter
-        for command in typer.main.get_command(bench).commands.values()
-        for parameter in command.params
-        if command.name == "serve" or parameter.name not in EngineOptions.model_fields
-    ]
-    flags = {flag for parameter in parameters for flag in parameter.opts if flag.startswith("--")}
+    manual = (Path(__file__).parents[3] / "docs/benchmarks.md").read_text()
+    helps = [run_cli("bench", command, "-h").output for command in ("compare", "serve")]
+    own = "".join(text.partition("engine options:")[0] for text in helps)
+    flags = set(re.findall(r"--(?!help|no-)[a-z][a-z-]+[a-z]", own))
+    assert {"--repeats", "--gguf", "--num-prompts"} < flags
     formats = Report, WorkloadResult, ServingReport, Latency, Failures
     fields = {field for each in formats for field in each.model_fields}
     assert (flags | fields) - set(re.findall(r"`([\w-]+)", manual)) == set()

@@ -1,19 +1,20 @@
+"""Tests of `ferrule bench offline`."""
+
 import json
 import re
 
 import pytest
-from typer.testing import CliRunner
 
-from ferrule.bench import run_benchmarks
 from ferrule.bench.cost import DecoderCosts
+from ferrule.bench.offline import run_benchmarks
 from ferrule.bench.workloads import WORKLOADS
-from ferrule.cli import app
 from ferrule.core.config import EngineOptions
 from ferrule.core.contract.device import Precision
 from ferrule.core.errors import BackendError, ConfigError
 from ferrule.frontend.checkpoint.resolve import resolve_config
 from ferrule.models.families import Llama
 from tests.support.checkpoints import save_tiny_model
+from tests.support.cli import run_cli
 
 
 def config_for(model, **options):
@@ -56,9 +57,9 @@ def test_what_would_spoil_the_run_is_refused_first(tiny_llama, tmp_path):
 )
 def test_the_offline_workloads_are_the_default_command(words):
     with pytest.raises(BackendError, match="unknown device 'abacus'"):
-        CliRunner().invoke(app, ["bench", *words.split()], catch_exceptions=False)
+        run_cli("bench", *words.split())
 
 
 def test_help_lists_the_commands_and_the_default_ones_flags():
-    printed = CliRunner().invoke(app, ["bench", "-h"]).output
-    assert re.search(r"\n  serve +Load an OpenAI.*bench \[offline\].*--repeats", printed, re.S)
+    printed = run_cli("bench", "-h").output
+    assert re.search(r"--repeats.*\n +serve +Load an OpenAI", printed, re.S)

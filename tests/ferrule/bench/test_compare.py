@@ -5,24 +5,23 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 from ferrule.bench.compare.divergence import measure_divergence
 from ferrule.bench.compare.report import Row
-from ferrule.cli import app
 from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ConfigError
 from ferrule.frontend.checkpoint.resolve import resolve_config
 from tests.support.checkpoints import SMOLLM2, save_tiny_model
+from tests.support.cli import run_cli
 
 
 def compare(*words):
-    arguments = ["bench", "compare", *map(str, words), "--device", "cpu"]
-    return CliRunner().invoke(app, arguments, catch_exceptions=False, env={"COLUMNS": "200"})
+    return run_cli("bench", "compare", *words, "--device", "cpu")
 
 
 @pytest.mark.slow
-def test_the_table_the_json_and_the_chart_agree(tmp_path):
+def test_the_table_the_json_and_the_chart_agree(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
     model = save_tiny_model(tmp_path / "a<b>", dtype=torch.bfloat16, max_position_embeddings=600)
     chosen = "--workload=decode", "--workload=prefill", "--peer=transformers", "--peer=llama.cpp"
     outputs = "--json", tmp_path / "a.json", "--chart", tmp_path / "a.svg", "--llama-cpp", tmp_path

@@ -1,26 +1,25 @@
-"""What people type after `vllm serve`, and the YAML file."""
+"""Tests of the flags of `ferrule serve` and of its `--config` file."""
 
 import logging
 import re
 from pathlib import Path
 
 import pytest
-import typer
 
-from ferrule.cli import app
+from ferrule.cli.serve_parser import ServeParser
 from ferrule.core.errors import ConfigError
 from ferrule.server.options import HttpOptions
-from ferrule.vllm_flags import FOREIGN_FLAGS
+from tests.support.cli import run_cli
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[3] / "docs"
 
 
-def test_by_default_it_is_private(parse):
+def test_the_default_is_loopback_with_no_origins_or_keys(parse):
     options = parse("m")
     assert (options.host, options.allowed_origins, options.api_key) == ("127.0.0.1", (), ())
 
 
-def test_a_command_line_of_vllms(parse, caplog, monkeypatch):
+def test_a_vllm_command_line_is_accepted(parse, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("ferrule"), "propagate", True)
     with caplog.at_level(logging.INFO, "ferrule"):
         options = parse(
@@ -43,9 +42,41 @@ def test_quantization_has_vllms_spellings(parse):
     assert [parse(f"m -q {name}").quantization for name in ("int8", "None")] == ["int8", None]
 
 
-def test_the_model_may_come_last(parse):
-    options = parse("--port 1 --served-model-name a b m")
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--port 1 --served-model-name a b m",
+        "--served-model-name a b --trust-remote-code m --port 1",
+        "--served-model-name a b -- m",
+        "--served-model-name=a m --served-model-name b",
+    ],
+)
+def test_the_model_may_stand_anywhere(parse, line):
+    options = parse(line)
     assert (options.model, options.served_model_name) == ("m", ("a", "b"))
+
+
+def test_a_value_may_start_with_a_dash(parse):
+    options = parse("m --api-key -nsecret second --max-model-len -1")
+    assert (options.api_key, options.max_model_len) == (("-nsecret", "second"), None)
+
+
+@pytest.mark.parametrize(
+    ("line", "exit_code"),
+    [
+        ("serve --api-key a secret", 2),
+        ("serve m --api-key=a secret", 2),
+        ("serve m --api-kye secret", 1),
+        ("serve m --api=secret", 1),
+        ("serve --model m --enforce-eager=secret", 1),
+        ("chat m --api-key secret", 2),
+        ("--api-key=secret serve m", 2),
+    ],
+)
+def test_a_malformed_line_fails_without_showing_the_key(line, exit_code):
+    result = run_cli(*line.split(), catch=ConfigError)
+    assert result.exit_code == exit_code
+    assert "secret" not in f"{result.output}{result.exception}"
 
 
 @pytest.mark.parametrize(
@@ -59,8 +90,11 @@ def test_the_model_may_come_last(parse):
         ("--max-model-length 5", r"did you mean --max-model-len\?"),
         ("--model other", "already named"),
         ("--api-key ''", "--api-key: "),
-        ("--api-key --port 1", "needs a value"),
+        ("--api-key --port 1", "--api-key: expected at least one"),
         ("--enforce-eager=false", "takes no value"),
+        ("--port.a 1 --port 1", "one whole value"),
+        ("--allowed-origins [a", "not a JSON list"),
+        ("-t 2", "'-t' is not a flag"),
         ("--ssl-keyfile key", "--ssl-certfile too"),
         ("--override-generation-config {", "--override-generation-config: "),
         ("--config none.yaml", "No such file"),
@@ -98,9 +132,10 @@ chat-template: |
 """
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-@pytest.mark.parametrize("dash", "-_")
+@pytest.mark.parametrize(
+    ("encoding", "newline", "dash"),
+    [("utf-8", "\n", "-"), ("utf-8-sig", "\r\n", "_"), ("utf-16", "\r\n", "-")],
+)
 def test_a_file_reads_as_its_flags_however_it_was_saved(parse, config, encoding, newline, dash):
     assert parse(config(YAML.replace("-", dash).replace("\n", newline), encoding)) == parse(
         "m --revision 0123 --max-model-len 8192 --no-enable-prefix-caching --no-async-scheduling "
@@ -138,6 +173,5 @@ def test_a_bad_file_is_explained_without_quoting_it(parse, config, text, reason)
 
 def test_every_flag_is_documented():
     pages = "".join(path.read_text() for path in DOCS.glob("*.md")).replace("[no-]", "")
-    own = [option.opts[0] for option in typer.main.get_command(app).commands["serve"].params]
-    flags = {*own, *(flag.spellings[0] for flag in FOREIGN_FLAGS)} - {"model"}
+    flags = {action.option_strings[0] for action in ServeParser("").flags.values()} - {"-h"}
     assert flags - set(re.findall(r"--[a-z\d-]+", pages)) == set()

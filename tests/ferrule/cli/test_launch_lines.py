@@ -1,4 +1,6 @@
-"""Launch lines of the kinds that model cards and deployment recipes give."""
+"""Tests of the `vllm serve` lines that model cards and deployment recipes give."""
+
+import logging
 
 import pytest
 
@@ -21,12 +23,14 @@ from ferrule.core.errors import ConfigError
         "--download-dir /models --tokenizer-revision v1 --kv-cache-memory 1G",
     ],
 )
-def test_a_line_that_can_run_rightly_starts(parse, flags):
+def test_a_line_whose_flags_are_harmless_starts(parse, flags):
     options = parse(f"org/m {flags} --port 1")
     assert (options.model, options.port) == ("org/m", 1)
 
 
-def test_a_unique_prefix_stands_for_its_flag(parse, config):
+def test_a_unique_prefix_stands_for_its_flag_and_is_logged(parse, config, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("ferrule"), "propagate", True)
+    caplog.set_level(logging.INFO, "ferrule")
     options = parse(
         "m --tensor-parallel 2 --gpu_memory_util=0.5 --served-model a b --no-enable-prefix "
         f"--trust-remote --uvicorn-log error {config('max-model: 1K')}"
@@ -34,6 +38,7 @@ def test_a_unique_prefix_stands_for_its_flag(parse, config):
     assert (options.tensor_parallel_size, options.gpu_memory_utilization) == (2, 0.5)
     assert (options.served_model_name, options.enable_prefix_caching) == (("a", "b"), False)
     assert (options.uvicorn_log_level, options.max_model_len) == ("error", 1024)
+    assert "--tensor-parallel is read as --tensor-parallel-size" in caplog.text
     with pytest.raises(ConfigError, match=r"any of --max-num-batched-tokens, .*--max-num-seqs"):
         parse("m --max-num 4")
 

@@ -11,10 +11,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
-from ferrule.cli import app
 from ferrule.core.errors import ConfigError, FerruleError
+from tests.support.cli import run_cli
 from tests.support.servers import PATIENCE, run_server
 
 STREAM = b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"
@@ -71,13 +70,13 @@ def scripted():
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder_with_no_key(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "200")
     for name in ("FERRULE_API_KEY", "OPENAI_API_KEY"):
         monkeypatch.delenv(name, raising=False)
 
 
 def invoke(*arguments):
-    arguments = ["bench", "serve", *map(str, arguments)]
-    return CliRunner().invoke(app, arguments, catch_exceptions=False, env={"COLUMNS": "200"})
+    return run_cli("bench", "serve", *arguments)
 
 
 def bench(server, *flags):
