@@ -21,17 +21,17 @@ FLAGS = ["-ffp-contract=off", "-fno-fast-math", "-fno-math-errno", "-fno-strict-
 FLAGS += ["-std=c++17", "-O2", "-ftree-vectorize", "-g0", "-fvisibility=hidden", "-pthread"]
 
 
-class BuildEachApart(build_ext):
-    """The libraries share their source files, so they must not share object files."""
+class BuildInSeparateFolders(build_ext):
+    """Builds each library in its own folder, since all are compiled from the same source files."""
 
     def finalize_options(self) -> None:
         super().finalize_options()
         self.parallel = self.parallel or True
 
     def build_extension(self, extension: Extension) -> None:
-        apart = copy(self)
-        apart.build_temp = os.path.join(self.build_temp, extension.name)
-        build_ext.build_extension(apart, extension)
+        builder = copy(self)
+        builder.build_temp = os.path.join(self.build_temp, extension.name)
+        build_ext.build_extension(builder, extension)
 
 
 setup(
@@ -47,6 +47,6 @@ setup(
         )
         for name, flags in INSTRUCTION_SETS.items()
     ],
-    cmdclass={"build_ext": BuildEachApart},
+    cmdclass={"build_ext": BuildInSeparateFolders},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -1,1 +1,1 @@
-"""The shared runner, the built-in backends, and the two modules that a backend imports."""
+"""The shared runner, the built-in backends, and the two SDK modules that a backend imports."""

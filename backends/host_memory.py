@@ -1,4 +1,4 @@
-"""The host's memory, for devices whose arrays live in it."""
+"""Allocates and measures host memory, for devices whose arrays live in it."""
 
 import errno
 import mmap
@@ -12,7 +12,7 @@ from ferrule.core.host import memory_limits
 
 
 def map_zeros(num_bytes: int, *, huge_pages: bool = False) -> HostArray:
-    """Page-aligned uint8 zeros that take no memory until written, and return it when dropped."""
+    """Maps page-aligned uint8 zeros, which take no memory until written and none once dropped."""
     try:
         pages = mmap.mmap(-1, max(num_bytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
@@ -26,7 +26,7 @@ def map_zeros(num_bytes: int, *, huge_pages: bool = False) -> HostArray:
 
 
 def total_and_free_bytes() -> tuple[int, int]:
-    """Within the tightest limit on this process, if there is one."""
+    """Returns the host's total and free memory, within any cgroup limit on this process."""
     machine = psutil.virtual_memory()
     total, free = machine.total, machine.available
     for limit, used in memory_limits():

@@ -1,4 +1,4 @@
-"""All that a backend imports from Ferrule. Importing it loads no device runtime."""
+"""The backend SDK: all that a backend imports from Ferrule. It loads no device runtime."""
 
 from ferrule.backends.host_memory import total_and_free_bytes
 from ferrule.backends.runner.backend import RunnerBackend

@@ -1,4 +1,4 @@
-"""What a backend for a torch device imports besides `sdk`. Importing it loads torch."""
+"""The torch half of the backend SDK: a `Device`, collectives and conversions. It loads torch."""
 
 import weakref
 from collections.abc import Callable
@@ -33,6 +33,7 @@ __all__ = [
     "TorchDevice",
     "map_zeros",
     "open_store",
+    "poison",
     "to_numpy",
     "to_tensor",
     "torch_dtype",
@@ -45,7 +46,7 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 
 def to_tensor(array: HostArray) -> Tensor:
-    """A host tensor over the same memory, bfloat16 included."""
+    """Returns a host tensor over the array's memory, or over a copy if it is read-only."""
     if not array.flags.writeable:
         array = array.copy()
     if array.dtype == ml_dtypes.bfloat16:
@@ -54,7 +55,7 @@ def to_tensor(array: HostArray) -> Tensor:
 
 
 def to_numpy(tensor: Tensor) -> HostArray:
-    """A host tensor's memory as a NumPy array, bfloat16 included."""
+    """Returns a NumPy array over a host tensor's memory, bfloat16 included."""
     if tensor.dtype != torch.bfloat16:
         return tensor.numpy()
     array: HostArray = tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
@@ -69,20 +70,28 @@ class _FinishedDownload(Download):
         return self._tree
 
 
+def poison(tensor: Tensor) -> Tensor:
+    """Fills a tensor with NaN, or an integer one with 0, since a kernel may use it as indices."""
+    return tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
+
+
 class _PoisonEmpty(TorchFunctionMode):
-    """Integers get 0, since a kernel may follow them as indices."""
+    """Poisons each tensor that `torch.empty` and its variants return."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **kwargs or {})
         if func in (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty):
-            result.fill_(torch.nan if result.is_floating_point() else 0)
+            poison(result)
         return result
 
 
 class TorchDevice(Device[Tensor]):
-    """Any torch device, with blocking copies. Override `upload` and `download` to overlap them."""
+    """A complete `Device` for any torch device.
+
+    Its copies block. Override `upload` and `download` to overlap them with compute.
+    """
 
     def __init__(self, device: str | torch.device) -> None:
         self.torch_device = torch.device(device)
@@ -104,10 +113,10 @@ class TorchDevice(Device[Tensor]):
         return self.adopt(pages).view(torch_dtype(dtype)).view(shape)
 
     def adopt(self, array: HostArray) -> Tensor:
-        """A host tensor over `array`'s own memory, which counts as held for as long as it lives."""
-        self._count(array.nbytes)
+        """Returns a host tensor over `array`'s memory, counted as held for as long as it lives."""
+        self._add_held_bytes(array.nbytes)
         tensor = to_tensor(array)
-        weakref.finalize(tensor.untyped_storage(), self._count, -array.nbytes)
+        weakref.finalize(tensor.untyped_storage(), self._add_held_bytes, -array.nbytes)
         return tensor
 
     def upload(self, tree: Tree) -> Tree:
@@ -117,7 +126,10 @@ class TorchDevice(Device[Tensor]):
         return _FinishedDownload(map_leaves(lambda tensor: to_numpy(tensor.cpu()).copy(), tree))
 
     def may_have(self, condition: Tensor) -> bool:
-        """False only if no element is true. Lets an op skip work, and never stalls a device."""
+        """Returns False only if no element of `condition` is true, so that an op can skip work.
+
+        It never stalls a device: unless arrays are in host memory, the answer is always True.
+        """
         return not self.shares_host_memory or bool(condition.any())
 
     def memory(self) -> MemoryReading:
@@ -132,16 +144,16 @@ class TorchDevice(Device[Tensor]):
         return MemoryReading(total, free, held, peak)
 
     def measure_peaks(self, precision: Precision, working_set_bytes: int) -> Peaks:
-        """What torch's own copy and matrix product reach."""
+        """Measures the rates that torch's own copy and matmul reach."""
 
         def seconds(work: Callable[[], Tensor]) -> float:
             times = []
             for _ in range(5):
-                began = perf_counter()
+                start = perf_counter()
                 work()
                 if not self.shares_host_memory:
                     torch.accelerator.synchronize(self.torch_device)
-                times.append(perf_counter() - began)
+                times.append(perf_counter() - start)
             return min(times)
 
         source, target = self.zeros((2, working_set_bytes // 8), "float32").fill_(1)
@@ -161,5 +173,5 @@ class TorchDevice(Device[Tensor]):
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError | torch.OutOfMemoryError)
 
-    def _count(self, num_bytes: int) -> None:
+    def _add_held_bytes(self, num_bytes: int) -> None:
         self._held_bytes += num_bytes

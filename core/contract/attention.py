@@ -1,4 +1,4 @@
-"""Paged attention: the only op that touches the KV cache, and the owner of its layout."""
+"""The paged attention op, which alone reads and writes the KV cache and decides its layout."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -14,61 +14,83 @@ from ferrule.core.tree import Tree
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AttentionSpec:
-    """Causal attention with rope. Query head `h` reads KV head `h // group_size`."""
+    """The static settings of one causal attention layer with rope.
+
+    Heads are grouped as in GQA: query head `h` reads KV head `h // group_size`.
+    """
 
     num_heads: int
     num_kv_heads: int
     head_size: int
     scale: float
+    """The factor that multiplies each query-key score."""
     block_size: int
+    """The number of tokens in a KV cache block."""
     window: int | None = None
-    """A token sees this many positions, its own included."""
+    """The sliding window: how many positions a token sees, its own included. None for all."""
     qk_norm_eps: float | None = None
-    """If set, each query and key head is RMS-normalised before rope."""
+    """The epsilon of an RMS norm on each query and key head before rope. None for no norm."""
     softcap: float | None = None
-    """If set, each scaled score `s` becomes `softcap * tanh(s / softcap)`. An extra."""
+    """The soft cap: each scaled score `s` becomes `softcap * tanh(s / softcap)`.
+
+    None for no cap. Only an op that lists "softcap" in `Attention.extras` is given one.
+    """
 
     @property
     def extras(self) -> frozenset[str]:
-        """The fields in use that an implementation must list in its own `extras`."""
+        """The optional features in use, which an op must list in `Attention.extras`."""
         return frozenset({"softcap"} if self.softcap else ())
 
     @property
     def group_size(self) -> int:
+        """The number of query heads that share a KV head."""
         return self.num_heads // self.num_kv_heads
 
 
 class AttentionParams(NamedTuple, Generic[A]):
-    """Float32 arrays as `Rope` and `RMSNorm` take them."""
+    """One attention layer's float32 arrays, in the form that `Rope` and `RMSNorm` take."""
 
     rope_table: A
+    """The cosines and then the sines for each position, `[positions, head_size]`."""
     q_norm: A | None = None
+    """The weight of the query norm, `[head_size]`. None without `qk_norm_eps`."""
     k_norm: A | None = None
+    """The weight of the key norm, likewise."""
 
 
 class PagedMeta(NamedTuple, Generic[A]):
-    """A step's layout as int32 arrays, padded to its shape."""
+    """Attention metadata: int32 arrays that place a step's tokens in the paged KV cache.
+
+    Each array is padded to the step's `StepShape`.
+    """
 
     positions: A
-    """[tokens]; 0 for padding."""
+    """Each token's position in its sequence, `[tokens]`. 0 for padding."""
     kv_slots: A
-    """[tokens]: `block * block_size + offset`; `padding_slot` for padding."""
+    """The slot mapping: where each token's key and value are written, `[tokens]`.
+
+    An entry is `block * block_size + offset`, or `padding_slot` for padding.
+    """
     query_starts: A
-    """[sequences + 1]: where each sequence's tokens begin. A padding sequence has none."""
+    """Where each sequence's tokens begin, `[sequences + 1]`. A padding sequence has no tokens."""
     lengths: A
-    """[sequences]: positions in the cache after this step; 0 for padding."""
+    """Each sequence's cached positions after this step, `[sequences]`. 0 for padding."""
     block_tables: A
-    """[sequences, table_width]. Entries past a sequence's length are valid ids, but not its own."""
+    """Each sequence's block ids, `[sequences, table_width]`.
+
+    Entries past a sequence's length are valid ids, but of blocks that it does not own.
+    """
 
 
 @dataclass(frozen=True, slots=True)
 class AttentionBatch:
-    """A step's layout on the host: the unpadded fields of `PagedMeta`, and the shape to pad to."""
+    """A step's unpadded `PagedMeta` on the host, and the shape to pad it to."""
 
     shape: StepShape
     layout: PagedMeta[HostArray]
 
     def padded(self, padding_slot: int) -> PagedMeta[HostArray]:
+        """Returns the layout padded to `shape`, with `padding_slot` as the padding's KV slot."""
         tokens, sequences, layout = self.shape.tokens, self.shape.sequences, self.layout
         return PagedMeta(
             positions=pad(layout.positions, tokens),
@@ -80,7 +102,10 @@ class AttentionBatch:
 
 
 def pad(array: HostArray, *shape: int, fill: int = 0) -> HostArray:
-    """`array` in the leading corner of an array of `shape`."""
+    """Pads the end of each axis of `array` with `fill`, up to `shape`.
+
+    An array that already has that shape is returned as it is, not copied.
+    """
     if array.shape == shape:
         return array
     padded = np.zeros(shape, array.dtype)
@@ -91,29 +116,34 @@ def pad(array: HostArray, *shape: int, fill: int = 0) -> HostArray:
 
 
 class Attention(Op[AttentionSpec, A]):
-    """Applies QK-norm and rope, writes all of a step's keys and values, then attends.
+    """Paged attention: applies QK-norm and rope, writes the step's KV, and then attends.
 
-    Padding tokens must change no block that the scheduler can hand out, and their outputs must be
-    finite. Slots past a sequence's length may hold anything, NaN included.
+    All of a step's keys and values must be written before any is read, because a sequence may read
+    a block that another fills in the same step. Padding tokens must change no block that the
+    scheduler can hand out, and their outputs must be finite. KV slots past a sequence's length may
+    hold anything, NaN included.
     """
 
     kind = "attention"
     extras: ClassVar[frozenset[str]] = frozenset()
-    """The optional fields of the spec that it honours. So a new one is never silently ignored."""
+    """The optional features of `AttentionSpec` that this op implements, such as "softcap".
+
+    The op is skipped for a spec that uses any other, so a new feature is never silently ignored.
+    """
 
     @abstractmethod
     def bytes_per_block(self) -> int:
-        """For one layer."""
+        """Returns the size of one KV cache block of one layer."""
 
     @abstractmethod
     def allocate(self, num_blocks: int) -> Tree:
-        """One layer's storage, with whatever scratch its padding writes need."""
+        """Allocates one layer's KV cache, with any scratch space that padding tokens write to."""
 
     def prepare(self, batch: AttentionBatch) -> Tree:
-        """The `meta` of a step, as NumPy arrays whose shapes depend on `batch.shape` alone.
+        """Builds a step's `meta`: NumPy arrays whose shapes depend on `batch.shape` alone.
 
-        Runs outside any graph, once for all layers with this spec. The default marks padding with
-        slot -1, which must be skipped: as an index it would wrap to a live slot.
+        It runs outside any graph, once for all layers with this spec. The default gives padding the
+        KV slot -1, which the op must skip: used as an index, it would wrap around to a live slot.
         """
         return batch.padded(padding_slot=-1)
 
@@ -121,11 +151,18 @@ class Attention(Op[AttentionSpec, A]):
     def __call__(
         self, params: AttentionParams[A], q: A, k: A, v: A, kv: Tree, meta: Tree
     ) -> tuple[A, Tree]:
-        """`q`, `k` and `v` are `[tokens, heads * head_size]`. Returns the output and the KV."""
+        """Runs one layer's attention, and returns the output and the updated KV cache.
+
+        `q` and the output are `[tokens, num_heads * head_size]`. `k` and `v` are `[tokens,
+        num_kv_heads * head_size]`. `kv` comes from `allocate`, and `meta` from `prepare`.
+        """
 
 
 class UnfusedAttention(Attention[A]):
-    """Leaves QK-norm and rope to the device's own ops. Its `meta` must have `positions`."""
+    """A base for attention ops that leave QK-norm and rope to the `RMSNorm` and `Rope` ops.
+
+    A subclass implements `attend`, and its `meta` must have `positions`.
+    """
 
     def __init__(self, spec: AttentionSpec, ops: Ops[A]) -> None:
         super().__init__(spec, ops)
@@ -144,4 +181,4 @@ class UnfusedAttention(Attention[A]):
 
     @abstractmethod
     def attend(self, q: A, k: A, v: A, kv: Tree, meta: Tree) -> tuple[A, Tree]:
-        """Write `k` and `v` to the cache, then attend."""
+        """Writes `k` and `v` to the cache, attends, and returns the output and the cache."""

@@ -1,4 +1,4 @@
-"""A backend: what a kind of device can do, and how to get an executor for it."""
+"""The backend interface: what a kind of device can do, and how to create its executor."""
 
 from __future__ import annotations
 
@@ -19,45 +19,50 @@ if TYPE_CHECKING:
     from ferrule.core.plugins import Plugins
 
 CONTRACT_VERSION = 1
+"""The version of this contract. It rises with each change that would break a plugin."""
 
 
 @dataclass(frozen=True, slots=True)
 class Probe:
-    """Whether a backend can run on this machine: on what, or what is missing."""
+    """Whether a backend can run on this machine."""
 
     available: bool
     detail: str
+    """The hardware that was found, or else what is missing."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Capabilities:
-    """What a backend claims. A config that asks for more is refused at start-up."""
+    """The features that a backend supports. A config that asks for more is refused at start-up."""
 
     dtypes: tuple[FloatType, ...] = ("float32", "float16", "bfloat16")
+    """The types that `--dtype` may name."""
     overlap: bool = True
-    """A step can be submitted while the one before it is uncollected."""
+    """Whether a step can be submitted before the previous step's result is collected."""
     batch_invariant: bool = False
-    """With the backend's own ops, a request's logits are the same bits in any batch."""
+    """Whether the backend's own ops give a request bit-identical logits in any batch."""
     eager_fallback: bool = True
-    """A step that no bucket holds may run eagerly. If false, the buckets must hold every step."""
+    """Whether a step that fits no bucket may run eagerly. If not, buckets must hold every step."""
     quantizations: tuple[Quantization, ...] = ()
+    """The schemes that `--quantization` may name."""
     collectives: bool = False
-    """A model can be split across ranks. A `RunnerBackend` then has `create_collectives`."""
+    """Whether tensor parallelism works. If so, a `RunnerBackend` must have `create_collectives`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Defaults:
-    """The backend's answers to the options that the user left open."""
+    """The backend's default values for the engine flags that the user did not set."""
 
     max_num_seqs: int = 128
     max_num_batched_tokens: int = 2048
     block_size: int = 16
     overlap: bool = False
+    """The default of `--async-scheduling`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
-    """The user's options with nothing left open."""
+    """The engine flags after the backend's defaults and limits are applied."""
 
     limits: StepLimits
     block_size: int
@@ -67,24 +72,29 @@ class Settings:
 
 
 class BackendOptions(BaseModel):
-    """Subclass this to declare what `--backend-option KEY=VALUE` accepts."""
+    """The base of a backend's options. Each field is a key of `--backend-option KEY=VALUE`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 class Backend(ABC):
-    """One `--device`. Most backends subclass `RunnerBackend`, which brings the executor."""
+    """One value of `--device`. Most backends subclass `RunnerBackend`, which has the executor."""
 
     name: ClassVar[str]
+    """The name that `--device` selects it by."""
     contract_version: ClassVar[int]
-    """The version that the backend was written against, as a literal number."""
+    """The `CONTRACT_VERSION` that the backend was written against, as a literal number."""
     runtime: ClassVar[str] = ""
     """The array library, such as "torch". Plugins use it to tell where their ops can run."""
     auto_priority: ClassVar[int] = 0
-    """`--device auto` takes the highest that is available, and never 0. The CPU has 10."""
+    """The backend's priority for `--device auto`, which takes the highest that is available.
+
+    A backend with 0 is never taken. The CPU backend has 10.
+    """
     Options: ClassVar[type[BackendOptions]] = BackendOptions
+    """The model that `--backend-option` is validated against, giving `self.options`."""
     placement: Placement = Placement()
-    """Set by Ferrule before `create_executor`."""
+    """This worker's rank and its peers. Ferrule sets it before `create_executor`."""
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
@@ -100,11 +110,11 @@ class Backend(ABC):
     @classmethod
     @abstractmethod
     def probe(cls) -> Probe:
-        """Look for the device without allocating on it."""
+        """Checks whether the device is usable here. It must not allocate on the device."""
 
     @abstractmethod
     def create_executor(self, plugins: Plugins, rank: int) -> Executor:
-        """One worker's executor, not loaded yet. `rank` is `placement.local_rank`."""
+        """Creates one worker's executor, not yet loaded. `rank` is `placement.local_rank`."""
 
     def capabilities(self) -> Capabilities:
         return Capabilities()
@@ -113,12 +123,15 @@ class Backend(ABC):
         return Defaults()
 
     def step_limits(self) -> StepLimits:
-        """What the hardware allows in one step."""
+        """Returns the hardware's limits on the size and the contents of one step."""
         return StepLimits()
 
     @cached_property
     def settings(self) -> Settings:
-        """The config checked against this backend. The KV pool may still lower the length."""
+        """The config, checked against this backend and completed with its defaults.
+
+        A small KV cache may still lower `max_model_len` afterwards.
+        """
         config, defaults, capabilities = self.config, self.defaults(), self.capabilities()
         if config.dtype != "auto" and config.dtype not in capabilities.dtypes:
             raise ConfigError(
@@ -143,18 +156,22 @@ class Backend(ABC):
             )
         overlap = defaults.overlap if config.async_scheduling is None else config.async_scheduling
         length = config.max_model_len or config.spec.max_length
-        whole = config.spec.needs_whole_prompts
+        if config.spec.needs_whole_prompts:
+            limits = self._limits_without_chunking(defaults, length)
+        else:
+            limits = self._resolve_limits(defaults)
         return Settings(
-            limits=self._unchunked(defaults, length) if whole else self._narrowed_limits(defaults),
+            limits=limits,
             block_size=config.block_size or defaults.block_size,
             max_model_len=length,
             max_logprobs=min(config.max_logprobs, config.spec.vocab_size),
             overlap=overlap and capabilities.overlap,
         )
 
-    def _unchunked(self, defaults: Defaults, length: int) -> StepLimits:
+    def _limits_without_chunking(self, defaults: Defaults, length: int) -> StepLimits:
+        """Returns limits under which every prompt of up to `length` tokens runs in one step."""
         tokens = max(defaults.max_num_batched_tokens, length)
-        limits = self._narrowed_limits(replace(defaults, max_num_batched_tokens=tokens))
+        limits = self._resolve_limits(replace(defaults, max_num_batched_tokens=tokens))
         if limits.max_tokens < length:
             raise ConfigError(
                 f"this model runs each input in one step, and a step holds {limits.max_tokens} "
@@ -163,11 +180,13 @@ class Backend(ABC):
         # No chunk can start inside a prompt that is shorter than the alignment.
         return replace(limits, chunk_alignment=limits.max_tokens)
 
-    def _narrowed_limits(self, defaults: Defaults) -> StepLimits:
-        def budget(flag: str, chosen: int | None, default: int, most: int) -> int:
-            if chosen is not None and chosen > most:
-                raise ConfigError(f"{flag} {chosen}: device {self.name!r} allows at most {most}")
-            return chosen or min(default, most)
+    def _resolve_limits(self, defaults: Defaults) -> StepLimits:
+        """Returns the hardware's limits, lowered to the user's flags or else the defaults."""
+
+        def budget(flag: str, chosen: int | None, default: int, maximum: int) -> int:
+            if chosen is not None and chosen > maximum:
+                raise ConfigError(f"{flag} {chosen}: device {self.name!r} allows at most {maximum}")
+            return chosen or min(default, maximum)
 
         hardware = self.step_limits()
         max_tokens = budget(

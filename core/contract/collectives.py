@@ -1,4 +1,4 @@
-"""A worker's place among the others, and what the ranks of a split model exchange in a step."""
+"""The tensor-parallel interface: a worker's placement, and the collectives between ranks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,35 +10,45 @@ from ferrule.core.contract.device import A
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Placement:
-    """Each worker is a process. The defaults describe the only one."""
+    """Where one worker process stands among the others. The defaults describe a lone worker."""
 
     rank: int = 0
+    """This worker's tensor-parallel rank."""
     size: int = 1
-    """The ranks that the model is split across."""
+    """The tensor-parallel size: the number of ranks that the model is sharded across."""
     local_rank: int = 0
-    """Its number among the workers on this machine, and so its device's."""
+    """This worker's index among all workers on this machine, and so its device's index."""
     local_size: int = 1
-    """The workers on this machine, of all replicas. They share its cores and its memory."""
+    """The number of workers on this machine, over all replicas. They share its cores and memory."""
     rendezvous: str = ""
-    """Where the ranks find one another. `sdk_torch.open_store` opens it."""
+    """The address at which the ranks find one another. `sdk_torch.open_store` opens it."""
     timeout_seconds: float = 600
-    """For a collective's own timeout. The engine gives up sooner, and names the rank at fault."""
+    """The timeout to give the collectives library.
+
+    The engine's own timeout is shorter, so that it can name the rank at fault.
+    """
 
 
 class Collectives(ABC, Generic[A]):
-    """Every rank makes the same calls in the same order, and must get the same bits from them."""
+    """The all-reduce and all-gather between tensor-parallel ranks.
+
+    Every rank makes the same calls in the same order, and must get bit-identical results.
+    """
 
     rank: int
     size: int
 
     @abstractmethod
     def all_reduce(self, x: A) -> A:
-        """The sum of each rank's `[rows, features]`, as a new array."""
+        """Returns the sum over all ranks of `x`, `[rows, features]`, as a new array."""
 
     def all_reduce_in_place(self, x: A) -> A:
-        """The same sum, for an `x` that nothing reads afterwards, so it may be overwritten."""
+        """Returns the same sum as `all_reduce`, and may overwrite `x` to do so."""
         return self.all_reduce(x)
 
     @abstractmethod
     def all_gather(self, x: A, widths: Sequence[int]) -> A:
-        """The first `widths[rank]` columns of each rank's `x`, side by side. All `x` are alike."""
+        """Concatenates the first `widths[rank]` columns of each rank's `x`, in order of rank.
+
+        `x` has the same shape and type on every rank.
+        """

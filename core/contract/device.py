@@ -1,4 +1,4 @@
-"""A device holds arrays. Work on it happens in the order that it was issued."""
+"""The device interface: allocating arrays, copying them, and reporting memory."""
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
@@ -14,26 +14,28 @@ A = TypeVar("A")
 """The backend's array type. Models and the runner never index it or apply operators to it."""
 
 HostArray: TypeAlias = NDArray[Any]
-"""A NumPy array; bfloat16 is that of `ml_dtypes`."""
+"""A NumPy array. For bfloat16 it has the dtype `ml_dtypes.bfloat16`."""
 
 DType: TypeAlias = FloatType | Literal["int32"]
+"""The element types of the arrays that Ferrule asks a device for."""
 
 
 @dataclass(frozen=True, slots=True)
 class Precision:
-    """The types of a model's matrices, of the values between its ops, and of its KV cache."""
+    """The types of a model's weights, activations and KV cache."""
 
     weights: FloatType
     activations: FloatType
     kv: FloatType
     quantization: Quantization | None = None
-    """If set, ops that multiply by matrices quantise them, each in a scheme of its own."""
+    """The integer type that ops quantise weight matrices to, each in its own scheme, or None."""
     quantizes_inputs: bool = False
-    """Whether those ops round each product's input to the same integer type."""
+    """Whether those ops also quantise the activations of each matmul to that integer type."""
     float32_logits: bool = False
     """Whether a `Linear` with `logits` in its spec returns float32, whatever the other types."""
 
     def describe(self) -> str:
+        """Returns the line for the start-up log."""
         rounding = f" (rounded to {self.quantization} in products)" * self.quantizes_inputs
         weights = self.quantization or self.weights
         logits = ", float32 logits" * (self.float32_logits and self.activations != "float32")
@@ -42,91 +44,104 @@ class Precision:
 
 @dataclass(frozen=True, slots=True)
 class MemoryReading:
-    """A device's memory in bytes."""
+    """A snapshot of a device's memory use, in bytes."""
 
     total: int
     free: int
-    """What this engine could still get; other processes' memory is not free."""
+    """The bytes that this engine could still allocate. Other processes' memory is not free."""
     held: int
-    """What this engine's arrays take now."""
+    """The bytes that this engine's arrays take now."""
     peak: int
-    """The most that they took since the previous reading."""
+    """The highest value of `held` since the previous reading."""
     overhead: int = 0
-    """What this engine takes besides its arrays: kernels, graphs and libraries' own buffers."""
+    """The bytes that this engine takes besides arrays: kernels, graphs and libraries' buffers."""
 
 
 @dataclass(frozen=True, slots=True)
 class Peaks:
-    """The most that a device was measured to do. Benchmarks report shares of these."""
+    """A device's measured peak bandwidth and FLOP/s. Benchmarks report utilisation of these."""
 
     read_bytes_per_second: float
     flops_per_second: float
 
 
 class Download(ABC):
-    """A copy to the host that is under way."""
+    """A device-to-host copy that may still be in flight."""
 
     @abstractmethod
     def wait(self) -> Tree:
-        """The tree as NumPy arrays, which nothing changes afterwards."""
+        """Waits for the copy, and returns the tree as NumPy arrays that nothing changes later."""
 
 
 class Device(ABC, Generic[A]):
-    """Moves arrays to and from the device, and reports its memory."""
+    """One accelerator or CPU: allocates arrays, copies them, and reports its memory.
+
+    Work on a device must take effect in the order in which it was issued.
+    """
 
     shares_host_memory: bool = False
-    """If true, the KV pool gets a modest fixed size and the largest step is not measured."""
+    """Whether arrays live in host memory.
+
+    If so, the KV cache gets a modest fixed size, and the largest step's memory is not measured.
+    """
 
     @abstractmethod
     def describe(self) -> str:
-        """The hardware, for the start-up log."""
+        """Returns a description of the hardware, for the start-up log."""
 
     @abstractmethod
     def store(self, array: HostArray, dtype: DType) -> A:
-        """A lasting copy on the device, converted to `dtype`."""
+        """Copies `array` into a persistent device array of type `dtype`, such as a weight."""
 
     @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> A:
-        """A lasting array of zeros."""
+        """Allocates a persistent device array of zeros, such as a KV cache."""
 
     @abstractmethod
     def upload(self, tree: Tree) -> Tree:
-        """Start copying a step's contiguous int32 and float32 inputs, which stay unchanged.
+        """Starts copying a step's inputs to the device, and returns the tree of device arrays.
 
-        The results need only serve the work that is issued before the next upload.
+        The inputs are contiguous int32 and float32 arrays, and stay unchanged. The results need to
+        stay valid only for the work that is issued before the next upload.
         """
 
     @abstractmethod
     def download(self, tree: Tree) -> Download:
-        """Start copying arrays as the work issued so far leaves them, whatever is issued later."""
+        """Starts copying a tree of arrays to the host.
+
+        The copy must hold the values left by the work issued so far, whatever is issued later.
+        """
 
     @abstractmethod
     def memory(self) -> MemoryReading:
-        """Wait for the work issued so far, then read."""
+        """Waits for the work issued so far, and then reports the device's memory use."""
 
     def is_out_of_memory(self, error: Exception) -> bool:
         """Whether `error` is this device's way of saying that an allocation failed."""
         return isinstance(error, MemoryError)
 
     def measure_peaks(self, precision: Precision, working_set_bytes: int) -> Peaks | None:
-        """Time reading a buffer of that size, and multiply-adds. None if there is no way to."""
+        """Measures read bandwidth over `working_set_bytes`, and FLOP/s. None if it cannot."""
         return None
 
     def count_compilations(self) -> int | None:
-        """Programs and kernels compiled so far, which serving must not add to. None: uncounted."""
+        """Returns the number of programs and kernels compiled so far, or None if it is unknown.
+
+        The number must not rise after warmup.
+        """
         return None
 
     def fingerprint(self) -> str:
-        """The hardware and its libraries' versions. The self-check runs again when it changes."""
+        """Identifies the hardware and library versions. The self-check reruns when it changes."""
         return self.describe()
 
     def poisoning(self) -> AbstractContextManager[object]:
-        """Within it, arrays that would be uninitialised hold NaN, so an unwritten part shows."""
+        """Returns a context in which uninitialised arrays hold NaN, to expose unwritten outputs."""
         return nullcontext()
 
     def fault(self) -> str | None:
-        """The error after which the device can run nothing, if it has had one. It never waits."""
+        """Returns the fatal error after which the device can run nothing, or None. Never waits."""
         return None
 
     def close(self) -> None:
-        """Stop whatever the device started, such as threads."""
+        """Stops whatever the device started, such as threads."""

@@ -1,4 +1,4 @@
-"""The executor runs plans. It is all that the engine knows of a device."""
+"""The executor interface, which is all that the engine knows of a device."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -12,8 +12,9 @@ class MemoryPlan:
 
     num_blocks: int
     bytes_per_block: int
+    """The size of one block over all layers."""
     other_bytes: dict[str, int] = field(default_factory=dict)
-    """For the start-up log, by purpose: "weights", "graphs" and so on."""
+    """The other uses of memory, such as "weights" and "graphs", for the start-up log."""
 
     def describe(self, block_size: int) -> str:
         sizes = {**self.other_bytes, "KV": self.num_blocks * self.bytes_per_block}
@@ -23,59 +24,69 @@ class MemoryPlan:
 
 @dataclass(slots=True)
 class ExecutorCounters:
-    """Steps since warmup that replayed a graph, and steps that had none to replay."""
+    """Counts of the steps since warmup that replayed a graph, and of those that found none."""
 
     graph_replays: int = 0
     graph_misses: int = 0
 
 
 class PendingStep(ABC):
-    """A submitted step. No later step can change its result."""
+    """A submitted step whose result is not yet collected. No later step may change that result."""
 
     @abstractmethod
     def result(self) -> StepOutput:
-        """Wait for the step. Called at most once, in the order of submission."""
+        """Waits for the step and returns its output. Called at most once, in submission order."""
 
 
 class Executor(ABC):
-    """Start-up calls `load`, `plan_memory`, `allocate` and `warm_up`, once each, in that order."""
+    """Holds the model and its KV cache on a device, and runs the steps that the scheduler plans.
+
+    Start-up calls `load`, `plan_memory`, `allocate` and `warm_up` once each, in that order.
+    """
 
     takes_late_masks: bool = False
-    """It has `sample`, so steps overlap while a request is constrained. Read after `warm_up`."""
+    """Whether `sample` is implemented, so that steps still overlap during structured output.
+
+    The engine reads it after `warm_up`.
+    """
 
     @abstractmethod
     def load(self) -> None:
-        """Put the weights on the device."""
+        """Loads the weights onto the device."""
 
     @abstractmethod
     def plan_memory(self) -> MemoryPlan:
-        """Size the KV pool, honouring `num_kv_blocks` and `kv_cache_memory_bytes`."""
+        """Sizes the KV cache, honouring `num_kv_blocks` and `kv_cache_memory_bytes`."""
 
     @abstractmethod
     def allocate(self, num_blocks: int, max_model_len: int) -> None:
-        """Make block ids 0 to `num_blocks - 1` usable. Both may be lower than were planned."""
+        """Allocates the KV cache, with block ids from 0 to `num_blocks - 1`.
+
+        Both arguments may be lower than were planned.
+        """
 
     @abstractmethod
     def warm_up(self) -> None:
-        """Capture and compile all that serving will need, and leave nothing in flight."""
+        """Captures and compiles all that serving will need, and leaves no work in flight."""
 
     @abstractmethod
     def submit(self, plan: StepPlan) -> PendingStep:
-        """Launch a step after those already submitted, without waiting for the device."""
+        """Launches a step after those already submitted, without waiting for the device."""
 
     def sample(self, token_masks: tuple[tuple[int, bytes], ...]) -> None:
-        """Launch the sampling of the last submitted step, whose plan had `masks_follow`.
+        """Launches the sampling of the last submitted step, whose plan had `masks_follow`.
 
-        Called before that step's result and the next `submit`, unless the step is abandoned.
+        `token_masks` is as in `StepPlan`. The call comes before that step's `result` and before the
+        next `submit`, unless the step is abandoned.
         """
         raise NotImplementedError
 
     @abstractmethod
     def close(self) -> None:
-        """Give back memory and threads. Safe at any point of start-up, and more than once."""
+        """Frees memory and stops threads. Must be safe at any point of start-up, and twice."""
 
     def describe(self) -> dict[str, str]:
-        """Lines for the start-up log, by topic."""
+        """Returns lines for the start-up log, by topic."""
         return {}
 
     def counters(self) -> ExecutorCounters:

@@ -1,4 +1,4 @@
-"""Fused ops. Each has a default body made of primitives, so no backend has to bring one."""
+"""Fused ops, which a backend may leave out: each has a default composed of primitive ops."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -21,11 +21,14 @@ from ferrule.core.contract.optional import Activate, ActivateSpec, LayerNorm
 from ferrule.core.tree import Tree
 
 COMPOSED_PRIORITY = -10
-"""Below a backend's own fused op, above a fallback that ignores the backend's primitives."""
+"""The priority of the composed defaults.
+
+They lose to a backend's own fused op, and beat a fallback that ignores the backend's primitives.
+"""
 
 
 class AddRMSNorm(Op[NormSpec, A]):
-    """Adds `x` to the residual stream. Returns the sum normalised, and the sum."""
+    """A residual add fused with `RMSNorm`: returns `rms_norm(x + residual)` and `x + residual`."""
 
     kind = "add_rms_norm"
 
@@ -34,7 +37,7 @@ class AddRMSNorm(Op[NormSpec, A]):
 
 
 class AddLayerNorm(Op[NormSpec, A]):
-    """As `AddRMSNorm`, with a `LayerNorm`."""
+    """A residual add fused with `LayerNorm`: returns the normalised sum, and the sum."""
 
     kind = "add_layer_norm"
 
@@ -44,6 +47,8 @@ class AddLayerNorm(Op[NormSpec, A]):
 
 @dataclass(frozen=True, slots=True)
 class GatedMLPSpec:
+    """The sizes and the activation of a `GatedMLP`, and whether its matrices have biases."""
+
     hidden_size: int
     intermediate_size: int
     activation: Activation
@@ -51,13 +56,13 @@ class GatedMLPSpec:
 
 
 class GatedMLP(Op[GatedMLPSpec, A]):
-    """`down(activation(gate(x)) * up(x))`."""
+    """A gated MLP, such as SwiGLU: `down(activation(gate(x)) * up(x))`."""
 
     kind = "gated_mlp"
 
     @abstractmethod
     def pack(self, weights: Sequence[HostArray], biases: Sequence[HostArray] = ()) -> Tree:
-        """Both are in the order gate, up, down."""
+        """Packs `[out, in]` weights and their biases, each in the order gate, up, down."""
 
     @abstractmethod
     def __call__(self, params: Tree, x: A) -> A: ...
@@ -65,6 +70,8 @@ class GatedMLP(Op[GatedMLPSpec, A]):
 
 @dataclass(frozen=True, slots=True)
 class MLPSpec:
+    """The sizes and the activation of an `MLP`, and whether its matrices have biases."""
+
     hidden_size: int
     intermediate_size: int
     activation: Activation
@@ -72,19 +79,21 @@ class MLPSpec:
 
 
 class MLP(Op[MLPSpec, A]):
-    """`down(activation(up(x)))`."""
+    """A two-layer MLP with no gate: `down(activation(up(x)))`."""
 
     kind = "mlp"
 
     @abstractmethod
     def pack(self, weights: Sequence[HostArray], biases: Sequence[HostArray] = ()) -> Tree:
-        """Both are in the order up, down."""
+        """Packs `[out, in]` weights and their biases, each in the order up, down."""
 
     @abstractmethod
     def __call__(self, params: Tree, x: A) -> A: ...
 
 
 class ComposedAddRMSNorm(AddRMSNorm[A]):
+    """The default `AddRMSNorm`, made of `Add` and `RMSNorm`."""
+
     name = "composed"
     priority = COMPOSED_PRIORITY
     composite = True
@@ -100,6 +109,8 @@ class ComposedAddRMSNorm(AddRMSNorm[A]):
 
 
 class ComposedAddLayerNorm(AddLayerNorm[A]):
+    """The default `AddLayerNorm`, made of `Add` and `LayerNorm`."""
+
     name = "composed"
     priority = COMPOSED_PRIORITY
     composite = True
@@ -115,6 +126,8 @@ class ComposedAddLayerNorm(AddLayerNorm[A]):
 
 
 class ComposedGatedMLP(GatedMLP[A]):
+    """The default `GatedMLP`, made of two `Linear` ops and a `GatedActivation`."""
+
     name = "composed"
     priority = COMPOSED_PRIORITY
     composite = True
@@ -135,6 +148,8 @@ class ComposedGatedMLP(GatedMLP[A]):
 
 
 class ComposedMLP(MLP[A]):
+    """The default `MLP`, made of two `Linear` ops and an `Activate`."""
+
     name = "composed"
     priority = COMPOSED_PRIORITY
     composite = True

@@ -1,4 +1,4 @@
-"""Graph capture: a step's function is recorded once for a fixed shape, then replayed."""
+"""The graph capture interface: a function is recorded once for a fixed shape, then replayed."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -9,24 +9,26 @@ from ferrule.core.contract.ops import OpT
 from ferrule.core.tree import Tree
 
 StepFunction: TypeAlias = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
-"""`fn(params, state, inputs) -> (outputs, state)`. It reads no array from anywhere else.
+"""The function that a graph captures: `fn(params, state, inputs) -> (outputs, state)`.
 
-A functional runtime donates `state`; an in-place one returns the arrays that it was given.
+It reads no array but its arguments. A functional runtime donates `state`; an in-place one returns
+the same arrays that it was given.
 """
 
 
 @dataclass(frozen=True, slots=True, order=True)
 class StepShape:
-    """The size of a step. A bucket is a shape that smaller steps are padded to."""
+    """The size of a step, or of a bucket: a captured size that smaller steps are padded to."""
 
     tokens: int
     sequences: int
     table_width: int
-    """Blocks in the longest block table."""
+    """The number of blocks in the longest block table."""
     decode_only: bool
-    """Every sequence is generating, so it has exactly one token."""
+    """Whether every sequence is decoding, and so has exactly one token."""
 
     def holds(self, step: "StepShape") -> bool:
+        """Whether `step` can be padded to this shape."""
         return (
             step.tokens <= self.tokens
             and step.sequences <= self.sequences
@@ -37,42 +39,49 @@ class StepShape:
 
 @dataclass(frozen=True, slots=True)
 class GraphKey:
-    """Names a graph: one of the runner's functions at one size."""
+    """Identifies a graph: one of the runner's functions at one size."""
 
     function: str
+    """The name of the runner's function, such as "body" for the model's forward pass."""
     rows: int
     bucket: StepShape | None = None
-    """For the functions whose inputs are sized by a step's tokens."""
+    """The step's bucket, for a function whose inputs are sized by the step's tokens, or None."""
 
 
 class Graph(ABC):
-    """A captured function."""
+    """A captured `StepFunction` that can be replayed."""
 
     @abstractmethod
     def run(self, params: Tree, state: Tree, inputs: Tree, live_rows: int) -> tuple[Tree, Tree]:
-        """Replay on `inputs`, device arrays of the captured shapes.
+        """Replays the graph on device arrays of the captured shapes. Returns outputs and state.
 
-        The outputs last until this graph runs again. Rows from `live_rows` on are padding that
-        nobody reads, so a device on which they cost time may skip them.
+        The outputs must stay valid until this graph runs again. Rows from `live_rows` on are
+        padding that nobody reads, so a device may skip them.
         """
 
 
 class GraphCapturer(ABC):
-    """Captures graphs, the largest first, during warmup only."""
+    """Captures graphs for one device. It is called only during warmup, largest bucket first."""
 
     replays_host_reads: bool = False
-    """Its graphs can hold ops that have `reads_device`. If not, such an op turns graphs off."""
+    """Whether its graphs can hold ops that set `reads_device`. If not, such an op disables them."""
 
     @abstractmethod
     def estimate(self, keys: Sequence[GraphKey], step_bytes: int) -> int:
-        """Bytes that these graphs will keep. Run eagerly, the largest peaks at `step_bytes`."""
+        """Returns the bytes that these graphs will keep, which the KV cache then leaves free.
+
+        `step_bytes` is the peak memory of the largest step when it runs eagerly.
+        """
 
     @abstractmethod
     def capture(
         self, key: GraphKey, function: StepFunction, params: Tree, state: Tree, inputs: Tree
     ) -> Graph:
-        """Record `function` and leave `state` usable. `inputs` is all padding, so it may be run."""
+        """Records `function` as a graph, and leaves `state` usable.
+
+        `inputs` is all padding, so it is safe to run the function on it.
+        """
 
     def adapt(self, op: OpT) -> OpT:
-        """See each op as it is chosen, and wrap it if recording it takes help."""
+        """Returns the op to use in place of each chosen op, such as a wrapper that records it."""
         return op

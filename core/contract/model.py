@@ -1,4 +1,4 @@
-"""A model is an architecture written over `Ops`, once, for every device."""
+"""The model interface. An architecture is written once over `Ops`, and runs on every device."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -22,11 +22,14 @@ class Weights(ABC):
 
     @abstractmethod
     def read(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> HostArray:
-        """`tensor[part]`, and no more of it. Raises `ModelError` if it is missing or misshapen."""
+        """Reads `tensor[part]`, and no more, of the tensor `name`, whose full shape is `shape`.
+
+        Raises `ModelError` if the tensor is missing or has another shape.
+        """
 
     @abstractmethod
     def skip(self, pattern: str) -> None:
-        """Let tensors whose names match this shell-style pattern go unread."""
+        """Allows the tensors whose names match this shell-style pattern to go unread."""
 
     @abstractmethod
     def check_all_read(self) -> None:
@@ -35,52 +38,59 @@ class Weights(ABC):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelTraits:
-    """What the front must know of an architecture before an engine starts."""
+    """What the frontend must know of an architecture before an engine starts."""
 
     causal: bool = True
+    """Whether attention is causal. False for an encoder."""
     reserved_positions: int = 0
-    """Rows of the position table that no token can have."""
+    """The number of rows in the position embedding table that no token may use."""
     classifier: tuple[DenseSpec, ...] = ()
-    """The layers that score a pair from its first token, in a checkpoint that has them."""
+    """The layers that score a pair of texts from its first token, if the checkpoint has them."""
     splits: tuple[int, ...] = (1,)
-    """The numbers of ranks that it can be split across."""
+    """The tensor-parallel sizes that the model supports."""
 
 
 @dataclass(frozen=True, slots=True)
 class TokenBatch:
-    """A step on the host, unpadded."""
+    """A step's unpadded inputs on the host, as `Model.prepare` receives them."""
 
     attention: AttentionBatch
     token_ids: HostArray
-    """[tokens]; negative for a token that was generated."""
+    """The input ids, `[tokens]`. A generated token is still on the device, and is negative here."""
     admitted_lengths: HostArray
-    """[sequences]: the tokens that each had when it was last admitted."""
+    """The number of tokens that each sequence had when it was last admitted, `[sequences]`."""
     second_segments: HostArray
-    """[sequences]: the position at which the second text of a pair begins."""
+    """The position at which the second text of each pair begins, `[sequences]`."""
 
 
 class Model(ABC, Generic[A]):
-    """Holds ops and no arrays: weights and KV arrive as arguments, so any call can be traced."""
+    """A model architecture, written over `Ops` so that it runs on every device.
+
+    It holds ops and no arrays. Weights and KV arrive as arguments, so that any call can be traced.
+    """
 
     hidden_size: int
     attentions: Sequence[Attention[A]]
-    """One for each layer that keeps KV. `kv` and `metas` in `forward` follow this order."""
+    """The op of each layer that keeps KV. `kv` and `metas` in `forward` follow this order."""
 
     @classmethod
     def traits(cls, config: Mapping[str, Any]) -> ModelTraits:
-        """Runs before any weight is downloaded, so it is the best place to refuse a config."""
+        """Returns the traits of a model with this `config.json`.
+
+        It runs before any weight is downloaded, so it is the best place to refuse a config.
+        """
         return ModelTraits()
 
     @abstractmethod
     def __init__(self, spec: ModelSpec, ops: Ops[A], settings: Settings) -> None:
-        """Look up every op. Raises `ModelError` for a config value that is not implemented."""
+        """Looks up every op. Raises `ModelError` for a config value that is not implemented."""
 
     @abstractmethod
     def load(self, weights: Weights) -> Tree:
-        """The params."""
+        """Reads and packs the weights, and returns the `params` that `forward` takes."""
 
     def prepare(self, batch: TokenBatch) -> Tree:
-        """What `forward` needs besides token ids: int32 arrays sized by the batch's shape alone."""
+        """Builds `forward`'s `prepared`: int32 host arrays sized by the batch's shape alone."""
         return None
 
     @abstractmethod
@@ -92,8 +102,8 @@ class Model(ABC, Generic[A]):
         metas: Sequence[Tree],
         prepared: Tree = None,
     ) -> tuple[A, tuple[Tree, ...]]:
-        """The final hidden states `[tokens, hidden_size]`, and the KV."""
+        """Returns the final hidden states, `[tokens, hidden_size]`, and the updated KV caches."""
 
     def logits(self, params: Tree, hidden: A) -> A:
-        """`[rows, vocab]` for some rows of the hidden states. A pooling model needs none."""
+        """Returns `[rows, vocab]` logits for rows of hidden states. Pooling models need none."""
         raise ModelError(f"{type(self).__name__} cannot generate")

@@ -1,7 +1,7 @@
-"""The ops that models are written over. Each kind is an abstract class and a frozen spec.
+"""The primitive ops that models are written over. Each kind is an abstract class and a spec.
 
 Activations are `[rows, features]`, and may be column slices of a wider array. An op is built once
-for each distinct spec and holds no weights: `pack` turns host arrays into whatever tree the op
+for each distinct spec and holds no weights: `pack` turns host arrays into any tree that the op
 likes, which comes back as the `params` of each call. An op changes no argument except state.
 """
 
@@ -20,30 +20,34 @@ OpT = TypeVar("OpT", bound="Op[Any, Any]")
 
 
 class Ops(ABC, Generic[A]):
-    """Looks up, at load, the implementation of each op for the engine's device."""
+    """The table that chooses, at load, an implementation of each op for the engine's device."""
 
     device: Device[A]
     precision: Precision
     collectives: Collectives[A] | None = None
-    """None unless the model is split across ranks."""
+    """The collectives between tensor-parallel ranks. None without tensor parallelism."""
 
     @abstractmethod
     def get(self, kind: type[OpT], spec: Hashable = None) -> OpT:
-        """The implementation of `kind` with the highest priority that supports `spec`."""
+        """Returns the highest-priority implementation of `kind` that supports `spec`."""
 
 
 class Op(ABC, Generic[SpecT, A]):
-    """One implementation of one kind of op."""
+    """One implementation of one kind of op, built for one spec: its frozen, hashable settings."""
 
     kind: ClassVar[str]
+    """The name of the kind, such as "linear". Its abstract class sets it."""
     name: ClassVar[str]
-    """Of the implementation, as the start-up log shows it."""
+    """The name of the implementation, as the start-up log shows it."""
     priority: ClassVar[int] = 0
-    """The highest wins. Fallbacks, which every backend's own ops should beat, are negative."""
+    """The op's precedence among implementations of its kind: the highest is chosen.
+
+    Fallbacks, which a backend's own ops should beat, are negative.
+    """
     composite: ClassVar[bool] = False
-    """It does nothing but call other ops."""
+    """Whether the op does nothing but call other ops."""
     reads_device: ClassVar[bool] = False
-    """It reads array values on the host, which most kinds of graph cannot replay."""
+    """Whether the op reads array values on the host, which most kinds of graph cannot replay."""
 
     def __init__(self, spec: SpecT, ops: Ops[A]) -> None:
         self.spec = spec
@@ -52,51 +56,60 @@ class Op(ABC, Generic[SpecT, A]):
 
     @classmethod
     def why_unsupported(cls, spec: SpecT, ops: Ops[A]) -> str | None:
-        """None if this implementation can serve `spec`, else the reason for the start-up log."""
+        """Returns the reason why this op cannot serve `spec`, for the log, or None if it can."""
         return None
 
 
 @dataclass(frozen=True, slots=True)
 class LinearSpec:
+    """The shapes and the role of the matrices of a `Linear`."""
+
     in_features: int
     out_features: tuple[int, ...]
-    """One entry for each of the matrices that share the input."""
+    """The output size of each of the matrices that share the input."""
     bias: bool = False
     sensitive: bool = False
-    """It is small and its errors matter, as a router's do, so it is never quantised."""
+    """Whether it must never be quantised: it is small and its errors matter, like an MoE router."""
     logits: bool = False
-    """It is a model's head, so its results are float32 if `precision.float32_logits` says so."""
+    """Whether it is the LM head, whose output is float32 if `precision.float32_logits` is set."""
 
 
 class Linear(Op[LinearSpec, A]):
-    """`x @ weight.T + bias` for several weights at once. Fusing them is the op's business."""
+    """Computes `x @ weight.T + bias` for several weights that share an input, such as Q, K and V.
+
+    The op decides whether to fuse them into one matmul.
+    """
 
     kind = "linear"
 
     @abstractmethod
     def pack(self, weights: Sequence[HostArray], biases: Sequence[HostArray] = ()) -> Tree:
-        """`weights` are `[out, in]`, of any float type."""
+        """Packs `[out, in]` weights of any float type, and their `[out]` biases, as `params`."""
 
     @abstractmethod
-    def __call__(self, params: Tree, x: A) -> tuple[A, ...]: ...
+    def __call__(self, params: Tree, x: A) -> tuple[A, ...]:
+        """Returns a `[rows, out]` array for each weight, given `x` of `[rows, in_features]`."""
 
 
 @dataclass(frozen=True, slots=True)
 class EmbeddingSpec:
+    """The shape of an embedding table."""
+
     vocab_size: int
     hidden_size: int
 
 
 class Embedding(Op[EmbeddingSpec, A]):
-    """Rows of a table, by int32 token id."""
+    """Looks up rows of an embedding table by int32 token id."""
 
     kind = "embedding"
 
     @abstractmethod
-    def pack(self, table: HostArray) -> Tree: ...
+    def pack(self, table: HostArray) -> Tree:
+        """Packs a `[vocab_size, hidden_size]` table as `params`."""
 
     def share(self, head: Linear[A], head_params: Tree) -> Tree | None:
-        """Params that reuse a tied head's packed weight, or None if its layout is foreign."""
+        """Returns `params` that reuse a tied LM head's weight, or None if it cannot read that."""
         return None
 
     @abstractmethod
@@ -105,12 +118,14 @@ class Embedding(Op[EmbeddingSpec, A]):
 
 @dataclass(frozen=True, slots=True)
 class NormSpec:
+    """The number of features that are normalised together, and the epsilon."""
+
     size: int
     eps: float
 
 
 class RMSNorm(Op[NormSpec, A]):
-    """Normalises each run of `size` features (a row, or a head), then scales by `weight`.
+    """RMS-normalises each group of `size` features (a row, or a head), then scales by `weight`.
 
     `weight` is a plain float32 array `[size]`.
     """
@@ -122,9 +137,10 @@ class RMSNorm(Op[NormSpec, A]):
 
 
 class Rope(Op[int, A]):
-    """Rotates feature `i` of each head with feature `i + head_size / 2`. The spec is the head size.
+    """Applies rotary position embeddings in the NeoX layout. The spec is the head size.
 
-    `table` is float32 `[positions, head_size]`: each angle's cosine, then each one's sine.
+    Feature `i` of each head is rotated with feature `i + head_size / 2`. `table` is float32
+    `[positions, head_size]`: each angle's cosine, then each one's sine.
     """
 
     kind = "rope"
@@ -134,7 +150,7 @@ class Rope(Op[int, A]):
 
 
 class GatedActivation(Op[Activation, A]):
-    """`activation(gate) * up`."""
+    """Computes `activation(gate) * up`. The spec names the activation."""
 
     kind = "gated_activation"
 
@@ -143,6 +159,8 @@ class GatedActivation(Op[Activation, A]):
 
 
 class Add(Op[None, A]):
+    """Adds two arrays of the same shape."""
+
     kind = "add"
 
     @abstractmethod
@@ -150,7 +168,7 @@ class Add(Op[None, A]):
 
 
 class TakeRows(Op[None, A]):
-    """`x[indices]`, for int32 indices."""
+    """Gathers rows: `x[indices]`, for int32 indices."""
 
     kind = "take_rows"
 

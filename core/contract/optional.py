@@ -11,7 +11,10 @@ from ferrule.core.tree import Tree
 
 
 class LayerNorm(Op[NormSpec, A]):
-    """Gives each row a mean of 0 and a variance of 1. `weight` and `bias` are float32 `[size]`."""
+    """Normalises each row to a mean of 0 and a variance of 1, then scales and shifts it.
+
+    `weight` and `bias` are float32 `[size]`.
+    """
 
     kind = "layer_norm"
 
@@ -21,13 +24,15 @@ class LayerNorm(Op[NormSpec, A]):
 
 @dataclass(frozen=True, slots=True)
 class ActivateSpec:
+    """An activation function, with factors for its input (`inner`) and its output (`outer`)."""
+
     function: Activation
     inner: float = 1.0
     outer: float = 1.0
 
 
 class Activate(Op[ActivateSpec, A]):
-    """`outer * function(inner * x)`, which also scales and soft-caps."""
+    """Computes `outer * function(inner * x)`, which also serves for scaling and soft-capping."""
 
     kind = "activate"
 
@@ -37,17 +42,19 @@ class Activate(Op[ActivateSpec, A]):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ExpertsSpec:
+    """The sizes and the routing rule of an MoE layer."""
+
     hidden_size: int
     intermediate_size: int
     activation: Activation
     num_experts: int
     top_k: int
     renormalize: bool
-    """The chosen experts' probabilities are scaled to sum to 1."""
+    """Whether the chosen experts' probabilities are scaled to sum to 1."""
 
 
 class Experts(Op[ExpertsSpec, A]):
-    """Sums the gated MLPs of each row's `top_k` likeliest experts, weighted by probability.
+    """An MoE layer: sums the gated MLPs of each row's `top_k` experts, weighted by probability.
 
     Probabilities are the softmax of the router's logits. In a tie the lower index is chosen.
     """
@@ -56,41 +63,48 @@ class Experts(Op[ExpertsSpec, A]):
 
     @abstractmethod
     def pack(self, experts: Iterable[Sequence[HostArray]]) -> Tree:
-        """Each expert's gate, up and down, read from the checkpoint as they are asked for."""
+        """Packs each expert's gate, up and down matrices, which are read as they are iterated."""
 
     @abstractmethod
-    def __call__(self, params: Tree, x: A, router_logits: A) -> A: ...
+    def __call__(self, params: Tree, x: A, router_logits: A) -> A:
+        """Returns `[rows, hidden_size]`, given `router_logits` of `[rows, num_experts]`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PackedAttentionSpec:
+    """The heads and the score scale of an encoder's attention layer."""
+
     num_heads: int
     head_size: int
     scale: float
 
 
 class PackedAttention(Op[PackedAttentionSpec, A]):
-    """An encoder's attention: no rope and no cache, and a token sees all of its own sequence.
+    """Bidirectional attention over sequences packed end to end, for encoders.
 
-    The outputs of padding tokens must be finite.
+    It has no rope and no cache, and each token sees all of its own sequence. The outputs of padding
+    tokens must be finite.
     """
 
     kind = "packed_attention"
 
     @abstractmethod
     def prepare(self, query_starts: HostArray, shape: StepShape) -> Tree:
-        """The `meta` of a step, as NumPy arrays whose shapes depend on `shape` alone.
+        """Builds a step's `meta`: NumPy arrays whose shapes depend on `shape` alone.
 
         `query_starts` is unpadded int32 `[sequences + 1]`: where each sequence's tokens begin.
         """
 
     @abstractmethod
     def __call__(self, q: A, k: A, v: A, meta: Tree) -> A:
-        """All are `[tokens, heads * head_size]`."""
+        """Returns the attention output. It, `q`, `k` and `v` are `[tokens, heads * head_size]`."""
 
 
 class MeanRows(Op[None, A]):
-    """Row `i` is the mean of `x[starts[i]:ends[i]]`, summed in float32. No span is empty."""
+    """Mean pooling: output row `i` is the mean of `x[starts[i]:ends[i]]`, summed in float32.
+
+    No span is empty.
+    """
 
     kind = "mean_rows"
 
@@ -100,12 +114,14 @@ class MeanRows(Op[None, A]):
 
 @dataclass(frozen=True, slots=True)
 class TokenRange:
+    """The token ids in one rank's shard of the vocabulary."""
+
     first: int
     count: int
 
 
 class LocalTokens(Op[TokenRange, A]):
-    """For a rank's part of the vocabulary: `id - first` inside the range, and `count` outside."""
+    """Maps token ids into a vocabulary shard: `id - first` inside it, and `count` outside."""
 
     kind = "local_tokens"
 

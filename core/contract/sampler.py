@@ -1,4 +1,4 @@
-"""The ops that choose tokens and keep each request slot's state on the device."""
+"""The ops that sample tokens, compute logprobs, and keep each slot's state on the device."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -9,47 +9,53 @@ from ferrule.core.contract.ops import Op
 
 
 class SlotState(NamedTuple, Generic[A]):
-    """A row for each request slot, and a last one that padding rows use."""
+    """The sampler's device state: a row for each request slot, and a last one for padding."""
 
     last_tokens: A
-    """int32 [slots]."""
+    """The token that each slot sampled last, int32 `[slots]`."""
     history: A
-    """int32 [slots, vocab]: twice a token's count in the output, plus 1 if it is in the prompt.
+    """Token counts for the penalties, int32 `[slots, vocab]`.
 
-    Stale unless the slot's request has a penalty.
+    An entry is twice the token's count in the output, plus 1 if it is in the prompt. A row is stale
+    unless the slot's request has a penalty.
     """
     bias: A
-    """float32 [slots, vocab], -inf where a token is banned. Stale unless the row is `biased`."""
+    """The logit bias, float32 `[slots, vocab]`, with -inf where a token is banned.
+
+    A row is stale unless `SamplingRows.biased` is set for it.
+    """
 
 
 class SamplingRows(NamedTuple, Generic[A]):
-    """One entry for each row of logits."""
+    """The sampling settings for each row of logits. Each is float32 `[rows]` unless it says so."""
 
     slots: A
-    """int32."""
+    """The row's slot in `SlotState`, int32."""
     noise_keys: A
-    """int32 [rows, 2], made from the request's seed and the token's position."""
+    """The key of the row's noise, int32 `[rows, 2]`, from its seed and the token's position."""
     biased: A
-    """int32: 1 to add the slot's `bias`."""
+    """Whether to add the slot's `bias`, as int32 1 or 0."""
     repetition_penalty: A
     frequency_penalty: A
     presence_penalty: A
     temperature: A
-    """0 is greedy: the likeliest token after bias and penalties, the lowest id in a tie."""
+    """The temperature. 0 is greedy: the best token after bias and penalties, lowest id in a tie."""
     top_k: A
-    """int32, from 1 to the vocabulary's size, which turns it off."""
+    """The number of tokens kept, int32, from 1 to the vocabulary size, which turns top-k off."""
     top_p: A
     min_p: A
 
 
 class Sampler(Op[int, A]):
-    """Samples a token for each row and records it in the row's slot. The spec is the vocabulary.
+    """Samples a token for each row and records it in the row's slot. The spec is the vocab size.
 
-    Bias, repetition, frequency and presence penalties, temperature, top-k, top-p and min-p apply
-    in that order; a filter keeps all tokens that tie at its edge. The draw has no random state: of
-    the tokens left, the largest `probability / -log(1 - u)` wins, where for token `t`
-    `u = (mix(mix(t ^ key[0]) + key[1]) + 0.5) / 2**32` and `mix` is MurmurHash3's 32-bit
-    finaliser. So a seed gives the same tokens on every device, near-ties aside.
+    Bias, the repetition, frequency and presence penalties, temperature, top-k, top-p and min-p
+    apply in that order. A filter keeps all tokens that tie at its threshold.
+
+    The draw is a Gumbel argmax with no random state. Of the tokens left, the one with the largest
+    `probability / -log(1 - u)` wins, where for token `t`
+    `u = (mix(mix(t ^ key[0]) + key[1]) + 0.5) / 2**32` and `mix` is MurmurHash3's 32-bit finaliser.
+    So a seed gives the same tokens on every device, near-ties aside.
     """
 
     kind = "sampler"
@@ -58,38 +64,49 @@ class Sampler(Op[int, A]):
     def __call__(
         self, logits: A, rows: SamplingRows[A], state: SlotState[A]
     ) -> tuple[A, SlotState[A]]:
-        """Returns int32 `[rows]` token ids, valid even for NaN logits, and the state."""
+        """Returns int32 `[rows]` token ids, valid even for NaN logits, and the updated state."""
 
 
 @dataclass(frozen=True, slots=True)
 class LogprobsSpec:
+    """The vocabulary size, and the most top logprobs that a row may ask for."""
+
     vocab_size: int
     max_top: int
 
 
 class LogprobRows(NamedTuple, Generic[A]):
+    """The result of `Logprobs`, with one entry for each row of logits."""
+
     logprobs: A
-    """float32 [rows], of the target tokens."""
+    """The target token's logprob, float32 `[rows]`."""
     ranks: A
-    """int32 [rows]: 1 plus the number of likelier tokens."""
+    """The target token's rank, int32 `[rows]`: 1 plus the number of likelier tokens."""
     top_token_ids: A
-    """int32 [rows, max_top], likeliest first."""
+    """The likeliest tokens in descending order, int32 `[rows, max_top]`."""
     top_logprobs: A
-    """float32 [rows, max_top]. A target among them has the same bits as in `logprobs`."""
+    """The logprobs of `top_token_ids`, float32 `[rows, max_top]`.
+
+    A target among them must have the same bits here as in `logprobs`.
+    """
 
 
 class Logprobs(Op[LogprobsSpec, A]):
-    """Scores a target token in each row of logits, and lists the likeliest tokens.
+    """Computes the logprob of a target token in each row of logits, and lists the top tokens.
 
     A row that holds NaN or +inf must get a non-finite `logprobs`, whatever its target. The runner
-    scores every sampled token, and fails a request by that sign.
+    scores every sampled token, and fails the request when it sees one.
     """
 
     kind = "logprobs"
 
     @abstractmethod
     def __call__(self, logits: A, targets: A, top_counts: A) -> LogprobRows[A]:
-        """Only `top_counts[row]` top entries are read, and nothing of a row whose count is -1."""
+        """Scores `targets`, int32 `[rows]`, against `logits`, `[rows, vocab]`.
+
+        The caller reads only a row's first `top_counts[row]` top entries, and nothing at all of a
+        row whose count is -1.
+        """
 
 
 class FillTokens(Op[None, A]):
@@ -102,7 +119,7 @@ class FillTokens(Op[None, A]):
 
 
 class PutRow(Op[None, A]):
-    """`table[index[0]] = row`, for a table of `SlotState`. Returns the table."""
+    """Sets `table[index[0]] = row` in a table of `SlotState`, and returns the table."""
 
     kind = "put_row"
 

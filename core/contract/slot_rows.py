@@ -1,4 +1,4 @@
-"""Rewrites the rows of `SlotState` that a step changes, from a compact description of them."""
+"""The op that rewrites rows of `SlotState` from a sparse description, to keep uploads small."""
 
 from abc import abstractmethod
 from typing import NamedTuple
@@ -12,25 +12,27 @@ from ferrule.core.contract.sampler import PutRow
 
 
 class SparseRows(NamedTuple):
-    """New rows for some slots, on the host. A row is zeros, but for its mask and its entries."""
+    """New rows for some slots, on the host. A row is zeros, except for its mask and its entries."""
 
     slots: HostArray
-    """int32 [rows], all different."""
+    """The slots whose rows are replaced, int32 `[rows]`, all different."""
     masks: HostArray | None
-    """int32 [rows, ceil(vocab / 32)]. Token `t` is -inf unless bit `t % 32` of word `t // 32` is
-    set. Only the bias has masks."""
+    """A bitmask of the allowed tokens of each row, int32 `[rows, ceil(vocab / 32)]`, or None.
+
+    Token `t` gets -inf unless bit `t % 32` of word `t // 32` is set. Only the bias has masks.
+    """
     entry_slots: HostArray
-    """int32 [entries], each among `slots`."""
+    """The slot of each entry, int32 `[entries]`. Each is among `slots`."""
     entry_tokens: HostArray
-    """int32 [entries]. No place is listed twice."""
+    """The token of each entry, int32 `[entries]`. No pair of slot and token is listed twice."""
     entry_values: HostArray
-    """[entries], of the table's type. An entry takes its place whatever the mask says."""
+    """The value of each entry, `[entries]` of the table's type. An entry overrides the mask."""
 
 
 class PutSparseRows(Op[int, A]):
-    """Replaces rows of a table of `SlotState`, and returns the table. The spec is the vocabulary.
+    """Replaces rows of a table of `SlotState`, and returns it. The spec is the vocabulary size.
 
-    It runs outside graphs and does its own uploads, which should be no larger than `rows`.
+    It runs outside graphs and makes its own uploads, which should be no larger than `rows`.
     """
 
     kind = "put_sparse_rows"
@@ -40,7 +42,7 @@ class PutSparseRows(Op[int, A]):
 
 
 class ComposedPutSparseRows(PutSparseRows[A]):
-    """Builds each row on the host and uploads all of it."""
+    """The default `PutSparseRows`: builds each dense row on the host and uploads it to `PutRow`."""
 
     name = "composed"
     priority = COMPOSED_PRIORITY - 100  # below the portable op, which uploads 32 times less

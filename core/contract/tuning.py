@@ -1,4 +1,4 @@
-"""What `ferrule tune` gives a backend to work with."""
+"""The interface through which `ferrule tune` lets a backend tune its kernels."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -7,16 +7,18 @@ from ferrule.core.contract.ops import Op, Ops
 
 
 class TuningContext(Protocol):
+    """What `RunnerBackend.tune` is given: the model's ops, and a way to check a candidate."""
+
     @property
     def ops(self) -> Ops[Any]:
-        """The table that chose the model's ops, with which others like them can be built."""
+        """The table that chose the model's ops, which is needed to build candidates like them."""
 
     @property
     def chosen(self) -> Sequence[Op[Any, Any]]:
-        """Each op of the model, once for each spec. No weights are loaded."""
+        """The ops that the model uses, once for each spec. No weights are loaded."""
 
     def check(self, op: Op[Any, Any]) -> str | None:
-        """Runs the op beside the portable one, as the self-check does. None if they agree.
+        """Compares `op` with the portable op, as the self-check does. Returns the failure or None.
 
-        After a failure, ask the device for its `fault()` before running anything more.
+        After a failure, call the device's `fault()` before running anything more.
         """

@@ -1,4 +1,4 @@
-"""Warmup: named tasks that run in order after the KV pool is allocated."""
+"""Warmup tasks: named functions that run in order after the KV cache is allocated."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,11 +8,11 @@ from ferrule.core.contract.backend import Settings
 from ferrule.core.contract.device import Device
 
 CAPTURE_ORDER = 100
-"""Where graphs are captured. A task with a lower order runs its steps eagerly."""
+"""The order at which graphs are captured. A task with a lower order runs its steps eagerly."""
 
 
 class WarmupContext(Protocol):
-    """What a warmup task can reach."""
+    """What a warmup task is given: the device, the settings, and a way to run dummy requests."""
 
     @property
     def device(self) -> Device[Any]: ...
@@ -21,15 +21,17 @@ class WarmupContext(Protocol):
     def settings(self) -> Settings: ...
 
     def run_requests(self, prompt_lengths: Sequence[int], num_tokens: int = 2) -> None:
-        """Generate from made-up prompts with every sampling feature on, and wait for the end.
+        """Generates from dummy prompts with every sampling feature on, and waits for the end.
 
-        The steps obey the step limits, and prompts are cut to what the pool holds.
+        The steps obey the step limits, and prompts are cut to what the KV cache holds.
         """
 
 
 @dataclass(frozen=True, slots=True)
 class WarmupTask:
+    """A function that runs once at start-up, before serving. Its name appears in errors."""
+
     name: str
     run: Callable[[WarmupContext], None]
     order: int = CAPTURE_ORDER + 100
-    """Tasks run from the lowest to the highest, and by name within one order."""
+    """The task's place in warmup. Tasks run from the lowest to the highest, and then by name."""
