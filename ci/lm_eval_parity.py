@@ -17,7 +17,7 @@ from random import Random
 
 import lm_eval
 
-MOST_LOGPROB_ERROR = 0.05  # summed over a continuation; KV has 16 bits
+MAX_LOGPROB_ERROR = 0.05  # summed over a continuation; KV has 16 bits
 
 CAPITALS = {
     "Austria": "Vienna",
@@ -41,7 +41,7 @@ CAPITALS = {
 
 def questions():
     random, cities = Random(0), list(CAPITALS.values())
-    pairs = [(f"The capital of {land} is", city, cities) for land, city in CAPITALS.items()]
+    pairs = [(f"The capital of {name} is", city, cities) for name, city in CAPITALS.items()]
     for _ in range(16):
         a, b = random.randrange(2, 13), random.randrange(2, 13)
         pairs.append((f"{a} times {b} equals", str(a * b), list(map(str, range(4, 145)))))
@@ -113,7 +113,7 @@ def main(url, model):
     print(f"ferrule:      {scores}\ntransformers: {expected_scores}")
     print(f"{len(pairs)} requests; {differing} texts or greedy flags differ")
     print(f"largest difference in log-likelihood: {error:.4f}")
-    return scores == expected_scores and differing == 0 and error < MOST_LOGPROB_ERROR
+    return scores == expected_scores and differing == 0 and error < MAX_LOGPROB_ERROR
 
 
 if __name__ == "__main__":

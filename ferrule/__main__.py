@@ -1,4 +1,4 @@
-"""`python -m ferrule` is the `ferrule` command."""
+"""Runs the `ferrule` command as `python -m ferrule`."""
 
 from ferrule.cli import main
 

@@ -80,8 +80,8 @@ VLLM_ONLY_FLAGS = (
     *_ignored("--disable-frontend-multiprocessing", "the server's engine is always a process"),
     *_ignored("--served-model-name", "only the server names its model", "several"),
     *_ignored("--disable-fastapi-docs", "there are no documentation pages"),
-    *_ignored("--disable-custom-all-reduce", "sums always go through NCCL or gloo"),
-    *_ignored("--enable-expert-parallel/-ep", "--tensor-parallel-size splits each expert"),
+    *_ignored("--disable-custom-all-reduce", "all-reduce always goes through NCCL or gloo"),
+    *_ignored("--enable-expert-parallel/-ep", "--tensor-parallel-size shards each expert"),
     *_ignored(
         "--trust-remote-code",
         "a checkpoint's code never runs, and a checkpoint that needs it is refused",

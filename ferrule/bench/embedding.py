@@ -1,4 +1,4 @@
-"""Embeds a fixed set of texts, in turn with sentence-transformers if that is installed."""
+"""Measures embedding throughput on fixed texts, beside sentence-transformers if installed."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -27,7 +27,7 @@ NUM_TEXTS = 1000
 _FERRULE, _PEER = "ferrule", "sentence-transformers"
 _WARMUP_TEXTS = 64
 _SETTLE_SECONDS = 0.3
-"""Longer than either side's threads spin after their work."""
+"""The pause before a run, which outlasts the spinning of the other engine's idle threads."""
 _WORDS = """
 the of and to in a is that for it as with was on by not are from or at this which but have an
 they one all their has more when will other new some time these two may first water river city
@@ -38,8 +38,10 @@ heavy ancient careful photosynthesis thermostat unremarkable archipelago reimbur
 
 
 class EmbeddingReport(BaseModel):
+    """The embedding benchmark's report. Its fields are the keys of the JSON file."""
+
     version: int = 1
-    """Of this format. Fields may be added without raising it."""
+    """The format's version. Adding a field does not raise it."""
     task: Literal["embed"] = "embed"
     ferrule_version: str
     model: str
@@ -53,7 +55,7 @@ class EmbeddingReport(BaseModel):
     ratio: float | None
     least_cosine: float | None
 
-    def table(self) -> Table:
+    def render(self) -> Table:
         caption = f"{self.texts:,} texts, {self.tokens:,} tokens. "
         if self.least_cosine is None:
             caption += f"Install {_PEER} to compare."
@@ -72,43 +74,44 @@ class EmbeddingReport(BaseModel):
         return table
 
 
-def mixed_texts(number: int) -> list[str]:
-    """Lengths are log-normal: many queries and sentences, and a few long passages."""
+def _make_texts(count: int) -> list[str]:
+    """Makes texts of log-normal lengths: many queries and sentences, and a few long passages."""
     random = Random(0)
-    lengths = (min(400, 2 + int(random.lognormvariate(3.4, 0.9))) for _ in range(number))
+    lengths = (min(400, 2 + int(random.lognormvariate(3.4, 0.9))) for _ in range(count))
     return [" ".join(random.choices(_WORDS, k=length)).capitalize() + "." for length in lengths]
 
 
 def run_embedding_benchmark(
     options: EngineOptions, *, repeats: int, json_path: Path | None, num_texts: int = NUM_TEXTS
 ) -> None:
+    """Measures texts/s, prints a table, and writes JSON if a path is given."""
     if json_path is not None:
         check_writable(json_path)
-    report = _measure(options, mixed_texts(num_texts), repeats)
-    Console().print(report.table())
+    report = _measure(options, _make_texts(num_texts), repeats)
+    Console().print(report.render())
     if json_path is not None:
         write_json(report, json_path)
 
 
 def _measure(options: EngineOptions, texts: list[str], repeats: int) -> EmbeddingReport:
-    keywords, chosen = options.model_dump(exclude_defaults=True), None
+    keywords, requested = options.model_dump(exclude_defaults=True), None
     if "threads" in Plugins.discover().choose_backend(options.device).Options.model_fields:
-        chosen = options.backend_options.get("threads") or usable_cores()
-        keywords["backend_options"] = options.backend_options | {"threads": chosen}
+        requested = options.backend_options.get("threads") or usable_cores()
+        keywords["backend_options"] = options.backend_options | {"threads": requested}
     with LLM(**keywords, truncate_long_inputs=True) as llm:
-        threads = None if chosen is None else int(chosen)  # the backend has checked it by now
+        threads = None if requested is None else int(requested)  # the backend has checked it by now
 
         def embed(batch: list[str]) -> list[EmbeddingRequestOutput]:
             llm.engine.reset_prefix_cache()
             return llm.embed(batch, use_tqdm=False)
 
-        sides: dict[str, Callable[[list[str]], Any]] = {_FERRULE: embed}
-        about_peer = None
+        engines: dict[str, Callable[[list[str]], Any]] = {_FERRULE: embed}
+        peer_info = None
         if find_spec("sentence_transformers"):
             peer = _load_peer(options, threads, llm.engine.settings.max_model_len)
-            sides[_PEER] = lambda batch: peer.encode(batch, show_progress_bar=False)
-            about_peer = {"version": version(_PEER), "device": str(peer.device)}
-        runs, outputs = _alternate(sides, texts, repeats)
+            engines[_PEER] = lambda batch: peer.encode(batch, show_progress_bar=False)
+            peer_info = {"version": version(_PEER), "device": str(peer.device)}
+        runs, outputs = _run_in_turn(engines, texts, repeats)
         description = llm.engine.executor.describe()
 
     medians = {name: median(rates) for name, rates in runs.items()}
@@ -116,19 +119,19 @@ def _measure(options: EngineOptions, texts: list[str], repeats: int) -> Embeddin
         ferrule_version=version("ferrule"),
         model=options.model,
         engine=description,
-        peer=about_peer,
+        peer=peer_info,
         threads=threads,
         texts=len(texts),
         tokens=sum(len(output.prompt_token_ids) for output in outputs[_FERRULE]),
         runs=runs,
         texts_per_second=medians,
-        ratio=medians[_FERRULE] / medians[_PEER] if about_peer else None,
-        least_cosine=_least_cosine(outputs[_FERRULE], outputs[_PEER]) if about_peer else None,
+        ratio=medians[_FERRULE] / medians[_PEER] if peer_info else None,
+        least_cosine=_least_cosine(outputs[_FERRULE], outputs[_PEER]) if peer_info else None,
     )
 
 
-def _load_peer(options: EngineOptions, threads: int | None, most_tokens: int) -> Any:
-    """A backend that takes a number of threads runs on the host, so the peer does too."""
+def _load_peer(options: EngineOptions, threads: int | None, max_tokens: int) -> Any:
+    """Loads sentence-transformers, on the CPU if Ferrule's backend takes a number of threads."""
     if threads is not None:
         import_module("torch").set_num_threads(threads)
     peer = import_module("sentence_transformers").SentenceTransformer(
@@ -137,18 +140,18 @@ def _load_peer(options: EngineOptions, threads: int | None, most_tokens: int) ->
         cache_folder=options.download_dir,
         device="cpu" if threads else None,
     )
-    peer.max_seq_length = most_tokens
+    peer.max_seq_length = max_tokens
     return peer
 
 
-def _alternate(
-    sides: dict[str, Callable[[list[str]], Any]], texts: list[str], repeats: int
+def _run_in_turn(
+    engines: dict[str, Callable[[list[str]], Any]], texts: list[str], repeats: int
 ) -> tuple[dict[str, list[float]], dict[str, Any]]:
-    """Each side's texts/s in each run, and its last output."""
-    runs: dict[str, list[float]] = {name: [] for name in sides}
-    outputs = {name: embed(texts[:_WARMUP_TEXTS]) for name, embed in sides.items()}
+    """Returns each engine's texts/s in each run, and its last output."""
+    runs: dict[str, list[float]] = {name: [] for name in engines}
+    outputs = {name: embed(texts[:_WARMUP_TEXTS]) for name, embed in engines.items()}
     for _ in range(repeats):
-        for name, embed in sides.items():
+        for name, embed in engines.items():
             sleep(_SETTLE_SECONDS)
             began = perf_counter()
             outputs[name] = embed(texts)
@@ -158,5 +161,5 @@ def _alternate(
 
 def _least_cosine(outputs: list[EmbeddingRequestOutput], theirs: Any) -> float:
     ours = np.array([output.outputs.embedding for output in outputs])
-    lengths = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
-    return float((np.vecdot(ours, theirs) / lengths).min())
+    norms = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
+    return float((np.vecdot(ours, theirs) / norms).min())

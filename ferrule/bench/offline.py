@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
-from dataclasses import astuple
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -12,8 +11,9 @@ from typing import NamedTuple
 from rich.console import Console
 
 from ferrule.backends.runner.backend import RunnerBackend
-from ferrule.bench.cost import DecoderCosts
+from ferrule.bench.cost import ModelCosts, model_costs
 from ferrule.bench.output import check_writable, write_json
+from ferrule.bench.peaks import higher_peaks, measure_peaks
 from ferrule.bench.report import Report, WorkloadResult
 from ferrule.bench.workloads import WORKLOADS, Workload, time_workload
 from ferrule.core.config import EngineConfig
@@ -22,28 +22,27 @@ from ferrule.core.engine import Engine
 from ferrule.core.errors import ConfigError
 from ferrule.core.plugins import Plugins
 from ferrule.distributed.launch import launch_engine
-from ferrule.models.decoder import Decoder
-
-_PROBE_BYTES = 2**26, 2**30
-"""Bandwidth is measured on as many bytes as the weights have, within these bounds."""
 
 
 class _Run(NamedTuple):
+    """One timed run of a workload, with the device's peaks at that time."""
+
     workload: Workload
     seconds: float
     peaks: Peaks | None
 
 
 def run_benchmarks(config: EngineConfig, *, repeats: int, json_path: Path | None) -> None:
+    """Measures the workloads, prints a table, and writes JSON if a path is given."""
     if json_path is not None:
         check_writable(json_path)
-    report = measure(config, repeats)
-    Console().print(report.table())
+    report = _measure(config, repeats)
+    Console().print(report.render())
     if json_path is not None:
         write_json(report, json_path)
 
 
-def measure(config: EngineConfig, repeats: int) -> Report:
+def _measure(config: EngineConfig, repeats: int) -> Report:
     plugins = Plugins.discover()
     backend = plugins.choose_backend(config.device)(config)
     model = plugins.model(config.spec.architecture)
@@ -53,14 +52,13 @@ def measure(config: EngineConfig, repeats: int) -> Report:
         if engine.settings.max_model_len < longest:
             raise ConfigError(f"the workloads need a --max-model-len of at least {longest}")
         costs, probe = None, _no_peaks
-        is_whole = config.tensor_parallel_size == 1  # one device's peaks are not a group's
-        if is_whole and isinstance(backend, RunnerBackend) and issubclass(model, Decoder):
-            spec, precision = config.spec, backend.precision()
-            costs = DecoderCosts(model.layout(spec.config), spec.vocab_size, precision)
-            device = stack.enter_context(closing(backend.create_device(rank=0)))
-            size = min(max(costs.weight_bytes, _PROBE_BYTES[0]), _PROBE_BYTES[1])
-            probe = partial(device.measure_peaks, precision, size)
-        runs = _alternate(engine, probe, repeats)
+        # One device's peaks say nothing about a tensor-parallel group's.
+        if config.tensor_parallel_size == 1 and isinstance(backend, RunnerBackend):
+            precision = backend.precision()
+            if costs := model_costs(model, config.spec, precision):
+                device = stack.enter_context(closing(backend.create_device(rank=0)))
+                probe = partial(measure_peaks, device, precision, costs.weight_bytes)
+        runs = _run_workloads(engine, probe, repeats)
         description = engine.executor.describe()
 
     peaks = [run.peaks for run in runs if run.peaks]
@@ -81,14 +79,13 @@ def _no_peaks() -> Peaks | None:
     return None
 
 
-def _alternate(engine: Engine, probe: Callable[[], Peaks | None], repeats: int) -> list[_Run]:
-    """A shared machine's limits drift, so each run is held to the better probe on either side."""
+def _run_workloads(engine: Engine, probe: Callable[[], Peaks | None], repeats: int) -> list[_Run]:
+    """Runs the workloads in turn, and measures the device's peaks between runs."""
     time_workload(engine, WORKLOADS[0])  # touches the memory that the runs will use
     runs, before = [], probe()
     for workload in WORKLOADS * repeats:
         seconds, after = time_workload(engine, workload), probe()
-        peaks = Peaks(*map(max, astuple(before), astuple(after))) if before and after else None
-        runs.append(_Run(workload, seconds, peaks))
+        runs.append(_Run(workload, seconds, higher_peaks(before, after)))
         before = after
     return runs
 
@@ -98,7 +95,7 @@ def _median(values: Iterable[float]) -> float | None:
     return median(listed) if listed else None
 
 
-def _result(workload: Workload, runs: list[_Run], costs: DecoderCosts | None) -> WorkloadResult:
+def _result(workload: Workload, runs: list[_Run], costs: ModelCosts | None) -> WorkloadResult:
     rates = [workload.counted_tokens / run.seconds for run in runs]
     cost = costs.of(workload) if costs else None
     return WorkloadResult(

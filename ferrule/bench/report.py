@@ -1,4 +1,4 @@
-"""A benchmark's results, as JSON and as a table."""
+"""The results of `ferrule bench offline`, as JSON and as a table."""
 
 from pydantic import BaseModel
 from rich.table import Table
@@ -6,6 +6,8 @@ from rich.text import Text
 
 
 class WorkloadResult(BaseModel):
+    """One workload's speed, in tokens/s and as a fraction of the device's peaks."""
+
     name: str
     requests: int
     prompt_tokens: int
@@ -18,8 +20,10 @@ class WorkloadResult(BaseModel):
 
 
 class Report(BaseModel):
+    """The offline benchmark's report. Its fields are the keys of the JSON file."""
+
     version: int = 1
-    """Of this format. Fields may be added without raising it."""
+    """The format's version. Adding a field does not raise it."""
     ferrule_version: str
     model: str
     engine: dict[str, str]
@@ -27,7 +31,7 @@ class Report(BaseModel):
     flops_per_second: float | None
     workloads: list[WorkloadResult]
 
-    def table(self) -> Table:
+    def render(self) -> Table:
         limits = "This device or model gives no limits to compare with."
         if self.read_bytes_per_second and self.flops_per_second:
             limits = (
@@ -38,11 +42,11 @@ class Report(BaseModel):
         for heading in ("tokens/s", "range", "of bandwidth", "of FMA rate"):
             table.add_column(heading, justify="right")
         for result in self.workloads:
-            shares = result.share_of_read_bandwidth, result.share_of_fma_rate
+            fractions = result.share_of_read_bandwidth, result.share_of_fma_rate
             table.add_row(
                 f"{result.name} {result.requests} x {result.prompt_tokens}+{result.output_tokens}",
                 f"{result.tokens_per_second:,.1f}",
                 f"{min(result.runs):,.0f} to {max(result.runs):,.0f}",
-                *("-" if share is None else f"{share:.0%}" for share in shares),
+                *("-" if each is None else f"{each:.0%}" for each in fractions),
             )
         return table

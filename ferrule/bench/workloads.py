@@ -12,21 +12,24 @@ from ferrule.core.sampling import SamplingParams
 
 @dataclass(frozen=True, slots=True)
 class Workload:
+    """A set of requests of equal lengths that are submitted together."""
+
     name: str
     requests: int
     prompt_tokens: int
     output_tokens: int
     timed: Literal["prompt", "decode", "all"]
-    """Up to the first tokens, after them, or both."""
+    """The part that is timed: up to the first output tokens, after them, or both."""
 
     @property
     def counted_tokens(self) -> int:
-        each = {
+        """The number of tokens that tokens/s is computed from."""
+        per_request = {
             "prompt": self.prompt_tokens,
             "decode": self.output_tokens - 1,
             "all": self.output_tokens,
         }
-        return self.requests * each[self.timed]
+        return self.requests * per_request[self.timed]
 
     def prompts(self, vocab_size: int) -> list[list[int]]:
         random, vocabulary = Random(0), range(vocab_size)
@@ -42,7 +45,7 @@ LONG_DECODE = Workload("long decode", 1, prompt_tokens=4096, output_tokens=65, t
 
 
 def time_workload(engine: Engine, workload: Workload) -> float:
-    """Seconds for the timed part of one run, scheduling and sampling included."""
+    """Runs a workload and returns the seconds of its timed part, with scheduling and sampling."""
     params = SamplingParams(temperature=0, max_tokens=workload.output_tokens, ignore_eos=True)
     prompts = workload.prompts(engine.config.spec.vocab_size)
     requests = [Request(index, prompt, params) for index, prompt in enumerate(prompts)]

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from ferrule.bench.output import check_writable, write_json
-from ferrule.bench.serving.options import Load, Target, parse_percentiles
+from ferrule.bench.serving.options import LoadOptions, TargetOptions, parse_percentiles
 from ferrule.cli.flags import add_flags, engine_options, engine_parser, first_env
 from ferrule.cli.parser import Command, Parser, checked, dispatch, output_file, positive_int
 from ferrule.core.errors import ConfigError
@@ -71,7 +71,7 @@ def compare(argv: list[str]) -> None:
     for flag, path in (("--json", args.json), ("--chart", args.chart)):
         if path is not None:
             check_writable(path, flag)
-    setup = run.set_up(options, args.threads, args.gguf, args.llama_cpp)
+    setup = run.make_setup(options, args.threads, args.gguf, args.llama_cpp)
     if setup.config.spec.task != "generate":
         raise ConfigError("this model cannot generate; `ferrule bench MODEL` compares an embedder")
     log = partial(print, file=sys.stderr)
@@ -84,7 +84,7 @@ def compare(argv: list[str]) -> None:
 
 
 def serve(argv: list[str]) -> int:
-    """Load an OpenAI endpoint. The exit status is 1 if a request fails."""
+    """Benchmark an OpenAI endpoint. The exit status is 1 if a request fails."""
     parser = Parser("bench serve", serve.__doc__)
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="The server's address. Default: 127.0.0.1.")
@@ -93,11 +93,11 @@ def serve(argv: list[str]) -> int:
     add("--served-model-name", metavar="NAME", help="Sent in place of --model.")
     add("--dataset-name", metavar="random", default="random", help="The only dataset.")
     add("--metric-percentiles", metavar="LIST", default="50,90,99", help="Default: 50,90,99.")
-    add("--json", "--result-filename", type=output_file, help="Also write the results here.")
-    add("--save-result", action="store_true", help="Write them to a file named after the time.")
-    add("--result-dir", type=_output_folder, default=Path(), help="The folder of that file.")
-    add_flags(parser, "server options", Target, as_text=False)
-    add_flags(parser, "load options", Load, as_text=False)
+    add("--json", "--result-filename", metavar="FILE", type=output_file, help="Write JSON here.")
+    add("--save-result", action="store_true", help="Write JSON to a file named after the time.")
+    add("--result-dir", metavar="DIR", type=_output_folder, default=Path(), help="Its folder.")
+    add_flags(parser, "server options", TargetOptions, as_text=False)
+    add_flags(parser, "load options", LoadOptions, as_text=False)
     args = parser.parse(argv)
     import asyncio
 
@@ -112,7 +112,7 @@ def serve(argv: list[str]) -> int:
     args.model = args.served_model_name or args.model
     if args.api_key is None:
         args.api_key = first_env("FERRULE_API_KEY", "OPENAI_API_KEY")
-    target, load = make_options(Target, vars(args)), make_options(Load, vars(args))
+    target, load = make_options(TargetOptions, vars(args)), make_options(LoadOptions, vars(args))
     percentiles = parse_percentiles(args.metric_percentiles)
     if (path := args.json) is None and args.save_result:
         path = Path(f"bench-serve-{datetime.now():%Y%m%d-%H%M%S}.json")
@@ -131,6 +131,6 @@ def _model_parser(name: str, command: Command) -> Parser:
     """Makes a parser with the flags that `offline` and `compare` share."""
     parser = engine_parser(name, command.__doc__)
     add = parser.add_argument
-    add("--repeats", type=positive_int, default=3, help="Runs of each workload. Default: 3.")
+    add("--repeats", metavar="N", type=positive_int, default=3, help="Runs to time. Default: 3.")
     add("--json", metavar="FILE", type=output_file, help="Also write the results here.")
     return parser

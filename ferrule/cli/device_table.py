@@ -1,4 +1,4 @@
-"""`ferrule devices`."""
+"""Prints the table of backends for `ferrule devices`."""
 
 from rich.console import Console
 from rich.table import Table

@@ -1,4 +1,4 @@
-"""`ferrule chat`: a conversation on standard input and output."""
+"""The conversation loop of `ferrule chat`, on standard input and output."""
 
 import re
 import sys
@@ -24,28 +24,29 @@ def run_chat(
     system_prompt: str | None,
     chat_template: str | None,
 ) -> None:
-    opening = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
+    """Starts an engine, and answers each line of input until the input ends."""
+    system = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
     with closing(LocalEngine(options, TextOptions(chat_template=chat_template))) as local:
         try:
             local.input_processor.require("generate")
             local.input_processor.tokenizer.chat_template()
         except InvalidRequestError as error:
             raise ConfigError(str(error).removeprefix("messages: ")) from None
-        history = opening
-        for line in _lines():
+        history = system
+        for line in _read_lines():
             if line == "/clear":
-                history = opening
+                history = system
                 continue
-            asked = [*history, {"role": "user", "content": line}]
+            messages = [*history, {"role": "user", "content": line}]
             try:
-                answer = _answer(local, asked, params)
+                reply = _stream_reply(local, messages, params)
             except (InvalidRequestError, RequestFailedError) as error:
                 print(f"{str(error).removesuffix('.')}. /clear starts over.", file=sys.stderr)
             else:
-                history = [*asked, {"role": "assistant", "content": answer}]
+                history = [*messages, {"role": "assistant", "content": reply}]
 
 
-def _lines() -> Iterator[str]:
+def _read_lines() -> Iterator[str]:
     is_interactive = sys.stdin.isatty()
     if is_interactive:
         with suppress(ImportError):
@@ -62,17 +63,19 @@ def _lines() -> Iterator[str]:
             yield line
 
 
-def _answer(local: LocalEngine, messages: list[dict[str, str]], params: SamplingParams) -> str:
-    """Prints the reply as it comes. After Ctrl-C, what came so far is the reply."""
+def _stream_reply(
+    local: LocalEngine, messages: list[dict[str, str]], params: SamplingParams
+) -> str:
+    """Prints a reply as it is generated and returns it. Ctrl-C ends the reply early."""
     prompt = local.input_processor.render(ChatRequest(messages=messages))
     request_state = local.input_processor.completion([prompt], params, RequestOptions())
-    answer = ""
+    reply = ""
     with suppress(KeyboardInterrupt), closing(local.run([request_state])) as deltas:
         for _, delta, error in deltas:
             if error is not None:
                 print()
                 raise error
-            answer += delta.text
+            reply += delta.text
             print(_CONTROL_CHARACTERS.sub("", delta.text), end="", flush=True)
     print()
-    return answer
+    return reply

@@ -1,1 +1,1 @@
-"""`ferrule bench compare`: Ferrule beside the CPU peers that are installed."""
+"""`ferrule bench compare`, which measures Ferrule beside other installed CPU engines."""

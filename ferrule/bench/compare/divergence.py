@@ -1,4 +1,4 @@
-"""How far int8 moves a model's predictions, beside llama.cpp's Q8_0 scheme on the same text."""
+"""Measures the KL divergence that quantization causes, beside that of llama.cpp's Q8_0 scheme."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -14,56 +14,58 @@ from ferrule.backends import sdk
 from ferrule.backends.runner.one_prompt import hidden_states
 from ferrule.backends.runner.op_table import OpTable
 from ferrule.bench.compare.report import Divergence
-from ferrule.models.weights import open_weights
+from ferrule.models.loader import open_weights
 
-_WINDOW = 256
-_GROUP = 32
+_WINDOW_TOKENS = 256
+_GROUP_SIZE = 32
 
 
 def measure_divergence(config: sdk.EngineConfig, num_windows: int = 8) -> Divergence:
-    """The text is the start of the longest topics of Python's language reference."""
+    """Compares both with the float32 model, on the longest topics of Python's reference."""
     source: dict[str, Any] = {"revision": config.revision, "cache_dir": config.download_dir}
     tokenizer = transformers.AutoTokenizer.from_pretrained(config.model, **source)
     texts = sorted(topics.values(), key=len, reverse=True)[:num_windows]
-    windows = [tokenizer(text[: 16 * _WINDOW]).input_ids[:_WINDOW] for text in texts]
+    windows = [tokenizer(text[: 16 * _WINDOW_TOKENS]).input_ids[:_WINDOW_TOKENS] for text in texts]
     model = transformers.AutoModelForCausalLM.from_pretrained(
         config.model, dtype="float32", **source
     ).requires_grad_(False)
 
-    def of_transformers() -> Iterator[Tensor]:
+    def transformers_logits() -> Iterator[Tensor]:
         return (model(torch.tensor([window])).logits[0] for window in windows)
 
-    exact = [logits.log_softmax(1) for logits in of_transformers()]
+    exact = [logits.log_softmax(1) for logits in transformers_logits()]
     tokens = sum(map(len, windows))
 
-    def mean_from_exact(all_logits: Iterator[Tensor]) -> float:
+    def mean_divergence(all_logits: Iterator[Tensor]) -> float:
         pairs = zip(exact, all_logits, strict=True)
         return sum(float((p.exp() * (p - q.log_softmax(1))).sum()) for p, q in pairs) / tokens
 
-    ours = mean_from_exact(_of_ferrule(config, windows))
+    ours = mean_divergence(_ferrule_logits(config, windows))
     apply_q8_0(model)
-    return Divergence(tokens=tokens, ferrule=ours, q8_0=mean_from_exact(of_transformers()))
+    return Divergence(tokens=tokens, ferrule=ours, q8_0=mean_divergence(transformers_logits()))
 
 
-def _rounded_to_q8_0(x: Tensor) -> Tensor:
-    groups = torch.nn.functional.pad(x, (0, -x.shape[-1] % _GROUP)).unflatten(-1, (-1, _GROUP))
+def _round_to_q8_0(x: Tensor) -> Tensor:
+    groups = torch.nn.functional.pad(x, (0, -x.shape[-1] % _GROUP_SIZE)).unflatten(
+        -1, (-1, _GROUP_SIZE)
+    )
     scales = groups.abs().amax(-1, keepdim=True) / 127
     rounded: Tensor = (groups / scales).nan_to_num(0).round() * scales.half().float()
     return rounded.flatten(-2)[..., : x.shape[-1]]
 
 
 def apply_q8_0(model: torch.nn.Module) -> None:
-    """On a CPU, llama.cpp rounds each product's input as it rounds the weights."""
+    """Rounds the weights and the linear layers' inputs to Q8_0, as llama.cpp does on a CPU."""
     for parameter in model.parameters():
         if parameter.ndim > 1:
-            parameter.copy_(_rounded_to_q8_0(parameter))
+            parameter.copy_(_round_to_q8_0(parameter))
     for module in model.modules():
         if isinstance(module, torch.nn.Linear):
-            module.register_forward_pre_hook(lambda _, inputs: _rounded_to_q8_0(inputs[0]))
+            module.register_forward_pre_hook(lambda _, inputs: _round_to_q8_0(inputs[0]))
 
 
-def _of_ferrule(config: sdk.EngineConfig, windows: list[list[int]]) -> Iterator[Tensor]:
-    """Straight from the model, since an engine reports only the likeliest tokens."""
+def _ferrule_logits(config: sdk.EngineConfig, windows: list[list[int]]) -> Iterator[Tensor]:
+    """Yields full logits from the model itself, since an engine reports only the top tokens."""
     plugins = sdk.Plugins.discover()
     backend = plugins.choose_backend(config.device)(config)
     assert isinstance(backend, sdk.RunnerBackend)

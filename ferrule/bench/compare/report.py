@@ -1,4 +1,4 @@
-"""A comparison's results, as JSON and as a table."""
+"""The results of `ferrule bench compare`, as JSON and as a table."""
 
 from statistics import median
 
@@ -7,15 +7,15 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-OURS = "ferrule"
+FERRULE = "ferrule"
 
 
-class Row(BaseModel):
-    """One workload."""
+class WorkloadRuns(BaseModel):
+    """The speeds of all engines on one workload."""
 
     name: str
     runs: dict[str, list[float]]
-    """Tokens/s, by engine."""
+    """The tokens/s of each run, by engine."""
     share_of_read_bandwidth: float | None
     share_of_fma_rate: float | None
 
@@ -27,8 +27,8 @@ class Row(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def ratio_to_best_peer(self) -> float | None:
-        peers = [rate for engine, rate in self.medians.items() if not engine.startswith(OURS)]
-        return self.medians[OURS] / max(peers) if peers else None
+        peers = [rate for engine, rate in self.medians.items() if not engine.startswith(FERRULE)]
+        return self.medians[FERRULE] / max(peers) if peers else None
 
 
 class Divergence(BaseModel):
@@ -40,6 +40,8 @@ class Divergence(BaseModel):
 
 
 class Comparison(BaseModel):
+    """The comparison's report. Its fields are the keys of the JSON file."""
+
     version: int = 1
     model: str
     quantization: str | None
@@ -48,7 +50,7 @@ class Comparison(BaseModel):
     absent: dict[str, str]
     read_bytes_per_second: float | None
     flops_per_second: float | None
-    workloads: list[Row]
+    workloads: list[WorkloadRuns]
     seconds_to_first_token: float | None = None
     seconds_to_import: float | None = None
     divergence: Divergence | None = None
@@ -58,7 +60,7 @@ class Comparison(BaseModel):
         for row in self.workloads:
             table.add_column(row.name, justify="right")
         for engine in self.engines:
-            table.add_row(engine, *(_spread(row.runs[engine]) for row in self.workloads))
+            table.add_row(engine, *(_median_and_spread(row.runs[engine]) for row in self.workloads))
         table.add_section()
         for label, field, style in (
             ("ferrule over the best peer", "ratio_to_best_peer", ".2f"),
@@ -81,5 +83,5 @@ class Comparison(BaseModel):
         return notes
 
 
-def _spread(rates: list[float]) -> str:
+def _median_and_spread(rates: list[float]) -> str:
     return f"{median(rates):,.1f} ±{(max(rates) - min(rates)) / 2 / median(rates):.0%}"

@@ -1,1 +1,1 @@
-"""`ferrule bench serve`: throughput and latency of any OpenAI endpoint, as its clients see them."""
+"""`ferrule bench serve`, which measures the throughput and latency of any OpenAI endpoint."""

@@ -1,4 +1,7 @@
-"""Sends one streamed request and notes when each piece arrives. It shares cores with the server."""
+"""Sends streamed requests and records when each chunk arrives.
+
+The client may share cores with the server, so it does as little as possible for each chunk.
+"""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
@@ -8,24 +11,26 @@ from typing import Any, NamedTuple
 import aiohttp
 import msgspec
 
-from ferrule.bench.serving.options import Load, Target
+from ferrule.bench.serving.options import LoadOptions, TargetOptions
 
 _KEEP_ALIVE_SECONDS = 1
-"""Less than any server's, or a request could go out on a connection that is being closed."""
-_LONGEST_EVENT = 2**24
-_LONGEST_MESSAGE = 300
-_FAILURES = (aiohttp.ClientError, TimeoutError, msgspec.DecodeError, UnicodeError)
+"""How long an idle connection is kept: less than servers keep it, or a request could be lost."""
+_MAX_EVENT_BYTES = 2**24
+_MAX_MESSAGE_LENGTH = 300
+_REQUEST_ERRORS = (aiohttp.ClientError, TimeoutError, msgspec.DecodeError, UnicodeError)
 
 
 class RequestFailed(Exception):
-    """`kind` is what failures are counted by."""
+    """A request's failure. The report counts failures by `kind`."""
 
     def __init__(self, kind: str, message: str) -> None:
-        super().__init__(" ".join(message.split())[:_LONGEST_MESSAGE])
+        super().__init__(" ".join(message.split())[:_MAX_MESSAGE_LENGTH])
         self.kind = kind
 
 
 class Usage(NamedTuple):
+    """The token counts that the server reported for a request."""
+
     prompt_tokens: int
     output_tokens: int
     cached_tokens: int | None = None
@@ -40,7 +45,7 @@ class _Usage(msgspec.Struct):
     completion_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
 
-    def if_complete(self) -> Usage | None:
+    def to_usage(self) -> Usage | None:
         if self.prompt_tokens is None or self.completion_tokens is None:
             return None
         details = self.prompt_tokens_details or _PromptDetails()
@@ -62,7 +67,7 @@ class _Choice(msgspec.Struct):
 
     @property
     def is_output(self) -> bool:
-        """A token may have no text yet. But a bare role can precede it, and a bare end follow."""
+        """Whether this stands for a token, even an empty one, and not only a role or an end."""
         delta = self.delta or _Delta()
         parts = self.text, delta.content, delta.reasoning, delta.reasoning_content, delta.tool_calls
         return any(parts) or not (delta.role or self.finish_reason)
@@ -87,19 +92,22 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 @dataclass(slots=True)
 class Reply:
-    """A stream that ended well. Times are those of `perf_counter`."""
+    """The timing of a request that succeeded, in seconds of `perf_counter`."""
 
     sent: float
     outputs: list[float] = field(default_factory=list)
-    """When each chunk of output arrived; never empty."""
+    """The arrival time of each chunk of output. There is at least one."""
     finished: float = 0
     usage: Usage | None = None
 
 
 class Client:
-    """Make it inside the event loop. Its methods raise `RequestFailed` and nothing else."""
+    """An HTTP client for an OpenAI endpoint, whose methods raise only `RequestFailed`.
 
-    def __init__(self, target: Target, load: Load) -> None:
+    It must be made inside the event loop.
+    """
+
+    def __init__(self, target: TargetOptions, load: LoadOptions) -> None:
         self._target = target
         self._url = target.url
         self._fields = {
@@ -127,21 +135,21 @@ class Client:
             ) as response:
                 await _require_success(response)
                 listed = msgspec.json.decode(await response.read(), type=_Models)
-        except _FAILURES as error:
+        except _REQUEST_ERRORS as error:
             raise self._failure(error) from None
         return [model.id for model in listed.data]
 
     async def generate(self, model: str, prompt: str, max_tokens: int) -> Reply:
-        asked: dict[str, Any] = {"prompt": prompt}
+        inputs: dict[str, Any] = {"prompt": prompt}
         if self._target.is_chat:
-            asked = {"messages": [{"role": "user", "content": prompt}]}
-        body = {"model": model, "max_tokens": max_tokens, **asked, **self._fields}
+            inputs = {"messages": [{"role": "user", "content": prompt}]}
+        body = {"model": model, "max_tokens": max_tokens, **inputs, **self._fields}
         reply = Reply(sent=perf_counter())
         try:
             async with self._session.post(self._url, json=body, allow_redirects=False) as response:
                 await _require_success(response)
                 await _read_stream(response, reply)
-        except _FAILURES as error:
+        except _REQUEST_ERRORS as error:
             raise self._failure(error) from None
         return reply
 
@@ -162,13 +170,13 @@ async def _require_success(response: aiohttp.ClientResponse) -> None:
         return
     text = (await response.read()).decode(errors="replace")
     try:
-        message = _message_of(msgspec.json.decode(text))
+        message = _error_message(msgspec.json.decode(text))
     except msgspec.DecodeError:
         message = text
     raise RequestFailed(f"http {response.status}", message or response.reason or "")
 
 
-def _message_of(error: object) -> str:
+def _error_message(error: object) -> str:
     while isinstance(error, dict) and (inner := error.get("error") or error.get("message")):
         error = inner
     return str(error)
@@ -182,9 +190,9 @@ async def _read_stream(response: aiohttp.ClientResponse, reply: Reply) -> None:
             continue  # reading to the end keeps the connection usable
         chunk = _decode_chunk(data)
         if chunk.error:
-            raise RequestFailed("stream error", _message_of(chunk.error))
+            raise RequestFailed("stream error", _error_message(chunk.error))
         if chunk.usage:
-            reply.usage = chunk.usage.if_complete() or reply.usage
+            reply.usage = chunk.usage.to_usage() or reply.usage
         for choice in chunk.choices or ():
             if choice.finish_reason in ("abort", "error"):
                 raise RequestFailed("stream error", f"finish_reason is {choice.finish_reason}")
@@ -197,7 +205,7 @@ async def _read_stream(response: aiohttp.ClientResponse, reply: Reply) -> None:
 
 
 async def _events(stream: aiohttp.StreamReader) -> AsyncIterator[tuple[float, bytes]]:
-    """The data of each server-sent event, with the time of the read that completed it."""
+    """Yields the data of each server-sent event, with the time of the read that completed it."""
     unfinished, data = b"", bytearray()
     async for received in stream.iter_any():
         arrived = perf_counter()
@@ -208,5 +216,5 @@ async def _events(stream: aiohttp.StreamReader) -> AsyncIterator[tuple[float, by
             elif not line.strip() and (event := bytes(data.strip())):
                 data.clear()
                 yield arrived, event
-        if len(unfinished) + len(data) > _LONGEST_EVENT:
-            raise RequestFailed("malformed", f"an event is longer than {_LONGEST_EVENT} bytes")
+        if len(unfinished) + len(data) > _MAX_EVENT_BYTES:
+            raise RequestFailed("malformed", f"an event is longer than {_MAX_EVENT_BYTES} bytes")

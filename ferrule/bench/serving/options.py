@@ -24,7 +24,7 @@ class _Flags(Validated):
         return ConfigError(f"--{name.replace('_', '-')}: {reason}")
 
 
-class Target(_Flags):
+class TargetOptions(_Flags):
     """The server to measure. It holds the API key, so it is left out of reports."""
 
     base_url: str
@@ -98,7 +98,7 @@ class Target(_Flags):
         return bearer | dict(header.split("=", 1) for header in self.header)
 
 
-class Load(_Flags):
+class LoadOptions(_Flags):
     """The requests to send and their timing. Equal values give identical requests."""
 
     num_prompts: int = Field(default=32, ge=1, description="Requests to send.")

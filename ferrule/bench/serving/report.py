@@ -1,4 +1,4 @@
-"""A run's figures, as JSON and as tables."""
+"""The results of `ferrule bench serve`, as JSON and as tables."""
 
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
@@ -12,10 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from ferrule.bench.serving.client import Reply, RequestFailed
-from ferrule.bench.serving.options import Load
+from ferrule.bench.serving.options import LoadOptions
 from ferrule.bench.serving.traffic import PlannedRequest
 
-_BUSY_CLIENT = 0.8
+_BUSY_CPU_FRACTION = 0.8
 _LATENCIES = {
     "ttft": "time to first token",
     "itl": "inter-token latency",
@@ -25,14 +25,18 @@ _LATENCIES = {
 }
 
 
-class Outcome(NamedTuple):
+class RequestResult(NamedTuple):
+    """A request that was sent, with its reply or its failure."""
+
     request: PlannedRequest
     due: float
-    """On the clock of the reply's times."""
-    result: Reply | RequestFailed
+    """The time at which it should have been sent, in seconds of `perf_counter`."""
+    reply: Reply | RequestFailed
 
 
 class Latency(BaseModel):
+    """The distribution of one kind of latency, in milliseconds."""
+
     samples: int
     mean: float
     max: float
@@ -40,19 +44,21 @@ class Latency(BaseModel):
 
 
 class Failures(BaseModel):
+    """The failures of one kind."""
+
     count: int
     first_message: str
 
 
 class ServingReport(BaseModel):
-    """Tokens and latencies are those of the requests that completed."""
+    """The serving benchmark's report. Tokens and latencies cover only completed requests."""
 
     version: int = 1
-    """Of this format. Fields may be added without raising it."""
+    """The format's version. Adding a field does not raise it."""
     ferrule_version: str
     url: str
     model: str
-    load: Load
+    load: LoadOptions
     seconds: float
     client_cpu_seconds: float
     completed: int
@@ -107,40 +113,41 @@ class ServingReport(BaseModel):
                 f"{self.short_replies:,} replies ended early: the context is too short, or the "
                 "server does not honour ignore_eos."
             )
-        if self.client_cpu_seconds > _BUSY_CLIENT * self.seconds:
+        if self.client_cpu_seconds > _BUSY_CPU_FRACTION * self.seconds:
             yield "This client was nearly always busy, so the server may be faster than it shows."
 
 
-def summarise(
-    outcomes: Sequence[Outcome],
+def summarize(
+    results: Sequence[RequestResult],
     *,
     url: str,
     model: str,
-    load: Load,
+    load: LoadOptions,
     seconds: float,
     cpu_seconds: float,
     percentiles: Sequence[float],
 ) -> ServingReport:
+    """Computes throughput, latency distributions and failure counts from a run's results."""
     failures: dict[str, Failures] = {}
     samples: dict[str, list[float]] = {name: [] for name in _LATENCIES}
     prompt_tokens = output_tokens = short_replies = 0
     usages = []
-    for request, due, result in outcomes:
-        if isinstance(result, RequestFailed):
-            first = Failures(count=0, first_message=str(result))
-            failures.setdefault(result.kind, first).count += 1
+    for request, due, reply in results:
+        if isinstance(reply, RequestFailed):
+            first = Failures(count=0, first_message=str(reply))
+            failures.setdefault(reply.kind, first).count += 1
             continue
-        usages.append(usage := result.usage)
-        generated = usage.output_tokens if usage else len(result.outputs)
+        usages.append(usage := reply.usage)
+        generated = usage.output_tokens if usage else len(reply.outputs)
         prompt_tokens += usage.prompt_tokens if usage else request.prompt_tokens
         output_tokens += generated
         short_replies += generated < request.output_tokens
-        samples["ttft"].append(result.outputs[0] - result.sent)
-        samples["itl"] += [later - earlier for earlier, later in pairwise(result.outputs)]
+        samples["ttft"].append(reply.outputs[0] - reply.sent)
+        samples["itl"] += [later - earlier for earlier, later in pairwise(reply.outputs)]
         if generated > 1:
-            samples["tpot"].append((result.finished - result.outputs[0]) / (generated - 1))
-        samples["e2el"].append(result.finished - result.sent)
-        samples["send_delay"].append(max(0, result.sent - due))
+            samples["tpot"].append((reply.finished - reply.outputs[0]) / (generated - 1))
+        samples["e2el"].append(reply.finished - reply.sent)
+        samples["send_delay"].append(max(0, reply.sent - due))
 
     cached = [usage.cached_tokens for usage in usages if usage and usage.cached_tokens is not None]
     return ServingReport(
@@ -151,7 +158,7 @@ def summarise(
         seconds=seconds,
         client_cpu_seconds=cpu_seconds,
         completed=len(usages),
-        failed=len(outcomes) - len(usages),
+        failed=len(results) - len(usages),
         failures=failures,
         prompt_tokens=prompt_tokens,
         cached_prompt_tokens=sum(cached) if cached else None,

@@ -1,11 +1,11 @@
-"""The requests of a run: what each asks for, and when it is due."""
+"""Generates the prompts, output lengths and arrival times of a serving benchmark."""
 
 from dataclasses import dataclass
 from itertools import accumulate
 from random import Random
 from typing import NamedTuple
 
-from ferrule.bench.serving.options import Load
+from ferrule.bench.serving.options import LoadOptions
 
 _VOCABULARY = (
     "act add age ago aid aim air all and any arm art ask bad bag bar bed big bit box boy bus but "
@@ -16,24 +16,26 @@ _VOCABULARY = (
     "try two use via was way web who why win yes yet you "
 )
 _WORDS = _VOCABULARY.split()
-"""Each is one token in common tokenizers. All are equally long, so bytes are predictable too."""
+"""The words of prompts. Each is one token in common tokenizers, and three bytes long."""
 
 
 class PlannedRequest(NamedTuple):
+    """A request to send, with its expected token counts."""
+
     due: float
-    """Seconds after the start."""
+    """The time to send it, in seconds after the start."""
     prompt: str
     prompt_tokens: int
     output_tokens: int
 
 
 @dataclass(frozen=True, slots=True)
-class PromptScale:
-    """How a server counts a prompt of these words. It stands in for the server's tokenizer."""
+class TokenEstimator:
+    """Converts between a prompt's words and its tokens, in place of the server's tokenizer."""
 
     tokens_per_word: float = 1
     fixed_tokens: float = 0
-    """BOS, the chat template and its system prompt."""
+    """The tokens that the server adds: BOS, the chat template and its system prompt."""
 
     def tokens(self, words: int) -> int:
         return round(self.fixed_tokens + words * self.tokens_per_word)
@@ -42,32 +44,32 @@ class PromptScale:
         return max(1, round((tokens - self.fixed_tokens) / self.tokens_per_word))
 
 
-def sample_prompt(words: int) -> str:
-    """Starts with a word that no planned prompt starts with, so that it primes no cache."""
+def calibration_prompt(words: int) -> str:
+    """Makes a prompt that shares no prefix with a planned one, so that it primes no cache."""
     return " ".join(["odd", *_WORDS][:words])
 
 
-def plan_requests(load: Load, scale: PromptScale) -> list[PlannedRequest]:
-    """Beyond `random_prefix_len`, two prompts have at most a word or two in common at the start."""
+def plan_requests(load: LoadOptions, estimator: TokenEstimator) -> list[PlannedRequest]:
+    """Generates a run's requests. Past the shared prefix, prompts differ within a word or two."""
     random = Random(load.seed)
-    prefix = random.choices(_WORDS, k=round(load.random_prefix_len / scale.tokens_per_word))
-    openers = random.sample(_WORDS, len(_WORDS))
+    prefix = random.choices(_WORDS, k=round(load.random_prefix_len / estimator.tokens_per_word))
+    first_words = random.sample(_WORDS, len(_WORDS))
 
-    def around(length: int) -> int:
+    def jitter(length: int) -> int:
         spread = int(length * load.random_range_ratio)
         return random.randint(length - spread, length + spread)
 
     requests = []
     for index, due in enumerate(_arrivals(load)):
-        rest = random.choices(_WORDS, k=scale.words(around(load.random_input_len)) - 1)
-        words = [*prefix, openers[index % len(openers)], *rest]
-        tokens = scale.tokens(len(words)), around(load.random_output_len)
+        rest = random.choices(_WORDS, k=estimator.words(jitter(load.random_input_len)) - 1)
+        words = [*prefix, first_words[index % len(first_words)], *rest]
+        tokens = estimator.tokens(len(words)), jitter(load.random_output_len)
         requests.append(PlannedRequest(due, " ".join(words), *tokens))
     return requests
 
 
-def _arrivals(load: Load) -> list[float]:
-    """Scaled so that their mean rate is the one asked for, whatever the seed."""
+def _arrivals(load: LoadOptions) -> list[float]:
+    """Returns gamma-distributed arrival times, scaled to exactly the requested mean rate."""
     if load.request_rate is None:
         return [0.0] * load.num_prompts
     random = Random(f"arrivals {load.seed}")  # its own, so that the rate changes no prompt

@@ -1,4 +1,4 @@
-"""`ferrule bench compare`, with transformers as the one peer that is always there."""
+"""Tests of `ferrule bench compare`, with transformers as the peer that is always installed."""
 
 import json
 from xml.etree import ElementTree
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ferrule.bench.compare.divergence import measure_divergence
-from ferrule.bench.compare.report import Row
+from ferrule.bench.compare.report import WorkloadRuns
 from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ConfigError
 from ferrule.frontend.checkpoint.resolve import resolve_config
@@ -42,7 +42,7 @@ def test_the_table_the_json_and_the_chart_agree(tmp_path, monkeypatch):
 
 def test_the_ratio_is_of_medians_and_to_the_best_peer():
     runs = {"ferrule": [1, 6, 7], "ferrule-float": [9], "steady": [3, 3, 3], "lucky": [1, 2, 50]}
-    row = Row(name="", runs=runs, share_of_read_bandwidth=None, share_of_fma_rate=None)
+    row = WorkloadRuns(name="", runs=runs, share_of_read_bandwidth=None, share_of_fma_rate=None)
     assert row.ratio_to_best_peer == 2
 
 
@@ -54,7 +54,7 @@ def test_the_ratio_is_of_medians_and_to_the_best_peer():
         ("--chart=no/such.svg", "--chart no/such.svg"),
     ],
 )
-def test_what_would_spoil_the_run_is_refused_first(tiny_llama, flag, message):
+def test_a_bad_flag_is_refused_before_the_run(tiny_llama, flag, message):
     with pytest.raises(ConfigError, match=message):
         compare(tiny_llama, flag)
 

@@ -5,14 +5,14 @@ import re
 
 import pytest
 
-from ferrule.bench.cost import DecoderCosts
+from ferrule.bench.cost import model_costs
 from ferrule.bench.offline import run_benchmarks
 from ferrule.bench.workloads import WORKLOADS
 from ferrule.core.config import EngineOptions
 from ferrule.core.contract.device import Precision
 from ferrule.core.errors import BackendError, ConfigError
 from ferrule.frontend.checkpoint.resolve import resolve_config
-from ferrule.models.families import Llama
+from ferrule.models.llama import LlamaForCausalLM
 from tests.support.checkpoints import save_tiny_model
 from tests.support.cli import run_cli
 
@@ -36,15 +36,15 @@ def test_the_report_has_each_workload_beside_the_measured_limits(tmp_path, capsy
 
 
 def test_costs_are_those_of_the_shape(tiny_llama):
-    layout = Llama.layout(config_for(tiny_llama).spec.config)
-    costs = DecoderCosts(layout, 259, Precision("bfloat16", "float32", "float16"))
+    precision = Precision("bfloat16", "float32", "float16")
+    costs = model_costs(LlamaForCausalLM, config_for(tiny_llama).spec, precision)
     body, head = 2 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 104), 64 * 259
     prefill, decode, _ = map(costs.of, WORKLOADS)
     assert prefill.flops == 2 * (512 * body + head + 2 * 2 * 64 * sum(range(513)))
     assert decode.bytes_read == 64 * 2 * (body + head) + 2 * 2 * 32 * 2 * sum(range(8, 72))
 
 
-def test_what_would_spoil_the_run_is_refused_first(tiny_llama, tmp_path):
+def test_a_bad_path_or_short_context_is_refused_before_the_run(tiny_llama, tmp_path):
     with pytest.raises(ConfigError, match=r"--json .*No such file"):
         run_benchmarks(config_for(tiny_llama), repeats=1, json_path=tmp_path / "no" / "a.json")
     with pytest.raises(ConfigError, match="at least 513"):
@@ -62,4 +62,4 @@ def test_the_offline_workloads_are_the_default_command(words):
 
 def test_help_lists_the_commands_and_the_default_ones_flags():
     printed = run_cli("bench", "-h").output
-    assert re.search(r"--repeats.*\n +serve +Load an OpenAI", printed, re.S)
+    assert re.search(r"--repeats.*\n +serve +Benchmark an OpenAI", printed, re.S)

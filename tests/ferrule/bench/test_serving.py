@@ -1,4 +1,4 @@
-"""`ferrule bench serve`, against a real server and against scripted ones on loopback."""
+"""Tests of `ferrule bench serve`, against a real server and against scripted ones on loopback."""
 
 import json
 import re
@@ -32,7 +32,7 @@ def status(code, body, headers=""):
 
 
 def good_reply(body):
-    """Counts a token for each word, and 3 more."""
+    """Returns a valid stream, whose usage counts a token for each word of the prompt plus 3."""
     count, prompt = body["max_tokens"], body.get("prompt") or body["messages"][0]["content"]
     usage = {"prompt_tokens": 3 + len(prompt.split()), "completion_tokens": count}
     chunks = [*[text("a")] * count, text("", "length"), {"choices": [], "usage": usage}]
@@ -46,8 +46,8 @@ class Scripted(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.seen.append((self.path, self.headers, body))
-        is_sample = body["max_tokens"] == 1
-        reply = (self.server.answer_sample if is_sample else self.server.answer)(body)
+        is_calibration = body["max_tokens"] == 1
+        reply = (self.server.answer_calibration if is_calibration else self.server.answer)(body)
         with suppress(ConnectionError):
             self.wfile.write(reply)
 
@@ -61,7 +61,7 @@ def scripted():
     with ScriptedServer(("127.0.0.1", 0), Scripted) as server:
         server.url, server.seen = f"http://127.0.0.1:{server.server_port}", []
         server.list_models = lambda: status(200, {"data": [{"id": "first"}, {"id": "second"}]})
-        server.answer = server.answer_sample = good_reply
+        server.answer = server.answer_calibration = good_reply
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -219,18 +219,18 @@ def test_failures_are_counted_by_kind_and_left_out_of_the_figures(scripted, repl
 
 def test_a_server_that_hangs_is_given_up_on(scripted):
     ended = threading.Event()
-    scripted.answer_sample = lambda body: ended.wait(PATIENCE) and b""
+    scripted.answer_calibration = lambda body: ended.wait(PATIENCE) and b""
     with pytest.raises(FerruleError, match=r"timeout: no end within 0\.05 s \(--request-timeout"):
         bench(scripted, "--request-timeout", 0.05)
     ended.set()
 
 
-def test_other_servers_dialects_are_read(scripted):
+def test_other_servers_stream_formats_are_read(scripted):
     deltas = [{"role": "assistant", "content": ""}, {"reasoning_content": "a"}, {"content": "b"}]
     chunks = [{"choices": [{"delta": delta}], "usage": {}} for delta in deltas]
     last = b': ping\n\nevent: x\ndata:{"choices":\ndata: [{"finish_reason": "stop"}]}\n\n'
     reply = STREAM + (events(*chunks) + last).replace(b"\n", b"\r\n")
-    scripted.answer = scripted.answer_sample = lambda body: reply
+    scripted.answer = scripted.answer_calibration = lambda body: reply
     report = bench(scripted, "--backend", "openai-chat", "--num-prompts", 1)
     assert (report["prompt_tokens"], report["output_tokens"]) == (128, 2)
     assert (report["tokens_are_estimated"], report["cached_prompt_tokens"]) == (True, None)
@@ -258,7 +258,7 @@ def test_it_waits_for_a_server_that_is_starting_only_if_asked(scripted):
         (status(200, []), "malformed"),
     ],
 )
-def test_a_server_that_cannot_be_loaded_is_an_error(scripted, models, complaint):
+def test_a_server_that_cannot_be_measured_is_an_error(scripted, models, complaint):
     scripted.list_models = lambda: models
     with pytest.raises(FerruleError, match=complaint):
         bench(scripted)
@@ -266,9 +266,9 @@ def test_a_server_that_cannot_be_loaded_is_an_error(scripted, models, complaint)
 
 
 def test_the_default_host_is_loopback_and_a_closed_port_gets_advice():
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        port = unheard.getsockname()[1]
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        port = not_listening.getsockname()[1]
         with pytest.raises(FerruleError, match=rf"^http://127.0.0.1:{port}/v1/models .*Start the"):
             invoke("--port", port)
 

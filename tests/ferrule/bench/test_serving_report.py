@@ -1,4 +1,4 @@
-"""The arithmetic of `ferrule bench serve`, on made-up times, and the page that describes it."""
+"""Tests of the traffic and the statistics of `ferrule bench serve`, and of its docs."""
 
 import re
 from pathlib import Path
@@ -8,16 +8,18 @@ import pytest
 
 from ferrule.bench.report import Report, WorkloadResult
 from ferrule.bench.serving.client import Reply, RequestFailed, Usage
-from ferrule.bench.serving.options import Load
-from ferrule.bench.serving.report import Failures, Latency, Outcome, ServingReport, summarise
-from ferrule.bench.serving.traffic import PlannedRequest, PromptScale, plan_requests
+from ferrule.bench.serving.options import LoadOptions
+from ferrule.bench.serving.report import Failures, Latency, RequestResult, ServingReport, summarize
+from ferrule.bench.serving.traffic import PlannedRequest, TokenEstimator, plan_requests
 from tests.support.cli import run_cli
 
-LOAD = Load(num_prompts=2001, random_input_len=20, random_output_len=10, request_rate=50, seed=0)
+LOAD = LoadOptions(
+    num_prompts=2001, random_input_len=20, random_output_len=10, request_rate=50, seed=0
+)
 
 
 def plan(**changes):
-    return plan_requests(LOAD.model_copy(update=changes), PromptScale(fixed_tokens=4))
+    return plan_requests(LOAD.model_copy(update=changes), TokenEstimator(fixed_tokens=4))
 
 
 @pytest.mark.parametrize(("burstiness", "variation"), [(0.25, 2), (1, 1), (float("inf"), 0)])
@@ -46,13 +48,13 @@ def test_lengths_cover_their_range_after_the_shared_prefix():
 
 def test_each_figure_follows_its_definition():
     request = PlannedRequest(due=0, prompt="", prompt_tokens=9, output_tokens=5)
-    outcomes = [
-        Outcome(request, 1, Reply(1, [2, 3, 6], finished=6, usage=Usage(10, 5, 4))),
-        Outcome(request, 1, Reply(3, [6], finished=7, usage=Usage(20, 1, 0))),
-        Outcome(request, 1, RequestFailed("timeout", "late")),
+    results = [
+        RequestResult(request, 1, Reply(1, [2, 3, 6], finished=6, usage=Usage(10, 5, 4))),
+        RequestResult(request, 1, Reply(3, [6], finished=7, usage=Usage(20, 1, 0))),
+        RequestResult(request, 1, RequestFailed("timeout", "late")),
     ]
-    report = summarise(
-        outcomes, url="", model="", load=LOAD, seconds=4, cpu_seconds=1, percentiles=[25, 99.9]
+    report = summarize(
+        results, url="", model="", load=LOAD, seconds=4, cpu_seconds=1, percentiles=[25, 99.9]
     )
     means = {name: latency.mean / 1000 for name, latency in report.latency_ms.items()}
     assert means == {"ttft": 2, "itl": 2, "tpot": 1, "e2el": 4.5, "send_delay": 1}

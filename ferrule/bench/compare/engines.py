@@ -1,4 +1,4 @@
-"""The engines that are compared. Each lives in a process of its own, and idles between runs."""
+"""Adapters for the engines that are compared. Each runs in its own process."""
 
 import ctypes
 import json
@@ -26,33 +26,40 @@ _FEATURES = "sse3", "avx2", "avx512", "avx512_vnni", "avx512_bf16", "amx_int8", 
 
 @dataclass(frozen=True, slots=True)
 class Setup:
+    """The model, thread count and files that all compared engines are given."""
+
     config: EngineConfig
     threads: int
     gguf: Path | None = None
     llama_cpp: Path | None = None
-    """The folder of its programs; None to look on the path."""
+    """The folder of llama.cpp's programs, or None to search PATH."""
 
 
-class Contender(ABC):
+class EngineAdapter(ABC):
+    """Loads a model in one inference engine and times workloads on it."""
+
     name: ClassVar[str]
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
 
     @classmethod
-    def why_absent(cls, setup: Setup) -> str | None:
+    def unavailable_reason(cls, setup: Setup) -> str | None:
+        """Returns why the engine cannot run here, or None if it can."""
         return None
 
     @abstractmethod
     def describe(self) -> str:
-        """Its version, instruction set and precision."""
+        """Returns the engine's version, instruction set and precision."""
 
     @abstractmethod
-    def seconds(self, workload: Workload) -> float:
-        """For the timed part of one run."""
+    def run(self, workload: Workload) -> float:
+        """Runs a workload and returns the seconds of its timed part."""
 
 
-class Ferrule(Contender):
+class Ferrule(EngineAdapter):
+    """Ferrule with the options that the user gave."""
+
     name = "ferrule"
 
     def __init__(self, setup: Setup) -> None:
@@ -63,12 +70,12 @@ class Ferrule(Contender):
         lines = self._engine.executor.describe()
         return f"{version('ferrule')}; {lines.get('device')}; {lines.get('precision')}"
 
-    def seconds(self, workload: Workload) -> float:
+    def run(self, workload: Workload) -> float:
         return time_workload(self._engine, workload)
 
 
 class FerruleFloat(Ferrule):
-    """With the weights as stored, where a backend would otherwise choose integers."""
+    """Ferrule in the checkpoint's dtype, for a backend that would choose integers by default."""
 
     name = "ferrule-float"
 
@@ -77,25 +84,25 @@ class FerruleFloat(Ferrule):
         super().__init__(replace(setup, config=config))
 
 
-class LlamaCpp(Contender):
-    """Its own benchmark programs, which leave sampling out."""
+class LlamaCpp(EngineAdapter):
+    """llama.cpp, timed by its own benchmark programs, which leave sampling out."""
 
     name = "llama.cpp"
     _PROGRAMS = "llama-bench", "llama-batched-bench"
 
     @classmethod
-    def why_absent(cls, setup: Setup) -> str | None:
+    def unavailable_reason(cls, setup: Setup) -> str | None:
         if missing := [name for name in cls._PROGRAMS if not which(name, path=setup.llama_cpp)]:
             return f"{missing[0]} was not found; see --llama-cpp"
         return None if setup.gguf else "it needs --gguf"
 
     def describe(self) -> str:
-        shortest = self._run("llama-bench", "-p", 1, "-n", 0, "-r", 1, "-o", "jsonl").stdout
-        found = json.loads(shortest)
-        return f"commit {found['build_commit']}; {self._features()}; {found['model_type']}"
+        printed = self._execute("llama-bench", "-p", 1, "-n", 0, "-r", 1, "-o", "jsonl").stdout
+        build = json.loads(printed)
+        return f"commit {build['build_commit']}; {self._features()}; {build['model_type']}"
 
     def _features(self) -> str:
-        """Its programs do not print what they were built for, but its CPU library can be asked."""
+        """Asks the ggml library for its instruction sets, which the programs do not print."""
         folder = Path(str(which("llama-bench", path=self.setup.llama_cpp))).resolve().parent
         for path in (*folder.glob("libggml-cpu.*"), *folder.parent.glob("lib*/libggml-cpu.*")):
             with suppress(OSError):
@@ -104,20 +111,22 @@ class LlamaCpp(Contender):
                 return " ".join(name for name, has in tests.items() if has())
         return "instruction set unknown"
 
-    def seconds(self, workload: Workload) -> float:
+    def run(self, workload: Workload) -> float:
         prompt, output, requests = workload.prompt_tokens, workload.output_tokens, workload.requests
         if workload.timed == "all":
             sizes = "-npp", prompt, "-ntg", output - 1, "-npl", requests, "-c", requests * 256
-            printed = self._run("llama-batched-bench", *sizes, "--output-format", "jsonl").stdout
+            printed = self._execute(
+                "llama-batched-bench", *sizes, "--output-format", "jsonl"
+            ).stdout
             return float(json.loads(printed[printed.index("{") :].splitlines()[0])["t"])
         is_prefill = workload.timed == "prompt"
         lengths = (
             ("-p", prompt, "-n", 0) if is_prefill else ("-p", 0, "-d", prompt, "-n", output - 1)
         )
-        printed = self._run("llama-bench", *lengths, "-r", 1, "-o", "jsonl").stdout
+        printed = self._execute("llama-bench", *lengths, "-r", 1, "-o", "jsonl").stdout
         return float(json.loads(printed)["avg_ns"]) / 1e9
 
-    def _run(self, program: str, *arguments: object) -> subprocess.CompletedProcess[str]:
+    def _execute(self, program: str, *arguments: object) -> subprocess.CompletedProcess[str]:
         setup = self.setup
         words = which(program, path=setup.llama_cpp), "-m", setup.gguf, "-t", setup.threads
         command = list(map(str, (*words, *arguments)))
@@ -127,14 +136,14 @@ class LlamaCpp(Contender):
         return done
 
 
-class OpenVino(Contender):
-    """Its continuous batching, at its own choice of precision."""
+class OpenVino(EngineAdapter):
+    """OpenVINO GenAI's continuous batching, at the precision that it chooses."""
 
     name = "openvino"
     _precision: ClassVar[str | None] = None
 
     @classmethod
-    def why_absent(cls, setup: Setup) -> str | None:
+    def unavailable_reason(cls, setup: Setup) -> str | None:
         if find_spec("openvino_genai") is None:
             return "openvino-genai is not installed"
         return None if setup.gguf else "it needs --gguf"
@@ -151,12 +160,12 @@ class OpenVino(Contender):
 
     def describe(self) -> str:
         core = self._openvino.Core()
-        own_choice = core.get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+        default = core.get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
         features = " ".join(core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"))
-        activations = self._precision or own_choice
+        activations = self._precision or default
         return f"GenAI {version('openvino-genai')}; {features}; {activations} activations"
 
-    def seconds(self, workload: Workload) -> float:
+    def run(self, workload: Workload) -> float:
         settings, pipeline = self._genai.GenerationConfig(), self._pipeline
         settings.max_new_tokens, settings.ignore_eos = workload.output_tokens, True
         prompts = workload.prompts(self.setup.config.spec.vocab_size)
@@ -173,17 +182,19 @@ class OpenVino(Contender):
 
 
 class OpenVinoFloat32(OpenVino):
-    """Held to float32, where a processor lets OpenVINO choose bfloat16."""
+    """OpenVINO with float32 activations, even on a processor that has bfloat16."""
 
     name = "openvino-f32"
     _precision = "f32"
 
 
-class Transformers(Contender):
+class Transformers(EngineAdapter):
+    """The `generate` method of transformers, in float32."""
+
     name = "transformers"
 
     @classmethod
-    def why_absent(cls, setup: Setup) -> str | None:
+    def unavailable_reason(cls, setup: Setup) -> str | None:
         return "it has no int8 of its own" if setup.config.quantization == "int8" else None
 
     def __init__(self, setup: Setup) -> None:
@@ -201,7 +212,7 @@ class Transformers(Contender):
         features = self._torch.backends.cpu.get_cpu_capability()
         return f"{version('transformers')}, torch {version('torch')}; {features}; float32"
 
-    def seconds(self, workload: Workload) -> float:
+    def run(self, workload: Workload) -> float:
         prompts = self._torch.tensor(workload.prompts(self.setup.config.spec.vocab_size))
         clock, count = _TokenClock(), workload.output_tokens
         self._model.generate(
@@ -216,7 +227,7 @@ class Transformers(Contender):
 
 
 class _TokenClock:
-    """A streamer. It is given the prompts first, and then each step's tokens."""
+    """A transformers streamer that records when the prompts, then each step's tokens, arrive."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -228,4 +239,4 @@ class _TokenClock:
         pass
 
 
-PEERS: tuple[type[Contender], ...] = LlamaCpp, OpenVino, OpenVinoFloat32, Transformers
+PEERS: tuple[type[EngineAdapter], ...] = LlamaCpp, OpenVino, OpenVinoFloat32, Transformers

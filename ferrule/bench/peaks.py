@@ -1,0 +1,15 @@
+"""Measures a device's read bandwidth and FMA rate, which a workload's speed is compared with."""
+
+from dataclasses import astuple
+
+from ferrule.core.contract.device import Device, Peaks, Precision
+
+
+def measure_peaks(device: Device, precision: Precision, weight_bytes: int) -> Peaks | None:
+    """Measures on as many bytes as the weights take, within 64 MiB to 1 GiB."""
+    return device.measure_peaks(precision, min(max(weight_bytes, 2**26), 2**30))
+
+
+def higher_peaks(before: Peaks | None, after: Peaks | None) -> Peaks | None:
+    """Takes the higher reading from either side of a run, since a shared host's limits drift."""
+    return Peaks(*map(max, astuple(before), astuple(after))) if before and after else None
