@@ -1,4 +1,8 @@
-"""The conformance suite: one command that shows whether a backend keeps the contract."""
+"""The conformance suite, which checks whether a backend keeps the contract.
+
+`tiers/` defines the checks, `harness/` drives the backend for them, and `reference/` computes the
+expected results.
+"""
 
 from ferrule.conformance.check import Failure
 from ferrule.conformance.report import REPORT_VERSION, Report, Result, Status

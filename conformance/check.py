@@ -1,4 +1,4 @@
-"""What a check is, and the ways in which it can end without passing."""
+"""The definition of a check, and the exceptions that end one without a pass."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
-    from ferrule.conformance.target import Target
+    from ferrule.conformance.backend_under_test import BackendUnderTest
 
-CheckFunction: TypeAlias = Callable[["Target"], str]
-"""Returns a few words on what it covered, for the report."""
+CheckFunction: TypeAlias = Callable[["BackendUnderTest"], str]
+"""The body of a check. It returns a few words for the report on what it covered."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,11 +23,11 @@ class Failure:
     actual: str
     likely_cause: str
     traceback: str | None = None
-    """If an exception was raised, and not merely a wrong value returned."""
+    """The traceback, if the backend raised an exception."""
 
 
 class Mismatch(Exception):
-    """The backend broke the rule. `cause` replaces the check's usual one if more is known."""
+    """The backend broke the rule. `cause`, if given, replaces the check's likely cause."""
 
     def __init__(self, expected: str, actual: str, cause: str | None = None) -> None:
         super().__init__(f"expected {expected}, got {actual}")
@@ -39,7 +39,7 @@ class NotClaimed(Exception):
 
 
 class Refused(NotClaimed):
-    """No op on offer takes a spec, and each said why. A model that needs it would not start."""
+    """The backend declined an op's spec or a model, and gave a reason."""
 
 
 class NotApplicable(Exception):
@@ -51,17 +51,21 @@ class NotRun(Exception):
 
 
 def require(holds: object, expected: str, actual: object, cause: str | None = None) -> None:
+    """Fails the running check unless `holds` is true."""
     if not holds:
         raise Mismatch(expected, str(actual), cause)
 
 
-def counted(count: int, noun: str) -> str:
+def pluralize(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
+
+
+counted = pluralize  # BRIDGE
 
 
 @contextmanager
 def case(description: str) -> Iterator[None]:
-    """Says what was being tried if the block raises. Nested cases are joined."""
+    """Adds a description of the current case to any exception. Nested cases are joined."""
     try:
         yield
     except Exception as error:
@@ -71,6 +75,8 @@ def case(description: str) -> Iterator[None]:
 
 @dataclass(frozen=True, slots=True)
 class Check:
+    """One named check: its rule, the likely cause of a failure, and its function."""
+
     name: str
     rule: str
     likely_cause: str
@@ -86,11 +92,11 @@ class Checks:
     """The checks that one module defines, in the order in which they run."""
 
     tier: str
-    listed: list[Check] = field(default_factory=list)
+    registered: list[Check] = field(default_factory=list)
 
     def add(self, name: str, *, rule: str, cause: str) -> Callable[[CheckFunction], CheckFunction]:
         def register(function: CheckFunction) -> CheckFunction:
-            self.listed.append(Check(f"{self.tier}.{name}", rule, cause, function))
+            self.registered.append(Check(f"{self.tier}.{name}", rule, cause, function))
             return function
 
         return register

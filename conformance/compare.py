@@ -1,4 +1,4 @@
-"""Tolerances for each float type, and comparisons that say where and how far values are off."""
+"""Tolerances for each float type, and comparisons that report where and how values differ."""
 
 import ml_dtypes
 import numpy as np
@@ -9,16 +9,16 @@ from ferrule.core.contract.device import HostArray
 from ferrule.core.tree import Tree, leaves
 
 FLOAT_TYPES: tuple[FloatType, ...] = ("float32", "float16", "bfloat16")
-"""The finest first."""
+"""The float types, from the most precise to the least."""
 
 OP_TOLERANCE: dict[FloatType, float] = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3.2e-2}
-"""A share of the value plus its row's root mean square. In 16 bits, eight roundings' worth."""
+"""An op's allowed error, relative to the value plus its row's RMS. In 16 bits, 8 roundings."""
 
 QUANTIZED_TOLERANCE: dict[Quantization, float] = {"int8": 5e-2, "int16": 1e-3}
-"""Likewise."""
+"""The allowed error of a quantized product, on the same scale as `OP_TOLERANCE`."""
 
 LOGPROB_TOLERANCE: dict[FloatType, float] = {"float32": 2e-4, "float16": 2.5e-2, "bfloat16": 0.2}
-"""Absolute, for the seeded models."""
+"""The allowed absolute error of a seeded model's logprob."""
 
 
 def coarsest(*dtypes: FloatType) -> FloatType:
@@ -30,13 +30,13 @@ def numpy_type(dtype: str) -> np.dtype[np.generic]:
 
 
 def rounded(values: HostArray, dtype: FloatType) -> HostArray:
-    """As `dtype` would hold them, in float64."""
+    """Rounds values to `dtype`, and returns them as float64."""
     return values.astype(numpy_type(dtype)).astype(np.float64)
 
 
-def exact_normal(rng: np.random.Generator, *shape: int, spread: float = 1.0) -> HostArray:
-    """Random float32 values that all three float types hold exactly, so storing loses nothing."""
-    values = rounded(rng.normal(0, spread, shape), "bfloat16")
+def exact_normal(rng: np.random.Generator, *shape: int, std: float = 1.0) -> HostArray:
+    """Returns normal random float32 values that all three float types represent exactly."""
+    values = rounded(rng.normal(0, std, shape), "bfloat16")
     return np.where(abs(values) < 2**-14, 0, values).astype(np.float32)
 
 
@@ -60,7 +60,7 @@ def require_close(
 def require_equal(
     what: str, actual: HostArray, expected: HostArray, cause: str | None = None
 ) -> None:
-    """The same values, where NaN equals NaN."""
+    """Requires equal shapes and values. NaN counts as equal to NaN."""
     require(actual.shape == expected.shape, f"{what} of shape {expected.shape}", actual.shape)
     wrong = differs(actual, expected)
     if wrong.any():

@@ -1,4 +1,4 @@
-"""A seeded model and a reference for each built-in family, made with NumPy alone."""
+"""A small seeded model and a reference for each built-in model family, in NumPy alone."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from ferrule.conformance import seeded
+from ferrule.conformance import seeded_weights
 from ferrule.conformance.check import NotRun
 from ferrule.conformance.reference.base import Observer, Reference
 from ferrule.conformance.reference.decoder import ReferenceDecoder
@@ -17,25 +17,29 @@ from ferrule.core.contract.device import Precision
 
 VOCAB_SIZE = 259
 POISON_TOKEN = VOCAB_SIZE - 1
-"""In the base family its embedding is NaN, so a prompt of it fills blocks with NaN."""
+"""A token whose embedding in the base family is NaN, so a prompt of it fills blocks with NaN."""
 
 BASE_FAMILY = "llama"
-"""Every backend must run it. Any other may be refused when it is loaded."""
+"""The family that every backend must run. Any other may be refused at load time."""
 
 
 @dataclass(frozen=True, slots=True)
 class Family:
+    """How to generate one family's test checkpoint, and which reference runs it."""
+
     architecture: str
-    config: seeded.Config
-    """As `config.json` would be with its defaults filled in."""
-    tensors: Callable[[seeded.Config], seeded.Seeded] = seeded.llama_like
+    config: seeded_weights.Config
+    """The contents of `config.json`, with defaults filled in."""
+    tensors: Callable[[seeded_weights.Config], seeded_weights.SeededWeights] = (
+        seeded_weights.llama_like
+    )
     reference: type[Reference] = ReferenceDecoder
     pooling: PoolingSpec | None = None
     in_small_profile: bool = False
 
 
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
-_SIZES: seeded.Config = {
+_SIZES: seeded_weights.Config = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 128,
     "intermediate_size": 160,
@@ -61,8 +65,8 @@ _ONE_WINDOW = _LLAMA | {
     "tie_word_embeddings": True,
 }
 _QWEN3 = _ONE_WINDOW | {"model_type": "qwen3", "attention_bias": True}
-_MIXTURE = _LLAMA | {"num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": None}
-_QWEN3_MOE = _MIXTURE | {
+_MOE = _LLAMA | {"num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": None}
+_QWEN3_MOE = _MOE | {
     "model_type": "qwen3_moe",
     "moe_intermediate_size": _SIZES["intermediate_size"],
     "norm_topk_prob": False,
@@ -127,13 +131,13 @@ FAMILIES = {
     "phi3": Family("Phi3ForCausalLM", _PHI3),
     "gemma2": Family("Gemma2ForCausalLM", _GEMMA2),
     "gemma3": Family("Gemma3ForCausalLM", _GEMMA3),
-    "gpt2": Family("GPT2LMHeadModel", _GPT2, seeded.gpt2),
-    "mixtral": Family("MixtralForCausalLM", _MIXTURE | {"model_type": "mixtral"}),
+    "gpt2": Family("GPT2LMHeadModel", _GPT2, seeded_weights.gpt2),
+    "mixtral": Family("MixtralForCausalLM", _MOE | {"model_type": "mixtral"}),
     "qwen3-moe": Family("Qwen3MoeForCausalLM", _QWEN3_MOE),
     "bert": Family(
         "BertModel",
         _BERT,
-        seeded.bert_like,
+        seeded_weights.bert_like,
         ReferenceEncoder,
         PoolingSpec(task="embed", mode="mean", causal=False, normalize=True),
         in_small_profile=True,
@@ -141,7 +145,7 @@ FAMILIES = {
     "roberta": Family(
         "RobertaForSequenceClassification",
         _BERT | {"model_type": "roberta", "type_vocab_size": 1, "id2label": {"0": "relevant"}},
-        seeded.bert_like,
+        seeded_weights.bert_like,
         ReferenceEncoder,
         PoolingSpec(task="score", mode="cls", causal=False, layers=_CLASSIFIER),
     ),
@@ -154,7 +158,10 @@ FAMILIES = {
 
 
 def write_checkpoint(folder: Path, name: str, *, all_experts: bool = False) -> ModelSpec:
-    """With `all_experts` a router picks every expert, so that no rounding can change its choice."""
+    """Writes a family's seeded weights to `folder`, and returns the model's spec.
+
+    With `all_experts` the router picks every expert, so rounding cannot change its choice.
+    """
     family, config = FAMILIES[name], FAMILIES[name].config
     if all_experts and "num_local_experts" in config:
         config = config | {"num_experts_per_tok": config["num_local_experts"]}

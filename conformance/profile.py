@@ -1,4 +1,4 @@
-"""How much each check tries."""
+"""The full and small profiles, which set how many cases each check tries."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,11 +11,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class Profile:
+    """The sizes of a run, and helpers that choose a check's cases by profile."""
+
     name: str
     is_full: bool
     max_sequences: int
     context_units: int
-    """The longest sequence, in units of `Target.prefix_unit`."""
+    """The longest sequence, in units of `BackendUnderTest.prefix_unit`."""
     output_tokens: int
 
     def cases(self, always: Sequence[T], in_full: Sequence[T]) -> list[T]:

@@ -9,10 +9,12 @@ from typing import Any
 from ferrule.conformance.check import Failure
 
 REPORT_VERSION = 1
-"""Of the JSON. It rises when a field is removed or changes its meaning."""
+"""The version of the JSON report. It rises when a field is removed or changes its meaning."""
 
 
 class Status(StrEnum):
+    """How a check ended."""
+
     PASSED = "passed"
     FAILED = "failed"
     NOT_CLAIMED = "not claimed"
@@ -29,7 +31,7 @@ class Result:
     rule: str
     status: Status
     detail: str
-    """What was covered, or why nothing was."""
+    """What the check covered, or why it covered nothing."""
     seconds: float
     failure: Failure | None = None
 
@@ -51,16 +53,16 @@ class Result:
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """`str(report)` is the whole table, followed by `summary()`."""
+    """The results of one run. `str(report)` gives the whole table and the summary."""
 
     device: str
     run: dict[str, Any]
-    """What was asked for, and the versions that it ran on."""
+    """The arguments of the run, and the versions that it ran on."""
     results: tuple[Result, ...]
 
     @property
     def failures(self) -> list[Result]:
-        """In order of prerequisite: the first is the likeliest cause of the rest."""
+        """The failed checks in running order. The first is the likeliest cause of the rest."""
         return [result for result in self.results if result.status is Status.FAILED]
 
     @property
@@ -75,7 +77,7 @@ class Report:
         return {status.value: found[status] for status in Status}
 
     def summary(self) -> str:
-        """Each failure explained, then one line of totals."""
+        """Returns an explanation of each failure, then one line of totals."""
         failures = self.failures
         # Later tracebacks are mostly the first one again. The JSON keeps them all.
         parts = [result.explain(traceback=result is failures[0]) for result in failures]

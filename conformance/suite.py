@@ -9,10 +9,10 @@ from importlib.metadata import version
 from time import perf_counter
 from typing import Any, Self
 
+from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Check, Failure, Mismatch, NotApplicable, NotClaimed, NotRun
 from ferrule.conformance.profile import PROFILES
 from ferrule.conformance.report import Report, Result, Status
-from ferrule.conformance.target import Target
 from ferrule.conformance.tiers import CHECKPOINT_TIER, CHECKS
 from ferrule.core.contract.backend import CONTRACT_VERSION
 from ferrule.core.errors import ConfigError
@@ -22,7 +22,7 @@ Patterns = str | Sequence[str] | None
 
 
 def check_names(only: Patterns = None, *, with_model: bool = False) -> list[str]:
-    """The checks that a run makes, in order. A pattern is shell-style, or a name's first parts."""
+    """Returns the names of the checks to run, in order. A pattern is a glob or a dotted prefix."""
     names = [name for name, check in CHECKS.items() if with_model or check.tier != CHECKPOINT_TIER]
     if not only:
         return names
@@ -55,7 +55,7 @@ class Suite:
             raise ConfigError(
                 f"--profile {profile!r} is unknown; choose from {', '.join(PROFILES)}"
             )
-        self._target = Target(
+        self._target = BackendUnderTest(
             device,
             plugins or Plugins.discover(),
             PROFILES[profile],
@@ -105,7 +105,7 @@ class Suite:
             failure = _failure(check, error)
             status, detail = Status.FAILED, failure.case
         if failure is not None:
-            # Its state must not fail the next check. A device that has faulted may not close.
+            # Corrupt engine state must not fail the next check. A faulted device may not close.
             with suppress(Exception):
                 self._target.stop_engine()
         seconds = round(perf_counter() - began, 3)
@@ -132,7 +132,7 @@ def run_conformance(
     model: str | None = None,
     dtype: str | None = None,
 ) -> Report:
-    """Check a backend. A bad argument raises, as does a device that cannot be opened."""
+    """Runs the suite on a backend. A bad argument or a device that cannot be opened raises."""
     with Suite(
         device,
         backend_options=backend_options,

@@ -1,4 +1,4 @@
-"""The suite as pytest tests, for a plugin's own test folder. Needs `ferrule[conformance]`."""
+"""Runs the suite as pytest tests in a plugin's own test folder. Needs `ferrule[conformance]`."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -21,7 +21,7 @@ def conformance_tests(
     model: str | None = None,
     dtype: str | None = None,
 ) -> type:
-    """A class with one test for each check: `TestConformance = conformance_tests("mine")`.
+    """Returns a class with a test for each check: `TestConformance = conformance_tests("mine")`.
 
     A check that is not claimed, not applicable or not run is skipped, with the reason.
     """

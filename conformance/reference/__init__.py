@@ -1,1 +1,1 @@
-"""The right answers, in float64 NumPy. Nothing here is shared with a model or a backend."""
+"""Reference ops and models in float64 NumPy, which share no code with models or backends."""

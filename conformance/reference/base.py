@@ -1,9 +1,9 @@
-"""What the reference models share: reading a checkpoint, showing each stage, and pooling."""
+"""The base class of the reference models: checkpoint reading, per-op observation and pooling."""
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 from safetensors import safe_open
@@ -15,29 +15,29 @@ from ferrule.core.config import Activation, FloatType, ModelSpec
 from ferrule.core.contract.device import HostArray, Precision
 
 _TILE_ROWS = 8192
-"""A matrix is widened this many rows at a time: a large head in float64 takes gigabytes."""
+"""The rows of a matrix converted at a time. A large LM head in float64 takes gigabytes."""
 
 
 class Stage(NamedTuple):
     """One op of the forward pass."""
 
     module: str
-    """As the checkpoint names it."""
+    """The module's name in the checkpoint."""
     kind: str
 
 
 Observer: TypeAlias = Callable[[Stage, tuple[HostArray, ...]], tuple[HostArray, ...]]
-"""Is shown each stage's results, and returns those that the pass goes on from."""
+"""A callback that gets each stage's results, and returns those that the pass continues from."""
 
 
 class Reference(ABC):
-    """Runs one whole sequence with no cache, and shares no code with `ferrule.models`.
+    """A float64 model that runs one whole sequence without a KV cache.
 
-    With a `precision`, weights and KV are first rounded as a backend would hold them.
+    Given a `precision`, it first rounds weights and KV as a backend would store them.
     """
 
     renames: ClassVar[dict[str, str]]
-    """Patterns that turn the names in any checkpoint into those that the class reads."""
+    """Regex substitutions from a checkpoint's tensor names to the names that the class reads."""
 
     def __init__(
         self, spec: ModelSpec, precision: Precision | None = None, observe: Observer | None = None
@@ -45,16 +45,16 @@ class Reference(ABC):
         self.config, self._pooling, self._observe = spec.config, spec.pooling, observe
         self.weight_type: FloatType | None = precision.weights if precision else None
         self.kv_type: FloatType | None = precision.kv if precision else None
-        self._places: dict[str, tuple[str, str]] = {}
+        self._locations: dict[str, tuple[Any, str]] = {}
         for file in spec.weight_files:
             self._index(file)
 
     @abstractmethod
     def hidden(self, token_ids: Sequence[int], second_segment: int | None = None) -> HostArray:
-        """[tokens, hidden_size]."""
+        """Returns the final hidden states, `[tokens, hidden_size]`."""
 
     def logits(self, token_ids: Sequence[int]) -> HostArray:
-        """[tokens, vocab]: what follows each token."""
+        """Returns the next-token logits at each position, `[tokens, vocab]`."""
         raise NotRun("the model does not generate")
 
     def pooled(self, token_ids: Sequence[int], second_segment: int | None = None) -> HostArray:
@@ -73,35 +73,35 @@ class Reference(ABC):
         return row
 
     def stages(self, module: str, kind: str, *results: HostArray) -> tuple[HostArray, ...]:
+        """Passes one op's results through the observer, if there is one."""
         if self._observe is None:
             return results
         # The name of some tensor in the module shows how the checkpoint spells it.
-        inner = next((name for name in self._places if name.startswith(f"{module}.")), None)
+        inner = next((name for name in self._locations if name.startswith(f"{module}.")), None)
         if inner is not None:
-            module = self._places[inner][1].rsplit(".", inner.count(".") - module.count("."))[0]
+            module = self._locations[inner][1].rsplit(".", inner.count(".") - module.count("."))[0]
         return self._observe(Stage(module, kind), results)
 
     def stage(self, module: str, kind: str, result: HostArray) -> HostArray:
         return self.stages(module, kind, result)[0]
 
     def has(self, module: str, tensor: str = "weight") -> bool:
-        return f"{module}.{tensor}" in self._places
+        return f"{module}.{tensor}" in self._locations
 
     def read(self, module: str, tensor: str = "weight") -> HostArray:
-        file, name = self._places[f"{module}.{tensor}"]
-        with safe_open(file, "numpy") as tensors:
-            found: HostArray = tensors.get_tensor(name)
+        file, name = self._locations[f"{module}.{tensor}"]
+        found: HostArray = file.get_tensor(name)
         return found
 
     def rows(self, module: str, indices: Sequence[int] | HostArray) -> HostArray:
-        return held_as(self.read(module)[np.asarray(indices, int)], self.weight_type)
+        return round_to(self.read(module)[np.asarray(indices, int)], self.weight_type)
 
     def linear(self, module: str, x: HostArray, *, transposed: bool = False) -> HostArray:
         weight = self.read(module).T if transposed else self.read(module)
         tiles = np.split(weight, range(_TILE_ROWS, len(weight), _TILE_ROWS))
-        product = np.hstack([ops.linear(x, held_as(tile, self.weight_type)) for tile in tiles])
+        product = np.hstack([ops.linear(x, round_to(tile, self.weight_type)) for tile in tiles])
         return (
-            product + ops.wide(self.read(module, "bias")) if self.has(module, "bias") else product
+            product + ops.to_f64(self.read(module, "bias")) if self.has(module, "bias") else product
         )
 
     def _renamed(self, name: str) -> str:
@@ -109,18 +109,18 @@ class Reference(ABC):
             name = re.sub(pattern, replacement, name)
         return name
 
-    def _index(self, file: str) -> None:
-        with safe_open(file, "numpy") as tensors:
-            names = tensors.keys()
-        self._places |= {self._renamed(name): (file, name) for name in names}
+    def _index(self, path: str) -> None:
+        file = safe_open(path, "numpy")  # kept open: reopening costs more than a small layer
+        names = file.keys()
+        self._locations |= {self._renamed(name): (file, name) for name in names}
 
 
-def held_as(array: HostArray, dtype: FloatType | None) -> HostArray:
-    return ops.wide(array) if dtype is None else rounded(array, dtype)
+def round_to(array: HostArray, dtype: FloatType | None) -> HostArray:
+    return ops.to_f64(array) if dtype is None else rounded(array, dtype)
 
 
-def activation_called(name: str) -> Activation:
-    """From transformers' name for it."""
+def activation_from_name(name: str) -> Activation:
+    """Converts transformers' name for an activation to Ferrule's."""
     if name in ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"):
         return "gelu_tanh"
     known: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu": "gelu", "relu": "relu"}

@@ -1,4 +1,4 @@
-"""The pre-norm decoders. Which parts a layer has is read off the checkpoint's tensors."""
+"""The reference for the pre-norm decoders."""
 
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
@@ -6,13 +6,15 @@ from typing import ClassVar
 import numpy as np
 
 from ferrule.conformance.reference import ops
-from ferrule.conformance.reference.base import Reference, activation_called, held_as
-from ferrule.conformance.reference.rope import rope_turns
+from ferrule.conformance.reference.base import Reference, activation_from_name, round_to
+from ferrule.conformance.reference.rope import rope_freqs_cis
 from ferrule.core.config import Activation
 from ferrule.core.contract.device import HostArray
 
 
 class ReferenceDecoder(Reference):
+    """Runs any built-in decoder. The checkpoint's tensors tell which parts a layer has."""
+
     renames: ClassVar[dict[str, str]] = {
         r"^(model\.|language_model\.|transformer\.)+": "",
         # Mixtral
@@ -33,24 +35,24 @@ class ReferenceDecoder(Reference):
     }
 
     def hidden(self, token_ids: Sequence[int], second_segment: int | None = None) -> HostArray:
-        stream = self.stage("embed_tokens", "embedding", self.rows("embed_tokens", token_ids))
+        residual = self.stage("embed_tokens", "embedding", self.rows("embed_tokens", token_ids))
         if self._is("gemma"):
-            stream = self.stage("embed_tokens", "activate", stream * stream.shape[1] ** 0.5)
+            residual = self.stage("embed_tokens", "activate", residual * residual.shape[1] ** 0.5)
         if self.has("wpe"):
-            stream = self.stage("wpe", "add", stream + self.rows("wpe", range(len(stream))))
-        x = self._norm("layers.0.input_layernorm", stream)
+            residual = self.stage("wpe", "add", residual + self.rows("wpe", range(len(residual))))
+        x = self._norm("layers.0.input_layernorm", residual)
         for index in range(self.config.get("num_hidden_layers") or self.config["n_layer"]):
             layer = f"layers.{index}"
             x = self._attention(index, x)
             if self.has(f"{layer}.pre_feedforward_layernorm"):  # a norm on each side of each part
                 x = self._norm(f"{layer}.post_attention_layernorm", x)
-                x, stream = self._add_norm(f"{layer}.pre_feedforward_layernorm", x, stream)
+                x, residual = self._add_norm(f"{layer}.pre_feedforward_layernorm", x, residual)
                 x = self._norm(f"{layer}.post_feedforward_layernorm", self._mlp(f"{layer}.mlp", x))
             else:
-                x, stream = self._add_norm(f"{layer}.post_attention_layernorm", x, stream)
+                x, residual = self._add_norm(f"{layer}.post_attention_layernorm", x, residual)
                 x = self._mlp(f"{layer}.mlp", x)
             following = f"layers.{index + 1}.input_layernorm"
-            x, stream = self._add_norm(following if self.has(following) else "norm", x, stream)
+            x, residual = self._add_norm(following if self.has(following) else "norm", x, residual)
         return x
 
     def logits(self, token_ids: Sequence[int]) -> HostArray:
@@ -67,20 +69,20 @@ class ReferenceDecoder(Reference):
     def _project(self, module: str, x: HostArray) -> HostArray:
         return self.linear(module, x, transposed=self._is("gpt2"))
 
-    def _normalised(self, module: str, x: HostArray) -> tuple[str, HostArray]:
-        """The kind of norm, and its result."""
-        weight = ops.wide(self.read(module)) + self._is("gemma")
+    def _apply_norm(self, module: str, x: HostArray) -> tuple[str, HostArray]:
+        """Returns the op kind of a norm module, and its result."""
+        weight = ops.to_f64(self.read(module)) + self._is("gemma")
         if self._is("gpt2"):
             eps = self.config["layer_norm_epsilon"]
             return "layer_norm", ops.layer_norm(x, weight, self.read(module, "bias"), eps)
         return "rms_norm", ops.rms_norm(x, weight, self.config["rms_norm_eps"])
 
     def _norm(self, module: str, x: HostArray) -> HostArray:
-        return self.stage(module, *self._normalised(module, x))
+        return self.stage(module, *self._apply_norm(module, x))
 
-    def _add_norm(self, module: str, x: HostArray, stream: HostArray) -> tuple[HostArray, ...]:
-        kind, normalised = self._normalised(module, x + stream)
-        return self.stages(module, f"add_{kind}", normalised, x + stream)
+    def _add_norm(self, module: str, x: HostArray, residual: HostArray) -> tuple[HostArray, ...]:
+        kind, normalised = self._apply_norm(module, x + residual)
+        return self.stages(module, f"add_{kind}", normalised, x + residual)
 
     def _attention(self, index: int, x: HostArray) -> HostArray:
         config, module = self.config, f"layers.{index}.self_attn"
@@ -96,26 +98,26 @@ class ReferenceDecoder(Reference):
         layer_type = (config.get("layer_types") or ["sliding_attention"] * (index + 1))[index]
         rope = config.get("rope_parameters") or {}
         rope = rope.get(layer_type, rope)
-        turned = int(size * rope.get("partial_rotary_factor", 1))
-        if turned == size:  # else the model is free to reorder each head's features
+        rotary_dim = int(size * rope.get("partial_rotary_factor", 1))
+        if rotary_dim == size:  # else the model is free to reorder each head's features
             q, k, v = self.stages(module, "linear", q, k, v)
         if self.has(f"{module}.q_norm"):
-            q, k = (self._normalised(f"{module}.{n}_norm", y)[1] for n, y in (("q", q), ("k", k)))
+            q, k = (self._apply_norm(f"{module}.{n}_norm", y)[1] for n, y in (("q", q), ("k", k)))
         if not self._is("gpt2"):
-            turns = rope_turns(rope, turned, len(x))
-            q, k = (_turn_leading(y, turns, size) for y in (q, k))
+            freqs_cis = rope_freqs_cis(rope, rotary_dim, len(x))
+            q, k = (_partial_rope(y, freqs_cis, size) for y in (q, k))
 
         is_windowed = layer_type == "sliding_attention" and not self._is("llama", "gpt2")
-        mixed = ops.attention(
+        output = ops.attention(
             q,
-            held_as(k, self.kv_type),
-            held_as(v, self.kv_type),
+            round_to(k, self.kv_type),
+            round_to(v, self.kv_type),
             size,
             self._scale(index, size),
             config.get("sliding_window") if is_windowed else None,
             config["attn_logit_softcapping"] if self._is("gemma2") else None,
         )
-        x, out = self.stage(module, "attention", mixed), f"{module}.o_proj"
+        x, out = self.stage(module, "attention", output), f"{module}.o_proj"
         return self.stage(out, "linear", self._project(out, x))
 
     def _scale(self, index: int, head_size: int) -> float:
@@ -127,7 +129,7 @@ class ReferenceDecoder(Reference):
 
     def _activation(self) -> Activation:
         keys = "hidden_activation", "hidden_act", "activation_function"
-        return activation_called(next(filter(None, map(self.config.get, keys))))
+        return activation_from_name(next(filter(None, map(self.config.get, keys))))
 
     def _mlp(self, module: str, x: HostArray) -> HostArray:
         activation, down = self._activation(), f"{module}.down_proj"
@@ -136,8 +138,8 @@ class ReferenceDecoder(Reference):
             renormalize = self._is("mixtral") or self.config["norm_topk_prob"]
             top_k, experts = self.config["num_experts_per_tok"], f"{module}.experts"
             matrices = self._experts(experts, router.shape[1])
-            mixed = ops.experts(x, router, matrices, activation, top_k, renormalize)
-            return self.stage(experts, "experts", mixed)
+            output = ops.experts(x, router, matrices, activation, top_k, renormalize)
+            return self.stage(experts, "experts", output)
         if self._is("gpt2"):
             inner = ops.activate(activation, self._project(f"{module}.up_proj", x))
             return self.stage(module, "mlp", self._project(down, inner))
@@ -156,11 +158,11 @@ class ReferenceDecoder(Reference):
         else:
             parts = "gate_proj", "up_proj", "down_proj"
             stored = ([self.read(f"{module}.{i}.{part}") for part in parts] for i in range(count))
-        return ([held_as(matrix, self.weight_type) for matrix in expert] for expert in stored)
+        return ([round_to(matrix, self.weight_type) for matrix in expert] for expert in stored)
 
 
-def _turn_leading(x: HostArray, turns: HostArray, head_size: int) -> HostArray:
-    """Rope on as many of each head's first features as `turns` covers."""
-    heads, count = x.reshape(len(x), -1, head_size).copy(), 2 * turns.shape[1]
-    heads[..., :count] = ops.rope(heads[..., :count], turns)
+def _partial_rope(x: HostArray, freqs_cis: HostArray, head_size: int) -> HostArray:
+    """Applies rope to as many of each head's leading features as `freqs_cis` covers."""
+    heads, count = x.reshape(len(x), -1, head_size).copy(), 2 * freqs_cis.shape[1]
+    heads[..., :count] = ops.rope(heads[..., :count], freqs_cis)
     return heads.reshape(x.shape)

@@ -1,4 +1,4 @@
-"""The post-norm encoders: BERT and RoBERTa."""
+"""The reference for the post-norm encoders."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -6,11 +6,13 @@ from typing import ClassVar
 import numpy as np
 
 from ferrule.conformance.reference import ops
-from ferrule.conformance.reference.base import Reference, activation_called
+from ferrule.conformance.reference.base import Reference, activation_from_name
 from ferrule.core.contract.device import HostArray
 
 
 class ReferenceEncoder(Reference):
+    """Runs BERT and RoBERTa."""
+
     renames: ClassVar[dict[str, str]] = {
         r"^(bert|roberta)\.": "",
         r"\.gamma$": ".weight",
@@ -21,19 +23,19 @@ class ReferenceEncoder(Reference):
         config, positions = self.config, np.arange(len(token_ids))
         second = len(token_ids) if second_segment is None else second_segment
         types = (positions >= second) * (config["type_vocab_size"] > 1)
-        if config["model_type"] != "bert":  # they count on from the padding id, and skip padding
+        if config["model_type"] != "bert":  # RoBERTa counts from the padding id, skipping padding
             is_text = np.array(token_ids) != config["pad_token_id"]
             positions = config["pad_token_id"] + np.where(is_text, is_text.cumsum(), 0)
         words = "embeddings.word_embeddings"
         x = self.stage(words, "embedding", self.rows(words, token_ids))
-        places = self.rows("embeddings.position_embeddings", positions)
-        places += self.rows("embeddings.token_type_embeddings", types)
-        x = self._add_norm("embeddings.LayerNorm", x, places)
+        offsets = self.rows("embeddings.position_embeddings", positions)
+        offsets += self.rows("embeddings.token_type_embeddings", types)
+        x = self._add_norm("embeddings.LayerNorm", x, offsets)
         for index in range(config["num_hidden_layers"]):
             layer = f"encoder.layer.{index}"
             x = self._add_norm(f"{layer}.attention.output.LayerNorm", self._attention(layer, x), x)
             inner = self.linear(f"{layer}.intermediate.dense", x)
-            inner = ops.activate(activation_called(config["hidden_act"]), inner)
+            inner = ops.activate(activation_from_name(config["hidden_act"]), inner)
             out = self.stage(f"{layer}.output", "mlp", self.linear(f"{layer}.output.dense", inner))
             x = self._add_norm(f"{layer}.output.LayerNorm", out, x)
         return x
@@ -43,8 +45,8 @@ class ReferenceEncoder(Reference):
         projected = (self.linear(f"{module}.{part}", x) for part in ("query", "key", "value"))
         q, k, v = self.stages(module, "linear", *projected)
         size = q.shape[1] // self.config["num_attention_heads"]
-        mixed = ops.attention(q, k, v, size, size**-0.5, None, causal=False)
-        x = self.stage(module, "packed_attention", mixed)
+        output = ops.attention(q, k, v, size, size**-0.5, None, causal=False)
+        x = self.stage(module, "packed_attention", output)
         return self.stage(out, "linear", self.linear(out, x))
 
     def _add_norm(self, module: str, x: HostArray, residual: HostArray) -> HostArray:

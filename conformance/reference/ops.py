@@ -1,4 +1,4 @@
-"""Each op by its definition. Activations are `[rows, features]`."""
+"""The mathematical definition of each op. Activations are `[rows, features]`."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -9,32 +9,31 @@ from ferrule.core.config import Activation
 from ferrule.core.contract.device import HostArray
 
 
-def wide(array: HostArray) -> HostArray:
+def to_f64(array: HostArray) -> HostArray:
     return np.asarray(array, np.float64)
 
 
 def linear(x: HostArray, weight: HostArray, bias: HostArray | None = None) -> HostArray:
-    product: HostArray = wide(x) @ wide(weight).T
-    return product if bias is None else product + wide(bias)
+    product: HostArray = to_f64(x) @ to_f64(weight).T
+    return product if bias is None else product + to_f64(bias)
 
 
 def rms_norm(x: HostArray, weight: HostArray, eps: float) -> HostArray:
-    runs = wide(x).reshape(len(x), -1, len(weight))
-    scaled: HostArray = runs / np.sqrt(np.mean(runs**2, -1, keepdims=True) + eps) * wide(weight)
+    runs = to_f64(x).reshape(len(x), -1, len(weight))
+    scaled: HostArray = runs / np.sqrt(np.mean(runs**2, -1, keepdims=True) + eps) * to_f64(weight)
     return scaled.reshape(x.shape)
 
 
-def rope(x: HostArray, turns: HostArray) -> HostArray:
-    """`turns` is complex `[rows, head_size / 2]`: a head's two halves are turned as one number."""
-    halves = wide(x).reshape(len(x), -1, 2, turns.shape[1])
-    turned = (halves[:, :, 0] + 1j * halves[:, :, 1]) * turns[:, None]
-    return np.stack([turned.real, turned.imag], 2).reshape(x.shape)
+def rope(x: HostArray, freqs_cis: HostArray) -> HostArray:
+    """Rotates each head's two halves by `freqs_cis`, which is complex `[rows, head_size / 2]`."""
+    halves = to_f64(x).reshape(len(x), -1, 2, freqs_cis.shape[1])
+    rotated = (halves[:, :, 0] + 1j * halves[:, :, 1]) * freqs_cis[:, None]
+    return np.stack([rotated.real, rotated.imag], 2).reshape(x.shape)
 
 
 def layer_norm(x: HostArray, weight: HostArray, bias: HostArray, eps: float) -> HostArray:
-    shifted: HostArray = rms_norm(wide(x) - wide(x).mean(1, keepdims=True), weight, eps) + wide(
-        bias
-    )
+    centred = to_f64(x) - to_f64(x).mean(1, keepdims=True)
+    shifted: HostArray = rms_norm(centred, weight, eps) + to_f64(bias)
     return shifted
 
 
@@ -51,11 +50,11 @@ _FUNCTIONS: dict[Activation, Callable[[HostArray], HostArray]] = {
 
 
 def activate(function: Activation, x: HostArray) -> HostArray:
-    return _FUNCTIONS[function](wide(x))
+    return _FUNCTIONS[function](to_f64(x))
 
 
 def gated(function: Activation, gate: HostArray, up: HostArray) -> HostArray:
-    product: HostArray = activate(function, gate) * wide(up)
+    product: HostArray = activate(function, gate) * to_f64(up)
     return product
 
 
@@ -67,19 +66,19 @@ def experts(
     top_k: int,
     renormalize: bool,
 ) -> HostArray:
-    """`matrices` has each expert's gate, up and down."""
-    places = np.argsort(np.argsort(-wide(router_logits), kind="stable"))
-    shares = np.exp(log_softmax(router_logits)) * (places < top_k)
+    """Computes an MoE layer. `matrices` holds each expert's gate, up and down weights."""
+    order = np.argsort(np.argsort(-to_f64(router_logits), kind="stable"))
+    weights = np.exp(log_softmax(router_logits)) * (order < top_k)
     if renormalize:
-        shares /= shares.sum(1, keepdims=True)
+        weights /= weights.sum(1, keepdims=True)
     total = np.zeros(x.shape)
-    for share, (gate, up, down) in zip(shares.T, matrices, strict=True):
-        total += share[:, None] * linear(gated(function, linear(x, gate), linear(x, up)), down)
+    for weight, (gate, up, down) in zip(weights.T, matrices, strict=True):
+        total += weight[:, None] * linear(gated(function, linear(x, gate), linear(x, up)), down)
     return total
 
 
 def log_softmax(scores: HostArray) -> HostArray:
-    shifted = wide(scores) - wide(scores).max(-1, keepdims=True)
+    shifted = to_f64(scores) - to_f64(scores).max(-1, keepdims=True)
     logprobs: HostArray = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
     return logprobs
 
@@ -95,15 +94,15 @@ def attention(
     *,
     causal: bool = True,
 ) -> HostArray:
-    """One sequence, after rope. The queries stand at the last positions of `k` and `v`."""
+    """Computes one sequence's attention, after rope. Queries are its last `len(q)` positions."""
     queries, keys, values = (
-        wide(x).reshape(len(x), -1, head_size).transpose(1, 0, 2) for x in (q, k, v)
+        to_f64(x).reshape(len(x), -1, head_size).transpose(1, 0, 2) for x in (q, k, v)
     )
     keys, values = (x.repeat(len(queries) // len(x), 0) for x in (keys, values))
-    behind = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
-    visible = ((behind >= 0) | (not causal)) & (behind < (window or len(k)))
+    distance = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
+    visible = ((distance >= 0) | (not causal)) & (distance < (window or len(k)))
     scores = scale * queries @ keys.transpose(0, 2, 1)
     if softcap:
         scores = softcap * np.tanh(scores / softcap)
-    mixed: HostArray = np.exp(log_softmax(np.where(visible, scores, -np.inf))) @ values
-    return mixed.transpose(1, 0, 2).reshape(q.shape)
+    output: HostArray = np.exp(log_softmax(np.where(visible, scores, -np.inf))) @ values
+    return output.transpose(1, 0, 2).reshape(q.shape)

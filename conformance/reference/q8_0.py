@@ -1,4 +1,4 @@
-"""The decoder in llama.cpp's Q8_0 scheme, the yardstick for 8-bit weights."""
+"""The reference decoder in llama.cpp's Q8_0 scheme, the baseline for int8 accuracy."""
 
 import numpy as np
 
@@ -10,8 +10,8 @@ _GROUP = 32
 
 
 def _rounded(x: HostArray) -> HostArray:
-    """The scales stay exact. Q8_0's own are float16, and fail outside that range."""
-    groups = ops.wide(x).reshape(len(x), -1, _GROUP)
+    """Quantizes groups of 32 values to int8, with exact scales: Q8_0's float16 would overflow."""
+    groups = ops.to_f64(x).reshape(len(x), -1, _GROUP)
     scales = abs(groups).max(-1, keepdims=True) / 127
     whole = np.divide(groups, scales, np.zeros_like(groups), where=scales > 0).round()
     result: HostArray = (whole * scales).reshape(x.shape)
@@ -19,7 +19,7 @@ def _rounded(x: HostArray) -> HostArray:
 
 
 class Q8Decoder(ReferenceDecoder):
-    """Rounds both sides of each product. For models with no bias and widths that 32 divides."""
+    """A decoder that quantizes both sides of each product. Needs no bias, widths of 32 * n."""
 
     def linear(self, module: str, x: HostArray, *, transposed: bool = False) -> HostArray:
         assert not transposed

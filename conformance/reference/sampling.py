@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ferrule.conformance.reference.ops import log_softmax, wide
+from ferrule.conformance.reference.ops import log_softmax, to_f64
 from ferrule.core.contract.device import HostArray
 from ferrule.core.sampling import SamplingParams
 
 
-def adjusted(
+def apply_penalties(
     logits: HostArray, params: SamplingParams, prompt: Sequence[int], output: Sequence[int]
 ) -> HostArray:
-    """The logits after the bias and the three penalties."""
-    scores = wide(logits).copy()
+    """Returns the logits after the logit bias and the three penalties."""
+    scores = to_f64(logits).copy()
     for token, bias in (params.logit_bias or {}).items():
         scores[token] += bias
     for token in {*prompt, *output}:
@@ -24,32 +24,34 @@ def adjusted(
     return scores
 
 
-def kept(scores: HostArray, params: SamplingParams) -> HostArray:
-    """A mask of what the filters leave."""
-    likelihoods = np.exp(log_softmax(wide(scores) / params.temperature))
-    descending = np.sort(likelihoods)[::-1]
+def filter_mask(scores: HostArray, params: SamplingParams) -> HostArray:
+    """Returns a mask of the tokens that top-k, top-p and min-p keep."""
+    probs = np.exp(log_softmax(to_f64(scores) / params.temperature))
+    descending = np.sort(probs)[::-1]
     if params.top_k > 0:
         descending = descending[descending >= descending[: params.top_k][-1]]
     if params.top_p < 1:
         before = (np.cumsum(descending) - descending) / descending.sum()
         descending = descending[: max(1, np.sum(before < params.top_p))]
     floor = max(descending[-1], descending[0] * params.min_p)
-    mask: HostArray = (likelihoods >= floor) & (scores > -np.inf)
+    mask: HostArray = (probs >= floor) & (scores > -np.inf)
     return mask
 
 
 def distribution(scores: HostArray, params: SamplingParams) -> HostArray:
-    filtered = np.where(kept(scores, params), scores / params.temperature, -np.inf)
+    filtered = np.where(filter_mask(scores, params), scores / params.temperature, -np.inf)
     probabilities: HostArray = np.exp(log_softmax(filtered))
     return probabilities
 
 
-def race(scores: HostArray, temperature: float, key: Sequence[int], tokens: HostArray) -> HostArray:
-    """The logarithm of each token's standing in the draw. The highest that is kept wins."""
+def gumbel_scores(
+    scores: HostArray, temperature: float, key: Sequence[int], tokens: HostArray
+) -> HostArray:
+    """Returns each token's score plus its Gumbel noise. The highest that is kept is sampled."""
     first, second = np.array(key, np.int32).view(np.uint32)
     bits = _mix(_mix(tokens.astype(np.uint32) ^ first) + second)
-    standing: HostArray = wide(scores) / temperature - np.log(-np.log1p(-(bits + 0.5) / 2**32))
-    return standing
+    perturbed: HostArray = to_f64(scores) / temperature - np.log(-np.log1p(-(bits + 0.5) / 2**32))
+    return perturbed
 
 
 def _mix(words: HostArray) -> HostArray:

@@ -1,4 +1,4 @@
-"""Every check, in order of prerequisite."""
+"""Collects all checks in running order, each after those that it depends on."""
 
 from ferrule.conformance.tiers import (
     attention,
@@ -15,7 +15,7 @@ from ferrule.conformance.tiers import (
 from ferrule.conformance.tiers.ops import device, layers, optional, sampler, self_check, tokens
 
 CHECKPOINT_TIER = checkpoint.checks.tier
-"""Runs only when a model is named."""
+"""The tier that runs only with `--model`."""
 
 _MODULES = (
     packaging,
@@ -35,4 +35,4 @@ _MODULES = (
     collectives,
     checkpoint,
 )
-CHECKS = {check.name: check for module in _MODULES for check in module.checks.listed}
+CHECKS = {check.name: check for module in _MODULES for check in module.checks.registered}

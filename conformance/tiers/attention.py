@@ -1,4 +1,4 @@
-"""Tier 3: paged attention. The KV layout is unknown, so the cache is judged by reading it back."""
+"""Checks paged attention. The KV layout is opaque, so the cache is tested by attending to it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import psutil
 
-from ferrule.conformance.attention_rig import AttentionRig, Span, generation
-from ferrule.conformance.bench import Bench
-from ferrule.conformance.budget import ALLOCATOR_ROUNDING, PROBE_BYTES, mib
+from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Checks, NotClaimed, NotRun, case, require
 from ferrule.conformance.compare import differs
-from ferrule.conformance.target import Target
+from ferrule.conformance.harness.attention import AttentionHarness, Span, decode_span
+from ferrule.conformance.harness.ops import OpHarness
+from ferrule.conformance.memory_budget import ALLOCATOR_ROUNDING, TEST_ARRAY_BYTES, mib
 from ferrule.core.contract.attention import Attention, AttentionSpec
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.graphs import StepShape
@@ -24,7 +24,7 @@ checks = Checks("attention")
 
 @dataclass(frozen=True, slots=True)
 class Heads:
-    """An `AttentionSpec` but for the block size, which is the backend's."""
+    """One attention case: an `AttentionSpec` without the block size, which is the backend's."""
 
     queries: int = 4
     kv: int = 2
@@ -52,24 +52,24 @@ class Heads:
 
 
 def _sweep(
-    target: Target,
-    scenario: Callable[[AttentionRig], None],
+    target: BackendUnderTest,
+    scenario: Callable[[AttentionHarness], None],
     num_pages: int,
     cases: Sequence[Heads] = (Heads(),),
-    **rig_options: Any,
+    **options: Any,
 ) -> str:
-    def attempt(bench: Bench, heads: Heads) -> None:
-        scenario(AttentionRig(bench, heads.spec(target.block_size), num_pages, **rig_options))
+    def attempt(ops: OpHarness, heads: Heads) -> None:
+        scenario(AttentionHarness(ops, heads.spec(target.block_size), num_pages, **options))
 
     return target.sweep(Attention, cases, attempt)
 
 
-def _prompt_then_token(rig: AttentionRig) -> None:
-    """Over the whole pool, last block first."""
-    stream = rig.stream(range(rig.num_pages)[::-1])
-    length = len(stream.k) - rig.page_size + 3
-    rig.run(Span(stream, 0, length))
-    rig.run(generation(stream, length))
+def _prompt_then_token(harness: AttentionHarness) -> None:
+    """Runs a prefill and one decode over all pages, in reverse order."""
+    seq = harness.seq(range(harness.num_pages)[::-1])
+    length = len(seq.k) - harness.page_size + 3
+    harness.run(Span(seq, 0, length))
+    harness.run(decode_span(seq, length))
 
 
 @checks.add(
@@ -77,14 +77,14 @@ def _prompt_then_token(rig: AttentionRig) -> None:
     rule="a token attends, after rope and with the spec's scale, to itself and all before it",
     cause="the mask is off by one, the step's own keys are not read, or the scale is assumed",
 )
-def causal(target: Target) -> str:
-    def scenario(rig: AttentionRig) -> None:
+def causal(target: BackendUnderTest) -> str:
+    def scenario(harness: AttentionHarness) -> None:
         for length in (1, 2):
-            rig.run(Span(rig.stream([0]), 0, length))
-        stream = rig.stream([0, 1])
+            harness.run(Span(harness.seq([0]), 0, length))
+        seq = harness.seq([0, 1])
         with case("inputs cut from wider arrays, between columns of NaN"):
-            rig.run(Span(stream, 0, rig.page_size + 3), sliced=True)
-            rig.run(generation(stream, rig.page_size + 3), sliced=True)
+            harness.run(Span(seq, 0, harness.page_size + 3), sliced=True)
+            harness.run(decode_span(seq, harness.page_size + 3), sliced=True)
 
     return _sweep(target, scenario, 2, [Heads(2, 2)])
 
@@ -94,7 +94,7 @@ def causal(target: Target) -> str:
     rule="query head `h` reads KV head `h // group_size`",
     cause="the KV head is taken as `h % num_kv_heads`, or the group as a power of two",
 )
-def grouped_heads(target: Target) -> str:
+def grouped_heads(target: BackendUnderTest) -> str:
     cases = target.profile.cases([Heads(6, 2)], [Heads(8, 1), Heads(9, 3), Heads(14, 2)])
     return _sweep(target, _prompt_then_token, 2, cases)
 
@@ -104,7 +104,7 @@ def grouped_heads(target: Target) -> str:
     rule="any even head size is computed rightly, or refused by `why_unsupported`",
     cause="the head size is taken for a power of two, or for a multiple of the vector width",
 )
-def head_sizes(target: Target) -> str:
+def head_sizes(target: BackendUnderTest) -> str:
     sizes = sorted(target.profile.cases([80], [10, 16, 128, 256]))
     return _sweep(target, _prompt_then_token, 2, [Heads(size=size) for size in sizes])
 
@@ -114,7 +114,7 @@ def head_sizes(target: Target) -> str:
     rule="with `qk_norm_eps`, each query and key head is normalised before rope",
     cause="the norm comes after rope, or the query's weight is used for the keys",
 )
-def qk_norm(target: Target) -> str:
+def qk_norm(target: BackendUnderTest) -> str:
     return _sweep(target, _prompt_then_token, 2, [Heads(qk_norm=True)])
 
 
@@ -123,7 +123,7 @@ def qk_norm(target: Target) -> str:
     rule="with a window, a token sees that many positions, its own included",
     cause="the window is ignored or off by one, or skipped blocks are miscounted",
 )
-def windows(target: Target) -> str:
+def windows(target: BackendUnderTest) -> str:
     block = target.page_size
     sizes = sorted(target.profile.cases([5], [1, block, block + 1, 100 * block]))
     return _sweep(target, _prompt_then_token, 3, [Heads(window=size) for size in sizes])
@@ -134,7 +134,7 @@ def windows(target: Target) -> str:
     rule="an attention that lists `softcap` in its `extras` caps each scaled score, then masks",
     cause="the cap is ignored, comes before the scale, or comes after the mask and lifts it",
 )
-def softcap(target: Target) -> str:
+def softcap(target: BackendUnderTest) -> str:
     cases = target.profile.cases([Heads(softcap=1.5)], [Heads(window=5, softcap=4.0)])
     return _sweep(target, _prompt_then_token, 2, cases)
 
@@ -144,15 +144,17 @@ def softcap(target: Target) -> str:
     rule="scores far beyond the range of `exp` still give the right output",
     cause="the row's largest score is not subtracted before the exponential",
 )
-def large_scores(target: Target) -> str:
-    def scenario(rig: AttentionRig) -> None:
+def large_scores(target: BackendUnderTest) -> str:
+    def scenario(harness: AttentionHarness) -> None:
         # Each query matches one earlier key alone, so the answer is the same in any precision.
-        stream, length = rig.stream([0, 1]), min(rig.page_size + 3, rig.spec.head_size - 1)
-        units = np.eye(rig.spec.head_size, dtype=np.float32)
-        stream.k[: length + 1] = np.tile(16 * units[: length + 1], rig.spec.num_kv_heads)
-        stream.q[: length + 1] = np.tile(64 * units[np.arange(length + 1) // 2], rig.spec.num_heads)
-        rig.run(Span(stream, 0, length))
-        rig.run(generation(stream, length))
+        seq, length = (harness.seq([0, 1]), min(harness.page_size + 3, harness.spec.head_size - 1))
+        units = np.eye(harness.spec.head_size, dtype=np.float32)
+        seq.k[: length + 1] = np.tile(16 * units[: length + 1], harness.spec.num_kv_heads)
+        seq.q[: length + 1] = np.tile(
+            64 * units[np.arange(length + 1) // 2], harness.spec.num_heads
+        )
+        harness.run(Span(seq, 0, length))
+        harness.run(decode_span(seq, length))
 
     return _sweep(target, scenario, 2, rotates=False)
 
@@ -162,19 +164,21 @@ def large_scores(target: Target) -> str:
     rule="lengths just below, at and just above a block's end are right, in shuffled blocks",
     cause="the last block is miscounted, or a sequence's blocks are taken to be adjacent",
 )
-def block_edges(target: Target) -> str:
+def block_edges(target: BackendUnderTest) -> str:
     block = target.page_size
     lengths = target.profile.cases(
         [max(1, block - 1), block, block + 1], [2 * block - 1, 2 * block, 3 * block + 1]
     )
     needs = [(length + 1) // block + 1 for length in lengths]
 
-    def scenario(rig: AttentionRig) -> None:
-        shuffled = np.split(rig.bench.rng.permutation(rig.num_pages), np.cumsum(needs)[:-1])
-        streams = list(zip((rig.stream(part.tolist()) for part in shuffled), lengths, strict=True))
-        rig.run(*(Span(stream, 0, length) for stream, length in streams))
+    def scenario(harness: AttentionHarness) -> None:
+        shuffled = np.split(harness.ops.rng.permutation(harness.num_pages), np.cumsum(needs)[:-1])
+        sequences = list(
+            zip((harness.seq(part.tolist()) for part in shuffled), lengths, strict=True)
+        )
+        harness.run(*(Span(seq, 0, length) for seq, length in sequences))
         for step in range(2):
-            rig.run(*(generation(stream, length + step) for stream, length in streams))
+            harness.run(*(decode_span(seq, length + step) for seq, length in sequences))
 
     return _sweep(target, scenario, sum(needs))
 
@@ -184,14 +188,14 @@ def block_edges(target: Target) -> str:
     rule="a prompt chunk attends to the chunks before it, wherever it starts",
     cause="the mask takes the chunk's first token for position 0",
 )
-def chunks(target: Target) -> str:
+def chunks(target: BackendUnderTest) -> str:
     unit, alignment = target.prefix_unit, target.backend.step_limits().chunk_alignment
     cuts = [0, *(cut + -cut % alignment for cut in (3, unit + 4, 2 * unit)), 3 * unit - 1]
 
-    def scenario(rig: AttentionRig) -> None:
-        stream = rig.stream(range(rig.num_pages)[::-1])
+    def scenario(harness: AttentionHarness) -> None:
+        seq = harness.seq(range(harness.num_pages)[::-1])
         for start, end in pairwise(sorted(set(cuts))):
-            rig.run(Span(stream, start, end))
+            harness.run(Span(seq, start, end))
 
     return _sweep(target, scenario, max(cuts) // target.page_size + 1)
 
@@ -201,16 +205,16 @@ def chunks(target: Target) -> str:
     rule="sequences share blocks, even those that another row of the same step is writing",
     cause="a row attends before all rows have written",
 )
-def shared_blocks(target: Target) -> str:
+def shared_blocks(target: BackendUnderTest) -> str:
     unit, shared = target.prefix_unit, target.prefix_unit // target.page_size
 
-    def scenario(rig: AttentionRig) -> None:
-        parent = rig.stream([*range(2, shared + 2), 0])
-        child = rig.branch(parent, shared, [1])
+    def scenario(harness: AttentionHarness) -> None:
+        parent = harness.seq([*range(2, shared + 2), 0])
+        child = harness.branch(parent, shared, [1])
         # A context chunk comes before a last chunk, so the reader can precede the writer.
         spans = [Span(child, unit, unit + 2), Span(parent, 0, unit + 1)]
-        rig.run(*(spans if rig.fits(spans) else spans[::-1]))
-        rig.run(generation(child, unit + 2), generation(parent, unit + 1))
+        harness.run(*(spans if harness.fits(spans) else spans[::-1]))
+        harness.run(decode_span(child, unit + 2), decode_span(parent, unit + 1))
 
     return _sweep(target, scenario, shared + 2)
 
@@ -220,16 +224,16 @@ def shared_blocks(target: Target) -> str:
     rule="prompt chunks and generation share a step",
     cause="a step that is not `decode_only` is taken to hold prompts alone",
 )
-def mixed_batch(target: Target) -> str:
+def mixed_batch(target: BackendUnderTest) -> str:
     unit, each = target.prefix_unit, target.prefix_unit // target.page_size + 1
 
-    def scenario(rig: AttentionRig) -> None:
-        if not rig.limits.mixed_phases:
+    def scenario(harness: AttentionHarness) -> None:
+        if not harness.limits.mixed_phases:
             raise NotClaimed("the step limits keep the phases apart")
-        new, resumed, short, long = (rig.stream(range(i, 4 * each, 4)) for i in range(4))
-        rig.run(Span(resumed, 0, unit), Span(short, 0, 1), Span(long, 0, unit + 2))
+        new, resumed, short, long = (harness.seq(range(i, 4 * each, 4)) for i in range(4))
+        harness.run(Span(resumed, 0, unit), Span(short, 0, 1), Span(long, 0, unit + 2))
         prompts = Span(resumed, unit, unit + 5), Span(new, 0, 1)
-        rig.run(*prompts, generation(short, 1), generation(long, unit + 2))
+        harness.run(*prompts, decode_span(short, 1), decode_span(long, unit + 2))
 
     return _sweep(target, scenario, 4 * each)
 
@@ -239,12 +243,12 @@ def mixed_batch(target: Target) -> str:
     rule="a long sequence is right, also beside a very short one",
     cause="partial results of KV tiles or splits are merged wrongly, or an empty split gives NaN",
 )
-def long_context(target: Target) -> str:
-    def scenario(rig: AttentionRig) -> None:
-        first, *rest = rig.bench.rng.permutation(rig.num_pages).tolist()
-        short, long = rig.stream([first]), rig.stream(rest)
-        rig.run(Span(short, 0, 1), Span(long, 0, 1100))
-        rig.run(generation(short, 1), generation(long, 1100))
+def long_context(target: BackendUnderTest) -> str:
+    def scenario(harness: AttentionHarness) -> None:
+        first, *rest = harness.ops.rng.permutation(harness.num_pages).tolist()
+        short, long = harness.seq([first]), harness.seq(rest)
+        harness.run(Span(short, 0, 1), Span(long, 0, 1100))
+        harness.run(decode_span(short, 1), decode_span(long, 1100))
 
     cases = target.profile.cases([], [Heads(2, 1), Heads(2, 1, window=600)])
     return _sweep(target, scenario, 1100 // target.page_size + 2, cases)
@@ -255,13 +259,16 @@ def long_context(target: Target) -> str:
     rule="NaN in slots that a sequence has not written changes nothing",
     cause="a masked value is multiplied by a zero weight, and 0 * NaN is NaN; select, or skip it",
 )
-def stale_slots(target: Target) -> str:
-    def scenario(rig: AttentionRig) -> None:
-        rig.poison()
-        length = rig.page_size + 1
-        short, long = rig.stream([3]), rig.stream([2, 1])  # block 0, which pads tables, stays NaN
-        rig.run(Span(short, 0, 1), Span(long, 0, length), padded=True)
-        rig.run(generation(short, 1), generation(long, length), padded=True)
+def stale_slots(target: BackendUnderTest) -> str:
+    def scenario(harness: AttentionHarness) -> None:
+        harness.poison()
+        length = harness.page_size + 1
+        short, long = (
+            harness.seq([3]),
+            harness.seq([2, 1]),
+        )  # block 0, which pads tables, stays NaN
+        harness.run(Span(short, 0, 1), Span(long, 0, length), padded=True)
+        harness.run(decode_span(short, 1), decode_span(long, length), padded=True)
 
     return _sweep(target, scenario, 4, target.profile.cases([Heads()], [Heads(window=5)]))
 
@@ -271,29 +278,31 @@ def stale_slots(target: Target) -> str:
     rule="padding tokens change no slot of any block, the first and the last included",
     cause="slot -1 is used as an index and wraps, or the padding slot lies in a real block",
 )
-def padding(target: Target) -> str:
-    def scenario(rig: AttentionRig) -> None:
+def padding(target: BackendUnderTest) -> str:
+    def scenario(harness: AttentionHarness) -> None:
         def snapshot() -> HostArray:
-            return np.hstack([x.astype(np.float64).ravel() for x in leaves(rig.bench.get(rig.kv))])
+            return np.hstack(
+                [x.astype(np.float64).ravel() for x in leaves(harness.ops.get(harness.kv))]
+            )
 
         def require_only(scheduled: HostArray, shape: StepShape, *spans: Span) -> None:
             before = snapshot()
-            rig.step(spans, shape)
-            strays = np.sum(differs(snapshot(), before) & in_blocks & ~scheduled)
+            harness.step(spans, shape)
+            num_changed = np.sum(differs(snapshot(), before) & in_blocks & ~scheduled)
             with case(f"{len(spans)} live rows in {shape}"):
-                require(not strays, "no other KV value to change", f"{strays} changed")
+                require(not num_changed, "no other KV value to change", f"{num_changed} changed")
 
         # Whatever unpadded steps can write is part of a block. The rest is scratch.
-        empty, size = snapshot(), rig.page_size
-        canaries, width = rig.stream([0, 2, 1]), 3 * rig.blocks_per_page
-        rig.run(Span(canaries, 0, 3 * size))
+        empty, size = snapshot(), harness.page_size
+        canaries, width = harness.seq([0, 2, 1]), 3 * harness.blocks_per_page
+        harness.run(Span(canaries, 0, 3 * size))
         in_blocks = differs(full := snapshot(), empty)
         for decode_only in (True, False):
             require_only(np.zeros_like(in_blocks), StepShape(2, 2, width, decode_only))
 
-        live = generation(canaries, 3 * size - 1)
+        live = decode_span(canaries, 3 * size - 1)
         canaries.k[-1], canaries.v[-1] = -canaries.k[-1], -canaries.v[-1]
-        rig.run(live)
+        harness.run(live)
         require_only(differs(snapshot(), full), StepShape(2, 2, width, decode_only=True), live)
 
     return _sweep(target, scenario, 3, bucketed=False)
@@ -304,21 +313,20 @@ def padding(target: Target) -> str:
     rule="`bytes_per_block` is what each further block of `allocate` takes",
     cause="it leaves out the values or some padding, or counts a type that the pool does not have",
 )
-def block_bytes(target: Target) -> str:
-    def attempt(bench: Bench, heads: Heads) -> None:
-        op: Attention[Any] = bench.op(Attention, heads.spec(target.block_size))
+def block_bytes(target: BackendUnderTest) -> str:
+    def attempt(ops: OpHarness, heads: Heads) -> None:
+        op: Attention[Any] = ops.op(Attention, heads.spec(target.block_size))
         reported = op.bytes_per_block()
-        if bench.device.shares_host_memory:
-            few, more = (sum(x.nbytes for x in leaves(bench.get(op.allocate(n)))) for n in (16, 32))
+        if ops.device.shares_host_memory:
+            few, more = (sum(x.nbytes for x in leaves(ops.get(op.allocate(n)))) for n in (16, 32))
             require(more - few == 16 * reported, f"{reported} bytes a block", (more - few) / 16)
             return
-        num_blocks, before = PROBE_BYTES // reported, bench.device.memory().held
+        num_blocks, before = TEST_ARRAY_BYTES // reported, ops.device.memory().held
         pool = op.allocate(num_blocks)
-        taken = bench.device.memory().held - before
+        taken = ops.device.memory().held - before
         del pool
-        close = (
-            abs(taken - num_blocks * reported) <= reported + ALLOCATOR_ROUNDING
-        )  # a block is scratch
+        # One more block may be scratch.
+        close = abs(taken - num_blocks * reported) <= reported + ALLOCATOR_ROUNDING
         require(close, f"{mib(num_blocks * reported)} for {num_blocks} blocks", mib(taken))
 
     return target.sweep(Attention, target.profile.cases([Heads()], [Heads(3, 3, 80)]), attempt)
@@ -329,33 +337,33 @@ def block_bytes(target: Target) -> str:
     rule="the highest block of a pool of more than 2**31 elements is addressable",
     cause="an offset into the pool is computed in 32 bits",
 )
-def large_pool(target: Target) -> str:
+def large_pool(target: BackendUnderTest) -> str:
     target.profile.require_full()
     spec = Heads(8, 8, 128).spec(target.block_size)
 
-    def exercise(bench: Bench, num_blocks: int) -> None:
+    def exercise(ops: OpHarness, num_blocks: int) -> None:
         page = target.page_size
         num_pages = -(-num_blocks * spec.block_size // page)
-        rig = AttentionRig(bench, spec, num_pages, longest=2 * page)
-        streams = rig.stream([0, 1]), rig.stream([num_pages - 1, num_pages - 2])
-        rig.run(*(Span(stream, 0, page + 3) for stream in streams))
-        rig.run(*(generation(stream, page + 3) for stream in streams))
-        if bench.device.shares_host_memory and resident() - began > PROBE_BYTES // 2:
+        harness = AttentionHarness(ops, spec, num_pages, longest=2 * page)
+        sequences = harness.seq([0, 1]), harness.seq([num_pages - 1, num_pages - 2])
+        harness.run(*(Span(seq, 0, page + 3) for seq in sequences))
+        harness.run(*(decode_span(seq, page + 3) for seq in sequences))
+        if ops.device.shares_host_memory and resident() - began > TEST_ARRAY_BYTES // 2:
             raise NotRun(f"the pool would really take {size / 2**30:.0f} GiB of host memory")
 
     def resident() -> int:
         return psutil.Process().memory_info().rss
 
-    with target.bench(target.config(dtype=target.dtypes[-1])) as bench:
-        op: Attention[Any] = bench.op(Attention, spec)
-        one, two = (max(x.size for x in leaves(bench.get(op.allocate(n)))) for n in (1, 2))
+    with target.op_harness(target.config(dtype=target.dtypes[-1])) as ops:
+        op: Attention[Any] = ops.op(Attention, spec)
+        one, two = (max(x.size for x in leaves(ops.get(op.allocate(n)))) for n in (1, 2))
         num_blocks = 2**31 // (two - one) + 4
         size = num_blocks * op.bytes_per_block()
-        if size > bench.device.memory().free // 2:
+        if size > ops.device.memory().free // 2:
             raise NotRun(f"a pool of {size / 2**30:.0f} GiB is over half of the free memory")
         began = resident()
         # The smaller pool shows whether untouched blocks cost host memory.
-        for blocks in (PROBE_BYTES // op.bytes_per_block(), num_blocks):
+        for blocks in (TEST_ARRAY_BYTES // op.bytes_per_block(), num_blocks):
             with case(f"{blocks} blocks"):
-                exercise(bench, blocks)
+                exercise(ops, blocks)
     return f"{num_blocks} blocks, {size / 2**30:.0f} GiB"

@@ -1,23 +1,23 @@
-"""With `--model`: a real checkpoint beside the reference, in the precision that users would get."""
+"""Checks a real checkpoint (`--model`) against the reference, in its default precision."""
 
 from typing import Any
 
 import numpy as np
 
-from ferrule.conformance.budget import require_within_budget
+from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Checks, NotApplicable
-from ferrule.conformance.target import Target
-from ferrule.conformance.trace import trace_against_reference
-from ferrule.conformance.traffic import greedy
+from ferrule.conformance.harness.traffic import greedy
+from ferrule.conformance.layer_trace import trace_against_reference
+from ferrule.conformance.memory_budget import require_within_budget
 from ferrule.core.config import EngineConfig
 
 checks = Checks("checkpoint")
 
-_LOOSER = 5
-"""Than the seeded models' tolerance: rounding adds up over tens of layers, and they have two."""
+_TOLERANCE_FACTOR = 5
+"""The multiple of the seeded models' tolerance allowed: they have two layers, not tens."""
 
 
-def _config(target: Target, **options: Any) -> EngineConfig:
+def _config(target: BackendUnderTest, **options: Any) -> EngineConfig:
     real, sizes = target.real_config, target.sizes()
     assert real is not None
     sizes["max_model_len"] = min(sizes["max_model_len"], real.spec.max_length)
@@ -31,15 +31,15 @@ def _config(target: Target, **options: Any) -> EngineConfig:
     rule="in a real model, each op agrees with the reference, given the same inputs",
     cause="the op fails at this model's sizes, or on outliers that random inputs do not have",
 )
-def layers(target: Target) -> str:
+def layers(target: BackendUnderTest) -> str:
     config = _config(target)
-    with target.bench(config) as bench:
-        length = min(target.profile.pick(5, 40), bench.backend.settings.limits.max_tokens)
+    with target.op_harness(config) as harness:
+        length = min(target.profile.pick(5, 40), harness.backend.settings.limits.max_tokens)
         token_ids = np.random.default_rng(0).integers(config.spec.vocab_size, size=length)
-        return trace_against_reference(bench, target.plugins, token_ids)
+        return trace_against_reference(harness, target.plugins, token_ids)
 
 
-def _served(target: Target) -> EngineConfig:
+def _engine_config(target: BackendUnderTest) -> EngineConfig:
     return _config(target, num_kv_blocks=None) if target.has_own_memory else _config(target)
 
 
@@ -48,14 +48,17 @@ def _served(target: Target) -> EngineConfig:
     rule="through the engine and its graphs, a real model gives the reference's logprobs or rows",
     cause="if `checkpoint.layers` passed: a decode kernel or a graph fails at this model's sizes",
 )
-def engine(target: Target) -> str:
-    rig = target.engine(_served(target))
-    traffic, profile = target.traffic(rig.config, overlap=rig.settings.overlap), target.profile
-    traffic.tolerance *= _LOOSER
-    longest = min(rig.settings.limits.max_tokens + 2, rig.settings.max_model_len - 1)
-    params = None if rig.config.spec.pooling else greedy(profile.output_tokens)
+def engine(target: BackendUnderTest) -> str:
+    harness = target.engine(_engine_config(target))
+    traffic, profile = (
+        target.traffic(harness.config, overlap=harness.settings.overlap),
+        target.profile,
+    )
+    traffic.tolerance *= _TOLERANCE_FACTOR
+    longest = min(harness.settings.limits.max_tokens + 2, harness.settings.max_model_len - 1)
+    params = None if harness.config.spec.pooling else greedy(profile.output_tokens)
     traffic.run(profile.cases([3], [longest]), params)
-    rig.require_no_compilation()
+    harness.require_no_compilation()
     return traffic.summary()
 
 
@@ -64,13 +67,13 @@ def engine(target: Target) -> str:
     rule="with a real model too, the engine fills its share of memory and no more",
     cause="`GraphCapturer.estimate` does not grow with the model as the graphs do",
 )
-def memory_budget(target: Target) -> str:
+def memory_budget(target: BackendUnderTest) -> str:
     if not target.has_own_memory:
         raise NotApplicable("the pool is not sized by measuring the device")
     if not _config(target).spec.keeps_kv:
         raise NotApplicable("an encoder has no pool")
     # In the full profile with the backend's own sizes, at which the graphs are largest.
-    rig = target.engine(target.profile.pick(_served(target), target.real_config))
-    limits = rig.settings.limits
+    harness = target.engine(target.profile.pick(_engine_config(target), target.real_config))
+    limits = harness.settings.limits
     pool = limits.max_tokens + 2 * limits.capacity * target.prefix_unit
-    return require_within_budget(target.traffic(rig.config, pool))
+    return require_within_budget(target.traffic(harness.config, pool))

@@ -1,21 +1,21 @@
-"""Tier 7: whatever the scheduler does to a request, its logprobs stay the reference's."""
+"""Checks that logprobs match the reference however the scheduler treats a request."""
 
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from typing import Any, TypeAlias
 
+from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Checks, NotClaimed, NotRun, case, require
 from ferrule.conformance.compare import FLOAT_TYPES
 from ferrule.conformance.families import BASE_FAMILY, FAMILIES, POISON_TOKEN
-from ferrule.conformance.target import Target
-from ferrule.conformance.traffic import greedy, pure_noise, staircase
+from ferrule.conformance.harness.traffic import ascending_tokens, greedy, uniform_sampling
 from ferrule.core.config import EngineConfig, FloatType
 from ferrule.core.contract.executor import MemoryPlan
 
 checks = Checks("engine")
 
-Scenario: TypeAlias = Callable[[Target, EngineConfig], str]
+Scenario: TypeAlias = Callable[[BackendUnderTest, EngineConfig], str]
 _SCENARIOS: list[tuple[str, str, str, Scenario]] = []
 
 
@@ -32,9 +32,9 @@ def _for_each_family(name: str, *, rule: str, cause: str) -> Callable[[Scenario]
     rule="a prompt that is cut into chunks, beside requests that generate, is scored rightly",
     cause="a chunk's positions start at 0, or a chunk with more to come is sampled",
 )
-def chunking(target: Target, config: EngineConfig) -> str:
+def chunking(target: BackendUnderTest, config: EngineConfig) -> str:
     traffic, profile = target.traffic(config), target.profile
-    settings = traffic.rig.settings
+    settings = traffic.harness.settings
     budget, longest = settings.limits.max_tokens, settings.max_model_len - profile.output_tokens
     traffic.add(2, greedy(profile.output_tokens))
     for length in profile.cases([budget + 3], [budget, 1, 3 * budget + 1]):
@@ -49,7 +49,7 @@ def chunking(target: Target, config: EngineConfig) -> str:
     rule="a request whose prefix is cached, or is being written in the same step, is unchanged",
     cause="a request's first row is taken to start at position 0, or admission clears its blocks",
 )
-def prefix_hits(target: Target, config: EngineConfig) -> str:
+def prefix_hits(target: BackendUnderTest, config: EngineConfig) -> str:
     traffic, unit = target.traffic(config), target.prefix_unit
     prefix = traffic.prompt(target.profile.pick(1, 3) * unit)
     params = greedy(target.profile.pick(1, 3))
@@ -58,7 +58,7 @@ def prefix_hits(target: Target, config: EngineConfig) -> str:
     with case("a warm prefix, beside a new prompt"):
         others = target.profile.cases([], [prefix, prefix[:unit] + traffic.prompt(2 * unit)])
         traffic.run([3, prefix + traffic.prompt(3), *others], params)
-    hits = sum(transcript.num_cached_tokens for transcript in traffic.transcripts.values())
+    hits = sum(record.num_cached_tokens for record in traffic.records.values())
     require(hits >= 2 * len(prefix), f"{2 * len(prefix)} or more cached tokens", hits)
     return f"{hits} cached tokens; {traffic.summary()}"
 
@@ -68,13 +68,13 @@ def prefix_hits(target: Target, config: EngineConfig) -> str:
     rule="a preempted request goes on as if it had not been, with its penalties and its seed",
     cause="on admission, what was generated before is taken for prompt, or is left out",
 )
-def preemption(target: Target, config: EngineConfig) -> str:
+def preemption(target: BackendUnderTest, config: EngineConfig) -> str:
     unit = target.prefix_unit
     count = target.profile.pick(4, unit + 4)
-    seeded = pure_noise(count, seed=5)
-    # Its last token is its stop, unless the resumed slot has lost count of its output.
-    counted = staircase(count, stop_token_ids=[10], min_tokens=count - 1)
-    victims = target.profile.cases([counted], [seeded])
+    seeded = uniform_sampling(count, seed=5)
+    # `min_tokens` delays this stop token to the end, unless the resumed slot miscounts its output.
+    stopping = ascending_tokens(count, stop_token_ids=[10], min_tokens=count - 1)
+    victims = target.profile.cases([stopping], [seeded])
     traffic = target.traffic(config, (1 + len(victims)) * unit)
     added = [traffic.add(unit - 2, params) for params in (greedy(count), *victims)]
     traffic.until(lambda: traffic.engine.stats().preemptions, "a preemption")
@@ -93,10 +93,10 @@ def preemption(target: Target, config: EngineConfig) -> str:
     rule="an abort, mid-chunk or with a step in flight, leaves the slot and the blocks usable",
     cause="state of the aborted request survives in its slot, or `finished` is applied too late",
 )
-def abort(target: Target, config: EngineConfig) -> str:
+def abort(target: BackendUnderTest, config: EngineConfig) -> str:
     traffic = target.traffic(config, overlap=target.capabilities.overlap)
-    settings = traffic.rig.settings
-    running = traffic.add(2, staircase(8))
+    settings = traffic.harness.settings
+    running = traffic.add(2, ascending_tokens(8))
     traffic.until(lambda: running.token_ids, "a first token")
     traffic.abort(running)
     chunked = traffic.add(
@@ -114,11 +114,11 @@ def abort(target: Target, config: EngineConfig) -> str:
     rule="a step that is launched before the last is read takes its token, and counts it",
     cause="the token in flight is read on the host, or a staging buffer is reused too early",
 )
-def overlap(target: Target, config: EngineConfig) -> str:
+def overlap(target: BackendUnderTest, config: EngineConfig) -> str:
     target.require_overlap()
     traffic, count = target.traffic(config, overlap=True), target.profile.output_tokens
-    traffic.add(1, staircase(count, stop_token_ids=[11]))  # its stop is seen a step late
-    traffic.add(3, staircase(count))
+    traffic.add(1, ascending_tokens(count, stop_token_ids=[11]))  # its stop is seen a step late
+    traffic.add(3, ascending_tokens(count))
     for length in target.profile.cases([2], [target.prefix_unit - 2, 40, 1, 7, 19, 5]):
         traffic.add(length, greedy(count))
     traffic.finish()
@@ -130,7 +130,7 @@ def overlap(target: Target, config: EngineConfig) -> str:
     rule="where it is claimed, a request's logprobs are the same bits in any batch",
     cause="a sum is split, or a kernel is chosen, by the number of rows",
 )
-def batch_invariance(target: Target, config: EngineConfig) -> str:
+def batch_invariance(target: BackendUnderTest, config: EngineConfig) -> str:
     if not target.capabilities.batch_invariant:
         raise NotClaimed("`batch_invariant` is false")
     if target.attention_backend is not None:
@@ -149,40 +149,40 @@ def batch_invariance(target: Target, config: EngineConfig) -> str:
     return f"{len(expected.prompt) + len(expected.token_ids) - 1} positions"
 
 
-def non_finite(target: Target) -> str:
+def non_finite(target: BackendUnderTest) -> str:
     traffic = target.traffic(overlap=target.capabilities.overlap)
     prefix, plain = traffic.prompt(target.prefix_unit), greedy(2, logprobs=None)
     poisoned = {"sampled greedily": traffic.add([*prefix, POISON_TOKEN], plain)}
     # The first of these reads the blocks that the poisoned prompt writes in the same step.
-    sound = [traffic.add(prompt, plain) for prompt in (prefix + traffic.prompt(1), 2)]
+    healthy = [traffic.add(prompt, plain) for prompt in (prefix + traffic.prompt(1), 2)]
     poisoned["constrained"] = traffic.add([POISON_TOKEN], plain, constrained=True)
     if target.profile.is_full:
-        poisoned["drawn"] = traffic.add([3, POISON_TOKEN], pure_noise(2, top_k=5, top_p=0.5))
+        poisoned["drawn"] = traffic.add([3, POISON_TOKEN], uniform_sampling(2, top_k=5, top_p=0.5))
         poisoned["scored"] = traffic.add([POISON_TOKEN, 3], greedy(1, prompt_logprobs=1))
     traffic.finish()
-    for about, transcript in poisoned.items():
-        with case(f"NaN logits, {about}"):
-            require(not transcript.token_ids, "a failure, and no token", transcript.token_ids)
-    for transcript in sound:
+    for description, record in poisoned.items():
+        with case(f"NaN logits, {description}"):
+            require(not record.token_ids, "a failure, and no token", record.token_ids)
+    for record in healthy:
         with case("a request beside them"):
-            require(len(transcript.token_ids) == 2, "2 tokens", transcript.token_ids)
+            require(len(record.token_ids) == 2, "2 tokens", record.token_ids)
     return traffic.summary()
 
 
-def _run_family(scenario: Scenario, family: str, target: Target) -> str:
+def _run_family(scenario: Scenario, family: str, target: BackendUnderTest) -> str:
     if family == BASE_FAMILY:
         return scenario(target, target.main_config())
     if not (scenario is chunking and FAMILIES[family].in_small_profile):
         target.profile.require_full()
-    return scenario(target, target.side_config(family))
+    return scenario(target, target.secondary_config(family))
 
 
-def _run_dtype(dtype: FloatType, target: Target) -> str:
+def _run_dtype(dtype: FloatType, target: BackendUnderTest) -> str:
     if dtype not in target.capabilities.dtypes:
         target.require_refusal(dtype, dtype=dtype)
     config = target.main_config()
     if dtype != config.dtype:
-        config = target.side_config(dtype=dtype)
+        config = target.secondary_config(dtype=dtype)
         if not config.enforce_eager:
             target.profile.require_full()
     traffic, profile = target.traffic(config), target.profile
@@ -199,7 +199,7 @@ def _add_family(family: str) -> None:
         )
 
 
-# In the order that starts the fewest engines: the main one is still running from the last tier.
+# This order starts the fewest engines: the main one is still running from the previous tier.
 _add_family(BASE_FAMILY)
 checks.add(
     f"{BASE_FAMILY}.non-finite",
@@ -222,7 +222,7 @@ for _family in FAMILIES:
     rule="`plan_memory` honours `num_kv_blocks` and `kv_cache_memory_bytes` exactly",
     cause="the executor rounds the pool, or plans its own whatever was asked",
 )
-def pool_size(target: Target) -> str:
+def pool_size(target: BackendUnderTest) -> str:
     def plan(**size: Any) -> MemoryPlan:
         backend = target.backend_class(target.config(**size))
         with closing(backend.create_executor(target.plugins, rank=0)) as executor:
@@ -246,7 +246,7 @@ def pool_size(target: Target) -> str:
     "compile nothing",
     cause="a grid, an offset or a workspace is sized for small steps, or warmup misses a shape",
 )
-def default_sizes(target: Target) -> str:
+def default_sizes(target: BackendUnderTest) -> str:
     target.profile.require_full()
     limits, unit = target.backend.settings.limits, target.prefix_unit
     context = 32 * unit
@@ -254,10 +254,10 @@ def default_sizes(target: Target) -> str:
     if limits.max_tokens > 2**15 or limits.capacity > 2**10:
         raise NotRun("the default step is too large for the reference")
     sizes = {"max_model_len": context, "num_kv_blocks": pool // target.block_size}
-    rig = target.engine(target.unsized_config(BASE_FAMILY, seed=0, **sizes))
-    traffic = target.traffic(rig.config, pool, overlap=rig.settings.overlap)
+    harness = target.engine(target.unsized_config(BASE_FAMILY, seed=0, **sizes))
+    traffic = target.traffic(harness.config, pool, overlap=harness.settings.overlap)
     traffic.decode_batches([limits.capacity, limits.capacity // 2 + 1])
     # The last is cut into a chunk with more to come, so that the first step is full.
     traffic.run([context - 3] * (limits.max_tokens // (context - 3) + 1), greedy(2))
-    rig.require_no_compilation()
+    harness.require_no_compilation()
     return f"{limits.capacity} sequences, {limits.max_tokens} tokens; {traffic.summary()}"

@@ -1,52 +1,56 @@
-"""Tier 4: buckets, captured graphs and warmup."""
+"""Checks buckets, graph capture and replay, and warmup."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 
 from ferrule.backends.runner.buckets import full_table_width
-from ferrule.conformance.budget import require_within_budget
+from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Checks, NotApplicable, NotClaimed, case, require
 from ferrule.conformance.families import BASE_FAMILY, POISON_TOKEN
-from ferrule.conformance.target import Target
-from ferrule.conformance.traffic import Traffic, greedy, pure_noise
-from ferrule.conformance.transcript import Transcript
+from ferrule.conformance.harness.request_record import RequestRecord
+from ferrule.conformance.harness.traffic import TrafficGenerator, greedy, uniform_sampling
+from ferrule.conformance.memory_budget import require_within_budget
 from ferrule.core.contract.backend import Settings
 from ferrule.core.contract.graphs import StepShape
 
 checks = Checks("graphs")
 
 
-def _replayed(target: Target, pool_tokens: int | None = None, **options: bool) -> Traffic:
-    """Traffic for the main engine, if that has graphs."""
-    watch = target.engine().watch
-    if watch.device is not None and not watch.captured:
+def _graph_traffic(
+    target: BackendUnderTest, pool_tokens: int | None = None, **options: bool
+) -> TrafficGenerator:
+    """Returns traffic for the main engine, or ends the check as not claimed without graphs."""
+    recorder = target.engine().recorder
+    if recorder.device is not None and not recorder.captured:
         raise NotClaimed("no graphs are captured")
-    if watch.device is None and not target.once(_counts_replays):
+    if recorder.device is None and not target.cached(_reports_replays):
         raise NotClaimed("the executor counts no replays")
     return target.traffic(None, pool_tokens, **options)
 
 
-def _counts_replays(target: Target) -> bool:
-    """All that can be seen of the graphs in a backend's own executor."""
+def _reports_replays(target: BackendUnderTest) -> bool:
+    """Whether a backend's own executor counts graph replays, the only sign that it has graphs."""
     traffic = target.traffic()
     traffic.run([1], greedy(2))
     return traffic.counters().graph_replays > 0
 
 
-def _around(edges: Iterable[int], most: int) -> list[int]:
-    return sorted({size for edge in (1, most, *edges) for size in (edge, edge + 1) if size <= most})
+def _edge_sizes(edges: Iterable[int], limit: int) -> list[int]:
+    return sorted(
+        {size for edge in (1, limit, *edges) for size in (edge, edge + 1) if size <= limit}
+    )
 
 
 def _schedulable(settings: Settings, buckets: Sequence[StepShape]) -> Iterator[StepShape]:
-    """The shapes at and just past each bucket's edges, which is where a gap would begin."""
+    """Yields the step shapes at and just past each bucket's edges, where a gap would begin."""
     limits = settings.limits
-    widths = _around((bucket.table_width for bucket in buckets), full_table_width(settings))
-    counts = _around((bucket.sequences for bucket in buckets), limits.capacity)
+    widths = _edge_sizes((bucket.table_width for bucket in buckets), full_table_width(settings))
+    counts = _edge_sizes((bucket.sequences for bucket in buckets), limits.capacity)
     for count, width in product(counts, widths):
         yield StepShape(count, count, width, decode_only=True)
-    most = limits.capacity if limits.mixed_phases else min(limits.capacity, limits.max_prefills)
-    counts = _around(counts, most)
-    lengths = _around([*counts, *(bucket.tokens for bucket in buckets)], limits.max_tokens)
+    limit = limits.capacity if limits.mixed_phases else min(limits.capacity, limits.max_prefills)
+    counts = _edge_sizes(counts, limit)
+    lengths = _edge_sizes([*counts, *(bucket.tokens for bucket in buckets)], limits.max_tokens)
     for tokens, count, width in product(lengths, counts, widths):
         longest, prompts = width * settings.block_size, min(count, limits.max_prefills)
         if count <= tokens <= prompts * min(longest, settings.max_model_len) + count - prompts:
@@ -58,9 +62,9 @@ def _schedulable(settings: Settings, buckets: Sequence[StepShape]) -> Iterator[S
     rule="every step that can be scheduled gets a bucket that holds it, or a declared fallback",
     cause="the buckets stop short of the capacity, which need not be a round number",
 )
-def coverage(target: Target) -> str:
-    with target.bench(target.config()) as bench:
-        has_capturer = bench.backend.create_capturer(bench.device) is not None
+def coverage(target: BackendUnderTest) -> str:
+    with target.op_harness(target.config()) as harness:
+        has_capturer = harness.backend.create_capturer(harness.device) is not None
     fallback = target.capabilities.eager_fallback
     require(has_capturer or fallback, "a capturer, since `eager_fallback` is false", None)
     if not has_capturer:
@@ -94,7 +98,7 @@ def coverage(target: Target) -> str:
     rule="with `--enforce-eager`, a whole model gives the reference's logprobs",
     cause="ops that are right apart disagree on a layout, or a warmup task fails",
 )
-def eager(target: Target) -> str:
+def eager(target: BackendUnderTest) -> str:
     if not target.capabilities.eager_fallback:
         raise NotClaimed("the buckets hold every step")
     traffic = target.traffic(target.config(enforce_eager=True))
@@ -107,10 +111,10 @@ def eager(target: Target) -> str:
     rule="warmup captures the buckets, and their replays give the reference's logprobs",
     cause="a replay reads the inputs of the capture, or a scalar was frozen into the graph",
 )
-def replay(target: Target) -> str:
-    traffic = _replayed(target)
+def replay(target: BackendUnderTest) -> str:
+    traffic = _graph_traffic(target)
     traffic.run([3], greedy(3))
-    captured = len(traffic.rig.watch.captured)
+    captured = len(traffic.harness.recorder.captured)
     return (f"{captured} graphs; " if captured else "") + traffic.summary()
 
 
@@ -119,11 +123,11 @@ def replay(target: Target) -> str:
     rule="a batch is right after a larger or a smaller one, with its rows and blocks reassigned",
     cause="only the live rows of a static input are refreshed, so old ones still write and sample",
 )
-def stale_rows(target: Target) -> str:
-    traffic = _replayed(target)
-    most = traffic.rig.settings.limits.capacity
-    sizes = target.profile.cases([most, most - 1, 1, most], [2, most - 1, 4, 3, 1, most])
-    traffic.decode_batches([min(max(size, 1), most) for size in sizes])
+def stale_rows(target: BackendUnderTest) -> str:
+    traffic = _graph_traffic(target)
+    limit = traffic.harness.settings.limits.capacity
+    sizes = target.profile.cases([limit, limit - 1, 1, limit], [2, limit - 1, 4, 3, 1, limit])
+    traffic.decode_batches([min(max(size, 1), limit) for size in sizes])
     return traffic.summary()
 
 
@@ -132,24 +136,24 @@ def stale_rows(target: Target) -> str:
     rule="padded replays leave other requests' KV alone, in the pool's first and last block too",
     cause="a padding row has slot 0 or -1, or the slot of the row that stood there before",
 )
-def padding(target: Target) -> str:
-    traffic, unit = _replayed(target, both_ends=True), target.prefix_unit
+def padding(target: BackendUnderTest) -> str:
+    traffic, unit = _graph_traffic(target, both_ends=True), target.prefix_unit
     canary = traffic.prompt(2 * unit + 1)
 
-    def probe() -> Transcript:
-        """After the first time, all but its last token is read from the prefix cache."""
+    def run_canary() -> RequestRecord:
+        """Runs the canary. Later runs read all but its last token from the prefix cache."""
         return traffic.run([canary], greedy(1))[0]
 
     with case("filling the first and the last block"):
-        probe()
-        before, again = probe(), probe()
-    most = traffic.rig.settings.limits.capacity
-    traffic.decode_batches(target.profile.pick([max(1, most - 1)], range(most, 0, -1)))
+        run_canary()
+        before, again = run_canary(), run_canary()
+    limit = traffic.harness.settings.limits.capacity
+    traffic.decode_batches(target.profile.pick([max(1, limit - 1)], range(limit, 0, -1)))
     with case("reading the first and the last block after padded steps"):
-        after = probe()
-        if before.logprobs == again.logprobs:  # so the device repeats itself to the bit
+        after = run_canary()
+        if before.logprobs == again.logprobs:  # the device is bitwise deterministic
             require(after.logprobs == before.logprobs, str(before.logprobs), after.logprobs)
-    return f"blocks 0 and {traffic.rig.plan.num_blocks - 1}; {traffic.summary()}"
+    return f"blocks 0 and {traffic.harness.plan.num_blocks - 1}; {traffic.summary()}"
 
 
 @checks.add(
@@ -157,9 +161,9 @@ def padding(target: Target) -> str:
     rule="NaN that an earlier request left in a block, or in a static buffer, changes nothing",
     cause="a replay reads as far as its bucket allows, and masks by multiplying",
 )
-def stale_slots(target: Target) -> str:
+def stale_slots(target: BackendUnderTest) -> str:
     pool = 3 * target.prefix_unit
-    traffic = _replayed(target, pool)
+    traffic = _graph_traffic(target, pool)
     traffic.run([[POISON_TOKEN] * (pool - 1)], greedy(1))
     traffic.run([1, 3, 2], greedy(2))
     return traffic.summary()
@@ -170,9 +174,9 @@ def stale_slots(target: Target) -> str:
     rule="graphs that were captured on padding are right at the longest context",
     cause="a length or a table width was read at capture, and is frozen in the graph",
 )
-def full_context(target: Target) -> str:
-    traffic = _replayed(target)
-    context = traffic.rig.settings.max_model_len
+def full_context(target: BackendUnderTest) -> str:
+    traffic = _graph_traffic(target)
+    context = traffic.harness.settings.max_model_len
     traffic.add(context - 3, greedy(None))
     traffic.run([1], greedy(2))
     return f"{context} tokens; {traffic.summary()}"
@@ -183,8 +187,8 @@ def full_context(target: Target) -> str:
     rule="successive replays of the sampler draw with different noise",
     cause="the noise, or the key that it is made from, was frozen at capture",
 )
-def random_state(target: Target) -> str:
-    (drawn,) = _replayed(target).run([1], pure_noise(target.profile.pick(4, 16), seed=0))
+def random_state(target: BackendUnderTest) -> str:
+    (drawn,) = _graph_traffic(target).run([1], uniform_sampling(target.profile.pick(4, 16), seed=0))
     replayed = drawn.token_ids[1:]
     different = len(set(replayed))
     require(different > len(replayed) // 2, "mostly different tokens", replayed)
@@ -196,19 +200,19 @@ def random_state(target: Target) -> str:
     rule="after warmup, no step compiles anything",
     cause="a kernel is specialised on a size or an alignment that warmup did not meet",
 )
-def no_compilation(target: Target) -> str:
+def no_compilation(target: BackendUnderTest) -> str:
     traffic = target.traffic(overlap=target.capabilities.overlap)
-    rig = traffic.rig
-    if rig.device.count_compilations() is None:
+    harness = traffic.harness
+    if harness.device.count_compilations() is None:
         raise NotClaimed("the device does not count compilations")
-    traffic.add(1, pure_noise(2, top_k=9, top_p=0.5, min_p=0.1))
+    traffic.add(1, uniform_sampling(2, top_k=9, top_p=0.5, min_p=0.1))
     traffic.add(2, greedy(2, logprobs=None, frequency_penalty=1), constrained=True)
     traffic.add(3, greedy(1, prompt_logprobs=1))
     traffic.finish()
-    for length in target.profile.cases([], [15, 16, 17, rig.settings.limits.max_tokens + 1]):
+    for length in target.profile.cases([], [15, 16, 17, harness.settings.limits.max_tokens + 1]):
         traffic.run([length], greedy(2, logprobs=None))
-    rig.require_no_compilation()
-    return f"{rig.count_compilations()} compilations, all in start-up"
+    harness.require_no_compilation()
+    return f"{harness.count_compilations()} compilations, all in start-up"
 
 
 @checks.add(
@@ -216,16 +220,16 @@ def no_compilation(target: Target) -> str:
     rule="a graph's outputs last until it runs again, whichever other graphs run",
     cause="graphs share a buffer that one of them still needs",
 )
-def outputs_last(target: Target) -> str:
-    traffic = _replayed(target)
-    watch, most = traffic.rig.watch, traffic.rig.settings.limits.capacity
-    watch.held_outputs = {}
+def outputs_last(target: BackendUnderTest) -> str:
+    traffic = _graph_traffic(target)
+    recorder, limit = traffic.harness.recorder, traffic.harness.settings.limits.capacity
+    recorder.held_outputs = {}
     try:
         traffic.add(2, greedy(1, prompt_logprobs=1))
-        sizes = target.profile.cases([2, 1], [most, 2, 4, 1, 3, most, 1])
-        traffic.decode_batches([min(size, most) for size in sizes])
+        sizes = target.profile.cases([2, 1], [limit, 2, 4, 1, 3, limit, 1])
+        traffic.decode_batches([min(size, limit) for size in sizes])
     finally:
-        watch.held_outputs = None
+        recorder.held_outputs = None
     return traffic.summary()
 
 
@@ -234,7 +238,7 @@ def outputs_last(target: Target) -> str:
     rule="with its graphs and its largest step, the engine fills its share of memory and no more",
     cause="`GraphCapturer.estimate` is far off, or another process changed its use of the device",
 )
-def memory_budget(target: Target) -> str:
+def memory_budget(target: BackendUnderTest) -> str:
     if not target.has_own_memory:
         raise NotApplicable("the pool is not sized by measuring the device")
     return require_within_budget(target.traffic())

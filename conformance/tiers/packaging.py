@@ -1,4 +1,4 @@
-"""Tier 1: a plugin is light to find, keeps to the SDK and leaves Ferrule as it found it."""
+"""Checks that a plugin imports no runtime early, uses only the SDK and patches nothing."""
 
 import ast
 import inspect
@@ -15,9 +15,9 @@ from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any
 
-from ferrule.conformance import import_probe
-from ferrule.conformance.check import Checks, NotApplicable, NotRun, case, counted, require
-from ferrule.conformance.target import Target
+from ferrule.conformance import import_inspector
+from ferrule.conformance.backend_under_test import BackendUnderTest
+from ferrule.conformance.check import Checks, NotApplicable, NotRun, case, pluralize, require
 from ferrule.core.contract.backend import CONTRACT_VERSION
 from ferrule.core.hooks import GROUP
 
@@ -29,11 +29,11 @@ _RUNTIMES = {"jax", "tensorflow", "torch", "transformers", "triton"}
 
 @dataclass(frozen=True, slots=True)
 class _Source:
-    """The code that a class came with: its installed package, or else its module alone."""
+    """The code that defines a class: its installed package, or else its module alone."""
 
     root: str
     entry_modules: tuple[str, ...]
-    """What discovery imports. Empty if the plugin is not installed."""
+    """The modules that plugin discovery imports. Empty if the plugin is not installed."""
 
     @classmethod
     def of(cls, defined: type) -> "_Source":
@@ -45,7 +45,7 @@ class _Source:
         return cls(root if found else defined.__module__, found)
 
     def files(self) -> Iterator[tuple[Path, str]]:
-        """Each with the package that its relative imports start from."""
+        """Yields each source file, with the package that its relative imports start from."""
         module = sys.modules[self.root]
         if not self.entry_modules or not hasattr(module, "__path__"):
             yield Path(inspect.getfile(module)), module.__package__ or ""
@@ -61,28 +61,28 @@ def _within(module: str, package: str) -> bool:
     return f"{module}.".startswith(f"{package}.")
 
 
-def _sources(target: Target) -> list[_Source]:
+def _sources(target: BackendUnderTest) -> list[_Source]:
     classes = filter(None, [target.backend_class, target.attention_class])
     return list(dict.fromkeys(map(_Source.of, classes)))
 
 
-def _import_afresh(target: Target) -> dict[str, Any]:
-    """What `import_probe` sees when a new interpreter imports what discovery would."""
+def _import_in_subprocess(target: BackendUnderTest) -> dict[str, Any]:
+    """Imports the plugin in a new interpreter, and returns what `import_inspector` reports."""
     device, *others = _sources(target)
     modules = [*(device.entry_modules or [device.root])]
     modules += [module for source in others for module in source.entry_modules]
     if "__main__" in modules:
         raise NotApplicable("the backend is defined in a script")
     finished = subprocess.run(
-        [sys.executable, "-P", import_probe.__file__, *modules],
+        [sys.executable, "-P", import_inspector.__file__, *modules],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
         text=True,
         timeout=300,
     )
-    last_words = finished.stderr.strip().rpartition("\n")[2]
+    last_error = finished.stderr.strip().rpartition("\n")[2]
     cause = "the module relies on something that was imported before it"
-    require(finished.returncode == 0, f"{', '.join(modules)} to import", last_words, cause)
+    require(finished.returncode == 0, f"{', '.join(modules)} to import", last_error, cause)
     return {"imported": ", ".join(modules), **json.loads(finished.stdout.splitlines()[-1])}
 
 
@@ -91,7 +91,7 @@ def _import_afresh(target: Target) -> dict[str, Any]:
     rule="`contract_version` is the literal number that the backend was written against",
     cause="it is set from `CONTRACT_VERSION`, and so would claim to fit every later contract too",
 )
-def contract_version(target: Target) -> str:
+def contract_version(target: BackendUnderTest) -> str:
     owner = next(c for c in target.backend_class.__mro__ if "contract_version" in vars(c))
     try:
         source = textwrap.dedent(inspect.getsource(owner))
@@ -115,8 +115,8 @@ def contract_version(target: Target) -> str:
     cause="an import at the top of a module belongs in `create_device`, or in a hook that is "
     "given the backend",
 )
-def light_discovery(target: Target) -> str:
-    seen = target.once(_import_afresh)
+def light_discovery(target: BackendUnderTest) -> str:
+    seen = target.cached(_import_in_subprocess)
     loaded = sorted({*_RUNTIMES, target.backend_class.runtime} & set(seen["modules"]))
     with case(f"import {seen['imported']}"):
         require(not loaded, "no runtime to be imported", ", ".join(loaded))
@@ -128,7 +128,7 @@ def light_discovery(target: Target) -> str:
     rule="the plugin imports nothing from Ferrule but `backends.sdk` and `backends.sdk_torch`",
     cause="an internal name is used, which may change in any release",
 )
-def sdk_only(target: Target) -> str:
+def sdk_only(target: BackendUnderTest) -> str:
     files = [(source, *file) for source in _sources(target) for file in source.files()]
     for source, path, package in files:
         for line, name in _imports(path, package):
@@ -137,7 +137,7 @@ def sdk_only(target: Target) -> str:
             )
             with case(f"{path}:{line}"):
                 require(allowed, "an import from the SDK", name)
-    return counted(len(files), "file")
+    return pluralize(len(files), "file")
 
 
 def _imports(path: Path, package: str) -> Iterator[tuple[int, str]]:
@@ -154,9 +154,9 @@ def _imports(path: Path, package: str) -> Iterator[tuple[int, str]]:
     rule="the plugin replaces nothing in Ferrule, when imported or when it makes its executor",
     cause="a patch stands in for a hook or an override; it changes every other device too",
 )
-def no_patches(target: Target) -> str:
+def no_patches(target: BackendUnderTest) -> str:
     with case("on import, in a new interpreter"):
-        changed = target.once(_import_afresh)["changed"]
+        changed = target.cached(_import_in_subprocess)["changed"]
         require(not changed, "every name to keep its value", ", ".join(changed))
 
     target.stop_engine()
@@ -167,7 +167,7 @@ def no_patches(target: Target) -> str:
     # This process may have run the hooks long ago, so a patch is known by where its code lies.
     sources = _sources(target)
     own_files = {str(path) for source in sources for path, _ in source.files()}
-    bindings = import_probe.bindings()
+    bindings = import_inspector.bindings()
     patched = [
         name
         for name, value in bindings.items()

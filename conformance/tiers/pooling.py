@@ -1,30 +1,30 @@
-"""Tier 8: models that embed or score. Each prompt gets one row, and it is its own."""
+"""Checks models that embed or score: each prompt must get exactly one row, its own."""
 
 from collections.abc import Callable
 from functools import partial
 
+from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Checks, require
 from ferrule.conformance.families import FAMILIES
-from ferrule.conformance.target import Target
 from ferrule.core.config import EngineConfig
 
 checks = Checks("pooling")
 
 
-def rows(target: Target, config: EngineConfig) -> str:
+def rows(target: BackendUnderTest, config: EngineConfig) -> str:
     traffic = target.traffic(config)
-    longest = traffic.rig.settings.max_model_len
+    longest = traffic.harness.settings.max_model_len
     traffic.add(5, second_segment=2)
     traffic.add([7, 1, 9])  # RoBERTa counts no position for its padding id, 1
     traffic.run(target.profile.cases([1], [longest, 2, min(17, longest), longest - 1]))
     return traffic.summary()
 
 
-def held_results(target: Target, config: EngineConfig) -> str:
+def held_results(target: BackendUnderTest, config: EngineConfig) -> str:
     target.require_overlap()
     traffic = target.traffic(config, overlap=True)
     # Half of the slots at a time, so that each step is launched while the last is pending.
-    half = max(1, traffic.rig.settings.limits.capacity // 2)
+    half = max(1, traffic.harness.settings.limits.capacity // 2)
     for turn in range(target.profile.pick(3, 6)):
         added = [traffic.add(2 + index % 2) for index in range(half)]
         traffic.step()
@@ -34,27 +34,33 @@ def held_results(target: Target, config: EngineConfig) -> str:
     return traffic.summary()
 
 
-def no_kv(target: Target, config: EngineConfig) -> str:
-    rig = target.engine(config)
-    require(rig.plan.num_blocks == 0, "no blocks", rig.plan.describe(rig.settings.block_size))
+def no_kv(target: BackendUnderTest, config: EngineConfig) -> str:
+    harness = target.engine(config)
+    require(
+        harness.plan.num_blocks == 0,
+        "no blocks",
+        harness.plan.describe(harness.settings.block_size),
+    )
     return "0 blocks"
 
 
-def chunks(target: Target, config: EngineConfig) -> str:
+def chunks(target: BackendUnderTest, config: EngineConfig) -> str:
     traffic = target.traffic(config)
-    settings = traffic.rig.settings
+    settings = traffic.harness.settings
     length = min(2 * settings.limits.max_tokens + 1, settings.max_model_len - 2)
     _, chunked, _ = traffic.run([3, length, 2])
     (cached,) = traffic.run([chunked.prompt + traffic.prompt(2)])
     return f"{cached.num_cached_tokens} cached tokens; {traffic.summary()}"
 
 
-def _run(scenario: Callable[[Target, EngineConfig], str], name: str, target: Target) -> str:
+def _run(
+    scenario: Callable[[BackendUnderTest, EngineConfig], str], name: str, target: BackendUnderTest
+) -> str:
     if not FAMILIES[name].in_small_profile:
         target.profile.require_full()
-    config = target.side_config(name)
+    config = target.secondary_config(name)
     if config.spec.needs_whole_prompts:
-        config = target.side_config(name, max_model_len=config.max_num_batched_tokens)
+        config = target.secondary_config(name, max_model_len=config.max_num_batched_tokens)
     return scenario(target, config)
 
 

@@ -105,12 +105,14 @@ def test_sampling_matches_transformers_processors(top_k, top_p, min_p):
         ]
     )
     theirs = processors(torch.tensor([PROMPT]), torch.tensor(logits)[None]).softmax(1)[0]
-    scores = sampling.adjusted(logits, params, PROMPT[:50], PROMPT[50:])
+    scores = sampling.apply_penalties(logits, params, PROMPT[:50], PROMPT[50:])
     np.testing.assert_allclose(sampling.distribution(scores, params), theirs, atol=1e-12)
 
 
 def test_the_race_is_won_as_often_as_the_probabilities_say():
-    chances, rng = np.array([0.5, 0.3, 0.15, 0.05]), np.random.default_rng(0)
+    probs, rng = np.array([0.5, 0.3, 0.15, 0.05]), np.random.default_rng(0)
     keys = rng.integers(-(2**31), 2**31, (4000, 2))
-    winners = [sampling.race(2 * np.log(chances), 2, key, np.arange(4)).argmax() for key in keys]
-    np.testing.assert_allclose(np.bincount(winners) / len(keys), chances, atol=0.025)
+    winners = [
+        sampling.gumbel_scores(2 * np.log(probs), 2, key, np.arange(4)).argmax() for key in keys
+    ]
+    np.testing.assert_allclose(np.bincount(winners) / len(keys), probs, atol=0.025)

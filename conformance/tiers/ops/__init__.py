@@ -1,1 +1,1 @@
-"""Tier 2: the device, then each op against its definition."""
+"""Checks the device, then each op against its definition."""

@@ -1,13 +1,13 @@
-"""The device's copies and its memory readings."""
+"""Checks the device's copies, memory readings and out-of-memory error."""
 
 import gc
 
 import numpy as np
 
-from ferrule.conformance.budget import ALLOCATOR_ROUNDING, PROBE_BYTES, mib
+from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Checks, NotApplicable, NotRun, case, require
 from ferrule.conformance.compare import numpy_type, require_equal
-from ferrule.conformance.target import Target
+from ferrule.conformance.memory_budget import ALLOCATOR_ROUNDING, TEST_ARRAY_BYTES, mib
 from ferrule.core.contract.device import DType
 
 checks = Checks("ops")
@@ -19,9 +19,9 @@ checks = Checks("ops")
     "returns them in the same nesting",
     cause="a copy converts to the wrong type, or shares memory with its source",
 )
-def device(target: Target) -> str:
-    with target.bench(target.config()) as bench:
-        precision, device = bench.precision, bench.device
+def device(target: BackendUnderTest) -> str:
+    with target.op_harness(target.config()) as harness:
+        precision, device = harness.precision, harness.device
         dtypes: list[DType] = ["int32", "float32", *target.dtypes, precision.kv]
         for dtype in dict.fromkeys(dtypes):
             with case(f"store and zeros as {dtype}"):
@@ -29,14 +29,14 @@ def device(target: Target) -> str:
                 source = values.astype(np.int32 if dtype == "int32" else np.float32)
                 stored = device.store(source, dtype)
                 source[...] = 99
-                arrays = bench.get((stored, device.zeros((3, 5), dtype)))
+                arrays = harness.get((stored, device.zeros((3, 5), dtype)))
                 for actual, expected in zip(arrays, (values, 0 * values), strict=True):
                     require(actual.dtype == numpy_type(dtype), dtype, actual.dtype)
                     require_equal("array", actual.astype(np.float64), expected)
         with case("upload and download of a nested tree"):
             extremes = np.array([-(2**31), 2**24 + 1, 2**31 - 1], np.int32)
             floats = np.array([[1 + 2**-23, -np.inf]], np.float32)
-            back = bench.get(device.upload((extremes, {"floats": floats, "absent": None})))
+            back = harness.get(device.upload((extremes, {"floats": floats, "absent": None})))
             require(back[1]["absent"] is None, "None to stay None", back[1]["absent"])
             require_equal("int32 input", back[0], extremes)
             require_equal("float32 input", back[1]["floats"], floats)
@@ -51,12 +51,12 @@ def device(target: Target) -> str:
     rule="`Device.memory` follows what is allocated and dropped, and starts a new peak each time",
     cause="the allocator's cache is counted as held, or the peak is that of the whole process",
 )
-def readings(target: Target) -> str:
-    with target.bench(target.config()) as bench:
-        device = bench.device
+def readings(target: BackendUnderTest) -> str:
+    with target.op_harness(target.config()) as harness:
+        device = harness.device
         gc.collect()
         before = device.memory()
-        array = device.zeros((PROBE_BYTES // 4,), "float32")
+        array = device.zeros((TEST_ARRAY_BYTES // 4,), "float32")
         during = device.memory()
         del array
         gc.collect()
@@ -66,11 +66,11 @@ def readings(target: Target) -> str:
             require(in_order, "0 <= free <= total and 0 <= held <= peak", reading)
             require(reading.overhead >= 0, "an overhead of at least 0", reading)
         changes = {
-            "`held` while an array is alive": (during.held - before.held, PROBE_BYTES),
+            "`held` while an array is alive": (during.held - before.held, TEST_ARRAY_BYTES),
             "`held` once it is dropped": (dropped.held - before.held, 0),
         }
         if not device.shares_host_memory:  # only then does the runner use the peak
-            changes["`peak` over the array's life"] = dropped.peak - before.held, PROBE_BYTES
+            changes["`peak` over the array's life"] = dropped.peak - before.held, TEST_ARRAY_BYTES
             changes["`peak` of the next reading"] = later.peak - before.held, 0
             changes["`overhead` while an array is alive"] = during.overhead - before.overhead, 0
         for what, (change, expected) in changes.items():
@@ -85,9 +85,9 @@ def readings(target: Target) -> str:
     rule="`is_out_of_memory` knows the device's own error, and the device works after it",
     cause="the runtime raises its own type of error, so users get a traceback and no advice",
 )
-def out_of_memory(target: Target) -> str:
-    with target.bench(target.config()) as bench:
-        device = bench.device
+def out_of_memory(target: BackendUnderTest) -> str:
+    with target.op_harness(target.config()) as harness:
+        device = harness.device
         if device.shares_host_memory:
             raise NotApplicable("the device shares the host's memory")
         require(not device.is_out_of_memory(ValueError("bad shape")), "no false alarm", "one")
@@ -98,7 +98,7 @@ def out_of_memory(target: Target) -> str:
         except Exception as error:
             known = device.is_out_of_memory(error)
             require(known, "the error to be recognised", f"{type(error).__name__}: {error}")
-            bench.get(device.zeros((1,), "int32"))
+            harness.get(device.zeros((1,), "int32"))
             return type(error).__name__
         del array
     raise NotRun("the device granted twice its total memory")

@@ -1,4 +1,4 @@
-"""The check that a backend which asks for it runs at its first start."""
+"""Checks the self-check, which a backend may ask to have run at its first start."""
 
 from contextlib import closing
 from pathlib import Path
@@ -6,8 +6,8 @@ from tempfile import mkdtemp
 
 from ferrule.backends.runner.executor import Runner
 from ferrule.backends.runner.self_check.check import SelfCheck
+from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Checks, NotApplicable, NotClaimed, require
-from ferrule.conformance.target import Target
 
 checks = Checks("ops")
 
@@ -17,7 +17,7 @@ checks = Checks("ops")
     rule="the self-check passes the backend's ops, and a second start finds its verdicts",
     cause="an op is wrong at one of the self-check's sizes, or `poisoning` spoils written arrays",
 )
-def self_check(target: Target) -> str:
+def self_check(target: BackendUnderTest) -> str:
     backend, folder = target.runner_backend(target.config()), Path(mkdtemp(dir=target.folder))
     if not backend.self_checks():
         raise NotClaimed("`self_checks` is false")

@@ -1,4 +1,4 @@
-"""One attention op with a pool of its own, stepped by hand and checked at each step."""
+"""Runs one attention op on its own KV pool, and compares each step with the reference."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,14 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ferrule.backends.runner.layout import layout_of
-from ferrule.conformance.bench import Bench
 from ferrule.conformance.check import case, require
-from ferrule.conformance.compare import (
-    OP_TOLERANCE,
-    coarsest,
-    require_close,
-    require_unchanged,
-)
+from ferrule.conformance.compare import OP_TOLERANCE, coarsest, require_close, require_unchanged
+from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.reference import ops as reference
 from ferrule.core.contract.attention import (
     Attention,
@@ -26,13 +21,13 @@ from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.graphs import StepShape
 from ferrule.core.tree import map_leaves
 
-_SMALLEST_POOL = 16
-"""Most checks fit in this many pages, so a backend that compiles for each size does it once."""
+_MIN_POOL_PAGES = 16
+"""The smallest pool. Most checks fit it, so a backend that compiles per size compiles once."""
 
 
 @dataclass(frozen=True, slots=True)
-class Stream:
-    """A sequence's pages, and the inputs of every position that they can hold."""
+class PagedSequence:
+    """A sequence's pages, and its query, key and value at every position in them."""
 
     pages: list[int]
     q: HostArray
@@ -41,32 +36,32 @@ class Stream:
 
 
 class Span(NamedTuple):
-    """A row of a step: positions `start` to `end` of a stream."""
+    """One row of a step: positions `start` to `end` of a sequence."""
 
-    stream: Stream
+    seq: PagedSequence
     start: int
     end: int
-    generates: bool = False
+    is_decode: bool = False
 
 
 def page_size(block_size: int) -> int:
-    """Checks lay sequences out in pages: one block, or if blocks are tiny, a run of them."""
+    """Returns the tokens in a page: one block, or enough tiny blocks to hold 8 tokens."""
     return block_size * -(-8 // block_size)
 
 
-def generation(stream: Stream, position: int) -> Span:
-    return Span(stream, position, position + 1, generates=True)
+def decode_span(seq: PagedSequence, position: int) -> Span:
+    return Span(seq, position, position + 1, is_decode=True)
 
 
-class AttentionRig:
-    """Its steps keep to the step limits, and to the buckets of a backend that has only those.
+class AttentionHarness:
+    """Steps one attention op by hand, within the backend's step limits and buckets.
 
-    Page `num_pages - 1` stands for the pool's last.
+    Page `num_pages - 1` maps to the last page of the pool, even if the pool is larger.
     """
 
     def __init__(
         self,
-        bench: Bench,
+        ops: OpHarness,
         spec: AttentionSpec,
         num_pages: int,
         *,
@@ -74,44 +69,46 @@ class AttentionRig:
         rotates: bool = True,
         bucketed: bool = True,
     ) -> None:
-        self.bench, self.spec, self.num_pages = bench, spec, num_pages
+        self.ops, self.spec, self.num_pages = ops, spec, num_pages
         self.page_size = page_size(spec.block_size)
         self.blocks_per_page = self.page_size // spec.block_size
-        backend = bench.backend
+        backend = ops.backend
         self.limits, self._buckets = backend.step_limits(), []
         if bucketed and not backend.capabilities().eager_fallback:
             self.limits = backend.settings.limits
             self._buckets = sorted(backend.buckets(backend.settings))
-        self._pool_pages = max(num_pages, _SMALLEST_POOL)
-        self.op: Attention[Any] = bench.op(Attention, spec)
+        self._pool_pages = max(num_pages, _MIN_POOL_PAGES)
+        self.op: Attention[Any] = ops.op(Attention, spec)
         self.kv = self.op.allocate(self._pool_pages * self.blocks_per_page)
-        self._tolerance = OP_TOLERANCE[coarsest(bench.precision.activations, bench.precision.kv)]
+        self._tolerance = OP_TOLERANCE[coarsest(ops.precision.activations, ops.precision.kv)]
         size = (longest or self._pool_pages * self.page_size, spec.head_size // 2)
-        self._turns = np.exp(1j * rotates * bench.rng.uniform(0, 2 * np.pi, size))
-        norms = [1 + bench.random(spec.head_size, spread=0.25) for _ in "qk"]
+        self._freqs_cis = np.exp(1j * rotates * ops.rng.uniform(0, 2 * np.pi, size))
+        norms = [1 + ops.random(spec.head_size, std=0.25) for _ in "qk"]
         self._norms = norms if spec.qk_norm_eps is not None else []
-        table = np.hstack([self._turns.real, self._turns.imag])
-        self._params = AttentionParams(*(bench.put(x, "float32") for x in [table, *self._norms]))
+        table = np.hstack([self._freqs_cis.real, self._freqs_cis.imag])
+        self._params = AttentionParams(*(ops.put(x, "float32") for x in [table, *self._norms]))
 
-    def stream(self, pages: Sequence[int]) -> Stream:
-        return Stream(list(pages), *self._random_inputs(len(pages) * self.page_size))
+    def seq(self, pages: Sequence[int]) -> PagedSequence:
+        return PagedSequence(list(pages), *self._random_inputs(len(pages) * self.page_size))
 
-    def branch(self, parent: Stream, shared_pages: int, own_pages: Sequence[int]) -> Stream:
-        """A stream that begins with the parent's first pages."""
-        child = self.stream([*parent.pages[:shared_pages], *own_pages])
+    def branch(
+        self, parent: PagedSequence, shared_pages: int, own_pages: Sequence[int]
+    ) -> PagedSequence:
+        """Returns a new sequence that shares the parent's first pages."""
+        child = self.seq([*parent.pages[:shared_pages], *own_pages])
         shared = slice(shared_pages * self.page_size)
         child.k[shared], child.v[shared] = parent.k[shared], parent.v[shared]
         return child
 
     def poison(self) -> None:
-        """Fill every slot with NaN, by the one way that any layout allows: by writing it."""
-        stream = self.stream(range(self.num_pages))
-        stream.k[...] = stream.v[...] = np.nan
-        for spans in self._steps([Span(stream, 0, len(stream.k))]):
+        """Fills every KV slot with NaN by running steps, which works for any layout."""
+        seq = self.seq(range(self.num_pages))
+        seq.k[...] = seq.v[...] = np.nan
+        for spans in self._steps([Span(seq, 0, len(seq.k))]):
             self._launch(spans, self._bucket(self.shape_of(spans)))
 
     def fits(self, spans: Sequence[Span]) -> bool:
-        prompts, limits = sum(not span.generates for span in spans), self.limits
+        prompts, limits = sum(not span.is_decode for span in spans), self.limits
         return (
             len(spans) <= limits.max_sequences
             and prompts <= limits.max_prefills
@@ -124,11 +121,11 @@ class AttentionRig:
             tokens=sum(span.end - span.start for span in spans),
             sequences=len(spans),
             table_width=max(-(-span.end // self.spec.block_size) for span in spans),
-            decode_only=all(span.generates for span in spans),
+            decode_only=all(span.is_decode for span in spans),
         )
 
     def run(self, *spans: Span, padded: bool = False, sliced: bool = False) -> None:
-        """In as few steps as the limits allow. Prompt spans come before generation."""
+        """Runs and checks the spans in as few steps as fit. Pass prefills before decodes."""
         for step in self._steps(spans):
             shape = self.shape_of(step)
             self.step(step, self._larger(shape) if padded else shape, sliced=sliced)
@@ -160,10 +157,10 @@ class AttentionRig:
         yield step
 
     def _bucket(self, shape: StepShape) -> StepShape:
-        return self.bench.backend.select(self._buckets, shape) or shape
+        return self.ops.backend.select(self._buckets, shape) or shape
 
-    def _block_table(self, stream: Stream) -> list[int]:
-        pages = (self._pool_pages - 1 if p == self.num_pages - 1 else p for p in stream.pages)
+    def _block_table(self, seq: PagedSequence) -> list[int]:
+        pages = (self._pool_pages - 1 if p == self.num_pages - 1 else p for p in seq.pages)
         each = self.blocks_per_page
         return [page * each + offset for page in pages for offset in range(each)]
 
@@ -175,38 +172,41 @@ class AttentionRig:
     def _random_inputs(self, rows: int) -> list[HostArray]:
         spec = self.spec
         heads = spec.num_heads, spec.num_kv_heads, spec.num_kv_heads
-        return [self.bench.random(rows, count * spec.head_size) for count in heads]
+        return [self.ops.random(rows, count * spec.head_size) for count in heads]
 
     def _launch(self, spans: Sequence[Span], shape: StepShape, sliced: bool = False) -> HostArray:
-        bench, inputs, row = self.bench, self._random_inputs(shape.tokens), 0
-        for stream, start, end, _ in spans:
-            for target, source in zip(inputs, (stream.q, stream.k, stream.v), strict=True):
+        ops, inputs, row = self.ops, self._random_inputs(shape.tokens), 0
+        for seq, start, end, _ in spans:
+            for target, source in zip(inputs, (seq.q, seq.k, seq.v), strict=True):
                 target[row : row + end - start] = source[start:end]
             row += end - start
-        placed = [bench.put_between_guards(x) if sliced else (bench.put(x), None) for x in inputs]
+        placed = [ops.put_between_guards(x) if sliced else (ops.put(x), None) for x in inputs]
         q, k, v = (array for array, _ in placed)
 
-        rows = [(self._block_table(span.stream), span.start, span.end) for span in spans]
+        rows = [(self._block_table(span.seq), span.start, span.end) for span in spans]
         meta = self.op.prepare(AttentionBatch(shape, layout_of(rows, self.spec.block_size)))
         empty = self.op.prepare(AttentionBatch(shape, layout_of([], self.spec.block_size)))
-        sizes, usual = (map_leaves(np.shape, tree) for tree in (meta, empty))
+        sizes, empty_sizes = (map_leaves(np.shape, tree) for tree in (meta, empty))
         cause = "`prepare` sizes an array by the batch's contents, which no graph can replay"
-        require(sizes == usual, f"meta of shapes {usual}", sizes, cause)
+        require(sizes == empty_sizes, f"meta of shapes {empty_sizes}", sizes, cause)
 
-        meta = bench.device.upload(meta)
-        before = bench.get((tuple(placed), meta))
+        meta = ops.device.upload(meta)
+        before = ops.get((tuple(placed), meta))
         out, self.kv = self.op(self._params, q, k, v, self.kv, meta)
-        after = bench.get((tuple(placed), meta))
+        after = ops.get((tuple(placed), meta))
         require_unchanged("argument array", after, before, "rope or a norm is applied in place")
-        result: HostArray = bench.get(out)
+        result: HostArray = ops.get(out)
         return result
 
     def _expected(self, span: Span) -> HostArray:
-        spec, (stream, start, end, _) = self.spec, span
-        q, k = stream.q[start:end], stream.k[:end]
+        spec, (seq, start, end, _) = self.spec, span
+        q, k = seq.q[start:end], seq.k[:end]
         if spec.qk_norm_eps is not None:
             q = reference.rms_norm(q, self._norms[0], spec.qk_norm_eps)
             k = reference.rms_norm(k, self._norms[1], spec.qk_norm_eps)
-        q, k = reference.rope(q, self._turns[start:end]), reference.rope(k, self._turns[:end])
-        v = stream.v[:end]
+        q, k = (
+            reference.rope(q, self._freqs_cis[start:end]),
+            reference.rope(k, self._freqs_cis[:end]),
+        )
+        v = seq.v[:end]
         return reference.attention(q, k, v, spec.head_size, spec.scale, spec.window, spec.softcap)

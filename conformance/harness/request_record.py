@@ -1,10 +1,10 @@
-"""What an engine said to one request, and whether the reference would have said it."""
+"""Records the engine's output for one request, and verifies it against the reference."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from ferrule.conformance.check import case, counted, require
+from ferrule.conformance.check import case, pluralize, require
 from ferrule.conformance.reference import sampling
 from ferrule.conformance.reference.base import Reference
 from ferrule.conformance.reference.ops import log_softmax
@@ -14,14 +14,16 @@ from ferrule.core.sampling import SamplingParams
 
 
 @dataclass(eq=False, slots=True)
-class Transcript:
+class RequestRecord:
+    """One request and everything that the engine has returned for it."""
+
     request_id: int
     prompt: list[int]
     params: SamplingParams | None
-    """None for a pooling request."""
+    """The sampling parameters, or None for a pooling request."""
     second_segment: int | None = None
     masks: list[HostArray] = field(default_factory=list)
-    """Under a constraint: the tokens that each output was allowed to be."""
+    """The allowed tokens for each output position, if the request has a constraint."""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
@@ -29,7 +31,7 @@ class Transcript:
     num_cached_tokens: int = 0
     ended: bool = False
     steps: dict[int, str] = field(default_factory=dict)
-    """By position: the step that first computed it."""
+    """A description of the step that first computed each position."""
 
     def extend(self, update: RequestUpdate) -> None:
         self.token_ids += update.token_ids
@@ -39,17 +41,17 @@ class Transcript:
         self.pooled = update.pooled
         self.ended = update.finish_reason is not None
 
-    def judge(self, reference: Reference, tolerance: float) -> float:
-        """Returns the largest error of a logprob, or of a pooled value.
+    def verify(self, reference: Reference, tolerance: float) -> float:
+        """Compares the output with the reference, and returns the largest error.
 
-        The reference is fed the engine's own tokens, so a near-tie cannot lead the two apart.
+        The reference is fed the engine's own tokens, so a near-tie cannot make the two diverge.
         """
         if self.pooled is not None:
-            return self._judge_row(np.frombuffer(self.pooled, "<f4"), reference, tolerance)
+            return self._verify_pooled(np.frombuffer(self.pooled, "<f4"), reference, tolerance)
         if self.params is None or not self.token_ids:
             return 0
         params, tokens, first = self.params, self.prompt + self.token_ids, len(self.prompt) - 1
-        with case(f"a prompt of {counted(len(self.prompt), 'token')}"):
+        with case(f"a prompt of {pluralize(len(self.prompt), 'token')}"):
             counts = len(self.prompt_logprobs), len(self.logprobs)
             wanted = (
                 first * (params.prompt_logprobs is not None),
@@ -64,14 +66,14 @@ class Transcript:
                         top = params.prompt_logprobs if position < first else params.logprobs
                         expected, entry = log_softmax(logits[position]), entries[position]
                         target = tokens[position + 1]
-                        errors.append(judge_entry(entry, expected, target, top or 0, tolerance))
+                        errors.append(verify_logprobs(entry, expected, target, top or 0, tolerance))
                     if position >= first:
-                        self._judge_choice(params, position - first, logits[position], tolerance)
+                        self._verify_token(params, position - first, logits[position], tolerance)
         return max(errors)
 
-    def _judge_row(self, row: HostArray, reference: Reference, tolerance: float) -> float:
+    def _verify_pooled(self, row: HostArray, reference: Reference, tolerance: float) -> float:
         expected, last = reference.pooled(self.prompt, self.second_segment), len(self.prompt) - 1
-        with case(f"a prompt of {counted(last + 1, 'token')}, in {self.steps[last]}"):
+        with case(f"a prompt of {pluralize(last + 1, 'token')}, in {self.steps[last]}"):
             require(row.shape == expected.shape, f"a row of {len(expected)} values", len(row))
             # A lone score is on a logit's scale; an embedding has its own.
             scale = float(np.sqrt(np.mean(expected**2))) if len(row) > 1 else 1
@@ -81,29 +83,29 @@ class Transcript:
             require(errors[at] <= tolerance, wanted, f"{row[at]:.6g}")
         return float(errors[at])
 
-    def _judge_choice(
+    def _verify_token(
         self, params: SamplingParams, index: int, logits: HostArray, tolerance: float
     ) -> None:
         token = self.token_ids[index]
-        scores = sampling.adjusted(logits, params, self.prompt, self.token_ids[:index])
+        scores = sampling.apply_penalties(logits, params, self.prompt, self.token_ids[:index])
         if index < params.min_tokens:
             scores[list(params.stop_token_ids)] = -np.inf
         if self.masks:
             scores[~self.masks[index]] = -np.inf
-        places = 1 if params.is_greedy else params.top_k if params.top_k > 0 else len(scores)
+        top_k = 1 if params.is_greedy else params.top_k if params.top_k > 0 else len(scores)
         penalty = params.repetition_penalty
         slack = 2 * tolerance * max(penalty, 1 / penalty)  # either of two may be off
         require(
-            scores[token] >= np.sort(scores)[-places] - slack and scores[token] > -np.inf,
-            f"token {scores.argmax()}" if places == 1 else f"an allowed token of the top {places}",
+            scores[token] >= np.sort(scores)[-top_k] - slack and scores[token] > -np.inf,
+            f"token {scores.argmax()}" if top_k == 1 else f"an allowed token of the top {top_k}",
             f"token {token}, which scores {scores.max() - scores[token]:.3g} below the best",
         )
 
 
-def judge_entry(
+def verify_logprobs(
     entry: TokenLogprobs, expected: HostArray, target: int, top: int, tolerance: float
 ) -> float:
-    """`expected` is the logprob of every token. Returns the largest error."""
+    """Compares one position with the logprobs of all tokens, and returns the largest error."""
     require(entry.token_id == target, f"the logprob of token {target}", f"token {entry.token_id}")
     ids, values = entry.top_token_ids, entry.top_logprobs
     valid = len(ids) == len(values) == len({i for i in ids if 0 <= i < len(expected)}) == top

@@ -1,4 +1,4 @@
-"""One call of the sampler op, on rows that are described as requests."""
+"""Calls the sampler op on rows described as requests, and checks its tokens and state."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.conformance.bench import Bench
 from ferrule.conformance.check import case, require
 from ferrule.conformance.compare import require_equal, require_unchanged
+from ferrule.conformance.harness.ops import OpHarness
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.sampler import Sampler, SamplingRows, SlotState
 from ferrule.core.sampling import SamplingParams
@@ -18,9 +18,9 @@ GREEDY = SamplingParams(temperature=0)
 
 @dataclass(frozen=True, slots=True)
 class Draw:
-    """A row, and the token that it must give. None stands for any valid token."""
+    """One row for the sampler and the token expected from it; None accepts any valid token."""
 
-    about: str
+    description: str
     logits: HostArray
     expected: int | None
     params: SamplingParams = GREEDY
@@ -30,32 +30,35 @@ class Draw:
     banned: Sequence[int] = ()
 
 
-def try_draws(bench: Bench, draws: Sequence[Draw], *, sliced: bool = False) -> None:
-    """Rows take their slots in reverse, and what the contract calls stale is filled with junk."""
-    op: Sampler[Any] = bench.op(Sampler, len(draws[0].logits))
+def try_draws(harness: OpHarness, draws: Sequence[Draw], *, sliced: bool = False) -> None:
+    """Samples all draws in one call, and checks the tokens and the updated slot state.
+
+    Rows get slots in reverse order, and state that the contract calls stale is filled with junk.
+    """
+    op: Sampler[Any] = harness.op(Sampler, len(draws[0].logits))
     slots = np.arange(len(draws), dtype=np.int32)[::-1].copy()
-    before = _state(draws, slots, bench.rng)
+    before = _state(draws, slots, harness.rng)
     table = np.stack([draw.logits for draw in draws])
-    logits, guards = bench.put_between_guards(table) if sliced else (bench.put(table), None)
-    state = SlotState(*(bench.put(x, "float32") for x in before))
-    rows = bench.device.upload(_rows(draws, slots))
-    inputs = bench.get((logits, guards))
-    tokens, after = bench.get(op(logits, rows, state))
+    logits, guards = harness.put_between_guards(table) if sliced else (harness.put(table), None)
+    state = SlotState(*(harness.put(x, "float32") for x in before))
+    rows = harness.device.upload(_rows(draws, slots))
+    inputs = harness.get((logits, guards))
+    tokens, after = harness.get(op(logits, rows, state))
     in_place = "the logits are adjusted in place, but logprobs are taken from them afterwards"
-    require_unchanged("logits", bench.get((logits, guards)), inputs, in_place)
+    require_unchanged("logits", harness.get((logits, guards)), inputs, in_place)
 
     found = f"{tokens.dtype} {tokens.shape}"
     require(found == f"int32 {slots.shape}", f"tokens of int32 {slots.shape}", found)
     for draw, slot, token in zip(draws, slots, tokens.tolist(), strict=True):
-        with case(draw.about):
+        with case(draw.description):
             require(0 <= token < len(draw.logits), "a token id within the vocabulary", token)
             require(draw.expected in (None, token), f"token {draw.expected}", token)
         before.last_tokens[slot] = token
         before.history[slot, token] += 2
     unrecorded = "the token is not recorded, or is recorded by its row and not by its slot"
     require_equal("last_tokens", after.last_tokens, before.last_tokens, unrecorded)
-    counted = [slot for draw, slot in zip(draws, slots, strict=True) if draw.params.has_penalties]
-    require_equal("history", after.history[counted], before.history[counted], unrecorded)
+    penalized = [slot for draw, slot in zip(draws, slots, strict=True) if draw.params.has_penalties]
+    require_equal("history", after.history[penalized], before.history[penalized], unrecorded)
     require_equal("bias", after.bias, before.bias, "the bias is changed in place")
 
 

@@ -1,4 +1,4 @@
-"""Seeded tensors, scaled so that each layer matters and attention shows one wrong key."""
+"""Generates seeded weights, scaled so that every layer and attention key affects the output."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ from ferrule.core.contract.device import HostArray
 Config = dict[str, Any]
 
 
-class Seeded(dict[str, HostArray]):
-    """Every value is exact in all three float types."""
+class SeededWeights(dict[str, HostArray]):
+    """Seeded tensors by name, with values that all three float types represent exactly."""
 
     def __init__(self) -> None:
         self._rng = np.random.default_rng(0)
@@ -19,47 +19,47 @@ class Seeded(dict[str, HostArray]):
     def matrix(
         self, module: str, outputs: int, inputs: int, *, bias: bool = False, gain: float = 1
     ) -> None:
-        spread = gain * inputs**-0.5
-        self[f"{module}.weight"] = exact_normal(self._rng, outputs, inputs, spread=spread)
+        std = gain * inputs**-0.5
+        self[f"{module}.weight"] = exact_normal(self._rng, outputs, inputs, std=std)
         if bias:
-            self[f"{module}.bias"] = exact_normal(self._rng, outputs, spread=0.1)
+            self[f"{module}.bias"] = exact_normal(self._rng, outputs, std=0.1)
 
-    def norm(self, module: str, size: int, *, around: float = 1, bias: bool = False) -> None:
+    def norm(self, module: str, size: int, *, mean: float = 1, bias: bool = False) -> None:
         offsets = self._rng.integers(-32, 32, size) / 64
-        self[f"{module}.weight"] = (around + offsets).astype(np.float32)
+        self[f"{module}.weight"] = (mean + offsets).astype(np.float32)
         if bias:
-            self[f"{module}.bias"] = exact_normal(self._rng, size, spread=0.1)
+            self[f"{module}.bias"] = exact_normal(self._rng, size, std=0.1)
 
 
-def llama_like(config: Config) -> Seeded:
-    tensors, kind, hidden = Seeded(), config["model_type"], config["hidden_size"]
+def llama_like(config: Config) -> SeededWeights:
+    tensors, kind, hidden = SeededWeights(), config["model_type"], config["hidden_size"]
     head, is_gemma = config["head_dim"], kind.startswith("gemma")
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
     norms = ["input_layernorm", "post_attention_layernorm"]
     norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"] * is_gemma
-    has_bias, around = config["attention_bias"], 0 if is_gemma else 1
+    has_bias, mean = config["attention_bias"], 0 if is_gemma else 1
     widths = {"qkv": queries + 2 * keys} if kind == "phi3" else {"q": queries, "k": keys, "v": keys}
 
     tensors.matrix("model.embed_tokens", config["vocab_size"], hidden, gain=2)
     if not config["tie_word_embeddings"]:
         tensors.matrix("lm_head", config["vocab_size"], hidden, gain=2)
-    tensors.norm("model.norm", hidden, around=around)
+    tensors.norm("model.norm", hidden, mean=mean)
     for index in range(config["num_hidden_layers"]):
         layer, attention = f"model.layers.{index}", f"model.layers.{index}.self_attn"
         for norm in norms:
-            tensors.norm(f"{layer}.{norm}", hidden, around=around)
+            tensors.norm(f"{layer}.{norm}", hidden, mean=mean)
         for part, width in widths.items():
             name = f"{attention}.{part}_proj"
             tensors.matrix(name, width, hidden, bias=has_bias or kind == "qwen2")
         tensors.matrix(f"{attention}.o_proj", hidden, queries, bias=has_bias)
         if kind.startswith(("qwen3", "gemma3")):
             for part in "qk":
-                tensors.norm(f"{attention}.{part}_norm", head, around=around)
+                tensors.norm(f"{attention}.{part}_norm", head, mean=mean)
         _feed_forward(tensors, config, index)
     return tensors
 
 
-def _feed_forward(tensors: Seeded, config: Config, index: int) -> None:
+def _feed_forward(tensors: SeededWeights, config: Config, index: int) -> None:
     kind, hidden, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
     module = f"model.layers.{index}.{'block_sparse_moe' if kind == 'mixtral' else 'mlp'}"
     mlps, ups, down = [module], {"gate_proj": inner, "up_proj": inner}, "down_proj"
@@ -77,8 +77,8 @@ def _feed_forward(tensors: Seeded, config: Config, index: int) -> None:
         tensors.matrix(f"{mlp}.{down}", hidden, inner)
 
 
-def gpt2(config: Config) -> Seeded:
-    tensors, hidden, inner = Seeded(), config["n_embd"], config["n_inner"]
+def gpt2(config: Config) -> SeededWeights:
+    tensors, hidden, inner = SeededWeights(), config["n_embd"], config["n_inner"]
     tensors.matrix("transformer.wte", config["vocab_size"], hidden, gain=2)
     tensors.matrix("transformer.wpe", config["n_positions"], hidden, gain=2)
     tensors.norm("transformer.ln_f", hidden, bias=True)
@@ -98,8 +98,8 @@ def gpt2(config: Config) -> Seeded:
     return tensors
 
 
-def bert_like(config: Config) -> Seeded:
-    tensors, root = Seeded(), config["model_type"]
+def bert_like(config: Config) -> SeededWeights:
+    tensors, root = SeededWeights(), config["model_type"]
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     tables = {
         "word": config["vocab_size"],

@@ -1,4 +1,4 @@
-"""A backend's device and ops at one precision, with no model around them."""
+"""Runs a backend's ops one at a time, without a model."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -24,8 +24,11 @@ from ferrule.core.tree import Tree
 _GUARD_COLUMNS = 64
 
 
-class Bench:
-    """Arrays stay opaque: they are made by the device or by an op, and read by `download`."""
+class OpHarness:
+    """A backend's device and ops at one precision, with helpers to call and check them.
+
+    Arrays stay opaque: only the device or an op creates them, and only `download` reads them.
+    """
 
     def __init__(self, backend: RunnerBackend, plugins: Plugins) -> None:
         self.backend = backend
@@ -43,22 +46,23 @@ class Bench:
         except BackendError as error:
             raise Refused(str(error)) from None
 
-    def random(self, *shape: int, spread: float = 1.0) -> HostArray:
-        return exact_normal(self.rng, *shape, spread=spread)
+    def random(self, *shape: int, std: float = 1.0) -> HostArray:
+        return exact_normal(self.rng, *shape, std=std)
 
     def put(self, array: HostArray, dtype: DType | None = None) -> Any:
-        """Integers become int32, and floats activations."""
+        """Copies an array to the device: integers as int32, floats as activations by default."""
         if array.dtype.kind == "i":
             return self.device.store(array.astype(np.int32), "int32")
         return self.device.store(array.astype(np.float32), dtype or self.precision.activations)
 
     def get(self, tree: Tree) -> Tree:
+        """Copies a tree of arrays to the host."""
         return self.device.download(tree).wait()
 
     def put_between_guards(self, array: HostArray) -> tuple[Any, tuple[Any, Any]]:
-        """`array` as the middle output of a linear op whose other two are all NaN.
+        """Returns `array` on the device as a column slice, and the NaN arrays on either side.
 
-        That is how a model comes by column slices, on a backend that makes them.
+        The three are the outputs of one linear op, which is how a model gets column slices.
         """
         width = array.shape[1]
         widths = (_GUARD_COLUMNS, width, _GUARD_COLUMNS)
@@ -73,7 +77,7 @@ class Bench:
         return middle, (left, right)
 
     def call(self, op: Callable[..., Tree], *arguments: Tree, guards: Tree = None) -> Tree:
-        """An op's results on the host, once it is seen to have changed nothing else."""
+        """Calls an op, checks that arguments and guards are unchanged, and downloads results."""
         before = self.get((arguments, guards))
         results = self.get(op(*arguments))
         after = self.get((arguments, guards))

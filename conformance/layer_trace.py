@@ -1,4 +1,4 @@
-"""Runs a model's ops one by one beside the reference, to find the first that goes wrong."""
+"""Compares a model with the reference op by op, to find the first op that diverges."""
 
 from collections import deque
 from collections.abc import Hashable
@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from ferrule.backends.runner.one_prompt import hidden_states
-from ferrule.conformance.bench import Bench
 from ferrule.conformance.check import NotRun, case, require
 from ferrule.conformance.compare import OP_TOLERANCE, QUANTIZED_TOLERANCE, coarsest
 from ferrule.conformance.families import reference_for
+from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.reference.base import Stage
-from ferrule.conformance.reference.ops import wide
+from ferrule.conformance.reference.ops import to_f64
 from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.fused import MLP, GatedMLP
@@ -54,19 +54,22 @@ class _TracedOp:
 
 
 class _TracingOps(Ops[Any]):
-    """Notes the ops that the model itself calls, and not those that they are made of."""
+    """Records the ops that the model calls directly, but not the ops that those call."""
 
-    def __init__(self, bench: Bench) -> None:
-        self.device, self.precision, self._bench = bench.device, bench.precision, bench
+    def __init__(self, harness: OpHarness) -> None:
+        self.device, self.precision, self._harness = harness.device, harness.precision, harness
         self.calls: deque[_Call] = deque()
 
     def get(self, kind: type[OpT], spec: Hashable = None) -> OpT:
-        return cast(OpT, _TracedOp(self._bench.op(kind, spec), self))
+        return cast(OpT, _TracedOp(self._harness.op(kind, spec), self))
 
 
-def trace_against_reference(bench: Bench, plugins: Plugins, token_ids: HostArray) -> str:
-    """The reference goes on from the backend's results, so no op inherits an earlier error."""
-    precision, spec = bench.precision, bench.backend.config.spec
+def trace_against_reference(harness: OpHarness, plugins: Plugins, token_ids: HostArray) -> str:
+    """Runs one prompt, and compares each op's result with the reference's.
+
+    The reference continues from the backend's results, so no op inherits an earlier error.
+    """
+    precision, spec = harness.precision, harness.backend.config.spec
     errors: list[tuple[float, str]] = []
 
     def compare(stage: Stage, expected: tuple[HostArray, ...]) -> tuple[HostArray, ...]:
@@ -86,37 +89,40 @@ def trace_against_reference(bench: Bench, plugins: Plugins, token_ids: HostArray
             pairs = zip(call.results, expected, strict=True)
             worst = max(_row_error(*pair, tolerance, bool(quantization)) for pair in pairs)
             errors.append((worst, stage.module))
-        return tuple(map(wide, call.results))
+        return tuple(map(to_f64, call.results))
 
     reference = reference_for(spec, precision, compare)
-    calls = _run_model(bench, plugins, token_ids)
+    calls = _run_model(harness, plugins, token_ids)
     (reference.pooled if spec.pooling else reference.logits)(token_ids.tolist())
     error, module = max(errors)
     return f"{len(errors)} ops; the furthest off is in {module}, by {error:.1e}"
 
 
-def _run_model(bench: Bench, plugins: Plugins, token_ids: HostArray) -> deque[_Call]:
-    config, settings, ops = bench.backend.config, bench.backend.settings, _TracingOps(bench)
+def _run_model(harness: OpHarness, plugins: Plugins, token_ids: HostArray) -> deque[_Call]:
+    config, settings, ops = harness.backend.config, harness.backend.settings, _TracingOps(harness)
     model = plugins.model(config.spec.architecture)(config.spec, ops, settings)
     weights = open_weights(config)
     params = model.load(weights)
-    hidden = hidden_states(model, params, bench.device, settings, token_ids.tolist())
+    hidden = hidden_states(model, params, harness.device, settings, token_ids.tolist())
     if config.spec.pooling is None:
         model.logits(params, hidden)
     else:
         start, end = np.array([[0], [len(token_ids)]], np.int32)
         pooler = Pooler(config.spec.pooling, model.hidden_size, ops)
-        pooler(pooler.load(weights), hidden, *bench.device.upload(pooler.spans(start, end)))
+        pooler(pooler.load(weights), hidden, *harness.device.upload(pooler.spans(start, end)))
     return ops.calls
 
 
 def _row_error(actual: HostArray, expected: HostArray, tolerance: float, quantized: bool) -> float:
-    """As a share of each row's length: real activations have outliers a thousand times the rest."""
+    """Checks each row's error relative to the row's norm, and returns the largest.
+
+    Values are not compared one by one: real activations have outliers a thousand times the rest.
+    """
     require(actual.shape == expected.shape, f"a result of shape {expected.shape}", actual.shape)
-    gaps = wide(actual) - expected
+    gaps = to_f64(actual) - expected
     lengths = np.linalg.norm(expected, axis=1)
-    # Quantizing errs in proportion to the inputs, also where a row's sums cancel to almost nothing,
-    # as the values of a token that only soaks up attention do.
+    # Quantization error scales with the inputs, even where a row's sums cancel to almost nothing,
+    # as an attention sink's values do.
     least = max(float(np.median(lengths)) * quantized, 1e-30)
     errors = np.linalg.norm(gaps, axis=1) / np.maximum(lengths, least)
     for row, error in enumerate(errors):

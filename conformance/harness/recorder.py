@@ -1,4 +1,4 @@
-"""Sees the device and the graphs that a backend makes for the shared runner."""
+"""Records the device and the graphs that a backend creates for the shared runner."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,16 +15,16 @@ from ferrule.core.tree import Tree
 
 
 @dataclass(slots=True)
-class Watch:
-    """Stays empty if the backend brings its own executor."""
+class Recorder:
+    """A backend's device and captured graphs. Empty if the backend has its own executor."""
 
     device: Device[Any] | None = None
     captured: list[GraphKey] = field(default_factory=list)
     held_outputs: dict[GraphKey, tuple[Tree, Tree]] | None = None
-    """While this is a dict, each graph's last outputs are kept beside a copy on the host."""
+    """Each graph's last outputs and a host copy of them. None turns the tracking off."""
 
-    def audit(self, key: GraphKey, outputs: Tree) -> None:
-        """`key` has just run, which must have left the outputs of all other graphs alone."""
+    def check_held_outputs(self, key: GraphKey, outputs: Tree) -> None:
+        """Checks that the replay of `key` left the outputs of all other graphs unchanged."""
         if self.held_outputs is None or self.device is None:
             return
         for other, (arrays, copy) in self.held_outputs.items():
@@ -39,15 +39,15 @@ def _name(key: GraphKey) -> str:
     return f"the {key.function} graph of {key.rows} rows"
 
 
-def watched(backend_class: type[Backend], watch: Watch) -> type[Backend]:
-    """A subclass that reports to `watch`, and has no self-check to hide a broken op."""
+def with_recorder(backend_class: type[Backend], recorder: Recorder) -> type[Backend]:
+    """Returns a subclass that reports to `recorder`, with no self-check to hide a broken op."""
     if not issubclass(backend_class, RunnerBackend):
         return backend_class
 
-    class Watched(backend_class):  # type: ignore[valid-type,misc]
+    class Recorded(backend_class):  # type: ignore[valid-type,misc]
         def create_device(self, rank: int) -> Device[Any]:
             device: Device[Any] = super().create_device(rank)
-            watch.device = device
+            recorder.device = device
             return device
 
         def self_checks(self) -> bool:
@@ -55,14 +55,14 @@ def watched(backend_class: type[Backend], watch: Watch) -> type[Backend]:
 
         def create_capturer(self, device: Any) -> GraphCapturer | None:
             capturer = super().create_capturer(device)
-            return None if capturer is None else _WatchedCapturer(capturer, watch)
+            return None if capturer is None else _RecordingCapturer(capturer, recorder)
 
-    return Watched
+    return Recorded
 
 
-class _WatchedCapturer(GraphCapturer):
-    def __init__(self, capturer: GraphCapturer, watch: Watch) -> None:
-        self._capturer, self._watch = capturer, watch
+class _RecordingCapturer(GraphCapturer):
+    def __init__(self, capturer: GraphCapturer, recorder: Recorder) -> None:
+        self._capturer, self._recorder = capturer, recorder
         self.replays_host_reads = capturer.replays_host_reads
 
     def estimate(self, keys: Sequence[GraphKey], step_bytes: int) -> int:
@@ -71,20 +71,20 @@ class _WatchedCapturer(GraphCapturer):
     def capture(
         self, key: GraphKey, function: StepFunction, params: Tree, state: Tree, inputs: Tree
     ) -> Graph:
-        self._watch.captured.append(key)
+        self._recorder.captured.append(key)
         with case(f"capturing {_name(key)}"):
             graph = self._capturer.capture(key, function, params, state, inputs)
-        return _WatchedGraph(graph, key, self._watch)
+        return _RecordingGraph(graph, key, self._recorder)
 
     def adapt(self, op: OpT) -> OpT:
         return self._capturer.adapt(op)
 
 
-class _WatchedGraph(Graph):
-    def __init__(self, graph: Graph, key: GraphKey, watch: Watch) -> None:
-        self._graph, self._key, self._watch = graph, key, watch
+class _RecordingGraph(Graph):
+    def __init__(self, graph: Graph, key: GraphKey, recorder: Recorder) -> None:
+        self._graph, self._key, self._recorder = graph, key, recorder
 
     def run(self, params: Tree, state: Tree, inputs: Tree, live_rows: int) -> tuple[Tree, Tree]:
         outputs, state = self._graph.run(params, state, inputs, live_rows)
-        self._watch.audit(self._key, outputs)
+        self._recorder.check_held_outputs(self._key, outputs)
         return outputs, state

@@ -1,4 +1,7 @@
-"""Run in a new interpreter: imports the named modules, and prints what that loaded and changed."""
+"""A script that imports the named modules, and prints what that loaded and rebound.
+
+The packaging checks run it in a new interpreter.
+"""
 
 import json
 import sys
@@ -6,7 +9,7 @@ from importlib import import_module
 
 
 def bindings() -> dict[str, object]:
-    """Every name in the loaded modules of Ferrule, and in the classes that they define."""
+    """Returns every name bound in Ferrule's loaded modules and in their classes."""
     found: dict[str, object] = {}
     for module_name, module in list(sys.modules.items()):
         if module_name.partition(".")[0] != "ferrule":

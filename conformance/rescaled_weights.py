@@ -1,7 +1,7 @@
-"""The base model in bfloat16, with channels scaled unequally as those of large models are.
+"""Writes the base model in bfloat16 with unequally scaled channels, as large models have.
 
-Each scaling is by a power of two and is undone by the next matrix, so no result changes. Floats
-do not notice it. Integers that share a step size, and float16's narrow range, do.
+Each scale is a power of two that the next matrix undoes, so exact results do not change. Only
+integers that share a scale, and float16's narrow range, lose accuracy.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from ferrule.conformance import seeded
+from ferrule.conformance import seeded_weights
 from ferrule.conformance.families import BASE_FAMILY, FAMILIES
 from ferrule.core.config import ModelSpec
 from ferrule.core.contract.device import HostArray
@@ -22,11 +22,11 @@ _KV_HEADS = _FAMILY.config["num_key_value_heads"]
 _GROUP_SIZE = _FAMILY.config["num_attention_heads"] // _KV_HEADS
 
 _Layer = dict[str, HostArray]
-"""One layer's weights by the last word of their module's name, to be changed in place."""
+"""One layer's weights, keyed by the last part of the module name. Rescaled in place."""
 
 
 def _outliers(layer: _Layer) -> None:
-    """A few inputs of the products are 16,384 times the rest."""
+    """Makes a few input channels of each product 16,384 times as large as the rest."""
     channels, factor = [3, 70, 101], 2.0**14
     for source, readers in {
         "up_proj": ["down_proj"],
@@ -39,7 +39,7 @@ def _outliers(layer: _Layer) -> None:
 
 
 def _heads(layer: _Layer) -> None:
-    """One head's keys and values lie above float16's range, and the other's below it."""
+    """Scales one KV head above float16's range, and the other below it."""
     factors = np.resize([2.0**18, 2.0**-22], _KV_HEADS)
     for_kv, for_queries = (np.repeat(factors, n * _HEAD_SIZE) for n in (1, _GROUP_SIZE))
     layer["k_proj"] *= for_kv[:, None]
@@ -53,7 +53,7 @@ RESCALINGS: dict[str, Callable[[_Layer], None]] = {"outliers": _outliers, "heads
 
 def write_rescaled(folder: Path, rescaling: str) -> ModelSpec:
     config = _FAMILY.config
-    tensors = seeded.llama_like(config)
+    tensors = seeded_weights.llama_like(config)
     for index in range(config["num_hidden_layers"]):
         names = (name for name in tensors if name.startswith(f"model.layers.{index}."))
         RESCALINGS[rescaling]({name.split(".")[-2]: tensors[name] for name in names})

@@ -1,0 +1,285 @@
+"""The backend under test, from which checks get their configs and harnesses."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import cached_property
+from math import lcm
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NoReturn, TypeVar
+
+from ferrule.backends.runner.backend import RunnerBackend
+from ferrule.conformance.check import (
+    Mismatch,
+    NotApplicable,
+    NotClaimed,
+    NotRun,
+    Refused,
+    case,
+    pluralize,
+    require,
+)
+from ferrule.conformance.compare import FLOAT_TYPES
+from ferrule.conformance.families import BASE_FAMILY, FAMILIES, write_checkpoint
+from ferrule.conformance.harness.attention import page_size
+from ferrule.conformance.harness.engine import EngineHarness
+from ferrule.conformance.harness.ops import OpHarness
+from ferrule.conformance.harness.traffic import TrafficGenerator
+from ferrule.conformance.profile import Profile
+from ferrule.core.config import EngineConfig, EngineOptions, FloatType, ModelSpec
+from ferrule.core.contract.attention import Attention
+from ferrule.core.contract.backend import Backend
+from ferrule.core.contract.ops import Op
+from ferrule.core.errors import ConfigError
+from ferrule.core.plugins import Plugins
+
+Case = TypeVar("Case")
+T = TypeVar("T")
+
+
+class BackendUnderTest:
+    """The argument of every check: builds configs and harnesses for one backend.
+
+    At most one device is open at a time, because some runtimes allow no more.
+    """
+
+    def __init__(
+        self,
+        device: str,
+        plugins: Plugins,
+        profile: Profile,
+        *,
+        backend_options: dict[str, Any],
+        attention_backend: str | None,
+        model: str | None,
+        dtype: str | None = None,
+    ) -> None:
+        self.backend_class = plugins.choose_backend(device)
+        self.device = self.backend_class.name
+        self.plugins = plugins
+        self.profile = profile
+        self.backend_options = backend_options
+        self.attention_backend = attention_backend
+        self.dtype = dtype
+        self._folder = TemporaryDirectory(prefix="ferrule-conformance-")
+        self.folder = Path(self._folder.name)
+        self._specs: dict[str, ModelSpec] = {}
+        self._cache: dict[Callable[..., Any], Any] = {}
+        self._engine: EngineHarness | None = None
+        self._failed_starts: list[tuple[EngineConfig, Exception]] = []
+        try:
+            self.backend = self.backend_class(self.unsized_config(BASE_FAMILY))
+            if dtype is not None:  # `settings` refuses a dtype that is not claimed
+                _ = self.backend_class(self.unsized_config(BASE_FAMILY, dtype=dtype)).settings
+            self.attention_class = self._check_options()
+            self.real_config = None if model is None else self._resolve(model)
+        except BaseException:
+            self._folder.cleanup()
+            raise
+        self.capabilities = self.backend.capabilities()
+
+    @cached_property
+    def dtypes(self) -> list[FloatType]:
+        """The claimed dtypes. Most checks use the first: `--dtype`, or else the most precise."""
+        claimed = [dtype for dtype in FLOAT_TYPES if dtype in self.capabilities.dtypes]
+        return sorted(claimed, key=lambda dtype: dtype != self.dtype)
+
+    @cached_property
+    def block_size(self) -> int:
+        return self.backend.settings.block_size
+
+    @cached_property
+    def page_size(self) -> int:
+        return page_size(self.block_size)
+
+    @cached_property
+    def prefix_unit(self) -> int:
+        """The shortest length of 16 tokens or more that a prefix cache hit can cover exactly."""
+        shortest = lcm(self.page_size, self.backend.step_limits().chunk_alignment)
+        return shortest * -(-16 // shortest)
+
+    @cached_property
+    def has_own_memory(self) -> bool:
+        """Whether the runner sizes the pool by measuring the device."""
+        if not isinstance(self.backend, RunnerBackend):
+            return False
+        with self.op_harness(self.config()) as harness:
+            return not harness.device.shares_host_memory
+
+    def cached(self, compute: Callable[["BackendUnderTest"], T]) -> T:
+        """Returns `compute(self)`, computed once for all the checks that ask for it."""
+        if compute not in self._cache:
+            self._cache[compute] = compute(self)
+        result: T = self._cache[compute]
+        return result
+
+    once = cached  # BRIDGE
+
+    def sizes(self) -> dict[str, int]:
+        """Returns test sizes: a token budget that cuts prompts mid-block, and a roomy pool."""
+        limits, profile, unit = self.backend.step_limits(), self.profile, self.prefix_unit
+        pool = (profile.context_units + 3 * profile.max_sequences) * unit
+        return {
+            "max_model_len": profile.context_units * unit,
+            "num_kv_blocks": pool // self.block_size,
+            "max_num_seqs": min(profile.max_sequences, limits.max_sequences),
+            "max_num_batched_tokens": min(unit * 3 // 2 + 7, limits.max_tokens),
+        }
+
+    def config(self, family: str = BASE_FAMILY, **options: Any) -> EngineConfig:
+        """Returns a family's config with the test sizes and the first dtype."""
+        default = {
+            "dtype": self.dtypes[0],
+            "async_scheduling": self.capabilities.overlap,
+            "seed": 0,
+        }
+        return self.unsized_config(family, **default | self.sizes() | options)
+
+    def unsized_config(self, family: str, **options: Any) -> EngineConfig:
+        """Returns a family's config with the backend's defaults for all but `options`."""
+        if family not in self._specs:
+            coarse = family != BASE_FAMILY and self.dtypes[0] != "float32"
+            self._specs[family] = write_checkpoint(self.folder, family, all_experts=coarse)
+        return EngineConfig(model=family, spec=self._specs[family], **self._options(), **options)
+
+    def main_config(self) -> EngineConfig:
+        """Returns the config that most checks share. An accelerator sizes its own pool."""
+        return self.config(num_kv_blocks=None) if self.has_own_memory else self.config()
+
+    def secondary_config(self, family: str = BASE_FAMILY, **options: Any) -> EngineConfig:
+        """Returns a config for an engine that few checks use. The small profile's starts fast."""
+        quick: dict[str, Any] = {"enforce_eager": True}
+        if not self.capabilities.eager_fallback:
+            quick = {} if FAMILIES[family].pooling else {"max_num_seqs": 1}
+        return self.config(family, **self.profile.pick(quick, {}) | options)
+
+    def runner_backend(self, config: EngineConfig) -> RunnerBackend:
+        backend: Backend = self.backend_class(config)
+        if not isinstance(backend, RunnerBackend):
+            raise NotApplicable("the backend brings its own executor")
+        return backend
+
+    @contextmanager
+    def op_harness(self, config: EngineConfig) -> Iterator[OpHarness]:
+        """Stops any running engine, and opens the device for calling single ops."""
+        backend = self.runner_backend(config)
+        self.stop_engine()
+        harness = OpHarness(backend, self.plugins)
+        try:
+            with case(f"dtype {config.dtype}"):
+                yield harness
+        finally:
+            harness.device.close()
+
+    def sweep(
+        self,
+        kind: type[Op[Any, Any]],
+        cases: Sequence[Case],
+        attempt: Callable[[OpHarness, Case], None],
+    ) -> str:
+        """Tries each case in each claimed dtype, or in the small profile only in the first.
+
+        Returns the report's detail, which names the implementations of `kind` that ran.
+        """
+        if not cases:
+            raise NotRun("only in the full profile")
+        names: dict[str, None] = {}
+        refusals = []
+        dtypes = self.profile.pick(self.dtypes[:1], self.dtypes)
+        for dtype in dtypes:
+            with self.op_harness(self.config(dtype=dtype)) as harness:
+                for each in cases:
+                    try:
+                        with case(str(each)):
+                            attempt(harness, each)
+                    except Refused as refusal:
+                        refusals.append(str(refusal))
+                names |= {op.name: None for op in harness.ops.chosen if op.kind == kind.kind}
+        tried = len(cases) * len(dtypes) - len(refusals)
+        if not tried:
+            raise NotClaimed(refusals[0])
+        refused = f", {len(refusals)} refused" if refusals else ""
+        return f"{pluralize(tried, 'case')} on {' and '.join(names)}{refused}"
+
+    def engine(self, config: EngineConfig | None = None) -> EngineHarness:
+        """Returns an engine for `config`, reusing the running one. No failed start is retried."""
+        config = config or self.main_config()
+        if self._engine is not None and self._engine.config == config:
+            return self._engine
+        for tried, outcome in self._failed_starts:
+            if tried == config:
+                raise type(outcome)(*outcome.args)
+        self.stop_engine()
+        try:
+            self._engine = EngineHarness(self.backend_class, config, self.plugins)
+        except Exception as error:
+            if isinstance(error, Refused) and config.spec != self._specs[BASE_FAMILY]:
+                self._failed_starts.append((config, NotClaimed(str(error))))
+                raise
+            if isinstance(error, NotRun):
+                raise
+            self._failed_starts.append(
+                (config, NotRun("an earlier check could not start the engine"))
+            )
+            cause = "every backend must have the ops of a small Llama, in each claimed dtype"
+            require(not isinstance(error, Refused), "the model to load", error, cause)
+            raise
+        return self._engine
+
+    def traffic(
+        self, config: EngineConfig | None = None, pool_tokens: int | None = None, **options: bool
+    ) -> TrafficGenerator:
+        """Returns a traffic generator for the engine of `config`.
+
+        A measured pool may have millions of blocks, so by default only a part of it is used.
+        """
+        default = self.sizes()["num_kv_blocks"] * self.block_size
+        return TrafficGenerator(self.engine(config), pool_tokens or default, **options)
+
+    def require_overlap(self) -> None:
+        if not self.capabilities.overlap:
+            self.require_refusal("overlap", async_scheduling=True)
+
+    def require_refusal(self, feature: str, **options: Any) -> NoReturn:
+        """Ends the check as not claimed if start-up refuses `options`, and fails it otherwise."""
+        try:
+            accepted = self.backend_class(self.config(**options)).settings
+        except ConfigError as refusal:
+            raise NotClaimed(str(refusal)) from None
+        cause = "`settings` is overridden, and no longer holds the config to the capabilities"
+        raise Mismatch(f"{feature}, which is not claimed, to be refused", str(accepted), cause)
+
+    def stop_engine(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine is not None:
+            engine.close()
+
+    def close(self) -> None:
+        self.stop_engine()
+        self._folder.cleanup()
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "device": self.device,
+            "backend_options": self.backend_options,
+            "attention_backend": self.attention_backend,
+        }
+
+    def _check_options(self) -> type[Op[Any, Any]] | None:
+        """Raises for a bad option, before any check runs. Returns the named attention class."""
+        with closing(self.backend.create_executor(self.plugins, rank=0)):  # must precede the hooks
+            ops = self.plugins.ops(self.backend)
+        if self.attention_backend is None:
+            return None
+        offered = {op.name: op for op in ops if op.kind == Attention.kind}
+        if self.attention_backend not in offered:
+            raise ConfigError(
+                f"--attention-backend {self.attention_backend!r} is unknown; "
+                f"this device has {', '.join(offered) or 'none'}"
+            )
+        return offered[self.attention_backend]
+
+    def _resolve(self, model: str) -> EngineConfig:
+        from ferrule.frontend.checkpoint.resolve import resolve_config  # imports transformers
+
+        return resolve_config(EngineOptions(model=model, **self._options()), self.plugins)
