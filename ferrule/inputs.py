@@ -1,37 +1,40 @@
-"""The prompts and the call keywords that `LLM` and `AsyncLLM` both take."""
+"""The prompt types and the call keywords of `LLM` and `AsyncLLM`, and their parsing."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple, NotRequired, Self, TypedDict, TypeVar, cast
+from typing import Any, NamedTuple, NotRequired, Self, TypedDict, cast
 
 from ferrule.core.errors import InvalidRequestError
+from ferrule.frontend.batch_errors import map_with_error_indices
 from ferrule.frontend.chat.request import ChatRequest
 from ferrule.frontend.input_processor import InputProcessor
 from ferrule.frontend.params import RequestOptions, RequestParams
+from ferrule.frontend.pooling.request import PoolingParams, PoolingRequest
 from ferrule.frontend.request_state import RequestState
 from ferrule.frontend.tokenizer import TokenizedPrompt
 from ferrule.sampling_params import SamplingParams, Unsupported, without_unsupported
 
 
 class TextPrompt(TypedDict):
+    """A prompt given as text."""
+
     prompt: str
     cache_salt: NotRequired[str]
 
 
 class TokensPrompt(TypedDict):
+    """A prompt given as token ids."""
+
     prompt_token_ids: list[int]
     prompt: NotRequired[str]
     """The text of the ids, which the output repeats."""
     cache_salt: NotRequired[str]
 
 
-PromptInput = str | Sequence[int] | Mapping[str, Any]
-"""Text, token ids, a `TextPrompt` or a `TokensPrompt`."""
+PromptType = str | Sequence[int] | Mapping[str, Any]
+"""A prompt in any accepted form: text, token ids, a `TextPrompt` or a `TokensPrompt`."""
 Conversation = Sequence[Mapping[str, Any]]
-
-_T = TypeVar("_T")
-_R = TypeVar("_R")
 
 _TEXT_ONLY = "only text and token ids are supported"
 _UNSUPPORTED_KEYS: Unsupported = {
@@ -49,11 +52,10 @@ _UNSUPPORTED_KEYWORDS: Unsupported = {
     "chat_template": ((), "only `LLM.chat` takes one for a single call"),
     "chat_template_content_format": (("auto", "string"), "a template gets content as a string"),
 }
-_MOST_NAMED = 10
 
 
-class Input(NamedTuple):
-    """A prompt that has been read."""
+class ParsedPrompt(NamedTuple):
+    """A prompt's text or token ids, and its own cache salt."""
 
     prompt: str | TokenizedPrompt
     cache_salt: str | None = None
@@ -64,7 +66,10 @@ class Input(NamedTuple):
 
 
 class CallOptions(RequestParams):
-    """The keywords that every call takes. What a prompt or its params say wins over these."""
+    """The keywords of `generate`, `chat`, `embed` and `score`, and the requests made with them.
+
+    A prompt's own cache salt wins over these, and so does a setting in its params.
+    """
 
     cache_salt: str | None = None
     truncate_prompt_tokens: int | None = None
@@ -72,6 +77,7 @@ class CallOptions(RequestParams):
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
+        """Validates a call's keywords, given directly or inside `tokenization_kwargs`."""
         rest = without_unsupported(keywords, _UNSUPPORTED_KEYWORDS)
         nested = rest.pop("tokenization_kwargs", None) or {}
         if not isinstance(nested, Mapping):
@@ -79,12 +85,16 @@ class CallOptions(RequestParams):
         return cls(**{**nested, **rest})
 
     def completion(
-        self, input_processor: InputProcessor, given: Input, params: SamplingParams, priority: int
+        self,
+        input_processor: InputProcessor,
+        parsed: ParsedPrompt,
+        params: SamplingParams,
+        priority: int,
     ) -> RequestState:
-        request_options = self._request_options(params, priority, given.cache_salt)
-        adds = self.add_special_tokens is not False
+        request_options = self._request_options(params, priority, parsed.cache_salt)
+        add_special_tokens = self.add_special_tokens is not False
         return input_processor.completion(
-            [given.prompt], params, request_options, add_special_tokens=adds
+            [parsed.prompt], params, request_options, add_special_tokens=add_special_tokens
         )
 
     def chat(
@@ -98,36 +108,75 @@ class CallOptions(RequestParams):
             chat = chat.model_copy(update={"add_special_tokens": True})
         return input_processor.chat(chat, params, self._request_options(params, priority))
 
+    def embedding(
+        self,
+        input_processor: InputProcessor,
+        prompts: Sequence[ParsedPrompt],
+        params: object,
+        priority: int = 0,
+    ) -> PoolingRequest:
+        request = input_processor.embedding(
+            [parsed.prompt for parsed in prompts],
+            self._pooling_params(params),
+            RequestOptions(priority=priority, cache_salt=self.cache_salt),
+            add_special_tokens=self.add_special_tokens,
+        )
+        request.cache_salts = [parsed.cache_salt or self.cache_salt for parsed in prompts]
+        return request
+
+    def scoring(
+        self,
+        input_processor: InputProcessor,
+        queries: Sequence[str],
+        documents: Sequence[str],
+        params: object,
+        priority: int = 0,
+    ) -> PoolingRequest:
+        if self.add_special_tokens is False:
+            raise InvalidRequestError(
+                "add_special_tokens: what is scored always gets them", "add_special_tokens"
+            )
+        options = RequestOptions(priority=priority, cache_salt=self.cache_salt)
+        return input_processor.scoring(queries, documents, self._pooling_params(params), options)
+
+    def _pooling_params(self, given: object) -> PoolingParams:
+        if not isinstance(given, PoolingParams | None):
+            raise InvalidRequestError("pooling_params: give one PoolingParams", "pooling_params")
+        params = given or PoolingParams()
+        if params.truncate_prompt_tokens is None and self.truncate_prompt_tokens is not None:
+            return params.model_copy(update={"truncate_prompt_tokens": self.truncate_prompt_tokens})
+        return params
+
     def _request_options(
         self, params: SamplingParams, priority: int, salt: str | None = None
     ) -> RequestOptions:
-        most = params.truncate_prompt_tokens
+        length = params.truncate_prompt_tokens
         return RequestOptions(
             priority=priority,
             cache_salt=salt or self.cache_salt,
-            truncate_prompt_tokens=self.truncate_prompt_tokens if most is None else most,
+            truncate_prompt_tokens=self.truncate_prompt_tokens if length is None else length,
         )
 
 
 def split_chat_keywords(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], CallOptions]:
-    """The fields of `ChatRequest`, and the rest."""
+    """Separates a chat call's keywords into the fields of `ChatRequest` and the call options."""
     own = (ChatRequest.model_fields.keys() - CallOptions.model_fields.keys()) & keywords.keys()
     rest = {name: value for name, value in keywords.items() if name not in own}
     return {name: keywords[name] for name in own}, CallOptions.of(rest)
 
 
-def read_chat(messages: object, settings: Mapping[str, Any]) -> ChatRequest:
+def parse_chat(messages: object, settings: Mapping[str, Any]) -> ChatRequest:
     chat = ChatRequest(messages=messages, **settings)
     if any(isinstance(message, Mapping) and "cache_salt" in message for message in chat.messages):
         raise InvalidRequestError("cache_salt: pass it to `chat`, not in a message", "cache_salt")
     return chat
 
 
-def read_prompt(prompt: object) -> Input:
+def parse_prompt(prompt: object) -> ParsedPrompt:
     if isinstance(prompt, str):
-        return Input(prompt)
+        return ParsedPrompt(prompt)
     if not isinstance(prompt, Mapping):
-        return Input(TokenizedPrompt(_token_ids(prompt)))
+        return ParsedPrompt(TokenizedPrompt(_token_ids(prompt)))
     keys = without_unsupported(prompt, _UNSUPPORTED_KEYS)
     text, token_ids = keys.pop("prompt", None), keys.pop("prompt_token_ids", None)
     salt = RequestOptions(cache_salt=keys.pop("cache_salt", None)).cache_salt
@@ -138,47 +187,30 @@ def read_prompt(prompt: object) -> Input:
             "prompt",
         )
     if token_ids is not None and isinstance(text, str | None):
-        return Input(TokenizedPrompt(_token_ids(token_ids), text), salt)
+        return ParsedPrompt(TokenizedPrompt(_token_ids(token_ids), text), salt)
     if not isinstance(text, str):
         raise InvalidRequestError(
             "prompt: give text under prompt, or token ids under prompt_token_ids", "prompt"
         )
-    return Input(text, salt)
+    return ParsedPrompt(text, salt)
 
 
-def listed_prompts(prompts: object) -> list[Any]:
-    """A flat list of integers is one prompt."""
-    listed = _listed(prompts)
-    return [listed] if listed and isinstance(listed[0], Integral) and _is_batch(prompts) else listed
+def parse_prompts(prompts: object) -> list[ParsedPrompt]:
+    """Parses one prompt or many, and names the refused ones by index."""
+    return map_with_error_indices(parse_prompt, as_prompt_list(prompts), "prompts")
 
 
-def read_texts(texts: object, field: str) -> list[str]:
-    listed = _listed(texts)
-    if not all(isinstance(text, str) for text in listed):
+def as_prompt_list(prompts: object) -> list[Any]:
+    """Makes a list of one prompt or of many. A flat list of integers is one prompt."""
+    items = _as_list(prompts)
+    return [items] if items and isinstance(items[0], Integral) and _is_batch(prompts) else items
+
+
+def parse_texts(texts: object, field: str) -> list[str]:
+    items = _as_list(texts)
+    if not all(isinstance(text, str) for text in items):
         raise InvalidRequestError(f"{field}: give a string or a list of strings", field)
-    return listed
-
-
-def map_naming_refused(work: Callable[[_T], _R], batch: Sequence[_T], field: str) -> list[_R]:
-    """Raises the first refusal, with the index of each item that is refused."""
-    results, refused, first = [], [], None
-    for index, item in enumerate(batch):
-        try:
-            results.append(work(item))
-        except InvalidRequestError as error:
-            if len(batch) == 1:
-                raise
-            first = first or error
-            refused.append(index)
-    if first is None:
-        return results
-    also = f"; also refused: {indices(field, refused[1:])}" if refused[1:] else ""
-    raise first.reworded(f"{first} (in {field}[{refused[0]}]{also})")
-
-
-def indices(field: str, positions: Sequence[int]) -> str:
-    named = ", ".join(f"{field}[{position}]" for position in positions[:_MOST_NAMED])
-    return named + (f" and {len(positions) - _MOST_NAMED} more" if positions[_MOST_NAMED:] else "")
+    return items
 
 
 def _token_ids(given: Any) -> list[int]:
@@ -196,5 +228,5 @@ def _is_batch(given: object) -> bool:
     return isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
 
 
-def _listed(given: object) -> list[Any]:
+def _as_list(given: object) -> list[Any]:
     return list(cast("Iterable[Any]", given)) if _is_batch(given) else [given]

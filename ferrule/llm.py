@@ -1,4 +1,4 @@
-"""`LLM`: batches of generations, embeddings and scores from Python."""
+"""`LLM`, which generates, embeds and scores batches with a model in the caller's process."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -14,44 +14,46 @@ from ferrule.core.engine import Engine
 from ferrule.core.errors import FerruleError, InvalidRequestError
 from ferrule.core.gc_control import gc_paused
 from ferrule.core.plugins import Plugins
-from ferrule.failures import keeping_outputs, log_failures
+from ferrule.frontend.batch_errors import (
+    attach_outputs_on_error,
+    log_failures,
+    map_with_error_indices,
+)
 from ferrule.frontend.delta import Delta
+from ferrule.frontend.inproc import InprocFrontend
 from ferrule.frontend.options import TextOptions
-from ferrule.frontend.pooling.request import Pooled, PoolingParams
+from ferrule.frontend.pooling.request import PoolingParams, PoolingRequest
+from ferrule.frontend.progress_bar import progress_bar
 from ferrule.frontend.request_state import RequestState
 from ferrule.inputs import (
     CallOptions,
     Conversation,
-    PromptInput,
-    listed_prompts,
-    map_naming_refused,
-    read_chat,
-    read_prompt,
-    read_texts,
+    PromptType,
+    as_prompt_list,
+    parse_chat,
+    parse_prompt,
+    parse_prompts,
+    parse_texts,
     split_chat_keywords,
 )
-from ferrule.local import LocalEngine
 from ferrule.outputs import (
     EmbeddingRequestOutput,
+    PoolingOutputT,
     RequestOutput,
     ScoringRequestOutput,
-    embedding_output,
-    request_output,
-    scoring_output,
+    make_pooling_outputs,
+    make_request_output,
 )
-from ferrule.pooling_batch import PoolingBatch
-from ferrule.progress import ProgressBar
 from ferrule.sampling_params import SamplingParams, snapshot
 from ferrule.settings import check_keywords, make_options
 
 _T = TypeVar("_T")
-_O = TypeVar("_O", EmbeddingRequestOutput, ScoringRequestOutput)
 _Params = sampling.SamplingParams | Sequence[sampling.SamplingParams] | None
 _Priority = int | Sequence[int] | None
 
 
 class LLM:
-    """A model, loaded into this process.
+    """Loads a model into this process, and runs batches of requests on it.
 
     `options` are the fields of `EngineOptions` and `TextOptions`, which are also flags of
     `ferrule serve`, and vLLM's keywords. `plugins` replaces the installed plugins.
@@ -67,25 +69,26 @@ class LLM:
     ) -> None:
         chosen = check_keywords(options | {"model": os.fspath(model)}, EngineOptions, TextOptions)
         text = make_options(TextOptions, chosen)
-        self._local = LocalEngine(make_options(EngineOptions, chosen), text, plugins)
-        self._input_processor = self._local.input_processor
+        self._frontend = InprocFrontend(make_options(EngineOptions, chosen), text, plugins)
+        self._input_processor = self._frontend.input_processor
         self._output_ids = count()
 
     @property
     def engine(self) -> Engine:
-        """For its `config`, `settings`, `stats()` and `reset_prefix_cache()`."""
-        return self._local.engine
+        """The engine, which has `config`, `settings`, `stats()` and `reset_prefix_cache()`."""
+        return self._frontend.engine
 
     def get_tokenizer(self) -> PreTrainedTokenizerFast | None:
+        """Returns the transformers tokenizer, or None if the checkpoint has none."""
         return self._input_processor.tokenizer.source
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What a call with no `sampling_params` uses: the checkpoint's recommended settings."""
+        """Returns the checkpoint's recommended settings, which a call with no params uses."""
         return snapshot(self._input_processor.default_params())
 
     def generate(
         self,
-        prompts: PromptInput | Iterable[PromptInput],
+        prompts: PromptType | Iterable[PromptType],
         sampling_params: _Params = None,
         *,
         use_tqdm: bool = True,
@@ -96,10 +99,10 @@ class LLM:
         call = CallOptions.of(call_options)
 
         def prepare(prompt: object, params: SamplingParams, priority: int) -> RequestState:
-            return call.completion(self._input_processor, read_prompt(prompt), params, priority)
+            return call.completion(self._input_processor, parse_prompt(prompt), params, priority)
 
-        batch = listed_prompts(prompts)
-        return self._run(prepare, batch, "prompts", sampling_params, priority, use_tqdm)
+        batch = as_prompt_list(prompts)
+        return self._run_generation(prepare, batch, "prompts", sampling_params, priority, use_tqdm)
 
     def chat(
         self,
@@ -117,33 +120,32 @@ class LLM:
         """
         settings, call = split_chat_keywords(chat_settings)
         input_processor = (
-            self._local.input_processor_with_template(chat_template)
+            self._frontend.input_processor_with_template(chat_template)
             if chat_template
             else self._input_processor
         )
 
         def prepare(conversation: object, params: SamplingParams, priority: int) -> RequestState:
-            return call.chat(input_processor, read_chat(conversation, settings), params, priority)
+            return call.chat(input_processor, parse_chat(conversation, settings), params, priority)
 
         items = list(messages)
         batch: Sequence[object] = (
             items if all(isinstance(i, list | tuple) for i in items) else [items]
         )
-        return self._run(prepare, batch, "messages", sampling_params, priority, use_tqdm)
+        return self._run_generation(prepare, batch, "messages", sampling_params, priority, use_tqdm)
 
     def embed(
         self,
-        prompts: PromptInput | Iterable[PromptInput],
+        prompts: PromptType | Iterable[PromptType],
         *,
         pooling_params: PoolingParams | None = None,
         use_tqdm: bool = True,
         **call_options: Any,
     ) -> list[EmbeddingRequestOutput]:
-        """An embedding for each prompt."""
+        """Embeds one prompt or each of a list."""
         call = CallOptions.of(call_options)
-        inputs = map_naming_refused(read_prompt, listed_prompts(prompts), "prompts")
-        batch = PoolingBatch.of_prompts(self._input_processor, inputs, pooling_params, call, 0)
-        return self._pool(batch, embedding_output, "prompts", use_tqdm)
+        request = call.embedding(self._input_processor, parse_prompts(prompts), pooling_params)
+        return self._run_pooling(request, EmbeddingRequestOutput, "prompts", use_tqdm)
 
     def score(
         self,
@@ -155,20 +157,20 @@ class LLM:
         use_tqdm: bool = True,
         **call_options: Any,
     ) -> list[ScoringRequestOutput]:
-        """A score for each document, against the one query or against its own."""
+        """Scores each document against the one query, or against its own."""
         call = CallOptions.of(call_options)
-        sides = read_texts(queries, "queries"), read_texts(documents, "documents")
-        batch = PoolingBatch.of_pairs(self._input_processor, sides, pooling_params, call, 0)
-        return self._pool(batch, scoring_output, "documents", use_tqdm)
+        texts = parse_texts(queries, "queries"), parse_texts(documents, "documents")
+        request = call.scoring(self._input_processor, *texts, pooling_params)
+        return self._run_pooling(request, ScoringRequestOutput, "documents", use_tqdm)
 
     def reset_prefix_cache(self) -> bool:
-        """Waits for any other thread's call. The result is vLLM's word for success."""
-        self._local.reset_prefix_cache()
+        """Empties the prefix cache after any other thread's call. Returns True, as vLLM does."""
+        self._frontend.reset_prefix_cache()
         return True
 
     def close(self) -> None:
-        """Release the weights and the KV pool."""
-        self._local.close()
+        """Releases the weights and the KV cache."""
+        self._frontend.close()
 
     def __enter__(self) -> Self:
         return self
@@ -176,91 +178,88 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _pool(
-        self,
-        batch: PoolingBatch,
-        make: Callable[[str, Pooled | FerruleError | None], _O],
-        field: str,
-        show_progress: bool,
-    ) -> list[_O]:
-        total = sum(len(part.pooling.prompts) for part in batch.parts)
-        slices = [(part, piece) for part in batch.parts for piece in part.pooling.slices(total)]
-        with keeping_outputs(lambda: batch.outputs(self._output_ids, make)):
+    def _run_pooling(
+        self, request: PoolingRequest, kind: type[PoolingOutputT], field: str, use_tqdm: bool
+    ) -> list[PoolingOutputT]:
+        def make_outputs() -> list[PoolingOutputT]:
+            return make_pooling_outputs(kind, request, self._output_ids)
+
+        total = len(request.prompts)
+        with attach_outputs_on_error(make_outputs):
             with (
-                ProgressBar(total, visible=show_progress, pools=True) as bar,
-                closing(self._local.run([piece.request_state for _, piece in slices])) as progress,
+                progress_bar("Pooling", total, "inputs", visible=use_tqdm) as advance,
+                closing(self._frontend.run(list(request.slices(total)))) as processed,
             ):
-                for position, delta, error in progress:
-                    part, piece = slices[position]
-                    if error is None:
-                        part.pooling.take(piece, delta)
-                    else:
-                        part.failures[piece.start + delta.index] = error
-                    bar.count(delta)
-            outputs = batch.outputs(self._output_ids, make)
+                for _, output, error in processed:
+                    request.outputs[output.index] = error or output
+                    advance(1, 1)
+            outputs = make_outputs()
         if outputs and outputs[0].error and all(output.error for output in outputs):
             raise outputs[0].error
         log_failures(outputs, field)
         return outputs
 
-    def _run(
+    def _run_generation(
         self,
         prepare: Callable[[object, SamplingParams, int], RequestState],
         batch: Sequence[object],
         field: str,
         sampling_params: _Params,
         priority: _Priority,
-        show_progress: bool,
+        use_tqdm: bool,
     ) -> list[RequestOutput]:
         if batch:
             self._input_processor.require("generate")
-        params = self._params_for_each(sampling_params, len(batch))
-        priorities = _one_each(0 if priority is None else priority, int, len(batch), "priority")
-        request_states = map_naming_refused(
+        params = self._broadcast_params(sampling_params, len(batch))
+        priorities = _broadcast(0 if priority is None else priority, int, len(batch), "priority")
+        requests = map_with_error_indices(
             lambda i: prepare(batch[i], params[i], priorities[i]), range(len(batch)), field
         )
-        choices = [
-            [Delta(i) for i in range(request_state.num_choices)] for request_state in request_states
-        ]
-        errors: dict[int, FerruleError] = {}
+        choices: dict[object, list[Delta]] = {
+            request: [Delta(i) for i in range(request.num_sequences)] for request in requests
+        }
+        errors: dict[object, FerruleError] = {}
 
-        def outputs_so_far() -> list[RequestOutput]:
+        def make_outputs() -> list[RequestOutput]:
             return [
-                request_output(
+                make_request_output(
                     str(next(self._output_ids)),
-                    request_state,
-                    choices[i],
-                    has_text=params[i].detokenize,
-                    error=errors.get(i),
+                    request,
+                    choices[request],
+                    detokenize=own_params.detokenize,
+                    error=errors.get(request),
                 )
-                for i, request_state in enumerate(request_states)
+                for request, own_params in zip(requests, params, strict=True)
             ]
 
-        with keeping_outputs(outputs_so_far):
+        total = sum(request.num_sequences for request in requests)
+        with attach_outputs_on_error(make_outputs):
             with (
-                ProgressBar(sum(map(len, choices)), visible=show_progress) as bar,
-                closing(self._local.run(request_states, field)) as progress,
+                progress_bar("Generating", total, "output tokens", visible=use_tqdm) as advance,
+                closing(self._frontend.run(requests, field)) as processed,
             ):
-                for position, delta, error in progress:
+                for request, delta, error in processed:
                     if error is not None:
-                        errors.setdefault(position, error)
-                    choices[position][delta.index].extend(delta)
-                    bar.count(delta)
-            outputs = outputs_so_far()
-        if errors and all(choice.finish_reason == "error" for each in choices for choice in each):
-            raise errors[0]
+                        errors.setdefault(request, error)
+                    choices[request][delta.index].extend(delta)
+                    advance(delta.finish_reason is not None, len(delta.token_ids))
+            outputs = make_outputs()
+        samples = (sample for output in outputs for sample in output.outputs)
+        if errors and all(sample.finish_reason == "error" for sample in samples):
+            raise errors[requests[0]]
         log_failures(outputs, field)
         return outputs
 
-    def _params_for_each(self, given: _Params, number: int) -> list[SamplingParams]:
+    def _broadcast_params(self, given: _Params, number: int) -> list[SamplingParams]:
         chosen = self._input_processor.default_params() if given is None else given
         if isinstance(chosen, sampling.SamplingParams):
             return [snapshot(chosen)] * number
-        each = _one_each(chosen, sampling.SamplingParams, number, "sampling_params")
-        return map_naming_refused(snapshot, each, "sampling_params")
+        each = _broadcast(chosen, sampling.SamplingParams, number, "sampling_params")
+        return map_with_error_indices(snapshot, each, "sampling_params")
 
 
-def _one_each(given: _T | Sequence[_T], kind: type[_T], number: int, field: str) -> list[_T]:
+def _broadcast(given: _T | Sequence[_T], kind: type[_T], number: int, field: str) -> list[_T]:
+    """Returns a value for each of `number` prompts, given one for all or one for each."""
     values: list[Any] = list(given) if isinstance(given, Sequence) else [given] * number
     if len(values) != number or not all(isinstance(value, kind) for value in values):
         raise InvalidRequestError(

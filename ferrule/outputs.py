@@ -1,12 +1,13 @@
-"""What `LLM` returns and `AsyncLLM` streams, with vLLM's names."""
+"""The outputs that `LLM` returns and `AsyncLLM` streams, with vLLM's names."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from ferrule.core.errors import FerruleError
 from ferrule.frontend.delta import Delta, ToolCall
 from ferrule.frontend.logprobs import Logprob, by_token_id
-from ferrule.frontend.pooling.request import Pooled
+from ferrule.frontend.pooling.request import PoolingRequest, PoolingResult
 from ferrule.frontend.request_state import RequestState
 
 _O = TypeVar("_O")
@@ -14,17 +15,17 @@ _O = TypeVar("_O")
 
 @dataclass(slots=True)
 class CompletionOutput:
-    """One of a prompt's `n` samples or, in a stream, what is new in it."""
+    """One of a prompt's `n` samples or, in a stream, the new part of one."""
 
     index: int
     text: str
     token_ids: list[int]
-    """With the stop token, or the tokens of the stop string, which `text` leaves out."""
+    """The generated tokens, including those of the stop, which `text` leaves out."""
     cumulative_logprob: float | None
     logprobs: list[dict[int, Logprob]] | None
-    """For each token, by token id: the token itself, then the likeliest others."""
+    """The logprobs at each position, by token id: the sampled token, then the likeliest others."""
     finish_reason: str | None
-    """One of stop, length, tool_calls and error; None while it has not finished."""
+    """Why the sample ended: stop, length, tool_calls or error. None until it ends."""
     stop_reason: str | int | None
     """The stop string or stop token id that ended it; None for the model's own end token."""
     reasoning: str = ""
@@ -36,26 +37,28 @@ class CompletionOutput:
 
 @dataclass(slots=True)
 class RequestOutput:
-    """One prompt and its samples."""
+    """The output of `generate` or `chat` for one prompt: the prompt and its samples."""
 
     request_id: str
     prompt: str | None
-    """None if the prompt came as token ids."""
+    """The prompt's text, or None if it came as token ids."""
     prompt_token_ids: list[int]
     prompt_logprobs: list[dict[int, Logprob] | None] | None
-    """The first entry is None: nothing predicts the first token."""
+    """The logprobs of each prompt token. The first is None, since nothing predicts it."""
     outputs: list[CompletionOutput]
     num_cached_tokens: int
     finished: bool = True
     error: FerruleError | None = None
-    """Why a sample's `finish_reason` is "error"."""
+    """The error that ended a sample whose `finish_reason` is "error"."""
     metrics: None = None
-    """As in vLLM when it keeps no statistics. Programs test this and the next for None."""
+    """A placeholder, like `lora_request`, for vLLM programs that test it for None."""
     lora_request: None = None
 
 
 @dataclass(slots=True)
 class EmbeddingOutput:
+    """The embedding of one input."""
+
     embedding: list[float]
 
     @property
@@ -65,6 +68,8 @@ class EmbeddingOutput:
 
 @dataclass(slots=True)
 class ScoringOutput:
+    """The score of one pair of query and document."""
+
     score: float
 
 
@@ -85,62 +90,53 @@ class _PoolingRequestOutput(Generic[_O]):
     request_id: str
     outputs: _O
     prompt_token_ids: list[int]
-    """As the model read them."""
+    """The token ids that the model read, with special tokens and after truncation."""
     truncated: bool
     """Whether the input was cut to fit."""
     num_cached_tokens: int
     finished: bool = True
     error: FerruleError | None = None
-    """Why it failed. Its embedding or score raises this."""
+    """The error that failed this input. Reading its embedding or score raises it."""
 
 
 class EmbeddingRequestOutput(_PoolingRequestOutput[EmbeddingOutput]):
-    """One input and its embedding."""
+    """The output of `embed` for one input."""
 
 
 class ScoringRequestOutput(_PoolingRequestOutput[ScoringOutput]):
-    """One pair and its score."""
+    """The output of `score` for one pair."""
 
 
-def embedding_output(
-    request_id: str, result: Pooled | FerruleError | None
-) -> EmbeddingRequestOutput:
-    if not isinstance(result, Pooled):
-        return EmbeddingRequestOutput(request_id, **_without_result(result))
-    output = EmbeddingOutput(result.values.tolist())
-    return EmbeddingRequestOutput(
-        request_id, output, result.token_ids, result.is_truncated, result.num_cached_tokens
-    )
+PoolingOutputT = TypeVar("PoolingOutputT", EmbeddingRequestOutput, ScoringRequestOutput)
 
 
-def scoring_output(request_id: str, result: Pooled | FerruleError | None) -> ScoringRequestOutput:
-    if not isinstance(result, Pooled):
-        return ScoringRequestOutput(request_id, **_without_result(result))
-    output = ScoringOutput(result.values.item())
-    return ScoringRequestOutput(
-        request_id, output, result.token_ids, result.is_truncated, result.num_cached_tokens
-    )
+def make_pooling_outputs(
+    kind: type[PoolingOutputT], request: PoolingRequest, request_ids: Iterator[int]
+) -> list[PoolingOutputT]:
+    """Makes an output for each input or pair of a request, whether it has finished or not."""
+
+    def make(request_id: str, result: PoolingResult | FerruleError | None) -> PoolingOutputT:
+        value: Any
+        if not isinstance(result, PoolingResult):
+            value = _NoOutput(result or FerruleError("the call ended before this input was run"))
+            return kind(request_id, value, [], False, 0, finished=result is not None, error=result)
+        values, token_ids, is_truncated, num_cached_tokens = result
+        is_score = issubclass(kind, ScoringRequestOutput)
+        value = ScoringOutput(values.item()) if is_score else EmbeddingOutput(values.tolist())
+        return kind(request_id, value, token_ids, is_truncated, num_cached_tokens)
+
+    return [make(str(next(request_ids)), result) for result in request.partial_results()]
 
 
-def _without_result(error: FerruleError | None) -> dict[str, Any]:
-    return {
-        "outputs": _NoOutput(error or FerruleError("the call ended before this input was run")),
-        "prompt_token_ids": [],
-        "truncated": False,
-        "num_cached_tokens": 0,
-        "finished": error is not None,
-        "error": error,
-    }
-
-
-def request_output(
+def make_request_output(
     request_id: str,
     request_state: RequestState,
     choices: list[Delta],
     *,
-    has_text: bool,
+    detokenize: bool,
     error: FerruleError | None = None,
 ) -> RequestOutput:
+    """Makes the output of a one-prompt request from deltas of its choices."""
     (prompt,) = request_state.prompts
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     if (entries := choices[0].prompt_logprobs) is not None:
@@ -153,18 +149,20 @@ def request_output(
         prompt=prompt.text,
         prompt_token_ids=prompt.token_ids,
         prompt_logprobs=prompt_logprobs,
-        outputs=[_completion_output(request_state, choice, has_text) for choice in choices],
+        outputs=[_completion_output(request_state, choice, detokenize) for choice in choices],
         num_cached_tokens=request_state.num_cached_tokens,
         finished=all(choice.finish_reason is not None for choice in choices),
         error=error,
     )
 
 
-def joined(earlier: RequestOutput, later: RequestOutput) -> RequestOutput:
-    """Two outputs of a stream as one. Neither is changed: the reader may have kept them."""
+def merge_outputs(earlier: RequestOutput, later: RequestOutput) -> RequestOutput:
+    """Merges two outputs of a stream into a new one, since the reader may have kept them."""
     samples = {sample.index: sample for sample in earlier.outputs}
     for new in later.outputs:
-        samples[new.index] = _continued(samples[new.index], new) if new.index in samples else new
+        samples[new.index] = (
+            _merge_samples(samples[new.index], new) if new.index in samples else new
+        )
     return replace(
         later,
         outputs=[samples[index] for index in sorted(samples)],
@@ -172,11 +170,11 @@ def joined(earlier: RequestOutput, later: RequestOutput) -> RequestOutput:
     )
 
 
-def _continued(sample: CompletionOutput, new: CompletionOutput) -> CompletionOutput:
+def _merge_samples(sample: CompletionOutput, new: CompletionOutput) -> CompletionOutput:
     calls = Delta(sample.index, tool_calls=list(sample.tool_calls))
     for piece in new.tool_calls:
         calls.add_to_call(piece)
-    whole = replace(
+    merged = replace(
         new,
         text=sample.text + new.text,
         reasoning=sample.reasoning + new.reasoning,
@@ -184,15 +182,15 @@ def _continued(sample: CompletionOutput, new: CompletionOutput) -> CompletionOut
         tool_calls=calls.tool_calls,
     )
     if sample.logprobs is not None:
-        whole.logprobs = sample.logprobs + (new.logprobs or [])
-        whole.cumulative_logprob = (sample.cumulative_logprob or 0.0) + (
+        merged.logprobs = sample.logprobs + (new.logprobs or [])
+        merged.cumulative_logprob = (sample.cumulative_logprob or 0.0) + (
             new.cumulative_logprob or 0.0
         )
-    return whole
+    return merged
 
 
 def _completion_output(
-    request_state: RequestState, choice: Delta, has_text: bool
+    request_state: RequestState, choice: Delta, detokenize: bool
 ) -> CompletionOutput:
     cumulative, logprobs = None, None
     if request_state.params.logprobs is not None:
@@ -200,7 +198,7 @@ def _completion_output(
         logprobs = [by_token_id(entry, request_state.tokenizer) for entry in choice.logprobs]
     return CompletionOutput(
         index=choice.index,
-        text=choice.text if has_text else "",
+        text=choice.text if detokenize else "",
         token_ids=choice.token_ids,
         cumulative_logprob=cumulative,
         logprobs=logprobs,

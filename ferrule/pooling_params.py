@@ -1,4 +1,4 @@
-"""`PoolingParams` as Python callers hold it: with vLLM's fields, and open to change."""
+"""The `PoolingParams` of the Python API, which takes vLLM's fields and is mutable."""
 
 from typing import Any, Self
 

@@ -104,7 +104,7 @@ class ChoiceProcessor:
         structure: ResponseStructure,
         index: int = 0,
     ) -> None:
-        self._index = index
+        self.index = index
         self._tokenizer = tokenizer
         self._params = params
         self._stops = stops
@@ -128,7 +128,7 @@ class ChoiceProcessor:
     def feed(self, update: RequestUpdate) -> Delta:
         """Tokens after a stop are dropped, and so is a character left unfinished."""
         delta = Delta(
-            self._index, is_first=self._num_tokens == 0, prompt_logprobs=update.prompt_logprobs
+            self.index, is_first=self._num_tokens == 0, prompt_logprobs=update.prompt_logprobs
         )
         stop: _Stop | None = None
         for position, token_id in enumerate(update.token_ids):

@@ -1,8 +1,9 @@
-"""Makes a checked, tokenized request of what a user asks. Every front goes through here."""
+"""Validates and tokenizes requests, for the server, `LLM` and `AsyncLLM` alike."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any, Self
 
 from ferrule.core.config import EngineConfig, EngineOptions, ModelSpec, Task
@@ -18,7 +19,8 @@ from ferrule.frontend.chat.response_structure import ResponseStructure
 from ferrule.frontend.checkpoint.generation_config import load_sampling_defaults, with_defaults
 from ferrule.frontend.options import TextOptions
 from ferrule.frontend.params import RequestOptions, StructuredOutputsParams
-from ferrule.frontend.pooling.request import Pooler, Pooling, PoolingParams
+from ferrule.frontend.pooling.input_processor import PoolingInputProcessor
+from ferrule.frontend.pooling.request import PoolingParams, PoolingRequest
 from ferrule.frontend.request_state import RequestState
 from ferrule.frontend.structured_output.definition import GrammarWriter
 from ferrule.frontend.structured_output.matcher import Vocabulary
@@ -27,7 +29,7 @@ from ferrule.frontend.tokenizer_loader import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
-_ABILITIES: dict[Task, tuple[Task, ...]] = {
+_SUPPORTED_TASKS: dict[Task, tuple[Task, ...]] = {
     "generate": ("generate",),
     "embed": ("embed", "score"),
     "score": ("score",),
@@ -36,12 +38,15 @@ _ABILITIES: dict[Task, tuple[Task, ...]] = {
 
 @dataclass(frozen=True, slots=True)
 class ProcessorConfig:
-    """All that the front reads from a checkpoint. It loads while the engine does."""
+    """The tokenizer and the defaults that the frontend reads from a checkpoint.
+
+    It needs no engine, so it loads while the engine does.
+    """
 
     tokenizer: Tokenizer
     parser_config: ParserConfig
     sampling_defaults: dict[str, Any]
-    pooler: Pooler | None = None
+    pooling: PoolingInputProcessor | None = None
     template_defaults: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -55,8 +60,8 @@ class ProcessorConfig:
         parser_config = ParserConfig.of(tokenizer, text)
         template_defaults = text.default_chat_template_kwargs or {}
         if config.spec.pooling is not None:
-            pooler = Pooler.load(config, text, tokenizer)
-            return cls(tokenizer, parser_config, {}, pooler, template_defaults)
+            pooling = PoolingInputProcessor.load(config, text, tokenizer)
+            return cls(tokenizer, parser_config, {}, pooling, template_defaults)
         defaults = load_sampling_defaults(config, text)
         logger.info(
             "text: tool calls %s, reasoning %s, sampling defaults %s",
@@ -67,6 +72,7 @@ class ProcessorConfig:
         return cls(tokenizer, parser_config, defaults, None, template_defaults)
 
     def vocabulary(self, spec: ModelSpec) -> Vocabulary | None:
+        """Serializes the tokenizer for the grammar compiler, if the checkpoint has one."""
         if (source := self.tokenizer.source) is None:
             return None
         text = source.backend_tokenizer.to_str()
@@ -74,24 +80,28 @@ class ProcessorConfig:
 
 
 class InputProcessor:
-    """Safe in any thread, and slow for long text. A refusal is an `InvalidRequestError`."""
+    """Validates and tokenizes requests. Thread-safe.
 
-    def __init__(self, text: ProcessorConfig, limits: RequestLimits) -> None:
-        self.tokenizer = text.tokenizer
-        self.sampling_defaults = text.sampling_defaults
+    It checks all that the engine would, so that an `InvalidRequestError` comes before anything is
+    queued. Long text takes seconds, so keep it off the event loop.
+    """
+
+    def __init__(self, config: ProcessorConfig, limits: RequestLimits) -> None:
+        self.tokenizer = config.tokenizer
+        self.sampling_defaults = config.sampling_defaults
         self.limits = limits
-        self.tasks = _ABILITIES[limits.task]
-        self._parser_config = text.parser_config
-        self._pooler = text.pooler
-        self._template_defaults = text.template_defaults
+        self.tasks = _SUPPORTED_TASKS[limits.task]
+        self._config = config
 
     def require(self, task: Task) -> None:
+        """Raises `InvalidRequestError` unless the model supports the task."""
         if task not in self.tasks:
             raise InvalidRequestError(
                 f"model: it cannot {task}; it can {' and '.join(self.tasks)}", "model"
             )
 
     def default_params(self) -> SamplingParams:
+        """Returns the checkpoint's recommended sampling settings."""
         return frontend_params.SamplingParams(**with_defaults(self.sampling_defaults, {}))
 
     def completion(
@@ -102,44 +112,45 @@ class InputProcessor:
         *,
         add_special_tokens: bool = True,
     ) -> RequestState:
-        self.require("generate")
-        with RequestState(self.tokenizer, self.limits).preparing() as request_state:
-            request_state.set_params(params, request_options)
-            most = self._most_tokens(request_options)
+        """Prepares a request that continues each of the prompts."""
+        self._check_generation(params)
+        max_tokens = self._max_prompt_tokens(request_options)
+        tokenized = []
+        for index, prompt in enumerate(prompts):
             try:
-                request_state.set_prompts(
-                    self.tokenizer.encode(
-                        p, add_special_tokens=add_special_tokens, most_tokens=most
+                if isinstance(prompt, str):
+                    prompt = self.tokenizer.encode(
+                        prompt, add_special_tokens=add_special_tokens, most_tokens=max_tokens
                     )
-                    if isinstance(p, str)
-                    else p
-                    for p in prompts
-                )
+                tokenized.append(self._truncate_and_check(prompt, params, request_options))
             except InvalidRequestError as error:
                 if len(prompts) == 1 or error.field != "prompt":
                     raise
-                index = len(request_state.prompts)  # those before it were accepted
                 raise error.reworded(f"{error} (in prompt[{index}])") from None
-            if form := _form(params):
-                writer = GrammarWriter()
-                request_state.grammar = writer.finish(writer.structured(form), "structured_outputs")
-        return request_state
+        grammar = None
+        if structured_outputs := _structured_outputs(params):
+            writer = GrammarWriter()
+            grammar = writer.finish(writer.structured(structured_outputs), "structured_outputs")
+        return RequestState(self.tokenizer, tokenized, params, request_options, grammar=grammar)
 
     def chat(
         self, chat: ChatRequest, params: SamplingParams, request_options: RequestOptions
     ) -> RequestState:
-        self.require("generate")
-        with RequestState(self.tokenizer, self.limits).preparing() as request_state:
-            request_state.set_params(params, request_options)
-            prompt, form = self.render(chat, self._most_tokens(request_options)), _form(params)
-            request_state.set_prompts([prompt])
-            structure = ResponseStructure.of(
-                chat, prompt.text or "", self._parser_config, is_structured=form is not None
-            )
-            request_state.set_structure(
-                structure, reply_grammar(chat, structure, form, self.tokenizer)
-            )
-        return request_state
+        """Prepares a request for the next message of a conversation."""
+        self._check_generation(params)
+        rendered = self.render(chat, self._max_prompt_tokens(request_options))
+        prompt = self._truncate_and_check(rendered, params, request_options)
+        structured_outputs = _structured_outputs(params)
+        structure = ResponseStructure.of(
+            chat,
+            rendered.text or "",
+            self._config.parser_config,
+            is_structured=structured_outputs is not None,
+        )
+        grammar = reply_grammar(chat, structure, structured_outputs, self.tokenizer)
+        # A grammar leaves the reasoning free, so a call made there would escape it.
+        structure = replace(structure, may_call_in_reasoning=grammar is None)
+        return RequestState(self.tokenizer, [prompt], params, request_options, structure, grammar)
 
     def embedding(
         self,
@@ -148,8 +159,9 @@ class InputProcessor:
         request_options: RequestOptions,
         *,
         add_special_tokens: bool | None = None,
-    ) -> Pooling:
-        return self._pooler_for("embed").embedding(
+    ) -> PoolingRequest:
+        """Prepares a request for an embedding of each input."""
+        return self._pooling_for("embed").embedding(
             inputs, params, request_options, self.limits, add_special_tokens=add_special_tokens
         )
 
@@ -159,17 +171,21 @@ class InputProcessor:
         documents: Sequence[str],
         params: PoolingParams,
         request_options: RequestOptions,
-    ) -> Pooling:
-        return self._pooler_for("score").scoring(
+    ) -> PoolingRequest:
+        """Prepares a request for a score of each document, against one query or its own."""
+        return self._pooling_for("score").scoring(
             queries, documents, params, request_options, self.limits
         )
 
-    def render(self, chat: ChatRequest, most_tokens: int | None = None) -> TokenizedPrompt:
+    def render(self, chat: ChatRequest, max_tokens: int | None = None) -> TokenizedPrompt:
+        """Applies the chat template and tokenizes the result."""
+        config = self._config
         return chat_prompt(
-            chat, self.tokenizer, self._parser_config, most_tokens, self._template_defaults
+            chat, self.tokenizer, config.parser_config, max_tokens, config.template_defaults
         )
 
     def decode(self, token_ids: list[int]) -> str:
+        """Checks a client's token ids and returns their text."""
         for token_id in token_ids:
             if not 0 <= token_id < self.limits.vocab_size:
                 raise InvalidRequestError(
@@ -179,15 +195,44 @@ class InputProcessor:
                 )
         return self.tokenizer.decode(token_ids)
 
-    def _pooler_for(self, task: Task) -> Pooler:
+    def _pooling_for(self, task: Task) -> PoolingInputProcessor:
         self.require(task)
-        assert self._pooler is not None
-        return self._pooler
+        assert self._config.pooling is not None
+        return self._config.pooling
 
-    def _most_tokens(self, request_options: RequestOptions) -> int | None:
-        """For refusing text that cannot fit: tokenizing it would take seconds to find that out."""
+    def _check_generation(self, params: SamplingParams) -> None:
+        self.require("generate")
+        if params.stop and self.tokenizer.source is None:
+            raise InvalidRequestError("stop: the model has no tokenizer to match text with", "stop")
+
+    def _max_prompt_tokens(self, request_options: RequestOptions) -> int | None:
+        """Returns the limit past which text is refused unread, since tokenizing takes seconds."""
         return self.limits.max_model_len if request_options.truncate_prompt_tokens is None else None
 
+    def _truncate_and_check(
+        self, prompt: TokenizedPrompt, params: SamplingParams, request_options: RequestOptions
+    ) -> TokenizedPrompt:
+        """Keeps a prompt's leading special tokens and its end, if truncation was asked for."""
+        token_ids, length = prompt.token_ids, request_options.truncate_prompt_tokens
+        if length == -1:
+            context, wanted = self.limits.max_model_len, params.max_tokens
+            fits = len(token_ids) + (wanted != 0) <= context
+            length = None if fits else context - min(1 if wanted is None else wanted, context // 2)
+        if length is not None and len(token_ids) > length:
+            head = self._leading_special_tokens(token_ids)[:length]
+            tail = token_ids[len(token_ids) - length + len(head) :]
+            prompt = TokenizedPrompt(head + tail, is_truncated=True)
+        self.limits.check(prompt.token_ids, params)
+        return prompt
 
-def _form(params: SamplingParams) -> StructuredOutputsParams | None:
+    def _leading_special_tokens(self, token_ids: list[int]) -> list[int]:
+        if (source := self.tokenizer.source) is None:
+            return []
+        added = self.tokenizer.encode("").token_ids
+        pairs = takewhile(lambda pair: pair[0] == pair[1], zip(token_ids, added, strict=False))
+        # A chat template writes BOS itself, even where the tokenizer adds none.
+        return [i for i, _ in pairs] or [i for i in token_ids[:1] if i == source.bos_token_id]
+
+
+def _structured_outputs(params: SamplingParams) -> StructuredOutputsParams | None:
     return params.structured_outputs if isinstance(params, frontend_params.SamplingParams) else None

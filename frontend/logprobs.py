@@ -8,16 +8,18 @@ from ferrule.frontend.tokenizer import Tokenizer
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
+    """One token's log probability at one position."""
+
     logprob: float
     rank: int
-    """1 is the likeliest token."""
+    """The token's rank in the vocabulary, where 1 is the likeliest."""
     decoded_token: str
 
 
 def by_token_id(
     entry: TokenLogprobs, tokenizer: Tokenizer, num_top: int | None = None
 ) -> dict[int, Logprob]:
-    """The position's own token first, then the likeliest others in order."""
+    """Maps token ids to logprobs: the position's own token, then the likeliest others in order."""
     found = {entry.token_id: (entry.logprob, entry.rank)}
     top = zip(entry.top_token_ids[:num_top], entry.top_logprobs, strict=False)
     for rank, (token_id, logprob) in enumerate(top, 1):

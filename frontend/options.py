@@ -1,4 +1,4 @@
-"""The settings of the front. As in `EngineOptions`, each field is a flag and holds its default."""
+"""The frontend's options. As in `EngineOptions`, each field is a flag and holds its default."""
 
 from typing import Annotated, Any, Literal
 
@@ -11,7 +11,7 @@ _Seconds = Annotated[float, Field(gt=0, le=86_400)]
 
 
 class TextOptions(Validated):
-    """How text gets into and out of the model. Each field is also a keyword of `LLM`."""
+    """The options of the tokenizer, the chat template and the parsers. `LLM` takes them too."""
 
     tokenizer: _Name | None = Field(
         default=None, description="Another checkpoint to take the tokenizer from."
@@ -49,7 +49,7 @@ class TextOptions(Validated):
 
 
 class QueueOptions(Validated):
-    """How much may wait on either side of the engine. Each is also a keyword of `AsyncLLM`."""
+    """The limits on queued requests and unread output. `AsyncLLM` takes them too."""
 
     max_num_queued_reqs: int = Field(
         default=4096, ge=1, description="Most sequences waiting or running."

@@ -1,7 +1,7 @@
 """Prometheus metrics, under vLLM's names with the prefix `ferrule:`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from time import monotonic
+from typing import Any, get_args
 
 from fastapi import APIRouter, Response
 from prometheus_client import (
@@ -19,10 +19,9 @@ from ferrule.core.engine import EngineStats
 from ferrule.distributed.replicas import Replica
 from ferrule.frontend.delta import Delta
 from ferrule.frontend.dispatcher import Dispatcher
-from ferrule.frontend.lifecycle import State
-from ferrule.frontend.request_state import RequestState
+from ferrule.frontend.output_processor import ClientRequest, Outcome, SequenceOutput
 
-_SECONDS = [
+_LATENCY_BUCKETS = [
     *(round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)),
     1000,
 ]
@@ -44,6 +43,8 @@ _COUNTERS: dict[str, tuple[str, Callable[[EngineStats], float]]] = {
 
 
 class _EngineCollector(Collector):
+    """Reports each replica's latest `EngineStats` when Prometheus scrapes."""
+
     def __init__(self, model_name: str, replicas: Sequence[Replica]) -> None:
         self._model_name = model_name
         self._replicas = replicas
@@ -55,8 +56,8 @@ class _EngineCollector(Collector):
             up.add_metric([self._model_name, str(engine)], replica.is_up)
         yield up
         for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
-            for name, (meaning, read) in table.items():
-                family = kind(f"ferrule:{name}", meaning, labels=labels)
+            for name, (help_text, read) in table.items():
+                family = kind(f"ferrule:{name}", help_text, labels=labels)
                 for engine, replica in enumerate(self._replicas):
                     is_stale = table is _GAUGES and not replica.is_up
                     value = 0 if is_stale else read(replica.stats)
@@ -64,60 +65,70 @@ class _EngineCollector(Collector):
                 yield family
 
 
-class Metrics:
+class PrometheusStatLogger:
+    """The frontend's `StatLogger`, which keeps its counts in a Prometheus registry."""
+
     def __init__(self, model_name: str, replicas: Sequence[Replica]) -> None:
         self.registry = registry = CollectorRegistry()
         registry.register(_EngineCollector(model_name, replicas))
         ProcessCollector(registry=registry)
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"ferrule:{name}", meaning, ["model_name", *labels], registry=registry)
+        def counter(name: str, help_text: str, *labels: str) -> Counter:
+            return Counter(f"ferrule:{name}", help_text, ["model_name", *labels], registry=registry)
 
-        def seconds(name: str, meaning: str) -> Histogram:
+        def histogram(name: str, help_text: str) -> Histogram:
             return Histogram(
-                f"ferrule:{name}", meaning, ["model_name"], registry=registry, buckets=_SECONDS
+                f"ferrule:{name}",
+                help_text,
+                ["model_name"],
+                registry=registry,
+                buckets=_LATENCY_BUCKETS,
             ).labels(model_name)
 
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens run.").labels(model_name)
-        self._output_tokens = counter("generation_tokens", "Tokens made.").labels(model_name)
-        self._first_token = seconds("time_to_first_token_seconds", "From arrival to a first token.")
-        self._next_token = seconds("inter_token_latency_seconds", "From a token to the next.")
-        self._whole = seconds("e2e_request_latency_seconds", "From arrival to the last token.")
+        self._generation_tokens = counter("generation_tokens", "Tokens made.").labels(model_name)
+        self._ttft = histogram("time_to_first_token_seconds", "From arrival to a first token.")
+        self._itl = histogram("inter_token_latency_seconds", "From a token to the next.")
+        self._e2e_latency = histogram(
+            "e2e_request_latency_seconds", "From arrival to the last token."
+        )
         successes = counter("request_success", "Sequences that finished.", "finished_reason")
-        self._successes = {why: successes.labels(model_name, why) for why in ("stop", "length")}
-        ends = counter("requests_ended", "Queued requests, by how they ended.", "outcome")
-        self._ends = {
-            state: ends.labels(model_name, state.name.lower())
-            for state in (State.COMPLETED, State.FAILED, State.ABORTED)
+        self._successes = {
+            reason: successes.labels(model_name, reason) for reason in ("stop", "length")
         }
+        ends = counter("requests_ended", "Queued requests, by how they ended.", "outcome")
+        self._ends = {outcome: ends.labels(model_name, outcome) for outcome in get_args(Outcome)}
 
-    def count_output(
-        self, request_state: RequestState, delta: Delta, last_at: float | None
-    ) -> float:
-        """`last_at` is what this returned for the choice's previous delta."""
-        now = monotonic()
-        self._output_tokens.inc(len(delta.token_ids))
-        if last_at is None:
-            self._prompt_tokens.inc(len(request_state.prompt_of(delta.index).token_ids))
-            self._first_token.observe(now - request_state.received_at)
+    def record_output(
+        self,
+        request: ClientRequest[Any],
+        output: SequenceOutput,
+        now: float,
+        last_output_at: float | None,
+    ) -> None:
+        if isinstance(output, Delta):
+            self._generation_tokens.inc(len(output.token_ids))
+        if last_output_at is None:
+            self._prompt_tokens.inc(len(request.prompt_of(output.index).token_ids))
+            self._ttft.observe(now - request.received_at)
         else:
-            self._next_token.observe(now - last_at)
-        if delta.finish_reason is not None:
-            self._whole.observe(now - request_state.received_at)
-            self._successes["length" if delta.finish_reason == "length" else "stop"].inc()
-        return now
+            self._itl.observe(now - last_output_at)
+        if output.finish_reason is not None:
+            self._e2e_latency.observe(now - request.received_at)
+            self._successes["length" if output.finish_reason == "length" else "stop"].inc()
 
-    def count_end(self, request_state: RequestState) -> None:
-        self._ends[request_state.lifecycle.state].inc()
+    def record_end(self, outcome: Outcome) -> None:
+        self._ends[outcome].inc()
 
 
 def router(dispatcher: Dispatcher, model_name: str) -> APIRouter:
     """Starts to count the dispatcher's requests, and returns the route that shows the counts."""
     routes = APIRouter()
-    dispatcher.stat_logger = counts = Metrics(model_name, dispatcher.replicas)
+    stat_logger = PrometheusStatLogger(model_name, dispatcher.replicas)
+    dispatcher.set_stat_logger(stat_logger)
 
     @routes.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(counts.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(stat_logger.registry), media_type=CONTENT_TYPE_LATEST)
 
     return routes

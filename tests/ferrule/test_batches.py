@@ -1,13 +1,13 @@
 """One bad input among many: it is named, and the work of the others is kept."""
 
 import logging
+from contextlib import nullcontext
 
 import pytest
 from safetensors.torch import load_file, save_file
 
 from ferrule import LLM, FerruleError, SamplingParams
 from ferrule.frontend.structured_output.compiler import GrammarCompiler
-from ferrule.progress import ProgressBar
 from tests.support.engines import greedy
 from tests.support.pooling_checkpoints import module_files, save_pooler
 
@@ -49,17 +49,17 @@ def log(caplog, monkeypatch):
 
 @pytest.fixture
 def stop_after(monkeypatch):
-    """Raises once that many sequences have finished."""
+    """Makes the progress bar raise an error once a number of sequences have finished."""
 
     def arm(number, error):
         finished = []
 
-        def count(_, delta):
-            finished.extend([delta] * (delta.finish_reason is not None))
-            if len(finished) == number:
+        def advance(num_finished, _):
+            finished.append(num_finished)
+            if sum(finished) == number:
                 raise error
 
-        monkeypatch.setattr(ProgressBar, "count", count)
+        monkeypatch.setattr("ferrule.llm.progress_bar", lambda *_, **__: nullcontext(advance))
 
     return arm
 

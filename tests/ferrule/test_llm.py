@@ -10,8 +10,8 @@ from ferrule import LLM, FerruleError, SamplingParams, StructuredOutputsParams
 from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ConfigError, InvalidRequestError
 from ferrule.frontend.checkpoint.generation_config import load_sampling_defaults
+from ferrule.frontend.delta import Delta
 from ferrule.frontend.options import TextOptions
-from ferrule.progress import ProgressBar
 from tests.support.engines import Reference, greedy
 from tests.support.scripted_chat import TOOLS, named
 
@@ -110,7 +110,7 @@ def test_params_must_be_one_for_all_or_one_each(llm, params):
 @pytest.mark.parametrize("during_a_step", [False, True])
 def test_it_works_again_after_ctrl_c(llm, monkeypatch, during_a_step):
     expected = token_ids(llm.generate("Hello", greedy(8)))
-    owner, name = (llm.engine.executor, "submit") if during_a_step else (ProgressBar, "count")
+    owner, name = (llm.engine.executor, "submit") if during_a_step else (Delta, "extend")
     original, calls = getattr(owner, name), iter(range(3, -1, -1))
 
     def interrupted(*arguments):
@@ -125,6 +125,21 @@ def test_it_works_again_after_ctrl_c(llm, monkeypatch, during_a_step):
     stats = llm.engine.stats()
     assert stats.num_running == stats.num_waiting == 0
     assert token_ids(llm.generate("Hello", greedy(8))) == expected
+
+
+def test_a_second_ctrl_c_during_the_cleanup_leaves_no_work_for_the_next_call(llm, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Delta, "extend", interrupt)
+        patch.setattr(llm.engine, "abort", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate(["Hello"] * 6, greedy(400))
+    steps, step = [], llm.engine.step
+    monkeypatch.setattr(llm.engine, "step", lambda: steps.append(1) or step())
+    assert len(token_ids(llm.generate("Hello", greedy(2)))[0]) == 2
+    assert len(steps) <= 5
 
 
 def test_threads_take_turns(llm):

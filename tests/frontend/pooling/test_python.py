@@ -7,13 +7,12 @@ from itertools import product
 import numpy as np
 import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from typer.testing import CliRunner
 
 from ferrule import LLM, AsyncLLM, PoolingParams, SamplingParams
 from ferrule.bench.embedding import run_embedding_benchmark
-from ferrule.cli import app
 from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ConfigError, ContextLengthError, InvalidRequestError, ModelError
+from tests.support.cli import run_cli
 from tests.support.pooling_checkpoints import module_files, save_pooler
 
 TEXTS = ["Hello", "  Padded \n", "", "ΟΔΟΣ <end> İ", "A text that is far too long to be read whole"]
@@ -258,7 +257,7 @@ def test_so_is_a_chat_template_that_sentence_transformers_would_apply(tmp_path):
 def test_commands_say_what_the_model_cannot_do(tmp_path, command, message):
     words = [*command.split(), str(save_pooler(tmp_path, **RERANKER))]
     with pytest.raises(ConfigError, match=message):
-        CliRunner().invoke(app, words, catch_exceptions=False)
+        run_cli(*words)
 
 
 @pytest.mark.slow
