@@ -73,6 +73,7 @@ def start_up_log_after_serving(folder, model):
         return log + server.stdout.read()
 
 
+@pytest.mark.extended  # it compiles every kernel again
 def test_a_wheel_built_from_the_source_archive_serves_natively(source, tmp_path, tiny_llama):
     run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source)
     shutil.rmtree(source)
