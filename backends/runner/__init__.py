@@ -1,1 +1,4 @@
-"""The executor that all devices share. It packs steps in NumPy and imports no device runtime."""
+"""The model runner that all devices share. It builds steps in NumPy and imports no device runtime.
+
+`model_runner.py` has the base class, and `generation.py` and `pooling.py` its two subclasses.
+"""

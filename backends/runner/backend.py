@@ -1,4 +1,4 @@
-"""The base class of every backend that uses the shared runner."""
+"""The base class of every backend that uses the shared model runner."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -17,24 +17,28 @@ from ferrule.core.plugins import Plugins
 
 
 class RunnerBackend(Backend):
-    """Brings a device and, if it can, a graph capturer. Its ops arrive through the hooks."""
+    """A backend that supplies a device, and optionally graphs, to the shared model runner.
+
+    Its ops are registered through the plugin hooks.
+    """
 
     @abstractmethod
     def create_device(self, rank: int) -> Device[Any]:
-        """The place to import the device's runtime. `rank` counts this machine's workers."""
+        """Creates the device for this machine's worker number `rank`. Import its runtime here."""
 
     def create_capturer(self, device: Any) -> GraphCapturer | None:
-        """Given what `create_device` made. With None, every step runs eagerly and unpadded."""
+        """Creates the device's graph capturer. With None, every step runs eagerly and unpadded."""
         return None
 
     def create_collectives(self, device: Any) -> Collectives[Any]:
-        """Connects the ranks that `placement` describes. Called only for a split model."""
+        """Connects the ranks that `placement` describes. Called only under tensor parallelism."""
         raise BackendError(f"device {self.name!r} claims collectives, but lacks create_collectives")
 
     def precision(self) -> Precision:
-        """One type throughout: that of `--dtype`, else the checkpoint's.
+        """Chooses one type for weights, activations and KV: `--dtype`, else the checkpoint's.
 
-        If that is not claimed, float32 holds all its values; the first claimed is the last resort.
+        If the backend does not claim the checkpoint's type, it takes float32, which holds all its
+        values, or failing that the first type that it claims.
         """
         dtype, claimed = self.config.dtype, self.capabilities().dtypes
         if dtype == "auto":
@@ -43,29 +47,29 @@ class RunnerBackend(Backend):
         return Precision(dtype, dtype, dtype, self.config.quantization)
 
     def buckets(self, settings: Settings) -> Sequence[StepShape]:
-        """The shapes to capture. A step that none of them holds runs eagerly."""
+        """Lists the step shapes to capture. A step that none of them holds runs eagerly."""
         return decode_buckets(settings)
 
     def select(self, buckets: Sequence[StepShape], step: StepShape) -> StepShape | None:
-        """The bucket for a step. `buckets` is sorted by tokens, then sequences, then width."""
+        """Picks a step's bucket. `buckets` is sorted by tokens, then sequences, then width."""
         first = None
         for bucket in buckets:
             if bucket.holds(step):
                 if bucket.decode_only or not step.decode_only:
                     return bucket
-                first = first or bucket  # made for prompts, so a last resort for this step
+                first = first or bucket  # a prefill bucket is a decode step's last resort
         return first
 
     def self_checks(self) -> bool:
-        """Whether a first start tries each op and the graphs, and passes over any that is wrong."""
+        """Whether a first start tests each op and the graphs, and skips any that is wrong."""
         return False
 
     def tune(self, context: TuningContext) -> Iterator[str]:
-        """For `ferrule tune`: find and store the fastest settings. Yields lines for the user."""
+        """Finds and stores the fastest settings for `ferrule tune`. Yields lines for the user."""
         raise ConfigError(f"device {self.name!r} has nothing to tune")
 
     def create_executor(self, plugins: Plugins, rank: int) -> Executor:
-        # Imported late: the runner refers to this class, and discovery should stay light.
+        # Imported here to keep importing the SDK, and so plugin discovery, fast.
         from ferrule.backends.runner.generation import GenerationRunner
         from ferrule.backends.runner.pooling import PoolingRunner
 

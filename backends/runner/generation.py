@@ -1,4 +1,4 @@
-"""The runner of a model that generates: the body, then logits and sampling."""
+"""The model runner for generation."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -6,8 +6,18 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from ferrule.backends.runner import memory
-from ferrule.backends.runner.executor import Runner
-from ferrule.backends.runner.functions import (
+from ferrule.backends.runner.generation_output import PendingGeneration
+from ferrule.backends.runner.input_batch import EMPTY_BATCH, InputBatch
+from ferrule.backends.runner.launcher import body_key
+from ferrule.backends.runner.model_runner import ModelRunner
+from ferrule.backends.runner.prompt_logprobs import (
+    SCORE_TILE_ROWS,
+    score_tile,
+    score_tiles,
+    scored_spans,
+)
+from ferrule.backends.runner.sampling_state import RowWrite, SamplingBatch, SamplingState
+from ferrule.backends.runner.step_functions import (
     BodyInputs,
     BodyOutputs,
     BodyState,
@@ -16,16 +26,7 @@ from ferrule.backends.runner.functions import (
     ScoreInputs,
     StepFunctions,
 )
-from ferrule.backends.runner.launcher import body_key
-from ferrule.backends.runner.packing import (
-    NO_ROWS,
-    SCORE_TILE_ROWS,
-    StepRows,
-    score_tile,
-    score_tiles,
-)
-from ferrule.backends.runner.results import PendingResult
-from ferrule.backends.runner.slots import RowWrite, SampledSlots
+from ferrule.core.contract.attention import pad
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.executor import PendingStep
 from ferrule.core.contract.graphs import GraphKey, StepShape
@@ -36,8 +37,10 @@ from ferrule.core.plan import StepPlan, TokenMasks
 from ferrule.core.tree import Tree
 
 _LARGEST_SCORED_BUCKET = 1024
-"""Prompt logprobs need a step's hidden states, which each graph would keep for ever. So a larger
-step that has such a prompt runs eagerly, if it may."""
+"""The most tokens in a graph that keeps all of its hidden states, as prompt logprobs need.
+
+Each such graph holds them for ever, so a larger step with prompt logprobs runs eagerly if it may.
+"""
 
 
 @cache
@@ -53,25 +56,29 @@ def _head_sizes(buckets: Sequence[StepShape]) -> list[int]:
     return sorted({bucket.sequences for bucket in buckets})
 
 
-class _Unsampled(NamedTuple):
+class _DeferredSampling(NamedTuple):
     """A step whose body is launched, and whose head waits for masks."""
 
-    rows: StepRows
+    batch: InputBatch
     head_rows: int
     hidden: Any
-    result: PendingResult
+    result: PendingGeneration
 
 
-class GenerationRunner(Runner):
+class GenerationRunner(ModelRunner):
+    """Runs the steps of a model that generates: the body, any prompt logprobs, then the head."""
+
     takes_late_masks = True
+    _has_decode_steps = True
 
     def load(self) -> None:
         super().load()
+        self._sampling = SamplingState(self._slots, self._config.spec.vocab_size)
         self._captured_head_sizes: list[int] = []
-        self._unsampled: _Unsampled | None = None
+        self._deferred: _DeferredSampling | None = None
         self._has_eager_steps = self._backend.capabilities().eager_fallback
         device, shape = self._device, (self._slots.scratch_slot + 1, self._config.spec.vocab_size)
-        with memory.naming_the_flags(device, "allocating request slots", "Lower --max-num-seqs"):
+        with memory.explain_oom(device, "allocating request slots", "Lower --max-num-seqs"):
             self._slot_state = SlotState(
                 last_tokens=device.zeros(shape[:1], "int32"),
                 history=device.zeros(shape, "int32"),
@@ -79,14 +86,14 @@ class GenerationRunner(Runner):
             )
 
     def sample(self, token_masks: TokenMasks) -> None:
-        assert self._unsampled is not None
-        (rows, head_rows, hidden, result), self._unsampled = self._unsampled, None
+        assert self._deferred is not None
+        (batch, head_rows, hidden, result), self._deferred = self._deferred, None
         if token_masks:
-            self._write_rows(self._slots.restrict(token_masks))
-        sampled, inputs = self._head_inputs(rows, head_rows)
+            self._write_rows(self._sampling.apply_masks(token_masks))
+        sampled, inputs = self._head_inputs(batch, head_rows)
         self._launch_head(sampled, hidden, self._device.upload(inputs), result)
 
-    def _choose_head(self, model: Model[Any]) -> None:
+    def _build_head(self, model: Model[Any]) -> None:
         logprobs = LogprobsSpec(self._config.spec.vocab_size, self._settings.max_logprobs)
         self._functions = StepFunctions(model, self._ops, logprobs)
         self._put_rows: PutSparseRows[Any] = self._ops.get(PutSparseRows, logprobs.vocab_size)
@@ -105,67 +112,76 @@ class GenerationRunner(Runner):
         is_small = bucket.tokens <= _LARGEST_SCORED_BUCKET
         return not bucket.decode_only and (is_small or not self._has_eager_steps)
 
-    def _select(self, rows: StepRows, step: StepShape) -> StepShape | None:
-        bucket = super()._select(rows, step)
-        if bucket is None or bucket.decode_only or self._can_score(bucket):
-            return bucket
-        return None if self._packer.scored_spans(rows) else bucket
-
-    def _capture(self) -> None:
-        super()._capture()
+    def _capture_graphs(self) -> None:
+        super()._capture_graphs()
         self._captured_head_sizes = _head_sizes(self._buckets)
 
-    def _update_slots(self, plan: StepPlan) -> None:
-        for write in self._slots.apply(plan):
+    def _execute(self, plan: StepPlan, batch: InputBatch) -> PendingStep:
+        for write in self._sampling.update(plan):
             self._write_rows(write)
         if plan.token_masks:
-            self._write_rows(self._slots.restrict(plan.token_masks))
+            self._write_rows(self._sampling.apply_masks(plan.token_masks))
 
-    def _launch(
-        self, plan: StepPlan, rows: StepRows, step: StepShape, bucket: StepShape | None
-    ) -> PendingStep:
-        device, packer = self._device, self._packer
-        spans = packer.scored_spans(rows)
-        shape, num_sampled = bucket or step, step.sequences - rows.first_sampled
+        device, step = self._device, batch.shape(self._settings.block_size)
+        spans = scored_spans(batch.prefill_chunks, self._slots.admissions)
+        bucket = self._backend.select(self._buckets, step)
+        if spans and bucket and not self._can_score(bucket):
+            bucket = None
+        self._count_step(bucket)
+
+        shape, num_sampled = bucket or step, step.sequences - batch.first_output
         # A decode step's hidden states go to the head as they are, with no rows taken or added.
         is_sized = bucket is not None or shape.decode_only
         head_rows = shape.sequences if is_sized else self._head_size(num_sampled)
         sampled = head_inputs = None
         if num_sampled and not plan.masks_follow:
-            sampled, head_inputs = self._head_inputs(rows, head_rows)
+            sampled, head_inputs = self._head_inputs(batch, head_rows)
         body_inputs, head_inputs, tiles = device.upload(
-            (packer.body(rows, shape, head_rows), head_inputs, score_tiles(spans))
+            (self._body_inputs(batch, shape, head_rows), head_inputs, score_tiles(spans))
         )
         sampled_hidden, hidden = self._body(shape, body_inputs, step.tokens, bool(spans))
         scores = [device.download(self._score(shape, hidden, t, SCORE_TILE_ROWS)) for t in tiles]
-        result = PendingResult(spans, scores)
+        result = PendingGeneration(spans, scores)
         if sampled is not None:
             self._launch_head(sampled, sampled_hidden, head_inputs, result)
         elif plan.masks_follow:
-            self._unsampled = _Unsampled(rows, head_rows, sampled_hidden, result)
+            self._deferred = _DeferredSampling(batch, head_rows, sampled_hidden, result)
         return result
 
+    def _body_inputs(
+        self, batch: InputBatch, shape: StepShape, head_rows: int
+    ) -> BodyInputs[HostArray]:
+        inputs = self._input_builder.build(batch, shape)
+        if shape.decode_only:
+            return BodyInputs(inputs, None)
+        last_rows = batch.lengths.cumsum(dtype=batch.lengths.dtype)[batch.first_output :] - 1
+        return BodyInputs(inputs, pad(last_rows, head_rows))
+
     def _head_inputs(
-        self, rows: StepRows, head_rows: int
-    ) -> tuple[SampledSlots, HeadInputs[HostArray]]:
-        sampled = self._slots.sampled(rows.slots[rows.first_sampled :], head_rows)
-        sampling = sampled.sampling_at(rows.ends[rows.first_sampled :])
+        self, batch: InputBatch, head_rows: int
+    ) -> tuple[SamplingBatch, HeadInputs[HostArray]]:
+        sampled = self._sampling.batch(batch.slots[batch.first_output :], head_rows)
+        sampling = sampled.sampling_at(batch.ends[batch.first_output :])
         return sampled, HeadInputs(sampling, sampled.top_counts)
 
     def _launch_head(
-        self, sampled: SampledSlots, hidden: Any, inputs: HeadInputs[Any], result: PendingResult
+        self,
+        sampled: SamplingBatch,
+        hidden: Any,
+        inputs: HeadInputs[Any],
+        result: PendingGeneration,
     ) -> None:
         rows, live_rows = len(sampled.top_counts), len(sampled.request_ids)
-        outputs = self._head(rows, bool(sampled.logprobs_wanted), hidden, inputs, live_rows)
+        outputs = self._head(rows, bool(sampled.logprobs_requests), hidden, inputs, live_rows)
         result.head = sampled, self._device.download(outputs)
 
-    def _run_padding(self, shape: StepShape) -> None:
+    def _dummy_run(self, shape: StepShape) -> None:
         rows = shape.sequences
-        nobody = self._slots.sampled(NO_ROWS.slots, rows)
+        padding = self._sampling.batch(EMPTY_BATCH.slots, rows)
         body_inputs, head_inputs, tile = self._device.upload(
             (
-                self._packer.body(NO_ROWS, shape, rows),
-                HeadInputs(nobody.sampling, nobody.top_counts),
+                self._body_inputs(EMPTY_BATCH, shape, rows),
+                HeadInputs(padding.sampling, padding.top_counts),
                 score_tile([]),
             )
         )
@@ -178,10 +194,10 @@ class GenerationRunner(Runner):
             self._score(shape, hidden, tile, live_rows=0)
 
     def _head_size(self, num_sampled: int) -> int:
-        """After an eager body the head can still replay a graph. Arrays never have zero rows."""
+        """Pads the head's rows to a captured size, so that it replays even after an eager body."""
         sizes = self._captured_head_sizes
         index = bisect_left(sizes, num_sampled)
-        return sizes[index] if index < len(sizes) else max(num_sampled, 1)
+        return sizes[index] if index < len(sizes) else max(num_sampled, 1)  # no empty arrays
 
     def _write_rows(self, write: RowWrite) -> None:
         table = self._put_rows(getattr(self._slot_state, write.table), write.rows)

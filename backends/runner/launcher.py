@@ -1,4 +1,4 @@
-"""Runs a step function from its graph if it has one, and eagerly if not."""
+"""Dispatches each step function to its captured graph, or runs it eagerly."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -14,14 +14,14 @@ def body_key(shape: StepShape) -> GraphKey:
 
 
 class Launcher:
-    """Owns the params, the KV and the graphs that were captured over them."""
+    """Runs step functions. It owns the params, the KV cache and the graphs captured over them."""
 
     def __init__(self, params: Tree) -> None:
         self._params = params
         self.kv: tuple[Tree, ...] = ()
         self._graphs: dict[GraphKey | None, Graph] = {}
         self.capturer: GraphCapturer | None = None
-        """While this is set, a function that has no graph yet is captured before it runs."""
+        """The capturer for functions that have no graph yet. It is set only during capture."""
         self.replays = True
 
     def run(
@@ -32,7 +32,7 @@ class Launcher:
         inputs: Tree,
         live_rows: int,
     ) -> tuple[Outputs, Tree]:
-        """With no `key`, always eagerly."""
+        """Replays the graph for `key`, or calls `function` if there is no such graph or no key."""
         graph = self._graphs.get(key) if self.replays else None
         if graph is None:
             if key is None or self.capturer is None:

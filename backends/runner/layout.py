@@ -1,4 +1,4 @@
-"""The paged layout of a step that is made up to try an attention op, with no scheduler."""
+"""Builds the paged layout of a synthetic step, for testing an attention op with no scheduler."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from ferrule.core.contract.device import HostArray
 
 
 def layout_of(rows: Sequence[tuple[list[int], int, int]], block_size: int) -> PagedMeta[HostArray]:
-    """From each row's block table, start and end."""
+    """Builds a step's layout from each sequence's block table, start position and end position."""
     width = max((-(-end // block_size) for _, _, end in rows), default=0)
     tables = np.zeros((len(rows), width), np.int32)
     positions: list[int] = []

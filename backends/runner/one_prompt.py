@@ -1,11 +1,11 @@
-"""Runs a model on one whole prompt with no engine, for tools that look at more than tokens."""
+"""Runs a model on one whole prompt with no engine, for tools that need hidden states or logits."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ferrule.backends.runner.functions import run_model
-from ferrule.backends.runner.packing import Packer, StepRows
+from ferrule.backends.runner.input_batch import InputBatch, InputBuilder
 from ferrule.backends.runner.slots import SlotTable
+from ferrule.backends.runner.step_functions import run_model
 from ferrule.core.contract.backend import Settings
 from ferrule.core.contract.device import A, Device
 from ferrule.core.contract.model import Model
@@ -17,13 +17,16 @@ from ferrule.core.tree import Tree
 def hidden_states(
     model: Model[A], params: Tree, device: Device[A], settings: Settings, token_ids: Sequence[int]
 ) -> A:
-    """One eager step, packed as the runner packs it, over KV that lasts for this call."""
+    """Returns the prompt's final hidden states, from one eager step over a temporary KV cache."""
     length = len(token_ids)
-    rows = StepRows.of(StepPlan(last_chunks=(Row(request_id=0, slot=0, start=0, length=length),)))
-    shape = rows.shape(settings.block_size)
-    blocks = tuple(range(shape.table_width))
-    slots = SlotTable(replace(settings, max_model_len=length), vocab_size=0)  # nothing is sampled
-    slots.place(Admission(0, 0, tuple(token_ids), length, blocks, SamplingParams(), seed=0))
+    blocks = tuple(range(-(-length // settings.block_size)))
+    plan = StepPlan(
+        admitted=(Admission(0, 0, tuple(token_ids), length, blocks, SamplingParams(), seed=0),),
+        last_chunks=(Row(request_id=0, slot=0, start=0, length=length),),
+    )
+    slots, batch = SlotTable(replace(settings, max_model_len=length)), InputBatch.of(plan)
+    slots.update(plan)
+    builder = InputBuilder(slots, model, settings.block_size)
     kv = tuple(attention.allocate(len(blocks)) for attention in model.attentions)
-    inputs = device.upload(Packer(slots, model, settings.block_size).model(rows, shape))
+    inputs = device.upload(builder.build(batch, batch.shape(settings.block_size)))
     return run_model(model, params, kv, inputs)[0]

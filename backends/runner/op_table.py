@@ -14,14 +14,17 @@ from ferrule.core.contract.slot_rows import ComposedPutSparseRows
 from ferrule.core.errors import BackendError, ConfigError
 
 OpClass = type[Op[Any, Any]]
-Vet = Callable[[OpClass, Hashable, Ops[Any]], str | None]
-"""Gives a reason to pass over an op that claims a spec."""
+OpCheck = Callable[[OpClass, Hashable, Ops[Any]], str | None]
+"""A function that returns a reason to skip an op that claims to support a spec, or None."""
 
 _DEFAULT_OPS: list[OpClass] = [*COMPOSED_OPS, ComposedPutSparseRows, AllReduce, AllGather]
 
 
 class OpTable(Ops[A]):
-    """Among equal priorities, the implementation that was registered first wins."""
+    """Picks and caches, for each op kind and spec, the supported op of the highest priority.
+
+    Among equal priorities, the implementation that was registered first wins.
+    """
 
     def __init__(
         self,
@@ -32,7 +35,7 @@ class OpTable(Ops[A]):
         attention_name: str | None = None,
         capturer: GraphCapturer | None = None,
         collectives: Collectives[A] | None = None,
-        vet: Vet | None = None,
+        check_op: OpCheck | None = None,
     ) -> None:
         self.collectives = collectives
         self.device = device
@@ -41,11 +44,11 @@ class OpTable(Ops[A]):
         self._offered.sort(key=lambda op: -op.priority)
         self._attention_name = attention_name
         self._capturer = capturer
-        self._vet = vet
+        self._check_op = check_op
         self._built: dict[tuple[str, Hashable], Op[Any, A]] = {}
         self.chosen: list[OpClass] = []
         self.fallbacks: list[str] = []
-        """For each op that did not get the best on offer, why not."""
+        """A message for each op whose preferred implementation was skipped, with the reason."""
 
     def get(self, kind: type[OpT], spec: Hashable = None) -> OpT:
         if (kind.kind, spec) not in self._built:
@@ -70,8 +73,8 @@ class OpTable(Ops[A]):
         refusals: list[str] = []
         for op in self._candidates(kind):
             reason = _missing_extras(op, spec) or op.why_unsupported(spec, self)
-            if reason is None and self._vet:
-                reason = self._vet(op, spec, self)
+            if reason is None and self._check_op:
+                reason = self._check_op(op, spec, self)
             if reason is None:
                 note = f"{kind} falls back to {op.name} ({'; '.join(refusals)})"
                 if refusals and note not in self.fallbacks:

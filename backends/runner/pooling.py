@@ -1,13 +1,13 @@
-"""The runner of a model that embeds or scores. A step is one function, and one download."""
+"""The model runner for embedding and scoring."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.backends.runner.executor import Runner
-from ferrule.backends.runner.functions import ModelInputs, run_model
+from ferrule.backends.runner.input_batch import EMPTY_BATCH, InputBatch
 from ferrule.backends.runner.launcher import body_key
-from ferrule.backends.runner.packing import NO_ROWS, StepRows
+from ferrule.backends.runner.model_runner import ModelRunner
+from ferrule.backends.runner.step_functions import ModelInputs, run_model
 from ferrule.core.contract.attention import pad
 from ferrule.core.contract.device import Download
 from ferrule.core.contract.executor import PendingStep
@@ -19,9 +19,11 @@ from ferrule.models.layers.pooler import Pooler
 
 
 @dataclass(frozen=True, slots=True)
-class PendingRows(PendingStep):
+class PendingPooling(PendingStep):
+    """A pooling step that is running on the device."""
+
     request_ids: Sequence[int]
-    """Whose each leading row is. Fixed at launch, since a slot may have a new owner by the wait."""
+    """The request of each pooled row, noted at launch because its slot may be reused."""
     rows: Download | None
 
     def result(self) -> StepOutput:
@@ -30,41 +32,39 @@ class PendingRows(PendingStep):
         return StepOutput([[] for _ in pooled], pooled=pooled)
 
 
-class PoolingRunner(Runner):
-    def _choose_head(self, model: Model[Any]) -> None:
+class PoolingRunner(ModelRunner):
+    """Runs the steps of a pooling model. A step is one function, which ends in the pooler."""
+
+    _has_decode_steps = False
+
+    def _build_head(self, model: Model[Any]) -> None:
         assert self._config.spec.pooling is not None
         self._pooler = Pooler(self._config.spec.pooling, model.hidden_size, self._ops)
 
     def _load_params(self, model: Model[Any], weights: Weights) -> Tree:
         return model.load(weights), self._pooler.load(weights)
 
-    def _planned_buckets(self) -> list[StepShape]:
-        return [bucket for bucket in super()._planned_buckets() if not bucket.decode_only]
-
     def _graph_keys(self, buckets: Sequence[StepShape]) -> list[GraphKey]:
         return list(map(body_key, buckets))
 
-    def _update_slots(self, plan: StepPlan) -> None:
-        for admission in plan.admitted:
-            self._slots.place(admission)
-
-    def _launch(
-        self, plan: StepPlan, rows: StepRows, step: StepShape, bucket: StepShape | None
-    ) -> PendingStep:
-        pooled = self._run(rows, bucket or step, step.tokens)
+    def _execute(self, plan: StepPlan, batch: InputBatch) -> PendingStep:
+        step = batch.shape(self._settings.block_size)
+        bucket = self._backend.select(self._buckets, step)
+        self._count_step(bucket)
+        pooled = self._run(batch, bucket or step, step.tokens)
         finished = [row.request_id for row in plan.last_chunks]
-        return PendingRows(finished, self._device.download(pooled) if finished else None)
+        return PendingPooling(finished, self._device.download(pooled) if finished else None)
 
-    def _run_padding(self, shape: StepShape) -> None:
-        self._run(NO_ROWS, shape, live_rows=0)
+    def _dummy_run(self, shape: StepShape) -> None:
+        self._run(EMPTY_BATCH, shape, live_rows=0)
 
-    def _run(self, rows: StepRows, shape: StepShape, live_rows: int) -> Any:
-        ends = rows.lengths.cumsum(dtype=rows.lengths.dtype)
+    def _run(self, batch: InputBatch, shape: StepShape, live_rows: int) -> Any:
+        ends = batch.lengths.cumsum(dtype=batch.lengths.dtype)
         starts, ends = (
-            span[rows.first_sampled :] for span in self._pooler.spans(ends - rows.lengths, ends)
+            span[batch.first_output :] for span in self._pooler.spans(ends - batch.lengths, ends)
         )
         spans = pad(starts, shape.sequences), pad(ends, shape.sequences, fill=1)
-        launcher, inputs = self._launcher, (self._packer.model(rows, shape), *spans)
+        launcher, inputs = self._launcher, (self._input_builder.build(batch, shape), *spans)
         pooled, launcher.kv = launcher.run(
             body_key(shape), self._pool, launcher.kv, self._device.upload(inputs), live_rows
         )

@@ -10,17 +10,17 @@ from ferrule.core.plan import Admission
 
 
 def history_rows(admissions: Sequence[Admission], vocab_size: int) -> SparseRows:
-    """Twice each token's count in the output, plus 1 if it is in the prompt."""
+    """Builds penalty history: twice each token's count in the output, plus 1 if in the prompt."""
     slots = np.array([admission.slot for admission in admissions], np.int32)
     lengths = [len(admission.token_ids) for admission in admissions]
     token_ids = chain.from_iterable(admission.token_ids for admission in admissions)
-    places = slots.astype(np.int64).repeat(lengths) * vocab_size + np.fromiter(token_ids, np.int64)
+    indices = slots.astype(np.int64).repeat(lengths) * vocab_size + np.fromiter(token_ids, np.int64)
     runs = [(a.num_prompt_tokens, len(a.token_ids) - a.num_prompt_tokens) for a in admissions]
     is_output = np.tile([False, True], len(admissions)).repeat(np.ravel(runs))
-    places, entries = np.unique(places, return_inverse=True)
-    values = 2 * np.bincount(entries[is_output], minlength=len(places)).astype(np.int32)
+    indices, entries = np.unique(indices, return_inverse=True)
+    values = 2 * np.bincount(entries[is_output], minlength=len(indices)).astype(np.int32)
     values[entries[~is_output]] |= 1
-    entry_slots, entry_tokens = np.array(np.divmod(places, vocab_size), np.int32)
+    entry_slots, entry_tokens = np.array(np.divmod(indices, vocab_size), np.int32)
     return SparseRows(slots, None, entry_slots, entry_tokens, values)
 
 
@@ -30,7 +30,10 @@ def bias_rows(
     slots_banning_stops: Container[int],
     masks: Mapping[int, bytes] | None = None,
 ) -> SparseRows:
-    """`masks`, by slot, are for all of the admissions or for none."""
+    """Builds the logit bias of each request, with its stop-token bans and its grammar mask.
+
+    `masks` is keyed by slot, and covers either all of the admissions or none.
+    """
     entry_slots: list[int] = []
     entry_tokens: list[int] = []
     entry_values: list[float] = []
@@ -68,7 +71,7 @@ def _bias_entries(
     entries = {token_id: bias for token_id, bias in logit_bias.items() if is_allowed(token_id)}
     if bans_stops:
         stops = set(filter(is_allowed, admission.stop_token_ids))
-        if stops and len(stops) < _count_allowed(mask, vocab_size):  # else a stop is all it can say
+        if stops and len(stops) < _count_allowed(mask, vocab_size):  # never ban every token
             entries |= dict.fromkeys(stops, -np.inf)
     return entries
 

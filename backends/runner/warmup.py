@@ -1,4 +1,4 @@
-"""What warmup tasks are given to work with."""
+"""The context that warmup tasks run in, and the dummy requests that they use."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from ferrule.core.sampling import SamplingParams
 
 
 class FixedMask:
-    """A `Constraint` that costs nothing: its mask is `byte` over and over, at every step."""
+    """A `Constraint` that costs nothing to compute: its mask is always `byte`, repeated."""
 
     def __init__(self, vocab_size: int, byte: bytes = b"\xff") -> None:
         self._mask = byte * -(-vocab_size // 8)
@@ -38,31 +38,31 @@ class RunnerWarmup:
     num_blocks: int
 
     def create_engine(self) -> Engine:
-        """Apart from the one that serves, which starts with an untouched pool and counters."""
+        """Creates a temporary engine, so that the one that serves starts with a clean state."""
         config = self.config.model_copy(update={"enable_prefix_caching": False})
         return Engine(config, replace(self.settings, overlap=False), self.executor, self.num_blocks)
 
     def run_requests(self, prompt_lengths: Sequence[int], num_tokens: int = 2) -> None:
-        engine, config = self.create_engine(), self.config
-        num_tokens = 0 if config.spec.pooling else num_tokens
-        params = SamplingParams(
-            max_tokens=num_tokens,
-            ignore_eos=True,
-            top_k=50,
-            top_p=0.9,
-            min_p=0.01,
-            repetition_penalty=1.1,
-            logit_bias={0: 1},
-            logprobs=1,
-        )
-        longest = max(1, self.settings.max_model_len - num_tokens)
+        engine, spec = self.create_engine(), self.config.spec
+        params, constraint, longest = None, None, self.settings.max_model_len
+        if not spec.pooling:
+            params = SamplingParams(
+                max_tokens=num_tokens,
+                ignore_eos=True,
+                top_k=50,
+                top_p=0.9,
+                min_p=0.01,
+                repetition_penalty=1.1,
+                logit_bias={0: 1},
+                logprobs=1,
+            )
+            constraint, longest = FixedMask(spec.vocab_size), max(1, longest - num_tokens)
         for request_id, length in enumerate(prompt_lengths):
-            constraint = None if config.spec.pooling else FixedMask(config.spec.vocab_size)
             engine.add(Request(request_id, [0] * min(length, longest), params), constraint)
         while engine.has_work:
             engine.step()
 
 
 def run_one_request(context: WarmupContext) -> None:
-    """So that what is set up on first use is ready, and a broken device fails at start-up."""
+    """Serves one request, which triggers lazy set-up and makes a broken device fail at start-up."""
     context.run_requests([2])

@@ -11,7 +11,6 @@ from sentence_transformers.sentence_transformer import modules
 from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ConfigError, InvalidRequestError, ModelError
 from ferrule.core.request import Request
-from ferrule.core.sampling import SamplingParams
 from ferrule.frontend.checkpoint.resolve import resolve_config
 from tests.models.devices import QUICK_DEVICES, SLOW_DEVICES, options_for
 from tests.support.checkpoints import save_tiny_model
@@ -89,7 +88,7 @@ def test_a_late_copy_keeps_its_rows_and_an_unfinished_prompt_gets_none(tmp_path,
         copy_out = runtime.copy_out
         monkeypatch.setattr(runtime, "copy_out", lambda *a: copies.append(a) or copy_out(*a))
         for request_id, prompt in enumerate(prompts):
-            engine.add(Request(request_id, prompt, SamplingParams(max_tokens=0)))
+            engine.add(Request(request_id, prompt, None))
         while engine.has_work:
             arrivals.append(engine.step())
         assert engine.stats().graph_misses == 0

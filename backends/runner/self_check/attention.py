@@ -1,4 +1,4 @@
-"""Trials of attention, in steps that the backend's limits allow."""
+"""The self-check's trials of attention ops, in steps that obey the backend's limits."""
 
 from collections.abc import Iterator, Sequence
 from math import log2
@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ferrule.backends.runner.layout import layout_of
+from ferrule.backends.runner.self_check.harness import Harness, Trial
 from ferrule.backends.runner.self_check.layers import rope_table
-from ferrule.backends.runner.self_check.rig import Rig, Trial
 from ferrule.core.contract.attention import Attention, AttentionBatch, AttentionParams
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.graphs import StepShape
@@ -16,8 +16,8 @@ from ferrule.core.contract.optional import PackedAttention
 from ferrule.core.limits import StepLimits
 
 _LENGTHS = 2103, 71, 3
-"""The first is long enough for a kernel to split it across programs."""
-_MOST_FOR_A_WINDOW = 8300
+"""The sequence lengths. The first is long enough for a kernel to split it across programs."""
+_MAX_WINDOWED_LENGTH = 8300
 _LAST_CHUNK = 5
 
 
@@ -28,7 +28,7 @@ class _Span(NamedTuple):
 
 
 def _steps(lengths: Sequence[int], limits: StepLimits) -> Iterator[tuple[list[_Span], bool]]:
-    """Each step's spans, and whether it only decodes. Every sequence ends in two decoded tokens."""
+    """Yields each step's spans, and whether it only decodes. Every sequence ends in two decodes."""
     prompts, alignment = [length - 2 for length in lengths], limits.chunk_alignment
     chunk = limits.max_tokens - limits.max_tokens % alignment
     tail = max(0, prompts[0] - _LAST_CHUNK) // alignment * alignment
@@ -52,9 +52,9 @@ def _steps(lengths: Sequence[int], limits: StepLimits) -> Iterator[tuple[list[_S
     yield decoded(range(len(lengths)), 1), True
 
 
-def _padded(rig: Rig, shape: StepShape) -> StepShape:
-    """With a row of padding, as graphs have it; or to a bucket, where no other shape may run."""
-    backend, limits = rig.backend, rig.backend.settings.limits
+def _padded(harness: Harness, shape: StepShape) -> StepShape:
+    """Adds a padding row, as graphs have; or pads to a bucket, if only buckets may run."""
+    backend, limits = harness.backend, harness.backend.settings.limits
     if not backend.capabilities().eager_fallback:
         return backend.select(sorted(backend.buckets(backend.settings)), shape) or shape
     sequences = min(shape.sequences + 1, limits.capacity)
@@ -62,54 +62,57 @@ def _padded(rig: Rig, shape: StepShape) -> StepShape:
     return StepShape(tokens, sequences, shape.table_width, shape.decode_only)
 
 
-def _paged(rig: Rig, op: Attention[Any]) -> list[HostArray]:
-    spec, settings = op.spec, rig.backend.settings
-    past_window = min((spec.window or 0) + _LENGTHS[1], _MOST_FOR_A_WINDOW)
+def _paged(harness: Harness, op: Attention[Any]) -> list[HostArray]:
+    spec, settings = op.spec, harness.backend.settings
+    past_window = min((spec.window or 0) + _LENGTHS[1], _MAX_WINDOWED_LENGTH)
     lengths = [max(_LENGTHS[0], past_window), *_LENGTHS[1:]]
     lengths = [max(3, min(length, settings.max_model_len)) for length in lengths]
     lengths = lengths[: settings.limits.capacity]
     width = -(-lengths[0] // spec.block_size)
-    tables = rig.rng.permutation(len(lengths) * width).reshape(len(lengths), width)
-    # Scores with a spread of about 1. Larger ones would magnify honest rounding.
-    q_spread = 1 / (spec.scale * spec.head_size**0.5)
-    spreads = () if spec.qk_norm_eps is None else (q_spread, 1)
-    norms = [rig.put(rig.random(spec.head_size, spread=each), "float32") for each in spreads]
-    params = AttentionParams(rope_table(rig, lengths[0], spec.head_size), *norms)
+    tables = harness.rng.permutation(len(lengths) * width).reshape(len(lengths), width)
+    # Scores get a standard deviation of about 1. Larger ones would magnify rounding errors.
+    q_std = 1 / (spec.scale * spec.head_size**0.5)
+    stds = () if spec.qk_norm_eps is None else (q_std, 1)
+    norms = [harness.put(harness.random(spec.head_size, std=each), "float32") for each in stds]
+    params = AttentionParams(rope_table(harness, lengths[0], spec.head_size), *norms)
     kv, results = op.allocate(tables.size), []
     for spans, decode_only in _steps(lengths, settings.limits):
         rows = [(tables[sequence].tolist(), start, end) for sequence, start, end in spans]
         layout = layout_of(rows, spec.block_size)
         live, (sequences, table_width) = len(layout.positions), layout.block_tables.shape
-        shape = _padded(rig, StepShape(live, sequences, table_width, decode_only))
-        queries = rig.random(shape.tokens, spec.num_heads * spec.head_size, spread=q_spread)
+        shape = _padded(harness, StepShape(live, sequences, table_width, decode_only))
+        queries = harness.random(shape.tokens, spec.num_heads * spec.head_size, std=q_std)
         if spec.softcap and decode_only and min(spans[0].end, spec.window or spans[0].end) > 64:
             # Far past the cap, where many keys tie and so rounding matters no more than elsewhere.
             queries[0] *= 2 ** round(log2(32 * spec.softcap))
-        q = rig.put(queries)
-        k, v = (rig.put(rig.random(shape.tokens, spec.num_kv_heads * spec.head_size)) for _ in "kv")
-        meta = rig.ops.device.upload(op.prepare(AttentionBatch(shape, layout)))
-        # Layers share a step's meta, so the short steps run twice: the first may spoil it.
+        q = harness.put(queries)
+        k, v = (
+            harness.put(harness.random(shape.tokens, spec.num_kv_heads * spec.head_size))
+            for _ in "kv"
+        )
+        meta = harness.ops.device.upload(op.prepare(AttentionBatch(shape, layout)))
+        # Layers share a step's meta, so the short steps run twice: the first may corrupt it.
         for _ in range(1 + (live <= _LENGTHS[1])):
             out, kv = op(params, q, k, v, kv, meta)
-            results += _live_and_padding(rig.get(out)[0], live)
+            results += _live_and_padding(harness.get(out)[0], live)
     return results
 
 
-def _packed(rig: Rig, op: PackedAttention[Any]) -> list[HostArray]:
-    spec, settings = op.spec, rig.backend.settings
-    limits, longest = settings.limits, min(rig.row_counts[-1], settings.max_model_len)
+def _packed(harness: Harness, op: PackedAttention[Any]) -> list[HostArray]:
+    spec, settings = op.spec, harness.backend.settings
+    limits, longest = settings.limits, min(harness.row_counts[-1], settings.max_model_len)
     ends = np.cumsum([longest, min(longest, 7), 1][: min(limits.capacity, limits.max_prefills)])
     starts = np.append(0, ends[ends <= limits.max_tokens]).astype(np.int32)
     live, width = int(starts[-1]), -(-longest // settings.block_size)
-    shape = _padded(rig, StepShape(live, len(starts) - 1, width, decode_only=False))
-    size, spreads = spec.num_heads * spec.head_size, (1 / (spec.scale * spec.head_size**0.5), 1, 1)
-    q, k, v = (rig.put(rig.random(shape.tokens, size, spread=spread)) for spread in spreads)
-    out = op(q, k, v, rig.ops.device.upload(op.prepare(starts, shape)))
-    return _live_and_padding(rig.get(out)[0], live)
+    shape = _padded(harness, StepShape(live, len(starts) - 1, width, decode_only=False))
+    size, stds = spec.num_heads * spec.head_size, (1 / (spec.scale * spec.head_size**0.5), 1, 1)
+    q, k, v = (harness.put(harness.random(shape.tokens, size, std=std)) for std in stds)
+    out = op(q, k, v, harness.ops.device.upload(op.prepare(starts, shape)))
+    return _live_and_padding(harness.get(out)[0], live)
 
 
 def _live_and_padding(out: HostArray, live: int) -> list[HostArray]:
-    """Padding rows need only be finite."""
+    """Returns the live rows, and whether the padding is finite, which is all that it must be."""
     return [out[:live], np.isfinite(out[live:].astype(np.float32)).astype(np.int32)]
 
 

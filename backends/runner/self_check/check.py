@@ -1,22 +1,21 @@
-"""Decides whether an op or the graphs may serve: from the cache if it can, and else by trial."""
+"""Decides whether an op or the graphs may be used, from a cached verdict or else by a trial."""
 
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.backends.runner.op_table import OpClass, OpTable
+from ferrule.backends.runner.self_check.harness import describe_mismatch
 from ferrule.backends.runner.self_check.ops import (
     REFERENCE,
     TRIALS,
-    OpJudge,
+    OpChecker,
     describe_error,
     tolerance,
 )
-from ferrule.backends.runner.self_check.rig import disagreement
 from ferrule.backends.runner.self_check.verdicts import read_verdict, verdict_path, write_verdict
 from ferrule.core.contract.collectives import Collectives
 from ferrule.core.contract.device import Device, HostArray
@@ -25,32 +24,37 @@ from ferrule.core.contract.ops import Ops
 from ferrule.core.errors import BackendError
 from ferrule.core.plugins import Plugins
 
+if TYPE_CHECKING:
+    from ferrule.backends.runner.backend import RunnerBackend
+
 logger = logging.getLogger(__name__)
 
 _LOGPROB_TOLERANCE = 0.01
-"""Logprobs of made-up tokens are near -10, so this is about 0.2."""
+"""The relative error allowed in logprobs. Those of random tokens are near -10, so about 0.2."""
 
 
 class SelfCheck:
+    """Runs one engine's self-check, and keeps its verdicts in `folder`."""
+
     def __init__(
         self,
-        backend: RunnerBackend,
+        backend: "RunnerBackend",
         plugins: Plugins,
         device: Device[Any],
         folder: Path,
         collectives: Collectives[Any] | None = None,
     ) -> None:
         self._backend, self._device, self._folder = backend, device, folder
-        self._judge = OpJudge(backend, plugins, device, collectives)
-        self._setting = f"{device.fingerprint()}; {backend.precision()}; {backend.settings}"
-        self._setting += f"; widths {self._judge.widths}"
+        self._checker = OpChecker(backend, plugins, device, collectives)
+        self._environment = f"{device.fingerprint()}; {backend.precision()}; {backend.settings}"
+        self._environment += f"; widths {self._checker.widths}"
         self._failed: set[tuple[str, Hashable]] = set()
         self.counts: Counter[str] = Counter()
         self._seconds = 0.0
         self._is_writable = True
 
-    def vet(self, op: OpClass, spec: Hashable, ops: Ops[Any]) -> str | None:
-        """Why the op must not serve this spec, if so."""
+    def check_op(self, op: OpClass, spec: Hashable, ops: Ops[Any]) -> str | None:
+        """Returns the reason that the op must not be used for this spec, or None if it may be."""
         # A composite's parts have been tried. But they may be why the op before it failed.
         is_trusted = op.name == REFERENCE or (op.composite and (op.kind, spec) not in self._failed)
         if is_trusted or op.kind not in TRIALS:
@@ -59,28 +63,30 @@ class SelfCheck:
             self._failed.add((op.kind, spec))
         return reason
 
+    vet = check_op  # BRIDGE
+
     def _try(self, op: OpClass, spec: Hashable, ops: Ops[Any]) -> str | None:
         name = f"{op.name} {op.kind}"
-        subject = f"{name} ({op.__qualname__}); {spec}; {self._setting}"
+        subject = f"{name} ({op.__qualname__}); {spec}; {self._environment}"
         path = verdict_path(self._folder, subject, op, type(self._device))
         if verdict := read_verdict(path):
             return self._count("cached", verdict.failure, path)
         try:
-            built = op(spec, ops)  # which vets the ops that it is made of
+            built = op(spec, ops)  # which checks the ops that it is made of
             began = perf_counter()
-            expected = self._judge.expected(op, spec)
-            failure, is_lasting = self._attempt(lambda: self._judge.judge(built, ops, expected))
+            expected = self._checker.expected(op, spec)
+            failure, is_permanent = self._attempt(lambda: self._checker.check(built, ops, expected))
         except Exception as error:
             if not self._device.is_out_of_memory(error):
                 raise
             logger.warning("there is no memory for the self-check of %s, so it is unchecked", name)
             return None
         self._seconds += perf_counter() - began
-        is_kept = is_lasting and not op.composite  # its parts may be others at the next start
-        return self._conclude(name, subject, failure, path if is_kept else None)
+        is_cached = is_permanent and not op.composite  # its parts may be others at the next start
+        return self._record(name, subject, failure, path if is_cached else None)
 
-    def recall_graph_failure(self, ops: OpTable[Any], capturer: GraphCapturer) -> str | None:
-        """Known before any is captured, so that no memory is set aside for them."""
+    def cached_graph_failure(self, ops: OpTable[Any], capturer: GraphCapturer) -> str | None:
+        """Returns a graph failure from an earlier start, before memory is reserved for graphs."""
         _, path = self._graph_subject(ops, capturer)
         verdict = read_verdict(path) if path else None
         return self._count("cached", verdict.failure, path) if verdict and verdict.failure else None
@@ -88,7 +94,10 @@ class SelfCheck:
     def check_graphs(
         self, ops: OpTable[Any], capturer: GraphCapturer, serve: Callable[[bool], list[HostArray]]
     ) -> str | None:
-        """`serve(replays)` runs the same padded steps either way."""
+        """Compares graph replay with eager steps, and returns the failure, if any.
+
+        `serve(replays)` must run the same padded steps either way.
+        """
         subject, path = self._graph_subject(ops, capturer)
         if path and (verdict := read_verdict(path)):
             return self._count("cached", verdict.failure, path)
@@ -96,11 +105,11 @@ class SelfCheck:
         allowed = tolerance(ops.precision) if is_pooling else _LOGPROB_TOLERANCE
         # Graphs go first, or one that writes no KV would find the eager run's in its place.
         replayed: list[HostArray] = []
-        failure, is_lasting = self._attempt(lambda: replayed.extend(serve(True)))
+        failure, is_permanent = self._attempt(lambda: replayed.extend(serve(True)))
         if failure is None:
-            failure = disagreement(replayed, serve(False), allowed)
+            failure = describe_mismatch(replayed, serve(False), allowed)
         self._seconds += perf_counter() - began
-        return self._conclude("the graphs", subject, failure, path if is_lasting else None)
+        return self._record("the graphs", subject, failure, path if is_permanent else None)
 
     def describe(self) -> str:
         counts = self.counts
@@ -110,14 +119,20 @@ class SelfCheck:
         )
 
     def _graph_subject(self, ops: OpTable[Any], capturer: GraphCapturer) -> tuple[str, Path | None]:
-        """The ranks of a split model run the trial together, so none of them may skip it."""
+        """Returns the description and the cache path of the graphs' verdict.
+
+        There is no path under tensor parallelism, since all ranks must run the trial together.
+        """
         subject = f"graphs; {ops.describe()}; {dict(self._backend.config.spec.config)}; "
-        subject += self._setting
+        subject += self._environment
         classes = type(capturer), type(self._device), type(self._backend), *ops.chosen
         return subject, None if ops.collectives else verdict_path(self._folder, subject, *classes)
 
     def _attempt(self, trial: Callable[[], str | None]) -> tuple[str | None, bool]:
-        """The failure, and whether it lasts. An exception, as from a full disk, may not."""
+        """Runs a trial, and returns its failure and whether that is permanent.
+
+        An exception is not taken as permanent, since it may come from a full disk, for example.
+        """
         try:
             return trial(), True
         except Exception as error:
@@ -128,7 +143,7 @@ class SelfCheck:
             logger.debug("a trial of the self-check raised", exc_info=True)
             return describe_error(error), False
 
-    def _conclude(
+    def _record(
         self, name: str, subject: str, failure: str | None, path: Path | None
     ) -> str | None:
         if path and not write_verdict(path, subject, failure):

@@ -1,4 +1,4 @@
-"""The requests that are served once from graphs and once eagerly."""
+"""The self-check's trial of graphs: requests that are served once by replay and once eagerly."""
 
 import numpy as np
 
@@ -8,16 +8,16 @@ from ferrule.core.request import Request
 from ferrule.core.sampling import SamplingParams
 
 _PROMPTS_AND_OUTPUTS = (5, 4), (3, 2)
-"""They make a step of prompts, then decode steps of two sequences and of one."""
+"""Prompt and output lengths, which give a prefill, then decodes of two sequences and of one."""
 
 
 def serve_trial_requests(context: RunnerWarmup) -> list[HostArray]:
-    """Each request's logprobs, or its pooled row."""
+    """Serves the trial's requests, and returns each one's logprobs or pooled row."""
     engine, spec, rng = context.create_engine(), context.config.spec, np.random.default_rng(0)
     for request_id, (length, outputs) in enumerate(_PROMPTS_AND_OUTPUTS):
         length = max(1, min(length, context.settings.max_model_len - 1))
         forced, *prompt = rng.integers(spec.vocab_size, size=1 + length).tolist()
-        # The bias settles each token, so that a near tie cannot part the two runs.
+        # The bias fixes each token, so that a near tie cannot make the two runs diverge.
         params = SamplingParams(
             max_tokens=outputs,
             temperature=0,
@@ -26,9 +26,7 @@ def serve_trial_requests(context: RunnerWarmup) -> list[HostArray]:
             logprobs=0,
             prompt_logprobs=0,
         )
-        engine.add(
-            Request(request_id, prompt, SamplingParams(max_tokens=0) if spec.pooling else params)
-        )
+        engine.add(Request(request_id, prompt, None if spec.pooling else params))
     values: list[list[float]] = [[] for _ in _PROMPTS_AND_OUTPUTS]
     while engine.has_work:
         for update in engine.step():

@@ -1,94 +1,103 @@
-"""Trials of the ops that models are made of, but for attention."""
+"""The self-check's trials of the ops that models are made of, other than attention."""
 
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ferrule.backends.runner.self_check.rig import Rig, Trial
+from ferrule.backends.runner.self_check.harness import Harness, Trial
 from ferrule.core.contract import fused, ops, optional
 from ferrule.core.contract.device import HostArray
 
-_MOST_LOGIT_ROWS = 67
-"""Comparing more rows of a whole vocabulary would take seconds."""
+_MAX_LOGIT_ROWS = 67
+"""The most rows of logits to compare. More of a whole vocabulary would take seconds."""
 
 
-def _linear(rig: Rig, op: ops.Linear[Any]) -> list[HostArray]:
+def _linear(harness: Harness, op: ops.Linear[Any]) -> list[HostArray]:
     spec, results = op.spec, []
-    weights = [rig.matrix(outputs, spec.in_features) for outputs in spec.out_features]
-    params = op.pack(weights, [rig.random(outputs) for outputs in spec.out_features if spec.bias])
-    for rows in rig.row_counts:
-        if rows <= _MOST_LOGIT_ROWS or not spec.logits:
-            results += rig.get(op(params, rig.put(rig.random(rows, spec.in_features))))
+    weights = [harness.matrix(outputs, spec.in_features) for outputs in spec.out_features]
+    params = op.pack(
+        weights, [harness.random(outputs) for outputs in spec.out_features if spec.bias]
+    )
+    for rows in harness.row_counts:
+        if rows <= _MAX_LOGIT_ROWS or not spec.logits:
+            results += harness.get(op(params, harness.put(harness.random(rows, spec.in_features))))
     return results
 
 
-def _mlp(rig: Rig, op: fused.GatedMLP[Any] | fused.MLP[Any]) -> list[HostArray]:
+def _mlp(harness: Harness, op: fused.GatedMLP[Any] | fused.MLP[Any]) -> list[HostArray]:
     hidden, inner = op.spec.hidden_size, op.spec.intermediate_size
     shapes = [(inner, hidden)] * (1 + isinstance(op, fused.GatedMLP)) + [(hidden, inner)]
-    biases = [rig.random(outputs) for outputs, _ in shapes if op.spec.bias]
-    params = op.pack([rig.matrix(*shape) for shape in shapes], biases)
-    return rig.on_rows(partial(op, params), hidden)
+    biases = [harness.random(outputs) for outputs, _ in shapes if op.spec.bias]
+    params = op.pack([harness.matrix(*shape) for shape in shapes], biases)
+    return harness.on_rows(partial(op, params), hidden)
 
 
-def _experts(rig: Rig, op: optional.Experts[Any]) -> list[HostArray]:
+def _experts(harness: Harness, op: optional.Experts[Any]) -> list[HostArray]:
     spec = op.spec
     hidden, inner = spec.hidden_size, spec.intermediate_size
     shapes = (inner, hidden), (inner, hidden), (hidden, inner)
-    params = op.pack([rig.matrix(*shape) for shape in shapes] for _ in range(spec.num_experts))
-    # The last gives each expert enough rows for a kernel that is made for prompts.
-    crowd = min(33 * spec.num_experts // spec.top_k, rig.backend.settings.limits.max_tokens)
+    params = op.pack([harness.matrix(*shape) for shape in shapes] for _ in range(spec.num_experts))
+    # The last gives each expert enough rows for a kernel that is made for prefill.
+    many = min(33 * spec.num_experts // spec.top_k, harness.backend.settings.limits.max_tokens)
     results = []
-    for rows in sorted({*rig.row_counts[:2], crowd}):
-        x, logits = (rig.put(rig.random(rows, width)) for width in (hidden, spec.num_experts))
-        results += rig.get(op(params, x, logits))
+    for rows in sorted({*harness.row_counts[:2], many}):
+        x, logits = (
+            harness.put(harness.random(rows, width)) for width in (hidden, spec.num_experts)
+        )
+        results += harness.get(op(params, x, logits))
     return results
 
 
-def _embedding(rig: Rig, op: ops.Embedding[Any]) -> list[HostArray]:
+def _embedding(harness: Harness, op: ops.Embedding[Any]) -> list[HostArray]:
     vocab = op.spec.vocab_size
-    params = op.pack(rig.matrix(vocab, op.spec.hidden_size))
-    token_ids = [np.append(rig.rng.integers(vocab, size=n - 1), vocab - 1) for n in rig.row_counts]
-    return rig.get(tuple(op(params, rig.put(some)) for some in token_ids))
+    params = op.pack(harness.matrix(vocab, op.spec.hidden_size))
+    token_ids = [
+        np.append(harness.rng.integers(vocab, size=n - 1), vocab - 1) for n in harness.row_counts
+    ]
+    return harness.get(tuple(op(params, harness.put(some)) for some in token_ids))
 
 
-def _norm(vectors: int, inputs: int, rig: Rig, op: Any) -> list[HostArray]:
-    params = [rig.put(rig.random(op.spec.size), "float32") for _ in range(vectors)]
-    return rig.on_rows(partial(op, *params), *[op.spec.size] * inputs)
+def _norm(vectors: int, inputs: int, harness: Harness, op: Any) -> list[HostArray]:
+    params = [harness.put(harness.random(op.spec.size), "float32") for _ in range(vectors)]
+    return harness.on_rows(partial(op, *params), *[op.spec.size] * inputs)
 
 
-def _elementwise(inputs: int, rig: Rig, op: Any) -> list[HostArray]:
-    return [result for width in rig.widths for result in rig.on_rows(op, *[width] * inputs)]
+def _elementwise(inputs: int, harness: Harness, op: Any) -> list[HostArray]:
+    return [result for width in harness.widths for result in harness.on_rows(op, *[width] * inputs)]
 
 
-def _rope(rig: Rig, op: ops.Rope[Any]) -> list[HostArray]:
-    table, results = rope_table(rig, 300, op.spec), []
-    for rows in rig.row_counts:
-        positions, x = rig.rng.integers(300, size=rows), rig.random(rows, 3 * op.spec)
-        results += rig.get(op(table, rig.put(positions), rig.put(x)))
+def _rope(harness: Harness, op: ops.Rope[Any]) -> list[HostArray]:
+    table, results = rope_table(harness, 300, op.spec), []
+    for rows in harness.row_counts:
+        positions, x = harness.rng.integers(300, size=rows), harness.random(rows, 3 * op.spec)
+        results += harness.get(op(table, harness.put(positions), harness.put(x)))
     return results
 
 
-def rope_table(rig: Rig, positions: int, head_size: int) -> Any:
-    angles = rig.rng.uniform(0, 2 * np.pi, (positions, head_size // 2))
-    return rig.put(np.hstack([np.cos(angles), np.sin(angles)]), "float32")
+def rope_table(harness: Harness, positions: int, head_size: int) -> Any:
+    """Returns a rope table of random angles on the device."""
+    angles = harness.rng.uniform(0, 2 * np.pi, (positions, head_size // 2))
+    return harness.put(np.hstack([np.cos(angles), np.sin(angles)]), "float32")
 
 
-def _take_rows(rig: Rig, op: ops.TakeRows[Any]) -> list[HostArray]:
-    rows = rig.row_counts[-1]
-    x = rig.put(rig.random(rows, rig.widths[0]))
-    return rig.get(tuple(op(x, rig.put(rig.rng.integers(rows, size=n))) for n in rig.row_counts))
+def _take_rows(harness: Harness, op: ops.TakeRows[Any]) -> list[HostArray]:
+    rows = harness.row_counts[-1]
+    x = harness.put(harness.random(rows, harness.widths[0]))
+    return harness.get(
+        tuple(op(x, harness.put(harness.rng.integers(rows, size=n))) for n in harness.row_counts)
+    )
 
 
-def _mean_rows(rig: Rig, op: optional.MeanRows[Any]) -> list[HostArray]:
-    ends = np.array(rig.row_counts)
-    x = rig.put(rig.random(int(ends[-1]), rig.widths[0]))
-    return rig.get(op(x, rig.put(np.append(0, ends[:-1])), rig.put(ends)))
+def _mean_rows(harness: Harness, op: optional.MeanRows[Any]) -> list[HostArray]:
+    ends = np.array(harness.row_counts)
+    x = harness.put(harness.random(int(ends[-1]), harness.widths[0]))
+    return harness.get(op(x, harness.put(np.append(0, ends[:-1])), harness.put(ends)))
 
 
-def _local_tokens(rig: Rig, op: optional.LocalTokens[Any]) -> list[HostArray]:
+def _local_tokens(harness: Harness, op: optional.LocalTokens[Any]) -> list[HostArray]:
     first, end = op.spec.first, op.spec.first + op.spec.count
-    return rig.get(op(rig.put(np.array([0, max(0, first - 1), first, end - 1, end]))))
+    return harness.get(op(harness.put(np.array([0, max(0, first - 1), first, end - 1, end]))))
 
 
 TRIALS: dict[str, Trial] = {

@@ -1,18 +1,20 @@
-"""Runs one op's trial beside the portable op's, in float32."""
+"""Compares an op's trial results with those of the portable op in float32."""
 
 from collections.abc import Hashable
 from functools import cached_property
 from textwrap import shorten
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.backends.runner.op_table import OpTable
 from ferrule.backends.runner.self_check import attention, layers, tokens
-from ferrule.backends.runner.self_check.rig import Rig, disagreement
+from ferrule.backends.runner.self_check.harness import Harness, describe_mismatch
 from ferrule.core.contract.collectives import Collectives
 from ferrule.core.contract.device import Device, HostArray, Precision
 from ferrule.core.contract.ops import Op, Ops
 from ferrule.core.plugins import Plugins
+
+if TYPE_CHECKING:
+    from ferrule.backends.runner.backend import RunnerBackend
 
 TRIALS = layers.TRIALS | attention.TRIALS | tokens.TRIALS
 REFERENCE = "portable"
@@ -20,7 +22,10 @@ REFERENCE = "portable"
 
 
 def tolerance(precision: Precision) -> float:
-    """Twice what the conformance suite allows. A miscompiled kernel is far off, not slightly."""
+    """Returns the relative error allowed, which is twice that of the conformance suite.
+
+    A miscompiled kernel is far off rather than slightly off.
+    """
     if precision.quantization:
         return 0.1
     return (
@@ -29,14 +34,16 @@ def tolerance(precision: Precision) -> float:
 
 
 def describe_error(error: Exception) -> str:
-    """On one line. A compiler's message can hold pages of source."""
+    """Summarises an exception on one line. A compiler's message can hold pages of source."""
     return f"{type(error).__name__}: {shorten(str(error), 200)}"
 
 
-class OpJudge:
+class OpChecker:
+    """Runs an op's trial on the device and on the reference, and compares the results."""
+
     def __init__(
         self,
-        backend: RunnerBackend,
+        backend: "RunnerBackend",
         plugins: Plugins,
         device: Device[Any],
         collectives: Collectives[Any] | None = None,
@@ -51,21 +58,21 @@ class OpJudge:
         self.widths = [hidden, *sorted(inner - {hidden})]
 
     def expected(self, op: type[Op[Any, Any]], spec: Any) -> list[HostArray]:
-        rig = Rig(self._reference, self._backend, self.widths, self._matrices)
-        return TRIALS[op.kind](rig, self._reference.get(op, spec))
+        harness = Harness(self._reference, self._backend, self.widths, self._matrices)
+        return TRIALS[op.kind](harness, self._reference.get(op, spec))
 
-    def judge(self, op: Op[Any, Any], ops: Ops[Any], expected: list[HostArray]) -> str | None:
-        """What is wrong with the op's results, if anything. Whatever it raises passes through."""
+    def check(self, op: Op[Any, Any], ops: Ops[Any], expected: list[HostArray]) -> str | None:
+        """Returns what is wrong with the op's results, or None. The op's exceptions propagate."""
         matrices, self._matrices = self._matrices, {}
         with self._device.poisoning():
-            actual = TRIALS[op.kind](Rig(ops, self._backend, self.widths, matrices), op)
+            actual = TRIALS[op.kind](Harness(ops, self._backend, self.widths, matrices), op)
         # The token ops compute in float32, from inputs that both sides hold exactly.
         allowed = 1e-4 if op.kind in tokens.TRIALS else tolerance(ops.precision)
-        return disagreement(actual, expected, allowed)
+        return describe_mismatch(actual, expected, allowed)
 
     @cached_property
     def _reference(self) -> OpTable[Any]:
-        """On the device itself if the portable ops run there, since the host would take long."""
+        """The portable float32 ops, on the device if they run there and else on the slower host."""
         backend, device = self._backend, self._device
         if not any(op.name == REFERENCE for op in self._plugins.ops(backend)):
             config = backend.config.model_copy(update={"backend_options": {}})

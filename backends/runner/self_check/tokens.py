@@ -1,10 +1,10 @@
-"""Trials of the ops that choose tokens and keep the slots' state."""
+"""The self-check's trials of the ops that sample tokens and keep the slots' state."""
 
 from typing import Any
 
 import numpy as np
 
-from ferrule.backends.runner.self_check.rig import Rig, Trial
+from ferrule.backends.runner.self_check.harness import Harness, Trial
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.sampler import (
     FillTokens,
@@ -39,42 +39,44 @@ _SETTINGS: list[dict[str, float]] = [
 ]
 
 
-def _sixteenths(rig: Rig, rows: int, vocab: int) -> HostArray:
-    """Multiples of 1/16, which every type holds, so that both sides see the same ties."""
-    return np.round(32 * rig.random(rows, vocab).astype(np.float32)) / 16
+def _exact_logits(harness: Harness, rows: int, vocab: int) -> HostArray:
+    """Draws multiples of 1/16, which every type holds, so that both sides see the same ties."""
+    return np.round(32 * harness.random(rows, vocab).astype(np.float32)) / 16
 
 
-def _as_logits(rig: Rig, values: HostArray) -> Any:
-    return rig.put(values, "float32" if rig.ops.precision.float32_logits else None)
+def _as_logits(harness: Harness, values: HostArray) -> Any:
+    return harness.put(values, "float32" if harness.ops.precision.float32_logits else None)
 
 
-def _sampler(rig: Rig, op: Sampler[Any]) -> list[HostArray]:
+def _sampler(harness: Harness, op: Sampler[Any]) -> list[HostArray]:
     vocab, count = op.spec, len(_SETTINGS)
     columns = {
         name: np.array([row.get(name, usual) for row in _SETTINGS], f"{type(usual).__name__}32")
         for name, usual in _PLAIN.items()
     }
     columns["top_k"] = np.minimum(columns["top_k"], vocab)
-    slots = rig.rng.permutation(count).astype(np.int32)
-    keys = rig.rng.integers(-(2**31), 2**31, (count, 2), np.int32)
+    slots = harness.rng.permutation(count).astype(np.int32)
+    keys = harness.rng.integers(-(2**31), 2**31, (count, 2), np.int32)
     state = SlotState(
-        last_tokens=rig.put(np.zeros(count + 1, np.int32)),
-        history=rig.put(rig.rng.integers(4, size=(count + 1, vocab))),
-        bias=rig.put(_sixteenths(rig, count + 1, vocab), "float32"),
+        last_tokens=harness.put(np.zeros(count + 1, np.int32)),
+        history=harness.put(harness.rng.integers(4, size=(count + 1, vocab))),
+        bias=harness.put(_exact_logits(harness, count + 1, vocab), "float32"),
     )
-    logits = _as_logits(rig, _sixteenths(rig, count, vocab))
+    logits = _as_logits(harness, _exact_logits(harness, count, vocab))
     token_ids, state = op(
-        logits, rig.ops.device.upload(SamplingRows(slots, keys, **columns)), state
+        logits, harness.ops.device.upload(SamplingRows(slots, keys, **columns)), state
     )
-    return rig.get((token_ids, state.last_tokens, state.history))
+    return harness.get((token_ids, state.last_tokens, state.history))
 
 
-def _logprobs(rig: Rig, op: Logprobs[Any]) -> list[HostArray]:
+def _logprobs(harness: Harness, op: Logprobs[Any]) -> list[HostArray]:
     vocab, top = op.spec.vocab_size, min(op.spec.max_top, 20)
-    values = _sixteenths(rig, 3, vocab)
-    logits = _as_logits(rig, values)
+    values = _exact_logits(harness, 3, vocab)
+    logits = _as_logits(harness, values)
     targets, counts = np.array([0, vocab // 2, vocab - 1]), np.array([top, 0, top])
-    logprobs, ranks, top_ids, top_logprobs = rig.get(op(logits, rig.put(targets), rig.put(counts)))
+    logprobs, ranks, top_ids, top_logprobs = harness.get(
+        op(logits, harness.put(targets), harness.put(counts))
+    )
     if not top:
         return [logprobs, ranks]
     # Tied tokens may come in any order, so their logits stand for them.
@@ -82,28 +84,28 @@ def _logprobs(rig: Rig, op: Logprobs[Any]) -> list[HostArray]:
     return [logprobs, ranks, listed, top_logprobs[::2, :top]]
 
 
-def _fill_tokens(rig: Rig, op: FillTokens[Any]) -> list[HostArray]:
-    last_tokens = rig.put(rig.rng.integers(1, 2**20, size=9))
-    token_ids = [rig.put(rig.rng.integers(-9, 9, size=rows)) for rows in rig.row_counts]
-    return rig.get(tuple(op(some, last_tokens) for some in token_ids))
+def _fill_tokens(harness: Harness, op: FillTokens[Any]) -> list[HostArray]:
+    last_tokens = harness.put(harness.rng.integers(1, 2**20, size=9))
+    token_ids = [harness.put(harness.rng.integers(-9, 9, size=rows)) for rows in harness.row_counts]
+    return harness.get(tuple(op(some, last_tokens) for some in token_ids))
 
 
-def _put_row(rig: Rig, op: PutRow[Any]) -> list[HostArray]:
-    vocab, results = rig.backend.config.spec.vocab_size, []
-    for values in rig.rng.integers(9, size=(4, vocab)), rig.random(4, vocab):
-        table, row = rig.put(values[:3], "float32"), rig.put(values[3], "float32")
-        results += rig.get(op(table, rig.put(np.array([1])), row))
+def _put_row(harness: Harness, op: PutRow[Any]) -> list[HostArray]:
+    vocab, results = harness.backend.config.spec.vocab_size, []
+    for values in harness.rng.integers(9, size=(4, vocab)), harness.random(4, vocab):
+        table, row = harness.put(values[:3], "float32"), harness.put(values[3], "float32")
+        results += harness.get(op(table, harness.put(np.array([1])), row))
     return results
 
 
-def _put_sparse_rows(rig: Rig, op: PutSparseRows[Any]) -> list[HostArray]:
+def _put_sparse_rows(harness: Harness, op: PutSparseRows[Any]) -> list[HostArray]:
     vocab, slots, results = op.spec, np.array([2, 0], np.int32), []
-    masks = rig.rng.integers(-(2**31), 2**31, (2, -(-vocab // 32)), np.int32)
+    masks = harness.rng.integers(-(2**31), 2**31, (2, -(-vocab // 32)), np.int32)
     tokens = np.array([vocab - 1, 0], np.int32)
     for dtype, mask in (np.int32, None), (np.float32, None), (np.float32, masks):
-        table = rig.put(np.ones((4, vocab), dtype), "float32")
+        table = harness.put(np.ones((4, vocab), dtype), "float32")
         rows = SparseRows(slots, mask, slots, tokens, np.array([5, 3], dtype))
-        results += rig.get(op(table, rows))
+        results += harness.get(op(table, rows))
     return results
 
 

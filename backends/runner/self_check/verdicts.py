@@ -13,14 +13,16 @@ from ferrule.core.cache import write_atomically
 
 
 class Verdict(BaseModel):
+    """The stored result of one trial."""
+
     version: Literal[1]
     subject: str
-    """For a person who opens the file."""
+    """A description of what was tried, for a person who opens the file."""
     failure: str | None
 
 
 def verdict_path(folder: Path, subject: str, *classes: type) -> Path:
-    """A change to the source of any of the `classes`, or of their bases, gives another file."""
+    """Returns the file for a verdict, which changes with the source of `classes` or their bases."""
     modules = {
         base.__module__
         for each in classes
@@ -33,13 +35,14 @@ def verdict_path(folder: Path, subject: str, *classes: type) -> Path:
 
 
 def read_verdict(path: Path) -> Verdict | None:
-    """A damaged file counts as none, and is written anew."""
+    """Reads a verdict, or returns None if its file is missing or damaged."""
     with suppress(OSError, ValidationError):
         return Verdict.model_validate_json(path.read_bytes())
     return None
 
 
 def write_verdict(path: Path, subject: str, failure: str | None) -> bool:
+    """Stores a verdict, and returns whether it could."""
     try:
         write_atomically(
             path, Verdict(version=1, subject=subject, failure=failure).model_dump_json()
@@ -54,7 +57,7 @@ def _top_level(kind: type) -> str:
 
 
 def _source_digest(module_name: str) -> str:
-    """Of the module's whole package, since kernels seldom live in the file of their op."""
+    """Hashes the module's whole package, since kernels seldom live in the file of their op."""
     module = sys.modules.get(module_name)
     file = getattr(module, "__file__", None)
     if file is None:

@@ -107,7 +107,6 @@ def test_experts_take_rows_of_nan(tmp_path, device):
 def test_only_the_pooled_row_that_overflows_fails(loud_llama, device):
     pooling = PoolingSpec(task="embed", mode="mean", causal=True, normalize=True)
     with open_loud(loud_llama, device, pooling) as engine:
-        params = SamplingParams(max_tokens=0)
-        failed, (_, row, reason) = run(engine, ([4, LOUD], params), ([1, 2, 3], params))
+        failed, (_, row, reason) = run(engine, ([4, LOUD], None), ([1, 2, 3], None))
     assert (failed, reason) == (FAILED, "length")
     assert float(torch.frombuffer(bytearray(row), dtype=torch.float32).norm()) == pytest.approx(1)

@@ -1,24 +1,26 @@
-"""What a trial of an op works with, and how its results are judged."""
+"""Seeded inputs for the self-check's trials, and the comparison of their results."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from math import log2, prod
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
 
-from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.core.contract.device import DType, HostArray
 from ferrule.core.contract.ops import Ops
 from ferrule.core.tree import Tree, leaves
 
+if TYPE_CHECKING:
+    from ferrule.backends.runner.backend import RunnerBackend
+
 _ROWS = 1, 19, 67, 259
-"""Kernels often change their path at 2, 32 and 256 rows. No tile divides any of these."""
+"""Row counts on either side of 2, 32 and 256, where kernels switch paths. No tile divides them."""
 _PERIOD = 1_000_003
-"""Of the random values. It is prime, so rows differ; drawing a large matrix would take seconds."""
-_MOST_KEPT_BYTES = 2**30
+"""The period of the random values, which repeat to save time. It is prime, so rows differ."""
+_MAX_KEPT_BYTES = 2**30
 
 
 @cache
@@ -27,43 +29,47 @@ def _normal_values(exponent: int) -> HostArray:
     return np.ldexp(values, exponent).astype(ml_dtypes.bfloat16).view(np.uint16)  # copies faster
 
 
-def _fill(start: int, shape: tuple[int, ...], spread: float) -> HostArray:
-    """In bfloat16, so that storing them as any type loses next to nothing."""
-    values = _normal_values(round(log2(spread)))[start : start + min(prod(shape), _PERIOD)]
+def _fill(start: int, shape: tuple[int, ...], std: float) -> HostArray:
+    """Returns random values in bfloat16, so that storing them as any type loses next to nothing."""
+    values = _normal_values(round(log2(std)))[start : start + min(prod(shape), _PERIOD)]
     filled: HostArray = np.resize(values, shape).view(ml_dtypes.bfloat16)
     return filled
 
 
 @dataclass(frozen=True)
-class Rig:
-    """One side of a trial. Both sides draw the same inputs, if they ask in the same order."""
+class Harness:
+    """Draws a trial's inputs, and moves arrays to and from the device.
+
+    The op and its reference each get a harness. Both draw the same inputs if they ask in the same
+    order.
+    """
 
     ops: Ops[Any]
-    backend: RunnerBackend
-    """The one being checked, on both sides: its limits decide the sizes."""
+    backend: "RunnerBackend"
+    """The backend under test, even for the reference, because its limits decide the sizes."""
     widths: Sequence[int]
-    """Of the model's hidden states and then of its MLPs, for an op whose spec has no size."""
+    """The model's hidden size and then its MLP sizes, for an op whose spec has no size."""
     matrices: dict[Hashable, HostArray]
-    """Those that the other side has drawn. Filling a model's largest takes most of a trial."""
+    """The matrices that the reference has drawn, kept because drawing takes most of a trial."""
     rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
     @property
     def row_counts(self) -> list[int]:
         return sorted({min(rows, self.backend.settings.limits.max_tokens) for rows in _ROWS})
 
-    def random(self, *shape: int, spread: float = 1.0) -> HostArray:
-        return _fill(int(self.rng.integers(2**16)), shape, spread)
+    def random(self, *shape: int, std: float = 1.0) -> HostArray:
+        return _fill(int(self.rng.integers(2**16)), shape, std)
 
     def matrix(self, outputs: int, inputs: int) -> HostArray:
         key = int(self.rng.integers(2**16)), outputs, inputs
         if (matrix := self.matrices.get(key)) is None:
-            matrix = _fill(key[0], (outputs, inputs), spread=inputs**-0.5)
-            if sum(each.nbytes for each in self.matrices.values()) < _MOST_KEPT_BYTES:
+            matrix = _fill(key[0], (outputs, inputs), std=inputs**-0.5)
+            if sum(each.nbytes for each in self.matrices.values()) < _MAX_KEPT_BYTES:
                 self.matrices[key] = matrix
         return matrix
 
     def put(self, array: HostArray, dtype: DType | None = None) -> Any:
-        """Integers become int32, and floats activations."""
+        """Stores an array on the device: integers as int32, floats by default as activations."""
         if array.dtype.kind == "i":
             return self.ops.device.store(array.astype(np.int32), "int32")
         dtype = dtype or self.ops.precision.activations
@@ -73,21 +79,24 @@ class Rig:
         return leaves(self.ops.device.download(tree).wait())
 
     def on_rows(self, call: Callable[..., Tree], *widths: int) -> list[HostArray]:
-        """Calls it at each number of rows, with random activations of these widths."""
+        """Runs `call` at each row count, with random activations of these widths."""
         results = []
         for rows in self.row_counts:
             results += self.get(call(*(self.put(self.random(rows, width)) for width in widths)))
         return results
 
 
-Trial: TypeAlias = Callable[[Rig, Any], list[HostArray]]
-"""Runs an op, and returns all that the contract defines of its results."""
+Trial: TypeAlias = Callable[[Harness, Any], list[HostArray]]
+"""A function that runs an op, and returns all that the contract defines of its results."""
 
 
-def disagreement(
+def describe_mismatch(
     actual: list[HostArray], expected: list[HostArray], tolerance: float
 ) -> str | None:
-    """`tolerance` is a share of each value plus its row's root mean square. Integers get none."""
+    """Describes the first result that differs from the expected one, or returns None.
+
+    `tolerance` is relative to each value plus its row's root mean square. Integers must be equal.
+    """
     for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         if ours.shape != theirs.shape:
             return f"result {index} has shape {ours.shape}, not {theirs.shape}"

@@ -1,4 +1,4 @@
-"""A submitted step's downloads, and whose each row of them is."""
+"""Turns a generation step's downloads into its `StepOutput`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from itertools import chain
 
 import numpy as np
 
-from ferrule.backends.runner.packing import ScoredSpan
-from ferrule.backends.runner.slots import SampledSlots
+from ferrule.backends.runner.prompt_logprobs import ScoredSpan
+from ferrule.backends.runner.sampling_state import SamplingBatch
 from ferrule.core.contract.device import Download, HostArray
 from ferrule.core.contract.executor import PendingStep
 from ferrule.core.contract.sampler import LogprobRows
@@ -16,27 +16,30 @@ from ferrule.core.request import TokenLogprobs
 
 
 @dataclass(slots=True)
-class PendingResult(PendingStep):
-    """Holds no reference to a slot, which a later step may give to another request."""
+class PendingGeneration(PendingStep):
+    """A generation step that is running on the device.
+
+    It refers to requests by id, because a later step may give their slots to other requests.
+    """
 
     scored_spans: Sequence[ScoredSpan]
     score_tiles: Sequence[Download]
-    head: tuple[SampledSlots, Download] | None = None
-    """Set when the step's sampling is launched, if it samples any row."""
+    head: tuple[SamplingBatch, Download] | None = None
+    """The sampled rows and their download. None until sampling is launched, if it ever is."""
 
     def result(self) -> StepOutput:
         prompt_logprobs = self._prompt_logprobs() if self.scored_spans else {}
         if self.head is None:
             return StepOutput([], {}, prompt_logprobs)
-        slots, download = self.head
+        batch, download = self.head
         sampled, token_logprobs, scored = download.wait()
-        count = len(slots.request_ids)
+        count = len(batch.request_ids)
         token_ids = sampled[:count, None].tolist()
         failed_rows = (~np.isfinite(token_logprobs[:count])).nonzero()[0].tolist()
-        non_finite = tuple([slots.request_ids[row] for row in failed_rows])
+        non_finite = tuple([batch.request_ids[row] for row in failed_rows])
         logprobs = {
             request_id: [_entry(token_ids[row][0], _row(scored, row), top_count)]
-            for request_id, row, top_count in slots.logprobs_wanted
+            for request_id, row, top_count in batch.logprobs_requests
         }
         return StepOutput(token_ids, logprobs, prompt_logprobs, non_finite=non_finite)
 

@@ -1,4 +1,7 @@
-"""The pure functions that a step is made of. Each can be run eagerly or captured."""
+"""The pure functions that a step is made of, each of which can be run eagerly or captured.
+
+The body runs the model, the head computes logits and samples, and `score` takes prompt logprobs.
+"""
 
 from dataclasses import replace
 from typing import Generic, NamedTuple
@@ -20,55 +23,68 @@ from ferrule.core.tree import Tree
 
 
 class BodyState(NamedTuple, Generic[A]):
+    """The device state that the body takes and returns."""
+
     kv: tuple[Tree, ...]
     last_tokens: A
 
 
 class ModelInputs(NamedTuple, Generic[A]):
+    """The per-step inputs of a model's forward pass."""
+
     token_ids: A
-    """[tokens]; `-1 - slot` stands for the token that the slot sampled last."""
+    """The step's token ids, where `-1 - slot` stands for the token that the slot sampled last."""
     metas: tuple[Tree, ...]
-    """One for each of the `distinct_attentions`."""
+    """The attention metadata for each of the `distinct_attentions`."""
     prepared: Tree
 
 
 def distinct_attentions(model: Model[A]) -> list[Attention[A]]:
-    """Layers that share an op share its meta."""
+    """Lists each of the model's attention ops once. Layers that share an op share its metadata."""
     return list(dict.fromkeys(model.attentions))
 
 
 def run_model(
     model: Model[A], params: Tree, kv: tuple[Tree, ...], inputs: ModelInputs[A]
 ) -> tuple[A, tuple[Tree, ...]]:
+    """Runs the model's forward pass, and returns the hidden states and the KV cache."""
     meta_of = dict(zip(distinct_attentions(model), inputs.metas, strict=True))
     metas = [meta_of[attention] for attention in model.attentions]
     return model.forward(params, inputs.token_ids, kv, metas, inputs.prepared)
 
 
 class BodyInputs(NamedTuple, Generic[A]):
+    """The per-step inputs of the body."""
+
     model: ModelInputs[A]
     sampled_rows: A | None
     """The tokens whose logits the head needs. None in a decode step, where it needs them all."""
 
 
 class BodyOutputs(NamedTuple, Generic[A]):
+    """The hidden states that the body returns."""
+
     sampled_hidden: A
     hidden: A | None
-    """Of every token, for prompt logprobs. None in a decode step, and from `unscored_body`."""
+    """Every token's hidden state, for prompt logprobs. None in decode and from `unscored_body`."""
 
 
 class HeadInputs(NamedTuple, Generic[A]):
+    """The sampling settings of each row of the head."""
+
     sampling: SamplingRows[A]
     top_counts: A
-    """0 for a row that wants no logprobs, since its token's logprob is taken all the same."""
+    """The number of top logprobs for each row. A row that wants no logprobs has 0."""
 
 
 class HeadOutputs(NamedTuple, Generic[A]):
+    """The sampled tokens and their logprobs."""
+
     token_ids: A
     token_logprobs: A
-    """Not finite where a row of logits is not, which is how the host learns of that."""
+    """Each sampled token's logprob, from which the host learns of logits that are not finite."""
     logprobs: LogprobRows[A] | None
-    """None when no row wants them."""
+    """The ranks and top logprobs, or None if no row wants them."""
 
 
 class ScoreInputs(NamedTuple, Generic[A]):
@@ -80,6 +96,8 @@ class ScoreInputs(NamedTuple, Generic[A]):
 
 
 class StepFunctions(Generic[A]):
+    """The functions of a generation step, from `(params, state, inputs)` to `(outputs, state)`."""
+
     def __init__(self, model: Model[A], ops: Ops[A], logprobs: LogprobsSpec) -> None:
         self._model = model
         self._fill_tokens: FillTokens[A] = ops.get(FillTokens)
@@ -104,6 +122,7 @@ class StepFunctions(Generic[A]):
     def unscored_body(
         self, params: Tree, state: BodyState[A], inputs: BodyInputs[A]
     ) -> tuple[BodyOutputs[A], BodyState[A]]:
+        """Runs the body without returning all hidden states, which a graph would have to keep."""
         outputs, state = self.body(params, state, inputs)
         return outputs._replace(hidden=None), state
 

@@ -1,0 +1,291 @@
+"""The base of the model runners, which execute the scheduler's plans on a backend's device."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from ferrule.backends.runner import memory
+from ferrule.backends.runner.buckets import full_table_width
+from ferrule.backends.runner.input_batch import InputBatch, InputBuilder
+from ferrule.backends.runner.launcher import Launcher
+from ferrule.backends.runner.op_table import OpCheck, OpTable
+from ferrule.backends.runner.self_check.check import SelfCheck
+from ferrule.backends.runner.self_check.graphs import serve_trial_requests
+from ferrule.backends.runner.slots import SlotTable
+from ferrule.backends.runner.warmup import RunnerWarmup, run_one_request
+from ferrule.core.cache import cache_folder
+from ferrule.core.config import check_tensor_parallel_size
+from ferrule.core.contract.collectives import Collectives
+from ferrule.core.contract.device import Device, HostArray
+from ferrule.core.contract.executor import Executor, ExecutorCounters, MemoryPlan, PendingStep
+from ferrule.core.contract.graphs import GraphKey, StepShape
+from ferrule.core.contract.model import Model, Weights
+from ferrule.core.contract.warmup import CAPTURE_ORDER, WarmupTask
+from ferrule.core.errors import BackendError, FerruleError
+from ferrule.core.plan import StepPlan
+from ferrule.core.plugins import Plugins
+from ferrule.core.tree import Tree
+from ferrule.models.loader import open_weights
+
+if TYPE_CHECKING:
+    from ferrule.backends.runner.backend import RunnerBackend
+
+logger = logging.getLogger(__name__)
+
+_SMALLER_STEPS = "Lower --max-num-batched-tokens or --max-num-seqs"
+_SMALLER_CACHE = "Lower --gpu-memory-utilization, --num-kv-blocks or --kv-cache-memory-bytes"
+
+
+class ModelRunner(Executor):
+    """Base runner: chooses ops, loads weights, sizes the KV cache and captures graphs."""
+
+    _has_decode_steps: ClassVar[bool]
+
+    def __init__(self, backend: "RunnerBackend", plugins: Plugins, rank: int) -> None:
+        self._backend = backend
+        self._plugins = plugins
+        self._config = backend.config
+        self._settings = backend.settings
+        self._model_class = plugins.model(backend.config.spec.architecture)
+        self._device: Device[Any] = backend.create_device(rank)
+        self._buckets: list[StepShape] = []  # empty until they are captured
+        self._counters = ExecutorCounters()
+
+    @property
+    def device(self) -> Device[Any]:
+        return self._device
+
+    def choose_ops(
+        self, collectives: Collectives[Any] | None, check_op: OpCheck | None
+    ) -> OpTable[Any]:
+        """Builds the model and looks up its ops, without reading any weights."""
+        config, device = self._config, self._device
+        self._capturer = None if config.enforce_eager else self._backend.create_capturer(device)
+        self._ops = OpTable(
+            device,
+            self._backend.precision(),
+            self._plugins.ops(self._backend),
+            attention_name=config.attention_backend,
+            capturer=self._capturer,
+            collectives=collectives,
+            check_op=check_op,
+        )
+        self._model = self._model_class(config.spec, self._ops, self._settings)
+        self._build_head(self._model)
+        return self._ops
+
+    def load(self) -> None:
+        config, device = self._config, self._device
+        collectives = check = None
+        if self._backend.placement.size > 1:
+            check_tensor_parallel_size(config, self._model_class.traits(config.spec.config).splits)
+            collectives = self._backend.create_collectives(device)
+        if self._backend.self_checks():
+            folder = cache_folder() / "self-check"
+            check = SelfCheck(self._backend, self._plugins, device, folder, collectives)
+        self._self_check = check
+        self.choose_ops(collectives, check.check_op if check else None)
+        self._report_op_choices()
+        if check:
+            capturer = self._capturer
+            failure = check.cached_graph_failure(self._ops, capturer) if capturer else None
+            self._disable_graphs_if(failure)
+
+        held_before = device.memory().held
+        with memory.explain_oom(device, "loading weights", "Try a smaller model or --dtype"):
+            weights = open_weights(config)
+            params = self._load_params(self._model, weights)
+            weights.check_all_read()
+        self._weight_bytes = device.memory().held - held_before
+        self._launcher = Launcher(params)
+        self._slots = SlotTable(self._settings)
+        self._input_builder = InputBuilder(self._slots, self._model, self._settings.block_size)
+
+    def plan_memory(self) -> MemoryPlan:
+        block_bytes = sum(attention.bytes_per_block() for attention in self._model.attentions)
+        uses = {"weights": self._weight_bytes}
+        reading = self._device.memory()
+        if not block_bytes:  # a causal model with no attention still has its tokens counted
+            full = self._settings.limits.capacity * full_table_width(self._settings)
+            return MemoryPlan(full if self._config.spec.keeps_kv else 0, 0, uses)
+        blocks = memory.requested_blocks(self._config, self._settings, reading, block_bytes)
+        if blocks is None and self._device.shares_host_memory:
+            per_rank = replace(reading, free=reading.free // self._backend.placement.local_size)
+            blocks = memory.host_blocks(self._settings, per_rank, block_bytes)
+        elif blocks is None:
+            with memory.explain_oom(self._device, "trying the largest step", _SMALLER_STEPS):
+                reserves = self._profile_run()
+            reading = self._device.memory()
+            spare = memory.spare_bytes(reading, self._config.gpu_memory_utilization)
+            # One block's worth is kept for the scratch that padding may need.
+            blocks = max(0, (spare - sum(reserves.values())) // block_bytes - 1)
+            uses |= reserves | ({"overhead": reading.overhead} if reading.overhead else {})
+        return MemoryPlan(min(blocks, memory.max_num_blocks(self._settings)), block_bytes, uses)
+
+    def allocate(self, num_blocks: int, max_model_len: int) -> None:
+        self._settings = replace(self._settings, max_model_len=max_model_len)
+        self._num_blocks = num_blocks
+        with memory.explain_oom(self._device, "allocating the KV pool", _SMALLER_CACHE):
+            self._allocate_kv(num_blocks)
+
+    def warm_up(self) -> None:
+        context = RunnerWarmup(self._device, self._settings, self._config, self, self._num_blocks)
+        tasks = [
+            WarmupTask("capture graphs", lambda _: self._capture_graphs(), CAPTURE_ORDER),
+            WarmupTask("check graphs", lambda _: self._check_graphs(context), CAPTURE_ORDER + 1),
+            WarmupTask("first request", run_one_request, CAPTURE_ORDER + 1),
+            *self._plugins.warmup_tasks(self._backend),
+        ]
+        advice = f"{_SMALLER_CACHE}, or pass --enforce-eager"
+        for task in sorted(tasks, key=lambda task: (task.order, task.name)):
+            try:
+                with memory.explain_oom(self._device, f"warming up ({task.name})", advice):
+                    task.run(context)
+            except FerruleError:
+                raise
+            except Exception as error:
+                cause = f"{type(error).__name__}: {error}"
+                raise BackendError(f"warmup task {task.name!r} failed: {cause}") from error
+        self._counters = ExecutorCounters()
+
+    def submit(self, plan: StepPlan) -> PendingStep:
+        self._slots.update(plan)
+        pending = self._execute(plan, InputBatch.of(plan))
+        self._slots.free_prompts(plan.last_chunks)
+        return pending
+
+    def close(self) -> None:
+        if fault := self._device.fault():  # first, since freeing may then kill the process
+            logger.error("the device has faulted, and runs nothing more in this process: %s", fault)
+        # Deleting the attributes frees the arrays and graphs, however far start-up got.
+        for name in set(vars(self)) - {"_device", "_counters"}:
+            delattr(self, name)
+        self._device.close()
+
+    def describe(self) -> dict[str, str]:
+        return {
+            "device": f"{self._backend.name} ({self._device.describe()})",
+            "precision": self._ops.precision.describe(),
+            "ops": self._ops.describe(),
+            "graphs": _describe_buckets(self._buckets),
+            **({"self-check": self._self_check.describe()} if self._self_check else {}),
+        }
+
+    def counters(self) -> ExecutorCounters:
+        return replace(self._counters)
+
+    @abstractmethod
+    def _build_head(self, model: Model[Any]) -> None:
+        """Looks up the ops that turn the model's hidden states into the runner's results."""
+
+    @abstractmethod
+    def _load_params(self, model: Model[Any], weights: Weights) -> Tree: ...
+
+    @abstractmethod
+    def _execute(self, plan: StepPlan, batch: InputBatch) -> PendingStep:
+        """Launches a step. The slot table already holds the plan's new requests and blocks."""
+
+    @abstractmethod
+    def _dummy_run(self, shape: StepShape) -> None:
+        """Runs every function that a step of this shape may need, on nothing but padding."""
+
+    @abstractmethod
+    def _graph_keys(self, buckets: Sequence[StepShape]) -> list[GraphKey]:
+        """Lists every graph that these buckets need."""
+
+    def _count_step(self, bucket: StepShape | None) -> None:
+        self._counters.graph_replays += bucket is not None
+        self._counters.graph_misses += bucket is None
+
+    def _report_op_choices(self) -> None:
+        activations, config = self._ops.precision.activations, self._config
+        if config.dtype == "auto" and config.spec.dtype == "float32" != activations:
+            is_claimed = "float32" in self._backend.capabilities().dtypes
+            advice = "; --dtype float32 keeps its precision" * is_claimed
+            logger.warning("the checkpoint is float32, and runs in %s%s", activations, advice)
+        for fallback in self._ops.fallbacks:
+            logger.warning("%s", fallback)
+        readers = [f"{op.name} {op.kind}" for op in self._ops.chosen if op.reads_device]
+        if readers and self._capturer and not self._capturer.replays_host_reads:
+            logger.warning("no graphs are captured: %s reads device memory", ", ".join(readers))
+            self._capturer = None
+
+    def _allocate_kv(self, num_blocks: int) -> None:
+        self._launcher.kv = tuple(op.allocate(num_blocks) for op in self._model.attentions)
+
+    def _planned_buckets(self) -> list[StepShape]:
+        buckets = set(self._backend.buckets(self._settings)) if self._capturer else set()
+        return sorted(each for each in buckets if self._has_decode_steps or not each.decode_only)
+
+    def _profile_run(self) -> dict[str, int]:
+        """Measures the bytes to reserve for activations and graphs, by running the largest step."""
+
+        def peak_of(shape: StepShape) -> int:
+            self._device.memory()  # starts a new peak
+            self._dummy_run(shape)
+            reading = self._device.memory()
+            return reading.peak - reading.held
+
+        limits, width = self._settings.limits, full_table_width(self._settings)
+        self._allocate_kv(1)
+        largest = StepShape(limits.max_tokens, limits.capacity, width, decode_only=False)
+        reserves = {"activations": peak_of(largest)}
+        if self._config.spec.keeps_kv:  # libraries set up other kernels and buffers for few rows
+            peak_of(StepShape(1, 1, width, decode_only=self._has_decode_steps))
+        if self._capturer and (buckets := self._planned_buckets()):
+            step_bytes = max(map(peak_of, {buckets[-1], max(buckets, key=lambda b: b.sequences)}))
+            reserves["graphs"] = self._capturer.estimate(self._graph_keys(buckets), step_bytes)
+        self._launcher.kv = ()
+        return reserves
+
+    def _capture_graphs(self) -> None:
+        buckets = self._planned_buckets()
+        self._launcher.capturer = self._capturer
+        for bucket in reversed(buckets):  # largest first, so that the rest reuse its memory
+            self._dummy_run(bucket)
+        self._launcher.capturer = None
+        self._buckets = buckets
+        if not buckets and self._device.count_compilations() is not None:
+            # Compiles the kernels for prompt logprobs, which no warmup request asks for.
+            self._dummy_run(StepShape(1, 1, 1, decode_only=False))
+
+    def _check_graphs(self, context: RunnerWarmup) -> None:
+        def serve(replays: bool) -> list[HostArray]:
+            self._launcher.replays = replays
+            return serve_trial_requests(context)
+
+        if self._self_check and self._capturer and self._backend.capabilities().eager_fallback:
+            self._disable_graphs_if(self._self_check.check_graphs(self._ops, self._capturer, serve))
+            self._launcher.replays = self._capturer is not None
+
+    def _disable_graphs_if(self, failure: str | None) -> None:
+        """Turns graphs off if there is a `failure`, or if any other rank has no graphs.
+
+        Tensor-parallel ranks must pad their steps alike, so all keep graphs or none does.
+        """
+        if self._ops.collectives:
+            vote = np.array([[failure is not None or self._capturer is None]], np.float32)
+            votes = self._ops.collectives.all_reduce(
+                self._device.store(vote, self._ops.precision.activations)
+            )
+            if self._device.download(votes).wait().any() and self._capturer:
+                failure = failure or "another rank has none"
+        if failure:
+            logger.warning("no graph is replayed: %s", failure)
+            self._capturer, self._buckets = None, []
+
+
+def _describe_buckets(buckets: list[StepShape]) -> str:
+    def sizes(decode_only: bool) -> str:
+        tokens = {bucket.tokens for bucket in buckets if bucket.decode_only == decode_only}
+        return ", ".join(map(str, sorted(tokens)))
+
+    parts = [
+        f"decode steps of {sizes(True)} sequences" if sizes(True) else "",
+        f"prompt steps of {sizes(False)} tokens" if sizes(False) else "",
+    ]
+    return "; ".join(filter(None, parts)) or "none"
