@@ -108,5 +108,5 @@ def test_only_the_pooled_row_that_overflows_fails(loud_llama, device):
     pooling = PoolingSpec(task="embed", mode="mean", causal=True, normalize=True)
     with open_loud(loud_llama, device, pooling) as engine:
         failed, (_, row, reason) = run(engine, ([4, LOUD], None), ([1, 2, 3], None))
-    assert (failed, reason) == (FAILED, "length")
+    assert (failed, reason) == (FAILED, "stop")
     assert float(torch.frombuffer(bytearray(row), dtype=torch.float32).norm()) == pytest.approx(1)
