@@ -1,4 +1,4 @@
-"""Fetches a checkpoint's tokenizer and chat templates, and loads them."""
+"""Downloads and loads a checkpoint's tokenizer and chat templates."""
 
 import logging
 from pathlib import Path
@@ -8,68 +8,64 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ConfigError
 from ferrule.frontend.checkpoint.files import CheckpointFiles, one_line, open_checkpoint
-from ferrule.frontend.checkpoint.sentence_text import tokenizer_arguments
+from ferrule.frontend.checkpoint.sentence_transformers_config import tokenizer_arguments
 from ferrule.frontend.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_SETTINGS_FILES = (
-    "config.json",
-    "tokenizer_config.json",
+_TOKENIZER_FILES = (
+    "tokenizer.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
 )
-_OLDER_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "vocab.txt")
-_TEMPLATE_FOLDER = "additional_chat_templates/"
+_LEGACY_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "vocab.txt")
 
 
 def load_tokenizer(
     options: EngineOptions, chat_template: str | None = None, *, pools: bool = False
 ) -> Tokenizer:
-    """`chat_template` is a Jinja file or the template itself, and replaces the checkpoint's.
+    """Loads a checkpoint's tokenizer, or an empty `Tokenizer` if it has none.
 
-    For a model that `pools`, the tokenizer gets the arguments that sentence-transformers stored.
+    `chat_template` is a Jinja file or the template itself, and replaces the checkpoint's. For a
+    model that `pools`, the tokenizer gets the arguments that sentence-transformers stored.
     """
     template = None if chat_template is None else _read_template(chat_template)
     files = open_checkpoint(options.model, options.revision, options.download_dir)
-    folder = _fetch(files)
-    if folder is None:
+    if not _download_tokenizer(files):
         logger.warning("%s has no tokenizer.json: it takes and gives token ids only", files.model)
         return Tokenizer(None)
     arguments = tokenizer_arguments(files) if pools else {}
     try:
-        source = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **arguments)
+        source = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False, **arguments)
     except Exception as error:  # tokenizers raises plain Exception
         raise files.error(f"its tokenizer cannot be read ({one_line(error)})") from None
     if not isinstance(source, PreTrainedTokenizerFast):
         raise files.error(f"its tokenizer, {type(source).__name__}, has no tokenizer.json form")
     if not (pools or template or source.chat_template):
         source.chat_template = _processor_template(files)
-    files.report_unseen()
+    files.warn_unverified()
     return Tokenizer(source, template)
 
 
-def _fetch(files: CheckpointFiles) -> Path | None:
-    """The tokenizer's folder. Given none of its files, transformers makes up an empty one."""
-    for name in _SETTINGS_FILES:
-        files.find(name)
-    path = files.find("tokenizer.json")
-    files.require_seen("tokenizer.json", "tokenizer_config.json")
-    # The template for tools is asked for by name too, since not every mirror lists its files.
-    templates = {name for name in files.names() if name.startswith(_TEMPLATE_FOLDER)}
-    for name in sorted(templates | {_TEMPLATE_FOLDER + "tool_use.jinja"}):
-        files.find(name)
-    for name in (files.read_json("tokenizer_config.json") or {}).get("fast_tokenizer_files") or ():
-        files.find(name)
-    if path is not None:
-        return path.parent
-    found = [path for name in _OLDER_VOCABULARY_FILES if (path := files.find(name))]
-    return found[0].parent if found else None
+def _download_tokenizer(files: CheckpointFiles) -> bool:
+    """Downloads the tokenizer's files, and returns whether they include a vocabulary.
+
+    Given none, transformers would make up an empty tokenizer.
+    """
+    templates = [name for name in files.names() if name.startswith("additional_chat_templates/")]
+    versioned = (files.read_json("tokenizer_config.json") or {}).get("fast_tokenizer_files") or ()
+    files.download(*_TOKENIZER_FILES, *templates, *versioned)
+    files.require_verified("tokenizer.json", "tokenizer_config.json")
+    if files.find("tokenizer.json"):
+        return True
+    files.download(*_LEGACY_VOCABULARY_FILES)
+    return any(map(files.find, _LEGACY_VOCABULARY_FILES))
 
 
 def _processor_template(files: CheckpointFiles) -> str | None:
-    """Where models that also read images used to keep it. `AutoTokenizer` does not look there."""
+    """Reads the template in `chat_template.json`, a file that `AutoTokenizer` does not look at."""
     stored = files.read_json("chat_template.json")
     if stored is None:
         return None

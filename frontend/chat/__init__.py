@@ -1,1 +1,1 @@
-"""Conversations: what goes into a chat template, and the reasoning and calls that come out."""
+"""Chat: renders conversations as prompts, and parses reasoning and tool calls from responses."""

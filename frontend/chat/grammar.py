@@ -1,9 +1,9 @@
-"""The grammar that holds a chat's reply to its tools or its response format."""
+"""Builds the grammar that constrains a chat response to its tools or its response format."""
 
 import json
 
 from ferrule.core.grammar import Grammar
-from ferrule.frontend.chat.parser_config import SHORT_ID, CallFormat
+from ferrule.frontend.chat.parser_config import SHORT_ID, ToolCallFormat
 from ferrule.frontend.chat.request import ChatRequest, Function
 from ferrule.frontend.chat.response_structure import ResponseStructure
 from ferrule.frontend.params import StructuredOutputsParams
@@ -14,73 +14,78 @@ _ANY_TEXT = "/(?s:.*)/"
 _SPACE = r"/[ \n]{1,4}/?"
 
 
-def reply_grammar(
+def response_grammar(
     chat: ChatRequest,
     structure: ResponseStructure,
-    form: StructuredOutputsParams | None,
+    params: StructuredOutputsParams | None,
     tokenizer: Tokenizer,
 ) -> Grammar | None:
-    """None if the model is free. Its reasoning always is."""
+    """Returns the grammar for a response, or None if it is unconstrained.
+
+    The reasoning is never constrained.
+    """
     functions = chat.callable_functions
     limits_calls = chat.must_call or chat.limits_names or any(f.strict for f in functions)
-    if form is None and not limits_calls:
+    if params is None and not limits_calls:
         return None
-    writer = _ReplyWriter(structure, tokenizer)
+    writer = _ResponseGrammarWriter(structure, tokenizer)
     if chat.must_call:
         answer = writer.calls(functions, is_forced=True)
-    elif form is None:
+    elif params is None:
         answer = writer.text_or_calls(functions)
     elif functions:
-        answer = f"{writer.structured(form)} | {writer.calls(functions)}"
+        answer = f"{writer.structured(params)} | {writer.calls(functions)}"
     else:
-        answer = writer.structured(form)
-    field = "tools" if form is None or chat.must_call else "structured_outputs"
+        answer = writer.structured(params)
+    field = "tools" if params is None or chat.must_call else "structured_outputs"
     return writer.finish(f"{writer.reasoning()} ({answer})", field)
 
 
-class _ReplyWriter(GrammarWriter):
+class _ResponseGrammarWriter(GrammarWriter):
+    """Writes the Lark expressions for reasoning, text and tool calls."""
+
     def __init__(self, structure: ResponseStructure, tokenizer: Tokenizer) -> None:
         super().__init__()
         self._structure = structure
         self._tokenizer = tokenizer
 
     @property
-    def _format(self) -> CallFormat:
-        assert self._structure.calls is not None
-        return self._structure.calls
+    def _format(self) -> ToolCallFormat:
+        assert self._structure.tool_format is not None
+        return self._structure.tool_format
 
     def reasoning(self) -> str:
         if self._structure.reasoning == "never":
             return ""
-        opener, closer = self._structure.think_tags
-        rest = f"{self._text_through(closer)} {_SPACE}"
-        return rest if self._structure.reasoning == "begun" else f"({self._marker(opener)} {rest})?"
+        start, end = self._structure.think_tags
+        rest = f"{self._text_through(end)} {_SPACE}"
+        return rest if self._structure.reasoning == "begun" else f"({self._marker(start)} {rest})?"
 
     def calls(self, functions: list[Function], *, is_forced: bool = False) -> str:
-        opener = self._marker(self._format.opener) + "?" * self._format.is_opener_optional
-        return f"{opener} {self._after_opener(functions, is_forced)}"
+        start = self._marker(self._format.start) + "?" * self._format.is_start_optional
+        return f"{start} {self._after_start(functions, is_forced)}"
 
     def text_or_calls(self, functions: list[Function]) -> str:
-        opener = self._format.opener
-        if self._format.is_opener_optional:
-            text = self.rule("TEXT", rf"/\s*[^\s{{](?s:.*)/ & {self._text_without(opener)}")
+        start = self._format.start
+        if self._format.is_start_optional:
+            text = self.rule("TEXT", rf"/\s*[^\s{{](?s:.*)/ & {self._text_without(start)}")
             return f"{text} | {self.calls(functions)}"
-        calls = f"{self._text_through(opener)} {self._after_opener(functions, False)}"
-        return f"{self._text_without(opener)}? | {calls}"
+        calls = f"{self._text_through(start)} {self._after_start(functions, False)}"
+        return f"{self._text_without(start)}? | {calls}"
 
-    def _after_opener(self, functions: list[Function], is_forced: bool) -> str:
-        calls = self._format
+    def _after_start(self, functions: list[Function], is_forced: bool) -> str:
+        tool_format = self._format
         call = self.rule("call", " | ".join(self._call(f, is_forced) for f in functions))
-        opener = self._marker(calls.opener)
-        if calls.closer:
-            call = f'"\\n" {call} "\\n" {self._marker(calls.closer)}'
-            separator = f'"\\n" {opener}'
-        elif calls.arguments_marker:
-            separator = opener
+        start = self._marker(tool_format.start)
+        if tool_format.end:
+            call = f'"\\n" {call} "\\n" {self._marker(tool_format.end)}'
+            separator = f'"\\n" {start}'
+        elif tool_format.arguments_marker:
+            separator = start
         else:
-            separator = '", "' if calls.is_listed else '"; "'
+            separator = '", "' if tool_format.is_array else '"; "'
         several = f"{call} ({separator} {call})*" if self._structure.may_call_several else call
-        return f'" "? "[" {several} "]"' if calls.is_listed else several
+        return f'" "? "[" {several} "]"' if tool_format.is_array else several
 
     def _call(self, function: Function, is_forced: bool) -> str:
         schema = function.arguments_schema if is_forced or function.strict else {"type": "object"}
@@ -97,17 +102,21 @@ class _ReplyWriter(GrammarWriter):
         return f'{literal(head)} {arguments} "}}"'
 
     def _marker(self, marker: str) -> str:
-        """To llguidance, an added token matches no text, so it is named by its id."""
+        """Matches a marker. An added token is named by id, since llguidance gives it no text."""
         token_id = self._tokenizer.added_id(marker)
         return literal(marker) if token_id is None else f"<[{token_id}]>"
 
     def _text_without(self, marker: str) -> str:
-        """A marker that is an added token may be spelled out: the parser takes that for text."""
+        """Matches any text without the marker. If that is a token, spelling it out is allowed."""
         if self._tokenizer.added_id(marker) is not None:
             return self.rule("TEXT", _ANY_TEXT)
         return self.rule("TEXT", f"{_ANY_TEXT} & ~({_ANY_TEXT} {literal(marker)} {_ANY_TEXT})")
 
     def _text_through(self, marker: str) -> str:
+        """Matches any text up to and including the marker."""
         if self._tokenizer.added_id(marker) is None:
             return self.rule("through", f"{_ANY_TEXT} {literal(marker)}", "[lazy]")
         return f"{self._text_without(marker)}? {self._marker(marker)}"
+
+
+reply_grammar = response_grammar  # BRIDGE

@@ -1,4 +1,4 @@
-"""Brings the many spellings of an OpenAI conversation to the one that chat templates expect."""
+"""Normalizes the many forms of OpenAI messages to the one that chat templates expect."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,14 +17,16 @@ ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _KEYS = ("role", "content", "tool_calls", "tool_call_id", "function_call")
 
 
-def plain_messages(
+def normalize_messages(
     messages: Sequence[Mapping[str, Any]], role_for: Callable[[str], str]
 ) -> list[Message]:
-    """Each message gets string content and calls whose arguments are an object, and loses its
-    null fields. `role_for` gives the template's name for a role, or raises `ValueError`."""
+    """Returns the messages with string content, call arguments as objects, and no null fields.
+
+    `role_for` gives the template's name for a role, or raises `ValueError`.
+    """
     if not messages:
         raise InvalidRequestError("messages: there must be at least one", "messages")
-    plain: list[Message] = []
+    normalized: list[Message] = []
     last_call_id = ""
     for index, message in enumerate(messages):
         try:
@@ -35,15 +37,15 @@ def plain_messages(
                 fields["tool_calls"] = [{"id": last_call_id, "function": call}]
             if fields["role"] == "function":
                 fields = {"tool_call_id": last_call_id} | fields | {"role": "tool"}
-            plain.append(_plain_message(fields) | {"role": role_for(fields["role"])})
+            normalized.append(_normalize_message(fields) | {"role": role_for(fields["role"])})
         except ValueError as error:
             raise InvalidRequestError(f"messages[{index}]: {error}", "messages") from None
-    return plain
+    return normalized
 
 
 def text_of(content: object) -> str:
-    """A message's text, without its reasoning."""
-    return "\n".join(text for text, is_thought in _parts(content) if not is_thought)
+    """Returns the text of a message's content, without its reasoning."""
+    return "\n".join(text for text, is_reasoning in _parts(content) if not is_reasoning)
 
 
 def _fields_of(message: object) -> Message:
@@ -56,26 +58,26 @@ def _fields_of(message: object) -> Message:
     return fields
 
 
-def _plain_message(plain: Message) -> Message:
-    if "content" not in plain and plain["role"] not in ("assistant", "tool"):
+def _normalize_message(normalized: Message) -> Message:
+    if "content" not in normalized and normalized["role"] not in ("assistant", "tool"):
         raise ValueError("it has no content")
-    parts = list(_parts(plain.get("content", plain.get("refusal", ""))))
-    if plain["role"] == "assistant":
-        thoughts = "\n".join(text for text, is_thought in parts if is_thought)
-        if reasoning := plain.get("reasoning") or thoughts:
-            plain.setdefault("reasoning_content", reasoning)  # the name that templates know
-        parts = [(text, is_thought) for text, is_thought in parts if not is_thought]
-    plain["content"] = "\n".join(text for text, _ in parts)
+    parts = list(_parts(normalized.get("content", normalized.get("refusal", ""))))
+    if normalized["role"] == "assistant":
+        thoughts = "\n".join(text for text, is_reasoning in parts if is_reasoning)
+        if reasoning := normalized.get("reasoning") or thoughts:
+            normalized.setdefault("reasoning_content", reasoning)  # the name that templates know
+        parts = [(text, is_reasoning) for text, is_reasoning in parts if not is_reasoning]
+    normalized["content"] = "\n".join(text for text, _ in parts)
     # Templates ask whether the key is there, so an empty list would render as a call.
-    if calls := plain.pop("tool_calls", None):
+    if calls := normalized.pop("tool_calls", None):
         if not isinstance(calls, list) or not all(isinstance(call, Mapping) for call in calls):
             raise ValueError("tool_calls must be a list of objects")
-        plain["tool_calls"] = list(map(_plain_call, calls))
-    return plain
+        normalized["tool_calls"] = list(map(_normalize_call, calls))
+    return normalized
 
 
 def _parts(content: object) -> Iterator[tuple[str, bool]]:
-    """The text of each part, and whether it is reasoning."""
+    """Yields the text of each content part, and whether it is reasoning."""
     for part in content if isinstance(content, list | tuple) else [content]:
         match part:
             case (
@@ -98,11 +100,11 @@ def _parts(content: object) -> Iterator[tuple[str, bool]]:
                 )
 
 
-def _plain_call(call: Mapping[str, Any]) -> Message:
-    """Some templates print the whole of `function`, so what a client adds to it is left out."""
+def _normalize_call(call: Mapping[str, Any]) -> Message:
+    """Reduces a call's `function` to its name and arguments, since some templates print it all."""
     match call:
         case {"function": {"name": name} as given}:
-            function = {"name": name, "arguments": _arguments(given.get("arguments"))}
+            function = {"name": name, "arguments": _parse_arguments(given.get("arguments"))}
         case {"custom": {"name": name, "input": text}}:
             function = {"name": name, "arguments": {"input": text}}
         case _:
@@ -111,11 +113,11 @@ def _plain_call(call: Mapping[str, Any]) -> Message:
     return kept | {"type": "function", "function": function}
 
 
-def _arguments(arguments: object) -> object:
-    """The API carries arguments as JSON text, and templates need an object.
+def _parse_arguments(arguments: object) -> object:
+    """Parses a call's arguments from the API's JSON text into the object that templates need.
 
     A model's own call may be cut short or malformed, and must not end the conversation. Text that
-    spells no object is kept whole, as the value of one argument.
+    is no JSON object is kept whole, as the value of one argument.
     """
     if isinstance(arguments, Mapping):
         return arguments

@@ -1,4 +1,4 @@
-"""How a model marks its reasoning and its tool calls. The parser and the grammar both read this."""
+"""The formats in which models mark reasoning and tool calls, and their detection."""
 
 import re
 from dataclasses import dataclass, replace
@@ -11,8 +11,8 @@ from ferrule.frontend.tokenizer import Tokenizer
 class ThinkTags(NamedTuple):
     """The markers around a model's reasoning."""
 
-    opener: str
-    closer: str
+    start: str
+    end: str
 
 
 THINK_TAGS = ThinkTags("<think>", "</think>")
@@ -22,70 +22,85 @@ SHORT_ID = re.compile("[a-zA-Z0-9]{9}")
 
 
 @dataclass(frozen=True, slots=True)
-class CallFormat:
-    """Calls are `{"name": ..., "arguments": {...}}` objects that follow `opener`."""
+class ToolCallFormat:
+    """How a model family writes tool calls. The tool parser and the grammar both follow it.
+
+    By default, a call is a `{"name": ..., "arguments": {...}}` object between `start` and `end`.
+    """
 
     name: str
-    opener: str
-    closer: str | None = None
+    start: str
+    end: str | None = None
     arguments_key: str = "arguments"
-    is_opener_optional: bool = False
-    """A reply that starts with the object itself is a call too."""
-    is_listed: bool = False
-    """All calls are in one JSON array."""
+    is_start_optional: bool = False
+    """Whether a response that starts with a bare JSON object is a call too."""
+    is_array: bool = False
+    """Whether all calls are in one JSON array."""
     arguments_marker: str | None = None
-    """If set, a call is the bare name, this marker and the arguments."""
+    """The marker between the name and the arguments, for calls like `name[ARGS]{...}`."""
     id_marker: str | None = None
-    """If set, this marker and the call's id may come between the name and `arguments_marker`."""
+    """The marker before a call's id, which may come between the name and `arguments_marker`."""
     has_short_ids: bool = False
-    """The template refuses a call's id unless it is nine letters and digits."""
+    """Whether the chat template requires call ids of nine letters and digits."""
 
 
-HERMES = CallFormat("hermes", "<tool_call>", "</tool_call>")
-LLAMA3 = CallFormat(
-    "llama3_json", "<|python_tag|>", arguments_key="parameters", is_opener_optional=True
+HERMES = ToolCallFormat("hermes", "<tool_call>", "</tool_call>")
+LLAMA3 = ToolCallFormat(
+    "llama3_json", "<|python_tag|>", arguments_key="parameters", is_start_optional=True
 )
-MISTRAL = CallFormat("mistral", "[TOOL_CALLS]", is_listed=True, has_short_ids=True)
-NEWER_MISTRAL = replace(MISTRAL, is_listed=False, arguments_marker="[ARGS]", id_marker="[CALL_ID]")
+MISTRAL = ToolCallFormat("mistral", "[TOOL_CALLS]", is_array=True, has_short_ids=True)
+NEWER_MISTRAL = replace(MISTRAL, is_array=False, arguments_marker="[ARGS]", id_marker="[CALL_ID]")
 
-_BY_NAME = {call_format.name: call_format for call_format in (HERMES, LLAMA3, MISTRAL)}
+_BY_NAME = {tool_format.name: tool_format for tool_format in (HERMES, LLAMA3, MISTRAL)}
 _XML_ARGUMENTS = re.compile(r"<function=|<arg_key>")  # other formats with Hermes's tags
 
 
 @dataclass(frozen=True, slots=True)
 class ParserConfig:
-    calls: CallFormat | None
-    """None if the model is not known to make calls unless a grammar makes it."""
-    thinks: bool
+    """The tool parser and the reasoning parser that a model uses."""
+
+    tool_format: ToolCallFormat | None
+    """The format of the model's tool calls, or None if it makes them only under a grammar."""
+    has_reasoning: bool
     think_tags: ThinkTags = THINK_TAGS
+
+    @property
+    def calls(self) -> ToolCallFormat | None:  # BRIDGE
+        return self.tool_format
+
+    @property
+    def thinks(self) -> bool:  # BRIDGE
+        return self.has_reasoning
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, options: TextOptions) -> Self:
+        """Takes the parsers from `options`, or else detects them from the chat template."""
         template = tokenizer.template_text()
-        calls = _BY_NAME.get(options.tool_call_parser) or _calls_in(template)
-        if calls is MISTRAL and ("[ARGS]" in template or tokenizer.added_id("[ARGS]") is not None):
-            calls = NEWER_MISTRAL
+        tool_format = _BY_NAME.get(options.tool_call_parser) or _detect_tool_format(template)
+        has_args_marker = "[ARGS]" in template or tokenizer.added_id("[ARGS]") is not None
+        if tool_format is MISTRAL and has_args_marker:
+            tool_format = NEWER_MISTRAL
         parser: str = options.reasoning_parser
         if parser == "auto":
-            parser = _reasoning_parser_for(template, tokenizer)
+            parser = _detect_reasoning_parser(template, tokenizer)
         return cls(
-            calls, parser != "none", MISTRAL_THINK_TAGS if parser == "mistral" else THINK_TAGS
+            tool_format, parser != "none", MISTRAL_THINK_TAGS if parser == "mistral" else THINK_TAGS
         )
 
 
-def _reasoning_parser_for(template: str, tokenizer: Tokenizer) -> str:
-    if THINK_TAGS.closer in template:
+def _detect_reasoning_parser(template: str, tokenizer: Tokenizer) -> str:
+    if THINK_TAGS.end in template:
         return "qwen3"
     # A system prompt can make Mistral's models think, so the template need not show it.
-    closer = MISTRAL_THINK_TAGS.closer
-    return "mistral" if closer in template or tokenizer.added_id(closer) is not None else "none"
+    end = MISTRAL_THINK_TAGS.end
+    return "mistral" if end in template or tokenizer.added_id(end) is not None else "none"
 
 
-def _calls_in(template: str) -> CallFormat | None:
+def _detect_tool_format(template: str) -> ToolCallFormat | None:
     if not re.search(r"\btools\b", template):
         return None
-    if HERMES.opener in template:
+    if HERMES.start in template:
         return None if _XML_ARGUMENTS.search(template) else HERMES
-    if MISTRAL.opener in template:
+    if MISTRAL.start in template:
         return MISTRAL
     return LLAMA3 if "ipython" in template and '"parameters"' in template else None

@@ -1,4 +1,4 @@
-"""A conversation, its tools, and how it is to be rendered."""
+"""A chat request: its messages, its tools and its chat template options."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -10,15 +10,19 @@ from ferrule.frontend.spelling import refuse_misspelt
 
 MAX_NAME_LENGTH = 256
 
-_LABELS = ("type", "title", "description", "$schema")
-_ENDINGS = ("add_generation_prompt", "continue_final_message")
+_ANNOTATION_KEYS = ("type", "title", "description", "$schema")
+_PROMPT_END_FIELDS = ("add_generation_prompt", "continue_final_message")
 
 
 class FunctionName(BaseModel):
+    """A reference to a function by name."""
+
     name: str = Field(min_length=1, max_length=MAX_NAME_LENGTH)
 
 
 class Function(FunctionName):
+    """The definition of a function that the model may call."""
+
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = Field(default=None, exclude=True)
@@ -26,29 +30,35 @@ class Function(FunctionName):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_slips(cls, fields: object) -> object:
+    def _refuse_misspelt_keys(cls, fields: object) -> object:
         if isinstance(fields, dict):
             refuse_misspelt(fields, cls.model_fields)
         return fields
 
     @property
     def arguments_schema(self) -> dict[str, Any] | None:
-        """None if it takes no arguments. Clients say so with an empty `properties`."""
+        """The JSON schema of the arguments, or None if an empty `properties` says it has none."""
         schema = self.parameters or {"properties": {}}
-        says_more = any(
+        has_constraints = any(
             value not in (False, []) and (key, value) != ("properties", {})
             for key, value in schema.items()
-            if key not in _LABELS
+            if key not in _ANNOTATION_KEYS
         )
-        return None if "properties" in schema and not says_more else {"type": "object"} | schema
+        return (
+            None if "properties" in schema and not has_constraints else {"type": "object"} | schema
+        )
 
 
 class Tool(BaseModel):
+    """One entry of a request's `tools`."""
+
     type: Literal["function"] = "function"
     function: Function
 
 
 class NamedChoice(BaseModel):
+    """A `tool_choice` that forces a call to one function."""
+
     type: Literal["function"] = "function"
     function: FunctionName
 
@@ -58,8 +68,8 @@ class _AllowedTool(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _take_a_bare_name(cls, fields: object) -> object:
-        """The Responses API's form, which the types of chat allow too."""
+    def _accept_bare_name(cls, fields: object) -> object:
+        """Accepts `{"name": ...}` without a `function` around it, as in the Responses API."""
         is_bare = isinstance(fields, dict) and fields.keys() <= {"type", "name"}
         return {"function": fields} if is_bare else fields
 
@@ -70,7 +80,7 @@ class _AllowedTools(BaseModel):
 
 
 class AllowedChoice(BaseModel):
-    """The prompt shows every tool, and the reply may call only these."""
+    """A `tool_choice` that allows only some of the tools, while the prompt shows them all."""
 
     type: Literal["allowed_tools"]
     allowed_tools: _AllowedTools
@@ -82,6 +92,8 @@ ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "
 
 
 class ChatRequest(RequestParams):
+    """A conversation with its tools and chat template options, from HTTP or from Python."""
+
     messages: list[Any]
     tools: Tools | None = None
     tool_choice: ToolChoice = "auto"
@@ -109,7 +121,7 @@ class ChatRequest(RequestParams):
 
     @property
     def limits_names(self) -> bool:
-        """Whether the reply may call some of the tools that the prompt shows, but not all."""
+        """Whether the response may call some of the tools that the prompt shows, but not all."""
         return 0 < len(self.callable_functions) < len(self.tools or ())
 
     def _chosen_names(self) -> set[str]:
@@ -124,14 +136,17 @@ class ChatRequest(RequestParams):
 
     @model_validator(mode="before")
     @classmethod
-    def _take_endings_from_variables(cls, fields: Any) -> object:
-        """As in vLLM, they win there. The reply's parser needs them as much as the template."""
+    def _lift_prompt_end_fields(cls, fields: Any) -> object:
+        """Moves the fields that say how the prompt ends out of `chat_template_kwargs`.
+
+        As in vLLM, a value there wins. The response parser needs it as much as the template does.
+        """
         variables = fields.get("chat_template_kwargs") if isinstance(fields, dict) else None
         if not isinstance(variables, dict):
             return fields
-        endings = {name: variables[name] for name in _ENDINGS if name in variables}
-        rest = {name: value for name, value in variables.items() if name not in endings}
-        return fields | endings | {"chat_template_kwargs": rest}
+        lifted = {name: variables[name] for name in _PROMPT_END_FIELDS if name in variables}
+        rest = {name: value for name, value in variables.items() if name not in lifted}
+        return fields | lifted | {"chat_template_kwargs": rest}
 
     @model_validator(mode="after")
     def _check_tools(self) -> Self:

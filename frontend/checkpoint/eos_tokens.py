@@ -1,4 +1,4 @@
-"""Finds the tokens that end a generation. Checkpoints name them in many files, which disagree."""
+"""Finds a checkpoint's EOS tokens, which several files name and often disagree on."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -24,10 +24,13 @@ class _TokenizerFile(msgspec.Struct):
     added_tokens: list[_AddedToken] = []
 
 
-def end_token_ids(
+def eos_token_ids(
     files: CheckpointFiles, config: Mapping[str, Any], options: EngineOptions, text: TextOptions
 ) -> tuple[int, ...]:
-    """Those of every source. `config` is the language model's, with its defaults filled in."""
+    """Returns the EOS token ids of all configs and tokenizers together.
+
+    `config` is the language model's, with its defaults filled in.
+    """
     stored = files.read_json("config.json") or {}
     sources = [stored_generation_config(files), stored, stored.get("text_config")]
     if text.generation_config != "auto":
@@ -37,11 +40,11 @@ def end_token_ids(
     found = [token_id for each in listed for token_id in _as_list(each)]
 
     # Chat fine-tunes often change the tokenizer's end token and leave both configs as they were.
-    found += _tokenizer_ends(files)
+    found += _tokenizer_eos_ids(files)
     if text.tokenizer or text.tokenizer_revision:
         name = text.tokenizer or options.model
         revision = text.tokenizer_revision or (options.revision if name == options.model else None)
-        found += _tokenizer_ends(open_checkpoint(name, revision, options.download_dir))
+        found += _tokenizer_eos_ids(open_checkpoint(name, revision, options.download_dir))
     # The family's default is only a guess: in another vocabulary it is an ordinary token.
     found = found or _as_list(config.get("eos_token_id"))
     size = config["vocab_size"]
@@ -52,7 +55,7 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _tokenizer_ends(files: CheckpointFiles) -> Iterator[int]:
+def _tokenizer_eos_ids(files: CheckpointFiles) -> Iterator[int]:
     settings = files.read_json("tokenizer_config.json") or {}
     eos = settings.get("eos_token")
     if "added_tokens_decoder" not in settings:  # only then does transformers read the older file
@@ -63,7 +66,7 @@ def _tokenizer_ends(files: CheckpointFiles) -> Iterator[int]:
 
 
 def _token_id(files: CheckpointFiles, settings: Mapping[str, Any], text: str) -> int | None:
-    """Builds the tokenizer only if it must, since that takes a second for a large vocabulary."""
+    """Looks up a token's id, if possible without building the tokenizer, which takes a second."""
     if (path := files.find("tokenizer.json")) is None:
         for token_id, token in (settings.get("added_tokens_decoder") or {}).items():
             if token.get("content") == text:

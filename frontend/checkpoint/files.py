@@ -1,69 +1,53 @@
-"""A checkpoint's files, in a folder or on the Hugging Face Hub, fetched one at a time."""
+"""Finds and reads a checkpoint's files, in a local folder or on the Hugging Face Hub."""
 
 import functools
+import glob
 import json
 import logging
-from abc import ABC, abstractmethod
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import tqdm
 
 from ferrule.core.errors import ModelError
 
 logger = logging.getLogger(__name__)
 
-# Beside a repository's snapshots in the cache: an empty file for each that a mirror lacked.
-_ABSENT_FOLDER = ".ferrule_absent_v1"
+_CONFIG_FILES = ["config.json", "generation_config.json", "tokenizer_config.json"]
 
 
 def one_line(error: BaseException) -> str:
-    """Another library's complaint, short enough to quote in a message."""
+    """Shortens another library's error to one line, to quote in a message."""
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
-class CheckpointFiles(ABC):
-    def __init__(self, model: str) -> None:
+class CheckpointFiles:
+    """The files of a checkpoint in a local folder."""
+
+    def __init__(self, model: str, folder: Path) -> None:
         self.model = model
-        self.unseen: set[str] = set()
-        """Files that were taken to be absent only because the Hub could not be asked."""
+        self.folder = folder.absolute()
+        self.unverified: set[str] = set()
+        """The files that `find` took to be absent only because the Hub could not be asked."""
 
-    @abstractmethod
+    def download(self, *names: str) -> None:
+        """Downloads, in parallel, those of these files that exist and are not in `folder` yet."""
+
     def find(self, name: str) -> Path | None:
-        """The file on this machine, downloaded if need be; None if the checkpoint has none."""
+        """Returns a file's local path, after any download, or None if there is no such file."""
+        self.download(name)
+        path = self.folder / name
+        return path if path.is_file() else None
 
-    @abstractmethod
     def names(self) -> list[str]:
-        """The paths in the checkpoint, two levels deep at least, as far as can be told."""
-
-    def require_seen(self, *names: str) -> None:
-        """Raises if `find` could not tell whether one of these exists."""
-        for name in names:
-            if name in self.unseen:
-                raise self.never_fetched(name)
-
-    def report_unseen(self) -> None:
-        """Logs the files that the result may, but is not likely to, depend on."""
-        if self.unseen:
-            logger.warning(
-                "%s is taken to have none of these files, which are not in the cache: %s. "
-                "One start with the Hub in reach settles it",
-                self.model,
-                ", ".join(sorted(self.unseen)),
-            )
-
-    def never_fetched(self, name: str) -> ModelError:
-        return self.error(
-            f"{name} was never fetched, and the results depend on it. Start once with the Hub in "
-            "reach, or name a folder that holds the whole checkpoint"
-        )
-
-    def error(self, reason: str) -> ModelError:
-        return ModelError(f"cannot load {self.model!r}: {reason}")
+        """Lists the checkpoint's files, at least two levels deep."""
+        paths = (path for pattern in ("*", "*/*") for path in self.folder.glob(pattern))
+        return [path.relative_to(self.folder).as_posix() for path in paths if path.is_file()]
 
     def read_json(self, name: str) -> dict[str, Any] | None:
+        """Returns the JSON object in a file, or None if there is no such file."""
         path = self.find(name)
         if path is None:
             return None
@@ -75,150 +59,137 @@ class CheckpointFiles(ABC):
             raise self.error(f"{name} is damaged (it is not a JSON object)")
         return content
 
+    def require_verified(self, *names: str) -> None:
+        """Raises `ModelError` if `find` could not tell whether one of these files exists."""
+        for name in names:
+            if name in self.unverified:
+                raise self.never_fetched(name)
 
-class FolderFiles(CheckpointFiles):
-    def __init__(self, model: str, folder: Path) -> None:
-        super().__init__(model)
-        self._folder = folder.absolute()
+    def warn_unverified(self) -> None:
+        """Logs the files that were taken to be absent without the Hub's word for it."""
+        if self.unverified:
+            logger.warning(
+                "%s is taken to have none of these files, which are not in the cache: %s. "
+                "One start with the Hub in reach settles it",
+                self.model,
+                ", ".join(sorted(self.unverified)),
+            )
 
-    def find(self, name: str) -> Path | None:
-        path = self._folder / name
-        return path if path.is_file() else None
+    def never_fetched(self, name: str) -> ModelError:
+        return self.error(
+            f"{name} was never fetched, and the results depend on it. Start once with the Hub in "
+            "reach, or name a folder that holds the whole checkpoint"
+        )
 
-    def names(self) -> list[str]:
-        return _paths_in(self._folder)
+    def error(self, reason: str) -> ModelError:
+        return ModelError(f"cannot load {self.model!r}: {reason}")
 
 
 class HubFiles(CheckpointFiles):
-    """With the Hub out of reach, a file that the cache lacks is absent, unseen or a refusal."""
+    """The files of one commit of a Hub repository, downloaded to the cache when asked for."""
 
-    def __init__(self, model: str, revision: str | None, cache: str | None) -> None:
-        super().__init__(model)
-        self._revision = revision
-        self._cache = None if cache is None else Path(cache).expanduser().absolute()
-        self._snapshot: Path | None = None
-        self._cache_only = False
-        self._found: dict[str, Path | None] = {}
-
-    @property
-    def _commit(self) -> str | None:
-        return self._snapshot.name if self._snapshot else None
-
-    def error(self, reason: str) -> ModelError:
-        note = " (only cached files were seen: the Hub is out of reach)" if self._cache_only else ""
-        return super().error(reason + note)
-
-    def find(self, name: str) -> Path | None:
-        if name not in self._found:
-            self._found[name] = self._locate(name)
-        return self._found[name]
+    def __init__(self, model: str, revision: str | None, cache_dir: str | None) -> None:
+        self.model, self._revision, self._cache_dir = model, revision, cache_dir
+        self._hub_error = _ping_hub(model, revision)
+        super().__init__(model, self._snapshot_download(_CONFIG_FILES, revision, _SilentProgress))
+        self._commit = self.folder.name
+        try:
+            tree = hub.get_cached_repo_tree(model, revision=self._commit, cache_dir=cache_dir)
+            self._listing: list[str] | None = [entry.path for entry in tree]
+        except hub_errors.CachedRepoTreeNotFoundError:  # another program filled the cache
+            self._listing = None
 
     def names(self) -> list[str]:
-        if (listed := self._cached_listing()) is not None:
-            return listed
-        if not (self._cache_only or hub.constants.HF_HUB_OFFLINE):
-            with suppress(Exception):  # not every mirror lists
-                info = hub.model_info(
-                    self.model,
-                    revision=self._commit or self._revision,
-                    timeout=hub.constants.HF_HUB_ETAG_TIMEOUT,
-                )
-                return [file.rfilename for file in info.siblings or ()]
-        return _paths_in(self._snapshot) if self._snapshot else []
+        return super().names() if self._listing is None else self._listing
 
-    def _locate(self, name: str) -> Path | None:
-        if self._commit is not None:
-            cached = hub.try_to_load_from_cache(self.model, name, self._cache, self._commit)
-            if cached is not None:  # a path, or the cache's note that there is no such file
-                return Path(cached) if isinstance(cached, str) else None
-        path = self._download(name)
-        if path is not None and self._snapshot is None:
-            # Later files come from the same commit, even if the branch moves meanwhile.
-            self._snapshot = path.parents[len(Path(name).parts) - 1]
-        return path
+    def download(self, *names: str) -> None:
+        missing = [name for name in names if not (self.folder / name).is_file()]
+        if missing and self._hub_error is not None:
+            _warn_cache_only(self.model)
+        if self._listing is None:
+            # The cache may have noted that a file does not exist; None means that it has not.
+            cache_dir = self.folder.parents[2]
+            self.unverified.update(
+                name
+                for name in missing
+                if hub.try_to_load_from_cache(self.model, name, cache_dir, self._commit) is None
+            )
+        elif missing := [name for name in missing if name in self._listing]:
+            if self._hub_error is not None:
+                raise self.never_fetched(missing[0])
+            self._snapshot_download(missing, self._commit, tqdm)
 
-    def _cached_listing(self) -> list[str] | None:
-        """Downloading a snapshot, whole or in part, leaves one."""
+    def error(self, reason: str) -> ModelError:
+        note = " (only cached files were seen: the Hub is out of reach)"
+        return super().error(reason + note * bool(self._hub_error))
+
+    def _snapshot_download(
+        self, names: list[str], revision: str | None, progress: type[tqdm]
+    ) -> Path:
         try:
-            revision = self._commit or self._revision
-            tree = hub.get_cached_repo_tree(self.model, revision=revision, cache_dir=self._cache)
-        except hub_errors.CachedRepoTreeNotFoundError:
-            return None
-        return [entry.path for entry in tree]
-
-    def _note_miss(self, snapshot: Path, name: str, status: int | None) -> None:
-        note = snapshot.parents[1] / _ABSENT_FOLDER / snapshot.name / name
-        if status == 404:
-            # A mirror's "no such file" is a bare 404, of which huggingface_hub keeps no note.
-            with suppress(OSError):  # a read-only cache
-                note.parent.mkdir(parents=True, exist_ok=True)
-                note.touch()
-            return
-        self._cache_only = True
-        _warn_once_of_cache(self.model)
-        if (listed := self._cached_listing()) is not None:
-            if name in listed:
-                raise self.never_fetched(name)
-        elif not note.is_file():
-            self.unseen.add(name)
-
-    def _download(self, name: str) -> Path | None:
-        revision = self._commit or self._revision
-        # Told nothing, huggingface_hub loads its certificates before it sees that it is offline.
-        is_offline = hub.constants.HF_HUB_OFFLINE
-        stay_local = self._cache_only or is_offline
-        try:
-            return Path(
-                hub.hf_hub_download(
-                    self.model,
-                    name,
-                    revision=revision,
-                    cache_dir=self._cache,
-                    local_files_only=stay_local,
-                )
+            folder = hub.snapshot_download(
+                self.model,
+                revision=revision,
+                cache_dir=self._cache_dir,
+                allow_patterns=list(map(glob.escape, names)),
+                local_files_only=self._hub_error is not None,
+                tqdm_class=progress,
             )
-        except hub_errors.RemoteEntryNotFoundError:
-            return None
-        except hub_errors.LocalEntryNotFoundError as error:
-            cause = error.__cause__ or error
-            status = None
-            if isinstance(cause, hub_errors.HfHubHTTPError):
-                status = cause.response.status_code
-            if self._snapshot is not None:
-                self._note_miss(self._snapshot, name, status)
-                return None
-            if hub.try_to_load_from_cache(self.model, name, self._cache, revision) is not None:
-                return None  # the cache's note that there is no such file
-            why = "HF_HUB_OFFLINE is set" if is_offline else one_line(cause)
-            reason = "it is neither a folder nor in the cache, and the Hugging Face Hub " + (
-                f"answers {status} for its {name}"
-                if status
-                else f"is out of reach ({why}) for its {name}"
-            )
-        except hub_errors.GatedRepoError:
-            reason = "it is gated. Ask for access on its Hugging Face page, then set HF_TOKEN"
-            reason += " or run `hf auth login`"
-        except hub_errors.RevisionNotFoundError:
-            reason = f"it has no revision {self._revision!r}"
-        except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
-            reason = (
-                "it is neither a folder nor a model on the Hugging Face Hub "
-                "(a private model needs HF_TOKEN)"
-            )
+        except hub_errors.IncompleteSnapshotError as error:
+            folder = error.snapshot_path  # `download` refuses a missing file once it is needed
         except Exception as error:  # the HTTP client's own errors pass through huggingface_hub
-            reason = f"downloading {name} failed ({one_line(error)})"
-        raise self.error(reason)
+            raise super().error(self._explain(self._hub_error or error, names)) from None
+        return Path(folder)
+
+    def _explain(self, error: Exception, names: list[str]) -> str:
+        match error:
+            case hub_errors.GatedRepoError():
+                return (
+                    "it is gated. Ask for access on its Hugging Face page, then set HF_TOKEN or "
+                    "run `hf auth login`"
+                )
+            case hub_errors.RevisionNotFoundError():
+                return f"it has no revision {self._revision!r}"
+            case hub_errors.RepositoryNotFoundError() | hub_errors.HFValidationError():
+                return (
+                    "it is neither a folder nor a model on the Hugging Face Hub "
+                    "(a private model needs HF_TOKEN)"
+                )
+        if self._hub_error is None:
+            files = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more files"
+            return f"downloading {files} failed ({one_line(error.__cause__ or error)})"
+        return "it is neither a folder nor in the cache, and the Hugging Face Hub " + (
+            f"answers {error.response.status_code} for it"
+            if isinstance(error, hub_errors.HfHubHTTPError)
+            else f"is out of reach ({one_line(error)})"
+        )
 
 
-@functools.cache
-def _warn_once_of_cache(model: str) -> None:
-    """A start opens the checkpoint several times."""
+class _SilentProgress(tqdm):
+    """A hidden progress bar. `snapshot_download` draws one even if every file is cached."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
+
+
+def _ping_hub(model: str, revision: str | None) -> Exception | None:
+    """Returns the reason why the Hub cannot serve this model, or None if it can.
+
+    `snapshot_download` has no timeout, so a Hub that never answers would keep a cached model from
+    starting.
+    """
+    if hub.constants.HF_HUB_OFFLINE:  # a call would first load the HTTP client's certificates
+        return hub_errors.OfflineModeIsEnabled("HF_HUB_OFFLINE is set")
+    try:
+        hub.model_info(model, revision=revision, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+    except Exception as error:  # the HTTP client's own errors pass through huggingface_hub
+        return error
+    return None
+
+
+@functools.cache  # one start opens a checkpoint several times
+def _warn_cache_only(model: str) -> None:
     logger.warning("the Hub is out of reach: using cached files of %s", model)
-
-
-def _paths_in(folder: Path) -> list[str]:
-    paths = (path for pattern in ("*", "*/*") for path in folder.glob(pattern))
-    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 
 def is_inside(name: str) -> bool:
@@ -227,14 +198,16 @@ def is_inside(name: str) -> bool:
     return not path.is_absolute() and ".." not in path.parts
 
 
-def open_checkpoint(model: str, revision: str | None, cache: str | None = None) -> CheckpointFiles:
-    """A folder of that name wins over the Hub. `cache` replaces the Hub's usual cache folder."""
+def open_checkpoint(
+    model: str, revision: str | None, cache_dir: str | None = None
+) -> CheckpointFiles:
+    """Opens the folder named `model` or, if there is none, the Hub repository of that name."""
     path = Path(model)
     try:
         if model.startswith("~"):
             path = path.expanduser()
         if path.is_dir():
-            return FolderFiles(model, path)
+            return CheckpointFiles(model, path)
         is_file = path.exists()
     except (OSError, RuntimeError) as error:
         raise ModelError(f"cannot load {model!r}: {one_line(error)}") from None
@@ -244,4 +217,4 @@ def open_checkpoint(model: str, revision: str | None, cache: str | None = None) 
         raise ModelError(f"cannot load {model!r}: it is a file; name the checkpoint's folder")
     if model.startswith(("/", ".", "~")):
         raise ModelError(f"cannot load {model!r}: there is no such folder")
-    return HubFiles(model, revision, cache)
+    return HubFiles(model, revision, cache_dir)

@@ -1,4 +1,4 @@
-"""The sampling settings that a checkpoint recommends in `generation_config.json`."""
+"""Reads the default sampling settings from a checkpoint's `generation_config.json`."""
 
 import logging
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from ferrule.frontend.options import TextOptions
 logger = logging.getLogger(__name__)
 
 _FILE = "generation_config.json"
-_SETTING_OF_KEY = {
+_PARAM_OF_KEY = {
     "temperature": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
@@ -23,7 +23,7 @@ _SETTING_OF_KEY = {
     "min_new_tokens": "min_tokens",
     "stop_strings": "stop",
 }
-_OBEYED = (*_SETTING_OF_KEY, "do_sample", "suppress_tokens", "eos_token_id")
+_SUPPORTED = (*_PARAM_OF_KEY, "do_sample", "suppress_tokens", "eos_token_id")
 
 # These would change what transformers generates, unless they have the value that is given here.
 _UNSUPPORTED: dict[str, Any] = {
@@ -59,19 +59,19 @@ _UNSUPPORTED: dict[str, Any] = {
 
 
 def load_sampling_defaults(options: EngineOptions, text: TextOptions) -> dict[str, Any]:
-    """Keywords for `with_defaults`. A stored setting that is not obeyed is named in the log."""
+    """Returns the default keywords of `SamplingParams`, and logs the settings that are ignored."""
     override = text.override_generation_config or {}
-    if unknown := override.keys() - set(_OBEYED):
+    if unknown := override.keys() - set(_SUPPORTED):
         raise ConfigError(
-            f"--override-generation-config: {min(unknown)!r} is not one of " + ", ".join(_OBEYED)
+            f"--override-generation-config: {min(unknown)!r} is not one of " + ", ".join(_SUPPORTED)
         )
     stored = read_generation_config(options, text.generation_config)
     if "temperature" in override:
         stored.pop("do_sample", None)
     settings = {key: value for key, value in (stored | override).items() if value is not None}
-    _name_unsupported(settings)
+    _warn_unsupported(settings)
 
-    chosen = {name: settings[key] for key, name in _SETTING_OF_KEY.items() if key in settings}
+    chosen = {name: settings[key] for key, name in _PARAM_OF_KEY.items() if key in settings}
     if settings.get("do_sample") is False:
         chosen["temperature"] = 0
     try:
@@ -90,18 +90,18 @@ def load_sampling_defaults(options: EngineOptions, text: TextOptions) -> dict[st
 
 
 def with_defaults(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Keywords of `SamplingParams`: a request's own, and the defaults that fit beside them."""
+    """Merges a request's `SamplingParams` keywords with the defaults that do not conflict."""
     merged = {**defaults, **given}
-    most = merged.get("max_tokens", SamplingParams.model_fields["max_tokens"].default)
-    if "min_tokens" in defaults and "min_tokens" not in given and isinstance(most, int):
-        merged["min_tokens"] = min(defaults["min_tokens"], most)
+    max_tokens = merged.get("max_tokens", SamplingParams.model_fields["max_tokens"].default)
+    if "min_tokens" in defaults and "min_tokens" not in given and isinstance(max_tokens, int):
+        merged["min_tokens"] = min(defaults["min_tokens"], max_tokens)
     if "logit_bias" in defaults and given.get("logit_bias") is not None:
         merged["logit_bias"] = {**defaults["logit_bias"], **given["logit_bias"]}
     return merged
 
 
 def read_generation_config(options: EngineOptions, source: str) -> dict[str, Any]:
-    """`source` is the value of `--generation-config`."""
+    """Returns the generation config that `--generation-config SOURCE` selects."""
     if source in ("none", "vllm"):
         return {}
     if source == "auto":
@@ -113,14 +113,13 @@ def read_generation_config(options: EngineOptions, source: str) -> dict[str, Any
 
 
 def stored_generation_config(files: CheckpointFiles) -> dict[str, Any]:
-    """As in transformers, `config.json` holds the settings where there is no such file."""
-    config = files.read_json("config.json")  # first, or a mirror's 404 would mean "no such model"
+    """Returns `generation_config.json` or, as transformers does without one, `config.json`."""
     stored = files.read_json(_FILE)
-    files.require_seen(_FILE)
-    return (config or {}) if stored is None else stored
+    files.require_verified(_FILE)
+    return (files.read_json("config.json") or {}) if stored is None else stored
 
 
-def _name_unsupported(settings: Mapping[str, Any]) -> None:
+def _warn_unsupported(settings: Mapping[str, Any]) -> None:
     named = [key for key, neutral in _UNSUPPORTED.items() if settings.get(key, neutral) != neutral]
     if named:
         logger.warning(
@@ -130,7 +129,7 @@ def _name_unsupported(settings: Mapping[str, Any]) -> None:
 
 
 def _in_vocabulary(token_ids: list[int], options: EngineOptions) -> list[int]:
-    """transformers passes over the others, whereas here each request would be refused for them."""
+    """Drops the ids outside the vocabulary, which transformers ignores and requests refuse."""
     if not isinstance(options, EngineConfig):
         return token_ids
     return [token_id for token_id in token_ids if 0 <= token_id < options.spec.vocab_size]

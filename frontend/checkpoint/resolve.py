@@ -1,4 +1,4 @@
-"""Turns a model's name into a `ModelSpec`, so that workers need no transformers and no network."""
+"""Resolves a model's name to a `ModelSpec`, so that workers need no transformers or network."""
 
 import json
 import logging
@@ -18,10 +18,10 @@ from ferrule.core.config import (
 from ferrule.core.contract.model import Model, ModelTraits
 from ferrule.core.errors import ModelError
 from ferrule.core.plugins import Plugins
-from ferrule.frontend.checkpoint.eos_tokens import end_token_ids
+from ferrule.frontend.checkpoint.eos_tokens import eos_token_ids
 from ferrule.frontend.checkpoint.files import CheckpointFiles, is_inside, one_line, open_checkpoint
-from ferrule.frontend.checkpoint.sentence_modules import resolve_pooling
-from ferrule.frontend.checkpoint.sentence_text import pooling_length
+from ferrule.frontend.checkpoint.pooling_spec import resolve_pooling
+from ferrule.frontend.checkpoint.sentence_transformers_config import max_seq_length
 from ferrule.frontend.checkpoint.task_check import check_task
 from ferrule.frontend.options import TextOptions
 from ferrule.models.context_length import max_context_length, positive_int, resolve_longrope
@@ -42,20 +42,20 @@ _DTYPES: dict[str | None, FloatType] = {
 def resolve_config(
     options: EngineOptions, plugins: Plugins | None = None, text: TextOptions | None = None
 ) -> EngineConfig:
-    """Find the checkpoint and download what the engine will read, or raise `ModelError`.
+    """Finds the checkpoint and downloads what the engine will read, or raises `ModelError`.
 
-    The weights come last, so that whatever the config rules out costs no download. `text` may
-    name further end tokens.
+    The weights come last, so that whatever the config rules out costs no download. `text` may name
+    further EOS tokens.
     """
     files = open_checkpoint(options.model, options.revision, options.download_dir)
     stored = files.read_json("config.json")
     if stored is None:
-        raise files.error(_other_format(files) or "it has no config.json")
+        raise files.error(_unsupported_format(files) or "it has no config.json")
     architecture = _architecture(files, stored)
     model_class = (plugins or Plugins.discover()).model(architecture)
     _refuse_quantized(files, stored)
 
-    config = _with_defaults(files, stored)
+    config = _config_with_defaults(files, stored)
     try:
         vocab_size, short_context = positive_int(config, "vocab_size"), resolve_longrope(config)
         max_length = max_context_length(config)
@@ -66,11 +66,11 @@ def resolve_config(
     max_length -= traits.reserved_positions
     pooling = resolve_pooling(files, architecture, config, traits)
     check_task(options, pooling.task if pooling else "generate")
-    _check_what_was_passed_over(files, stored, pools=pooling is not None)
+    _check_ignored_parts(files, stored, is_pooling=pooling is not None)
     if pooling is None:
-        end_tokens = end_token_ids(files, config, options, text or TextOptions())
+        eos_ids = eos_token_ids(files, config, options, text or TextOptions())
     else:
-        end_tokens, max_length = (), min(max_length, pooling_length(files) or max_length)
+        eos_ids, max_length = (), min(max_length, max_seq_length(files) or max_length)
     spec = ModelSpec(
         architecture=architecture,
         config=config,
@@ -79,10 +79,10 @@ def resolve_config(
         max_length=max_length,
         short_context=short_context,
         pooling=pooling,
-        eos_token_ids=end_tokens,
+        eos_token_ids=eos_ids,
         weight_files=() if options.load_format == "dummy" else _weight_files(files, stored),
     )
-    files.report_unseen()
+    files.warn_unverified()
     return EngineConfig(**{**dict(options), "spec": spec})
 
 
@@ -102,19 +102,18 @@ def _refuse_quantized(files: CheckpointFiles, stored: dict[str, Any]) -> None:
         )
 
 
-def _check_what_was_passed_over(
-    files: CheckpointFiles, stored: dict[str, Any], pools: bool
-) -> None:
+def _check_ignored_parts(files: CheckpointFiles, stored: dict[str, Any], is_pooling: bool) -> None:
+    """Warns of, or refuses, the parts of a checkpoint that are never used: code and adapters."""
     if stored.get("auto_map"):
         # Generators often ship a copy of the standard code. Embedders ship theirs to change it.
-        if pools:
+        if is_pooling:
             raise files.error("it pools with code of its own (auto_map), which never runs")
         logger.warning("the checkpoint's own code (auto_map) is not run; Ferrule's model is")
     if files.find(_ADAPTER):
         logger.warning("the adapter beside the weights (%s) is not applied; merge it", _ADAPTER)
 
 
-def _with_defaults(files: CheckpointFiles, stored: dict[str, Any]) -> dict[str, Any]:
+def _config_with_defaults(files: CheckpointFiles, stored: dict[str, Any]) -> dict[str, Any]:
     if str(stored.get("model_type")) not in CONFIG_MAPPING:
         return stored  # a plugin's own architecture, whose defaults are the plugin's to fill in
     path = str(files.find("config.json"))
@@ -143,7 +142,10 @@ def _dtype(files: CheckpointFiles, stored: dict[str, Any]) -> FloatType:
 
 
 def _weight_files(files: CheckpointFiles, stored: dict[str, Any]) -> tuple[str, ...]:
-    """Those that transformers picks. Saving again can leave older ones beside them."""
+    """Downloads the weight files that transformers would load, and returns their paths.
+
+    Saving a model again can leave older weight files in the same folder.
+    """
     named = stored.get("transformers_weights")
     if named and not (isinstance(named, str) and is_inside(named)):
         raise files.error(f"transformers_weights names {named!r}, which is outside the checkpoint")
@@ -151,9 +153,10 @@ def _weight_files(files: CheckpointFiles, stored: dict[str, Any]) -> tuple[str, 
     name = next(filter(files.find, candidates), None)
     if name is None:
         missing = " or ".join(candidates)
-        raise files.error(_other_format(files) or f"it has no weights: there is no {missing}")
+        raise files.error(_unsupported_format(files) or f"it has no weights: there is no {missing}")
     names = _shards(files, name) if name.endswith(".index.json") else [name]
-    return tuple(_checked(files, each, listed_in=name) for each in names)
+    files.download(*names)
+    return tuple(_verified_path(files, each, listed_in=name) for each in names)
 
 
 def _shards(files: CheckpointFiles, index: str) -> list[str]:
@@ -167,7 +170,7 @@ def _shards(files: CheckpointFiles, index: str) -> list[str]:
     return names
 
 
-def _checked(files: CheckpointFiles, name: str, listed_in: str) -> str:
+def _verified_path(files: CheckpointFiles, name: str, listed_in: str) -> str:
     if (path := files.find(name)) is None:
         raise files.error(f"{name} is listed in {listed_in} but missing")
     try:
@@ -177,7 +180,8 @@ def _checked(files: CheckpointFiles, name: str, listed_in: str) -> str:
         raise files.error(f"{name} is damaged or cut short ({one_line(error)})") from None
 
 
-def _other_format(files: CheckpointFiles) -> str | None:
+def _unsupported_format(files: CheckpointFiles) -> str | None:
+    """Returns the reason why the checkpoint's format is not supported, if its files show one."""
     names = [name for name in files.names() if "/" not in name]
     if _ADAPTER in names:
         return "it is a PEFT adapter, which is not supported; merge it into its base model"

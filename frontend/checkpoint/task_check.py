@@ -4,7 +4,7 @@ from ferrule.core.config import EngineOptions, Task
 from ferrule.core.errors import ConfigError
 
 # An embedder scores too, by cosine. vLLM runs a reranker as a classifier with one label.
-_TASKS_THAT_FIT: dict[str, tuple[Task, ...]] = {
+_COMPATIBLE_TASKS: dict[str, tuple[Task, ...]] = {
     "generate": ("generate",),
     "pooling": ("embed", "score"),
     "embed": ("embed",),
@@ -20,15 +20,15 @@ _KIND: dict[Task, str] = {
 
 
 def check_task(options: EngineOptions, task: Task) -> None:
-    """The checkpoint's files decide `task`, so a flag that asks for another is refused."""
+    """Raises `ConfigError` if a flag asks for another task than the checkpoint's own `task`."""
     asked = {"--runner": options.runner, "--convert": options.convert, "--task": options.task}
-    unfit = [
+    conflicts = [
         f"{flag} {value}"
         for flag, value in asked.items()
-        if value not in ("auto", "none") and task not in _TASKS_THAT_FIT[value]
+        if value not in ("auto", "none") and task not in _COMPATIBLE_TASKS[value]
     ]
-    if unfit:
+    if conflicts:
         raise ConfigError(
-            f"{', '.join(unfit)}: {options.model!r} {_KIND[task]}, "
+            f"{', '.join(conflicts)}: {options.model!r} {_KIND[task]}, "
             "and a checkpoint is never converted to another task"
         )

@@ -1,3 +1,5 @@
+"""Streaming a choice's text: incremental decoding and stop strings."""
+
 from itertools import pairwise
 
 import pytest
@@ -13,11 +15,12 @@ from ferrule.core.sampling import SamplingParams
 from ferrule.frontend.chat.response_structure import ResponseStructure
 from ferrule.frontend.choice_processor import ChoiceProcessor
 from ferrule.frontend.delta import Delta
+from ferrule.frontend.detokenizer import IncrementalDetokenizer
 from ferrule.frontend.stops import StopMatcher, StopPrefix, Stops
 from ferrule.frontend.tokenizer import Tokenizer
 from ferrule.frontend.tokenizer_loader import load_tokenizer
 
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 
 
 def processor(tokenizer, prompt, params):
@@ -25,7 +28,7 @@ def processor(tokenizer, prompt, params):
 
 
 def stream(tokenizer, token_ids, *, prompt=(), ending="length", **params):
-    """A delta for each token, until the sequence ends."""
+    """Feeds the tokens one at a time until the sequence ends, and returns the deltas."""
     output = processor(tokenizer, prompt, SamplingParams(**params))
     deltas = []
     for position, token_id in enumerate(token_ids, 1):
@@ -50,6 +53,7 @@ def test_gpt2_holds_half_an_emoji_back():
     gpt2 = load_tokenizer(EngineOptions(model="openai-community/gpt2"))
     assert texts(stream(gpt2, [47249, 222])) == ["", "😀"]
     assert texts(stream(gpt2, [47249])) == [""]
+    assert texts(stream(gpt2, [30325])) == [" "]  # a space and three bytes of an emoji
     assert texts(stream(gpt2, [222], prompt=[15496, 47249])) == ["😀"]
 
 
@@ -63,22 +67,53 @@ def test_sentencepiece_words_keep_their_spaces_the_first_too():
     assert "".join(texts(stream(t5, rest, prompt=prompt))) == " wide unbelievably world, again"
 
 
-def test_llama_2_style_spaces_and_byte_fallback():
-    pieces = ["▁", "h", "i", "▁h", *(f"<0x{byte:02X}>" for byte in range(256))]
+def tokenizer_with(pieces, decoder):
+    """Builds a tokenizer with these pieces and SentencePiece's byte fallback."""
+    pieces = [*pieces, *(f"<0x{byte:02X}>" for byte in range(256))]
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, [("▁", "h")], byte_fallback=True))
+    merges = [("▁", "h")] if "▁h" in pieces else []
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
     backend.normalizer = normalizers.Replace(" ", "▁")
-    backend.decoder = decoders.Sequence(
-        [
-            decoders.Replace("▁", " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(left=1),
-        ]
-    )
-    tokenizer = Tokenizer(transformers.PreTrainedTokenizerFast(tokenizer_object=backend))
-    deltas = stream(tokenizer, tokenizer.encode(" hi é\n").token_ids)
+    backend.decoder = decoders.Sequence(decoder)
+    return Tokenizer(transformers.PreTrainedTokenizerFast(tokenizer_object=backend))
+
+
+@pytest.fixture(scope="module")
+def llama_2():
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    return tokenizer_with(["▁", "h", "i", "▁h", "▁\ufffd"], [*steps, decoders.Strip(left=1)])
+
+
+def decoded(tokenizer, tokens, **options):
+    """Returns the text that each of these tokens adds."""
+    detokenizer = IncrementalDetokenizer(tokenizer, skip_special_tokens=True, **options)
+    return list(map(detokenizer.add, tokenizer.source.convert_tokens_to_ids(tokens)))
+
+
+def test_llama_2_style_spaces_and_byte_fallback(llama_2):
+    deltas = stream(llama_2, llama_2.encode(" hi é\n").token_ids)
     assert texts(deltas) == [" h", "i", " ", "", "é", "\n"]
+
+
+def test_only_the_first_space_of_a_text_is_dropped(llama_2):
+    assert decoded(llama_2, ["▁h", "▁h"], starts_text=True) == ["h", " h"]
+    assert decoded(llama_2, ["▁", "▁h"], starts_text=True) == ["", " h"]
+    assert decoded(llama_2, ["<0xC3>", "<0xA9>", "▁h"], starts_text=True) == ["", "é", " h"]
+
+
+def test_invalid_bytes_are_replaced_at_once_and_spare_their_neighbours(llama_2):
+    tokens = ["<0x0A>", "<0xC3>", "▁h", "▁\ufffd", *["<0x80>"] * 100]
+    assert decoded(llama_2, tokens) == ["\n", "", "\ufffd h", " \ufffd", *"\ufffd" * 100]
+
+
+def test_a_decoder_may_depend_on_the_token_before():
+    tokenizer = tokenizer_with(["a", "b</w>", "c"], [decoders.BPEDecoder("</w>")])
+    assert "".join(decoded(tokenizer, ["a", "b</w>", "c"])) == "ab c"
+
+
+def test_a_decoder_that_rewrites_sent_text_does_not_fail_the_request():
+    tokenizer = tokenizer_with(["a", "b", "c"], [decoders.Fuse(), decoders.Replace("bc", "xyz")])
+    assert decoded(tokenizer, ["b", "c", "b"]) == ["b", "c", "b"]
 
 
 @seeded

@@ -1,4 +1,4 @@
-"""Chat templates with the habits of real families, and chat requests to a scripted model."""
+"""Chat templates with the quirks of real families, and chat requests to a scripted model."""
 
 import json
 
@@ -112,23 +112,23 @@ GEMMA = """
 HELLO = {"role": "user", "content": "Hello"}
 
 
-def prepared(actor, options=None, **fields):
-    """The reply to a chat request, before any token of it."""
+def prepared(model, options=None, **fields):
+    """Parses and prepares an HTTP chat request, and returns its `ChatReply` before any token."""
     options = options or HttpOptions()
-    sent = json.dumps({"model": "actor", "messages": [HELLO]} | fields).encode()
+    sent = json.dumps({"model": "scripted", "messages": [HELLO]} | fields).encode()
     body = ChatBody.model_validate(parse_object(bytearray(sent), options.max_json_depth))
     body.refuse_unsupported()
-    return ChatReply(body, body.prepare(actor.input_processor, options))
+    return ChatReply(body, body.prepare(model.input_processor, options))
 
 
-def prompt_of(actor, **fields):
-    return prepared(actor, **fields).request_state.prompts[0].text
+def prompt_of(model, **fields):
+    return prepared(model, **fields).request_state.prompts[0].text
 
 
-def answered(actor, script, ending="stop", **fields):
-    """The choice that the `openai` package makes of the reply, whole or streamed."""
-    reply = prepared(actor, **fields)
-    (deltas,) = actor.play(reply.request_state, script, ending=ending)
+def answered(model, script, ending="stop", **fields):
+    """Runs a script, and returns the choice that the `openai` package parses from the reply."""
+    reply = prepared(model, **fields)
+    (deltas,) = model.run_script(reply.request_state, script, ending=ending)
     if not reply.body.stream:
         return ChatCompletion.model_validate(_received(reply.whole([joined(deltas)]))).choices[0]
     state = ChatCompletionStreamState()

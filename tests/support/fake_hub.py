@@ -12,9 +12,12 @@ import pytest
 from huggingface_hub import constants, hf_api
 
 COMMIT = "a" * 40
+REVISIONS = ("main", "v1", COMMIT)
 
 
 class FakeHub(BaseHTTPRequestHandler):
+    """Answers the Hub's API for listings and its URLs for files."""
+
     def do_HEAD(self):
         self._answer()
 
@@ -31,15 +34,20 @@ class FakeHub(BaseHTTPRequestHandler):
         path = self.server.folder / name
         if repo != "model":
             return self._send(*{"gated": (403, "GatedRepo")}.get(repo, (404, "RepoNotFound")))
-        if revision not in ("main", "v1", COMMIT):
+        if revision not in REVISIONS:
             return self._send(404, "RevisionNotFound")
+        if name in self.server.forbidden:
+            return self._send(403, None)
         if not path.is_file():
             return self._send(404, self.server.missing_file_code)
         return self._send(200, None, path.read_bytes())
 
     def _list(self):
-        if not self.server.lists or not self.path.startswith("/api/models/org/model"):
-            return self._send(404, None)
+        repo, _, rest = urlsplit(self.path).path.removeprefix("/api/models/org/").partition("/")
+        if repo not in ("model", "gated"):  # anyone may list a gated repository
+            return self._send(404, "RepoNotFound")
+        if rest and rest.split("/")[1] not in REVISIONS:
+            return self._send(404, "RevisionNotFound")
         folder = self.server.folder
         tree = [
             {
@@ -52,14 +60,14 @@ class FakeHub(BaseHTTPRequestHandler):
             if path.is_file()
         ]
         siblings = [{"rfilename": entry["path"]} for entry in tree]
-        info = {"id": "org/model", "sha": COMMIT, "siblings": siblings}
+        info = {"id": "org/model", "sha": self.server.head, "siblings": siblings}
         answer = tree if "/tree/" in self.path else info
         return self._send(200, None, json.dumps(answer).encode())
 
     def _send(self, status, code, content=None):
         self.send_response(status)
         self.send_header("Content-Length", str(len(content or b"")))
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", COMMIT if COMMIT in self.path else self.server.head)
         self.send_header("ETag", f'"{sha256(content or b"").hexdigest()}"')
         if code:
             self.send_header("X-Error-Code", code)
@@ -72,10 +80,14 @@ class FakeHub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(folder, tmp_path, monkeypatch):
-    """A mirror is one whose `missing_file_code` is None, and which may not list."""
+    """Points huggingface_hub at a `FakeHub` and an empty cache.
+
+    Set `missing_file_code` to None for a mirror's bare 404. Files named in `forbidden` fail to
+    download.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), FakeHub) as hub:
-        hub.folder, hub.downloads = folder, []
-        hub.missing_file_code, hub.lists = "EntryNotFound", True
+        hub.folder, hub.downloads, hub.forbidden = folder, [], set()
+        hub.missing_file_code, hub.head = "EntryNotFound", COMMIT
         hub.url = f"http://127.0.0.1:{hub.server_port}"
         hub.snapshot = tmp_path / "cache/models--org--model/snapshots" / COMMIT
         hub.go_offline = lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

@@ -1,4 +1,4 @@
-"""A tiny model with the markers of reasoning and tool calls, and tools for it to call."""
+"""Chat test support: a tiny model with reasoning and tool tokens, tools and a scripted model."""
 
 from itertools import count, pairwise
 
@@ -6,6 +6,7 @@ import transformers
 
 from ferrule.core.request import RequestLimits, RequestUpdate, TokenLogprobs
 from ferrule.frontend.chat.parser_config import ParserConfig
+from ferrule.frontend.chat.renderer import ChatRenderer
 from ferrule.frontend.chat.request import ChatRequest
 from ferrule.frontend.delta import Delta
 from ferrule.frontend.input_processor import InputProcessor, ProcessorConfig
@@ -57,7 +58,7 @@ def add_markers(tokenizer, *, leave_out=()):
     return tokenizer
 
 
-def save_talker(folder, **overrides):
+def save_chat_model(folder, **overrides):
     folder = save_tiny_model(folder, vocab_size=VOCAB_SIZE, **overrides)
     tokenizer = add_markers(transformers.AutoTokenizer.from_pretrained(folder))
     tokenizer.chat_template = TEMPLATE
@@ -65,8 +66,13 @@ def save_talker(folder, **overrides):
     return folder
 
 
-class Actor:
-    """Plays a model that writes a given script, through all of the front that does no I/O."""
+def render(tokenizer, messages, **fields):
+    renderer = ChatRenderer(tokenizer, ParserConfig.of(tokenizer, TextOptions()))
+    return renderer.render(ChatRequest(messages=messages, **fields))
+
+
+class ScriptedModel:
+    """Stands in for an engine, and feeds scripted tokens through the real frontend."""
 
     def __init__(self, source, template=TEMPLATE, context=4096):
         self.tokenizer = tokenizer = Tokenizer(source, template)
@@ -74,7 +80,7 @@ class Actor:
         self.input_processor = InputProcessor(text, RequestLimits(len(source), context, 20))
 
     def ids(self, script):
-        """`¦` cuts the script, so `<¦think>` is spelled out in ordinary tokens."""
+        """Tokenizes a script, split at each `¦`: `<¦think>` is spelled in ordinary tokens."""
         parts = (self.tokenizer.encode(p, add_special_tokens=False) for p in script.split("¦"))
         return [token_id for part in parts for token_id in part.token_ids]
 
@@ -85,8 +91,8 @@ class Actor:
             ChatRequest(**chat), SamplingParams(max_tokens=None, **fields), RequestOptions()
         )
 
-    def play(self, request_state, script, cuts=None, ending="stop"):
-        """Each choice's deltas: one for each token, or for each run between `cuts`."""
+    def run_script(self, request_state, script, cuts=None, ending="stop"):
+        """Returns each choice's deltas: one for each token, or for each run between `cuts`."""
         token_ids = self.ids(script) if isinstance(script, str) else script
         token_ids = token_ids + [self.tokenizer.source.eos_token_id] * (ending == "stop")
         choices = []
@@ -105,10 +111,12 @@ class Actor:
                     break
         return choices
 
+    play = run_script  # BRIDGE
+
     def reply(self, script, ending="stop", **fields):
-        """The whole reply, which must not depend on how tokens are grouped."""
-        (streamed,) = map(joined, self.play(self.chat(**fields), script, None, ending))
-        (whole,) = map(joined, self.play(self.chat(**fields), script, (), ending))
+        """Returns the whole reply, and checks that the grouping of tokens does not change it."""
+        (streamed,) = map(joined, self.run_script(self.chat(**fields), script, None, ending))
+        (whole,) = map(joined, self.run_script(self.chat(**fields), script, (), ending))
         assert calls_of(streamed) == calls_of(whole)
         whole.tool_calls = streamed.tool_calls  # their ids are random
         assert streamed == whole
@@ -124,3 +132,7 @@ def joined(deltas):
 
 def calls_of(delta):
     return [(call.name, call.arguments) for call in delta.tool_calls]
+
+
+Actor = ScriptedModel  # BRIDGE
+save_talker = save_chat_model  # BRIDGE

@@ -1,7 +1,6 @@
-"""What a checkpoint stores about generating is obeyed as transformers obeys it, or named."""
+"""Stored generation settings take effect as in transformers, or are logged as unsupported."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -11,14 +10,9 @@ from ferrule import LLM, SamplingParams
 from ferrule.core.config import EngineOptions
 from ferrule.frontend.checkpoint import generation_config as defaults
 from ferrule.frontend.options import TextOptions
-from tests.frontend.test_checkpoint import edit
+from tests.frontend.checkpoint.helpers import edit
 
 PROMPT = "Hello"
-
-
-@pytest.fixture
-def folder(tiny_llama, tmp_path):
-    return shutil.copytree(tiny_llama, tmp_path / "model")
 
 
 def reference(folder):
@@ -81,7 +75,7 @@ def test_defaults_yield_to_a_request_and_never_get_it_refused(folder):
     assert merged["logit_bias"] == {7: -100, 8: 1, 9: 2}
 
 
-def test_a_setting_that_is_not_obeyed_is_named(folder, caplog):
+def test_a_setting_that_is_not_supported_is_logged(folder, caplog):
     edit(folder / "generation_config.json", num_beams=1, typical_p=1.0, bad_words_ids=None)
     stored_defaults(folder)
     assert not caplog.text
@@ -90,7 +84,7 @@ def test_a_setting_that_is_not_obeyed_is_named(folder, caplog):
     assert "no_repeat_ngram_size=3, num_beams=4" in caplog.text
 
 
-def test_every_key_of_transformers_is_obeyed_named_or_without_effect():
+def test_every_key_of_transformers_is_supported_logged_or_without_effect():
     without_effect = """
         bos_token_id pad_token_id decoder_start_token_id transformers_version _from_model_config
         early_stopping length_penalty diversity_penalty num_beam_groups renormalize_logits
@@ -101,7 +95,7 @@ def test_every_key_of_transformers_is_obeyed_named_or_without_effect():
         assistant_confidence_threshold prompt_lookup_num_tokens max_matching_ngram_size
         assistant_early_exit assistant_lookbehind target_lookbehind assistant_ensemble_weight
     """
-    known = {*without_effect.split(), *defaults._OBEYED, *defaults._UNSUPPORTED}
+    known = {*without_effect.split(), *defaults._SUPPORTED, *defaults._UNSUPPORTED}
     assert transformers.GenerationConfig().to_dict().keys() - known == set()
 
 

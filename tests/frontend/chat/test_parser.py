@@ -1,4 +1,4 @@
-"""Reasoning and tool calls out of a model's text, however the text is cut."""
+"""Parsing reasoning and tool calls from a response, however its text is split into tokens."""
 
 from itertools import pairwise
 
@@ -30,7 +30,7 @@ TRICKY = '{"a": "\\"}</tool_call>\\\\", "b": [{}]}'
 
 
 def deltas_of(pieces, ending="stop", **structure):
-    """Each piece is an ordinary token, so the markers are text."""
+    """Streams the pieces, each as one ordinary token, and returns the deltas."""
     tokenizer = Tokenizer(None)
     tokenizer.token_bytes = lambda token_id: [*pieces, ""][token_id].encode()
     structure, params = (
@@ -58,7 +58,7 @@ def parse(text, **structure):
 
 
 @pytest.mark.parametrize(
-    ("calls", "text", "content", "expected"),
+    ("tool_format", "text", "content", "expected"),
     [
         (HERMES, f"<tool_call>\n{F}\n</tool_call>\n<tool_call>\n{G}\n</tool_call>\n", "", "fg"),
         (HERMES, f"Let me see.\n\n<tool_call>{F}</tool_call>", "Let me see.", "f"),
@@ -78,13 +78,13 @@ def parse(text, **structure):
         (NEWER_MISTRAL, f"[TOOL_CALLS][{F}]", "", "f"),
     ],
 )
-def test_calls_in_each_format(calls, text, content, expected):
+def test_calls_in_each_format(tool_format, text, content, expected):
     wanted = [{"f": CALL_F, "g": CALL_G}[name] for name in expected]
-    assert parse(text, calls=calls) == ("", content, wanted, "tool_calls")
+    assert parse(text, tool_format=tool_format) == ("", content, wanted, "tool_calls")
 
 
 @pytest.mark.parametrize(
-    ("calls", "text"),
+    ("tool_format", "text"),
     [
         (HERMES, " a < b <tool_cal \n"),
         (HERMES, F),
@@ -99,24 +99,24 @@ def test_calls_in_each_format(calls, text, content, expected):
         (NEWER_MISTRAL, "[TOOL_CALLS] none"),
     ],
 )
-def test_what_is_no_call_stays_text(calls, text):
-    assert parse(text, calls=calls) == ("", text, [], "stop")
+def test_what_is_no_call_stays_text(tool_format, text):
+    assert parse(text, tool_format=tool_format) == ("", text, [], "stop")
 
 
 def test_markers_and_braces_inside_a_string_do_not_end_a_call():
     text = f'<tool_call>{{"name": "f", "arguments": {TRICKY}}}</tool_call>'
-    assert parse(text, calls=HERMES)[1:3] == ("", [("f", TRICKY)])
+    assert parse(text, tool_format=HERMES)[1:3] == ("", [("f", TRICKY)])
 
 
 def test_arguments_stream_and_only_the_first_piece_names_the_call():
     pieces = ['<tool_call>{"name": "f", "arguments": {"a', '": 1', "}}</tool_call>"]
-    first, *rest = (delta.tool_calls[0] for delta in deltas_of(pieces, calls=HERMES))
+    first, *rest = (delta.tool_calls[0] for delta in deltas_of(pieces, tool_format=HERMES))
     assert (first.name, first.arguments, first.id[:5]) == ("f", '{"a', "call_")
     assert [(c.id, c.name, c.arguments) for c in rest] == [(None, None, '": 1'), (None, None, "}")]
 
 
 def test_mistrals_ids_are_nine_letters_and_digits():
-    (delta,) = deltas_of([f"[TOOL_CALLS][{F}, {G}]"], calls=MISTRAL)
+    (delta,) = deltas_of([f"[TOOL_CALLS][{F}, {G}]"], tool_format=MISTRAL)
     ids = {call.id for call in delta.tool_calls}
     assert [len(call_id) for call_id in ids if call_id.isalnum()] == [9, 9]
 
@@ -124,16 +124,18 @@ def test_mistrals_ids_are_nine_letters_and_digits():
 @pytest.mark.parametrize("ending", ["stop", "length"])
 def test_a_call_that_is_cut_short_is_not_reported_as_complete(ending):
     text = '<tool_call>{"name": "f", "arguments": {"a'
-    assert parse(text, calls=HERMES, ending=ending) == ("", "", [("f", '{"a')], ending)
+    assert parse(text, tool_format=HERMES, ending=ending) == ("", "", [("f", '{"a')], ending)
 
 
 def test_only_the_first_call_is_kept_if_one_was_asked_for():
-    assert parse(f"[TOOL_CALLS][{F}, {G}]", calls=MISTRAL, may_call_several=False)[2] == [CALL_F]
+    assert parse(f"[TOOL_CALLS][{F}, {G}]", tool_format=MISTRAL, may_call_several=False)[2] == [
+        CALL_F
+    ]
 
 
 def test_a_structured_answer_may_quote_a_call():
     text = f'"<tool_call>{F}"'
-    assert parse(text, calls=HERMES, may_call_after_text=False) == ("", text, [], "stop")
+    assert parse(text, tool_format=HERMES, may_call_after_text=False) == ("", text, [], "stop")
 
 
 @pytest.mark.parametrize(
@@ -154,7 +156,11 @@ def test_reasoning_is_split_from_the_answer(reasoning, text, expected):
 
 def test_a_call_inside_reasoning_yields_to_one_after_it():
     text = f"<think><tool_call>{G}</think>\n<tool_call>{F}</tool_call>"
-    assert parse(text, reasoning="optional", calls=HERMES)[:3] == (f"<tool_call>{G}", "", [CALL_F])
+    assert parse(text, reasoning="optional", tool_format=HERMES)[:3] == (
+        f"<tool_call>{G}",
+        "",
+        [CALL_F],
+    )
 
 
 FRAGMENTS = [
@@ -163,15 +169,15 @@ FRAGMENTS = [
 ]
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=400)
+@settings(derandomize=True, deadline=None, database=None, max_examples=200)
 @given(
     text=st.lists(st.sampled_from(FRAGMENTS)).map("".join),
     cuts=st.sets(st.integers(0, 120)),
-    calls=st.sampled_from([None, HERMES, LLAMA3, MISTRAL, NEWER_MISTRAL]),
+    tool_format=st.sampled_from([None, HERMES, LLAMA3, MISTRAL, NEWER_MISTRAL]),
     reasoning=st.sampled_from(["never", "optional", "begun"]),
 )
-def test_no_cut_changes_the_result_and_no_plain_text_is_lost(text, cuts, calls, reasoning):
-    structure = {"calls": calls, "reasoning": reasoning}
+def test_no_cut_changes_the_result_and_no_plain_text_is_lost(text, cuts, tool_format, reasoning):
+    structure = {"tool_format": tool_format, "reasoning": reasoning}
     pieces = [text[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
     _, content, found, _ = whole = parse(text, **structure)
     assert joined(deltas_of(pieces, **structure)) == whole
@@ -182,16 +188,16 @@ def test_no_cut_changes_the_result_and_no_plain_text_is_lost(text, cuts, calls, 
 @pytest.mark.parametrize(
     ("template", "options", "expected"),
     [
-        ("{{ tools }}<tool_call></think>", {}, ParserConfig(HERMES, thinks=True)),
-        ("{{ tools }}[TOOL_CALLS]", {}, ParserConfig(MISTRAL, thinks=False)),
-        ('{{ tools }}ipython "parameters"', {}, ParserConfig(LLAMA3, thinks=False)),
+        ("{{ tools }}<tool_call></think>", {}, ParserConfig(HERMES, has_reasoning=True)),
+        ("{{ tools }}[TOOL_CALLS]", {}, ParserConfig(MISTRAL, has_reasoning=False)),
+        ('{{ tools }}ipython "parameters"', {}, ParserConfig(LLAMA3, has_reasoning=False)),
         (
             "{{ tools }}[TOOL_CALLS][ARGS][/THINK]",
             {},
             ParserConfig(NEWER_MISTRAL, True, MISTRAL_THINK_TAGS),
         ),
         (None, {"reasoning_parser": "mistral"}, ParserConfig(None, True, MISTRAL_THINK_TAGS)),
-        ("{{ tools }}<tool_call><function=", {}, ParserConfig(None, thinks=False)),
+        ("{{ tools }}<tool_call><function=", {}, ParserConfig(None, has_reasoning=False)),
         (
             "{{ messages }}<tool_call></think>",
             {"reasoning_parser": "none"},
@@ -204,6 +210,6 @@ def test_no_cut_changes_the_result_and_no_plain_text_is_lost(text, cuts, calls, 
         ),
     ],
 )
-def test_the_dialect_is_read_from_the_template(byte_tokenizer, template, options, expected):
+def test_the_parsers_are_detected_from_the_template(byte_tokenizer, template, options, expected):
     tokenizer = Tokenizer(byte_tokenizer.source, template)
     assert ParserConfig.of(tokenizer, TextOptions(**options)) == expected

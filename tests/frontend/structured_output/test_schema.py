@@ -31,13 +31,13 @@ UINT64 = {"type": "integer", "minimum": 0, "maximum": 2**64 - 1}
 STRING = {"type": "string"}
 
 
-class Schemas:
-    """Takes a schema the whole way from a request to its matcher."""
+class SchemaChecker:
+    """Compiles a request's schema to a matcher, and checks what that allows."""
 
     def __init__(self, source):
         size = len(source)
         self._tokenizer = Tokenizer(source, "{{ tools }}")
-        text = ProcessorConfig(self._tokenizer, ParserConfig(LLAMA3, thinks=False), {})
+        text = ProcessorConfig(self._tokenizer, ParserConfig(LLAMA3, has_reasoning=False), {})
         self._input_processor = InputProcessor(text, RequestLimits(size, 2**20, 5))
         vocabulary = Vocabulary(source.backend_tokenizer.to_str(), size, size, (END,))
         self.compiler = GrammarCompiler(vocabulary, 5)
@@ -50,7 +50,7 @@ class Schemas:
         return self.compiler.compile(request_state.grammar, count)
 
     def allowed(self, texts, **request):
-        """Those of the texts that a model may write, and end with."""
+        """Returns the texts that the grammar allows as a whole output."""
         matchers = self.matchers(len(texts), **request)
         return [text for text, m in zip(texts, matchers, strict=True) if self._allows(m, text)]
 
@@ -59,7 +59,7 @@ class Schemas:
         return list(map(json.loads, self.allowed(texts, form={"json": schema})))
 
     def allowed_arguments(self, schema, values, tool_choice="auto"):
-        """Of a strict tool, beside one that gives no trouble."""
+        """Returns the values allowed as a strict tool's arguments, beside a second, plain tool."""
         parameters = {"fine": object_of(a=STRING), "book": schema}
         functions = [{"name": n, "parameters": p, "strict": True} for n, p in parameters.items()]
         tools = [{"function": function} for function in functions]
@@ -98,7 +98,7 @@ def allowed_ids(matcher):
 
 @pytest.fixture(scope="module")
 def schemas(tiny_llama):
-    schemas = Schemas(transformers.AutoTokenizer.from_pretrained(tiny_llama))
+    schemas = SchemaChecker(transformers.AutoTokenizer.from_pretrained(tiny_llama))
     with closing(schemas.compiler):
         yield schemas
 
@@ -112,7 +112,7 @@ def schema_of(annotation):
 
 
 def check_agreement(schemas, schema, values):
-    """The grammar allows just those values that jsonschema does, and nothing invalid besides."""
+    """Checks that the grammar allows exactly the values that jsonschema accepts."""
     validator = jsonschema.validators.validator_for(schema)(schema)
     valid = [value for value in values if validator.is_valid(value)]
     assert valid

@@ -1,4 +1,4 @@
-"""Reads how a checkpoint pools, from the files that sentence-transformers saves beside it."""
+"""Builds a `PoolingSpec` from the module files that sentence-transformers saves."""
 
 import json
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from ferrule.core.config import Activation, DenseSpec, PoolingSpec
 from ferrule.core.contract.model import ModelTraits
 from ferrule.frontend.checkpoint.files import CheckpointFiles, is_inside, one_line
-from ferrule.frontend.checkpoint.sentence_text import (
+from ferrule.frontend.checkpoint.sentence_transformers_config import (
     MODEL_FILE,
     TRANSFORMER_FILES,
     default_prompt,
@@ -34,10 +34,12 @@ _ACTIVATIONS: Mapping[str, Activation] = {
     "SiLU": "silu",
 }
 _MODEL_TYPES = ("SentenceTransformer", "CrossEncoder")
-_COMPANION_FILES = {MODEL_FILE, *TRANSFORMER_FILES, "1_Pooling/config.json"}
+_SENTENCE_TRANSFORMERS_FILES = {MODEL_FILE, *TRANSFORMER_FILES, "1_Pooling/config.json"}
 
 
 class _Module(BaseModel):
+    """One entry of `modules.json`."""
+
     path: str
     type: str
 
@@ -49,24 +51,24 @@ class _Module(BaseModel):
 def resolve_pooling(
     files: CheckpointFiles, architecture: str, config: Mapping[str, Any], traits: ModelTraits
 ) -> PoolingSpec | None:
-    """None for a model that generates."""
+    """Returns how an embedder or reranker pools, or None for a model that generates."""
     try:
         modules = _modules(files)
         scores = architecture.endswith("ForSequenceClassification")
         headless = architecture.endswith("Model") and not architecture.endswith("LMHeadModel")
         generates = traits.causal and not (modules or scores or headless)
-        if "modules.json" in files.unseen:
+        if "modules.json" in files.unverified:
             # A cache that transformers filled says nothing of that file. A model that generates
             # needs none, and neither does a reranker whose config.json has its activation.
             needs_none = generates or (scores and _declared_activation(config))
-            if not needs_none or _COMPANION_FILES.intersection(files.names()):
+            if not needs_none or _SENTENCE_TRANSFORMERS_FILES.intersection(files.names()):
                 raise files.never_fetched("modules.json")
         if generates:
             return None
         settings = model_settings(files)
         if (kind := settings.get("model_type")) not in (None, *_MODEL_TYPES):
             raise files.error(f"its model_type in {MODEL_FILE}, {kind}, is not supported")
-        head = _scorer(files, config, traits, modules) if scores else _embedder(files, modules)
+        head = _reranker(files, config, traits, modules) if scores else _embedder(files, modules)
         return PoolingSpec.model_validate(
             head
             | {
@@ -81,7 +83,7 @@ def resolve_pooling(
 
 
 def _modules(files: CheckpointFiles) -> list[_Module]:
-    """Those after the transformer itself."""
+    """Returns the modules that `modules.json` lists after the Transformer."""
     if (path := files.find("modules.json")) is None:
         return []
     try:
@@ -156,7 +158,7 @@ def _dense(files: CheckpointFiles, module: _Module) -> DenseSpec:
     )
 
 
-def _scorer(
+def _reranker(
     files: CheckpointFiles, config: Mapping[str, Any], traits: ModelTraits, modules: list[_Module]
 ) -> dict[str, Any]:
     if modules or not traits.classifier:

@@ -1,0 +1,84 @@
+"""Parses the reasoning at the start of a streaming response."""
+
+import json
+from dataclasses import replace
+
+from ferrule.frontend.chat.response_structure import ResponseStructure
+from ferrule.frontend.chat.text_cursor import WHITESPACE, Parsing, Sink, TextCursor
+from ferrule.frontend.chat.tool_parser import ToolParser
+from ferrule.frontend.delta import Delta, ToolCall
+
+
+class ReasoningParser:
+    """Reads the text between the think tags, and passes it to `sink`.
+
+    A complete tool call inside the reasoning is a draft. Drafts count as the response's calls,
+    unless the answer makes calls too: then they return to the reasoning, so that none runs twice.
+    """
+
+    def __init__(
+        self, cursor: TextCursor, structure: ResponseStructure, used_ids: set[str], sink: Sink
+    ) -> None:
+        self._cursor = cursor
+        self._structure = structure
+        self._used_ids = used_ids
+        self._sink = sink
+        self._drafts: list[ToolCall] = []
+        self._draft_texts: list[str] = []
+        self._trailing_space: list[str] = []  # sent only if more reasoning follows
+
+    def parse(self) -> Parsing[None]:
+        """Reads up to where the answer starts."""
+        cursor, structure = self._cursor, self._structure
+        is_reasoning = structure.reasoning == "begun"
+        if not (is_reasoning and structure.is_continued):
+            yield from cursor.skip()
+            if structure.reasoning != "never":
+                is_reasoning |= yield from cursor.accept(structure.think_tags.start)
+            if not is_reasoning:
+                return
+            yield from cursor.skip()
+        cursor.collect()
+        cursor.end_marker = structure.think_tags.end
+        tool_format = structure.tool_format if structure.may_call_in_reasoning else None
+        while (
+            yield from cursor.copy_until(tool_format.start if tool_format else None, self._emit)
+        ):
+            yield from self._parse_draft()
+        cursor.end_marker = None
+        yield from cursor.accept(structure.think_tags.end)
+        yield from cursor.skip()
+        cursor.collect()
+
+    def drafted_calls(self) -> list[ToolCall]:
+        drafts = self._drafts if self._structure.may_call_several else self._drafts[:1]
+        return [replace(call, index=index) for index, call in enumerate(drafts)]
+
+    def discard_drafts(self) -> None:
+        """Turns the drafts back into reasoning text."""
+        if self._drafts:
+            self._emit("".join(self._draft_texts))
+            self._drafts.clear()
+
+    def _parse_draft(self) -> Parsing[None]:
+        found = Delta(0)
+        parser = ToolParser(self._cursor, self._structure, self._used_ids, found.add_to_call)
+        text = yield from parser.parse()
+        if found.tool_calls and all(map(self._is_complete, found.tool_calls)):
+            self._drafts += found.tool_calls
+            self._draft_texts.append(text)
+        else:
+            self._emit(text)
+
+    def _is_complete(self, call: ToolCall) -> bool:
+        try:
+            arguments = json.loads(call.arguments, strict=False)
+        except (ValueError, RecursionError):
+            return False
+        return isinstance(arguments, dict) and call.name in self._structure.function_names
+
+    def _emit(self, text: str) -> None:
+        if words := text.rstrip(WHITESPACE):
+            self._sink("".join(self._trailing_space) + words)
+            self._trailing_space.clear()
+        self._trailing_space.append(text[len(words) :])

@@ -1,0 +1,127 @@
+"""Finding and downloading a checkpoint's files, from a fake Hub on loopback."""
+
+# ruff: noqa: F811
+import socket
+from pathlib import Path
+
+import pytest
+import transformers
+from huggingface_hub import constants, hf_api
+
+from ferrule.core.config import EngineOptions
+from ferrule.frontend.checkpoint.files import open_checkpoint
+from ferrule.frontend.checkpoint.generation_config import load_sampling_defaults
+from ferrule.frontend.options import TextOptions
+from ferrule.frontend.tokenizer_loader import load_tokenizer
+from tests.frontend.checkpoint.helpers import edit, refusal, spec_of
+from tests.support.fake_hub import hub  # noqa: F401
+
+
+def test_a_wrong_path_is_explained(folder, tmp_path):
+    assert "no such folder" in refusal(folder / "missing")
+    assert "name the checkpoint's folder" in refusal(folder / "config.json")
+    assert "no config.json" in refusal(tmp_path)
+
+
+def test_further_templates_come_by_hub_name_as_from_a_folder(hub, folder):
+    (folder / "additional_chat_templates").mkdir()
+    for name in ["tool_use", "rag"]:
+        (folder / f"additional_chat_templates/{name}.jinja").write_text(name + " {{ tools }}")
+    tokenizer = load_tokenizer(EngineOptions(model="org/model"))
+    expected = transformers.AutoTokenizer.from_pretrained(folder).chat_template
+    assert tokenizer.source.chat_template == expected
+    assert tokenizer.chat_template([{"type": "function"}]).startswith("tool_use")
+
+
+def test_weights_are_downloaded_only_when_they_will_be_read(hub, folder):
+    (folder / "pytorch_model.bin").write_bytes(b"the same weights again")
+    spec_of("org/model", revision="v1", load_format="dummy")
+    assert "model.safetensors" not in hub.downloads
+    (path,) = spec_of("org/model", revision="v1").weight_files
+    assert Path(path).read_bytes() == (folder / "model.safetensors").read_bytes()
+    assert "pytorch_model.bin" not in hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "cause"),
+    [
+        ("org/typo", None, "neither a folder nor a model"),
+        ("not a/valid/name", None, "neither a folder nor a model"),
+        ("org/gated", None, "it is gated"),
+        ("org/model", "v2", "no revision 'v2'"),
+    ],
+)
+def test_the_hubs_refusals_are_explained(hub, model, revision, cause):
+    assert cause in refusal(model, revision=revision)
+
+
+def test_a_mirrored_model_needs_no_generation_config(hub, folder):
+    hub.missing_file_code = None
+    (folder / "generation_config.json").unlink()
+    assert load_sampling_defaults(EngineOptions(model="org/model"), TextOptions()) == {}
+
+
+def test_an_unsupported_architecture_downloads_only_configs(hub, folder):
+    edit(folder / "config.json", architectures=["MambaForCausalLM"])
+    assert "MambaForCausalLM" in refusal("org/model")
+    assert all(name.endswith("config.json") for name in hub.downloads)
+
+
+@pytest.fixture
+def shards(folder):
+    """Splits the weights in `folder`, leaving a stray file beside them."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    (folder / "model.safetensors").rename(folder / "consolidated.safetensors")
+    model.save_pretrained(folder, max_shard_size="200KB")
+    return sorted(path.name for path in folder.glob("model-*.safetensors"))
+
+
+def test_an_interrupted_download_is_named_and_resumes_with_the_indexed_shards(
+    hub, shards, monkeypatch
+):
+    hub.forbidden.add(shards[1])
+    assert "downloading model-00001" in refusal("org/model")
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert "safetensors was never fetched" in refusal("org/model")
+    hub.forbidden.clear()
+    assert [Path(path).name for path in spec_of("org/model").weight_files] == shards
+    assert sorted(name for name in hub.downloads if name.endswith(".safetensors")) == shards
+
+
+def test_later_files_come_from_the_first_commit_though_the_branch_moves(hub):
+    files = open_checkpoint("org/model", None)
+    hub.head = "b" * 40
+    assert files.find("model.safetensors") == hub.snapshot / "model.safetensors"
+
+
+def test_a_cached_model_starts_without_a_download_or_a_progress_bar(hub, capsys):
+    first = spec_of("org/model")
+    hub.downloads.clear()
+    capsys.readouterr()
+    assert spec_of("org/model") == first
+    assert (hub.downloads, capsys.readouterr().err) == ([], "")
+
+
+def test_a_cached_model_starts_when_the_hub_never_answers(hub, monkeypatch):
+    online = spec_of("org/model")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(hf_api.api, "endpoint", url)
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.05)
+        assert spec_of("org/model") == online
+        assert "out of reach (timed out)" in refusal("org/other")
+
+
+def test_offline_no_client_is_made_and_a_miss_names_the_variable(hub, monkeypatch, caplog):
+    hub.missing_file_code = None  # so huggingface_hub keeps no note of which files do not exist
+    online = spec_of("org/model")
+    hub.go_offline()
+    for module in ("utils._http", "hf_api"):
+        monkeypatch.setattr(
+            f"huggingface_hub.{module}.get_session", lambda: pytest.fail("a client")
+        )
+    assert spec_of("org/model") == online
+    assert "not in the cache" not in caplog.text
+    assert "out of reach (HF_HUB_OFFLINE is set)" in refusal("org/other")
