@@ -1,11 +1,13 @@
 """Tests of `ferrule bench compare`, with transformers as the peer that is always installed."""
 
 import json
+from functools import cache, partial
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
+from ferrule.bench.compare import run
 from ferrule.bench.compare.divergence import measure_divergence
 from ferrule.bench.compare.report import WorkloadRuns
 from ferrule.core.config import EngineOptions
@@ -20,12 +22,19 @@ def compare(*words):
 
 
 @pytest.mark.slow
-def test_the_table_the_json_and_the_chart_agree(tmp_path, monkeypatch):
+@pytest.mark.parametrize("in_process", [True, pytest.param(False, marks=pytest.mark.extended)])
+def test_the_table_the_json_and_the_chart_agree(tmp_path, monkeypatch, request, in_process):
+    if in_process:  # each engine's own process would import torch again
+        monkeypatch.setattr(run, "_start_adapter", lambda kind, setup, _: kind(setup))
+        monkeypatch.setattr(run, "measure_peaks", cache(run.measure_peaks))
+        monkeypatch.setattr(run, "_SETTLE_SECONDS", 0)
+        request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     monkeypatch.setenv("COLUMNS", "200")
     model = save_tiny_model(tmp_path / "a<b>", dtype=torch.bfloat16, max_position_embeddings=600)
     chosen = "--workload=decode", "--workload=prefill", "--peer=transformers", "--peer=llama.cpp"
     outputs = "--json", tmp_path / "a.json", "--chart", tmp_path / "a.svg", "--llama-cpp", tmp_path
-    printed = compare(model, *chosen, *outputs, "--repeats=2", "--threads=1").output
+    small = "--threads=1", "--num-kv-blocks=256"
+    printed = compare(model, *chosen, *outputs, "--repeats=2", *small).output
     report = json.loads((tmp_path / "a.json").read_text())
     assert report["version"] == 1
     as_stored = ["ferrule-float"] * ("int16 weights" in report["engines"]["ferrule"])
@@ -59,8 +68,20 @@ def test_a_bad_flag_is_refused_before_the_run(tiny_llama, flag, message):
         compare(tiny_llama, flag)
 
 
+def int8_divergence(model):
+    config = resolve_config(EngineOptions(model=str(model), device="cpu", quantization="int8"))
+    return measure_divergence(config, num_windows=2)
+
+
+def test_both_divergences_are_measured_on_the_same_tokens(tiny_llama):
+    divergence = int8_divergence(tiny_llama)
+    assert divergence.tokens == 2 * 256
+    assert 1e-3 < divergence.q8_0 < 1e-2
+    assert 1e-3 < divergence.ferrule < 1e-2
+
+
 @pytest.mark.slow
+@pytest.mark.extended
 def test_int8_is_about_as_close_as_q8_0():
-    config = resolve_config(EngineOptions(model=SMOLLM2, device="cpu", quantization="int8"))
-    divergence = measure_divergence(config, num_windows=2)
+    divergence = int8_divergence(SMOLLM2)
     assert 0.1 * divergence.q8_0 < divergence.ferrule < 1.5 * divergence.q8_0

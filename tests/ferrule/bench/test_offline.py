@@ -2,9 +2,11 @@
 
 import json
 import re
+from functools import cache
 
 import pytest
 
+from ferrule.bench import offline
 from ferrule.bench.cost import model_costs
 from ferrule.bench.offline import run_benchmarks
 from ferrule.bench.workloads import WORKLOADS
@@ -23,7 +25,10 @@ def config_for(model, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("device", "runs"), [("cpu", 2), ("portable", 1)])
-def test_the_report_has_each_workload_beside_the_measured_limits(tmp_path, capsys, device, runs):
+def test_the_report_has_each_workload_beside_the_measured_peaks(
+    tmp_path, capsys, monkeypatch, device, runs
+):
+    monkeypatch.setattr(offline, "measure_peaks", cache(offline.measure_peaks))  # a second each
     config = config_for(save_tiny_model(tmp_path, max_position_embeddings=600), device=device)
     run_benchmarks(config, repeats=runs, json_path=tmp_path / "report.json")
     report = json.loads((tmp_path / "report.json").read_text())
