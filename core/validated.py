@@ -1,4 +1,4 @@
-"""The base of the settings that users fill in: frozen, and checked however they are made."""
+"""The base classes of settings that users fill in, which are frozen and always validated."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -6,39 +6,39 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ferrule.core.errors import ConfigError, FerruleError, first_problem
+from ferrule.core.errors import ConfigError, FerruleError, InvalidRequestError, first_problem
 
 
 class Validated(BaseModel):
-    """Refuses unknown keys and bad values with a one-line `FerruleError` that names the field."""
+    """A frozen model whose bad keys and values raise a one-line `ConfigError` naming the field."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
 
     def __init__(self, /, **fields: Any) -> None:
-        with self._plain_errors():
+        with self._convert_errors():
             super().__init__(**fields)
 
     @classmethod
     def model_validate(cls, obj: Any, **options: Any) -> Self:
-        with cls._plain_errors():
+        with cls._convert_errors():
             return super().model_validate(obj, **options)
 
     @classmethod
     def model_validate_json(cls, json_data: str | bytes | bytearray, **options: Any) -> Self:
-        with cls._plain_errors():
+        with cls._convert_errors():
             return super().model_validate_json(json_data, **options)
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        """Unlike pydantic's own, this checks `update`."""
+        """Returns a copy, and unlike pydantic's own method validates `update`."""
         copy = super().model_copy(deep=deep)
         if not update:
             return copy
-        chosen = {name: getattr(copy, name) for name in copy.model_fields_set}
-        return type(self)(**{**chosen, **update})
+        given = {name: getattr(copy, name) for name in copy.model_fields_set}
+        return type(self)(**{**given, **update})
 
     @classmethod
     def problems(cls, fields: Mapping[str, Any]) -> dict[str, str]:
-        """The reason for each field that would be refused. Making one reports only the first."""
+        """Returns the reason for every invalid field. The constructor raises only the first."""
         found: dict[str, str] = {}
         try:
             BaseModel.__init__(cls.__new__(cls), **fields)
@@ -50,17 +50,26 @@ class Validated(BaseModel):
 
     @classmethod
     def _refusal(cls, message: str, field: str | None) -> FerruleError:
+        """Returns the exception to raise for an invalid field. Subclasses may choose another."""
         return ConfigError(message)
 
     @classmethod
     @contextmanager
-    def _plain_errors(cls) -> Iterator[None]:
+    def _convert_errors(cls) -> Iterator[None]:
         try:
             yield
         except ValidationError as error:
-            # pydantic validates through `__init__`, and wraps the refusal that it raises.
+            # pydantic validates through `__init__`, and wraps the error that it raises.
             cause = error.errors()[0].get("ctx", {}).get("error")
             if isinstance(cause, FerruleError):
                 raise cause from None
             field, reason = first_problem(error)
             raise cls._refusal(f"{field}: {reason}" if field else reason, field or None) from None
+
+
+class RequestParams(Validated):
+    """The base of a request's settings, whose invalid values raise `InvalidRequestError`."""
+
+    @classmethod
+    def _refusal(cls, message: str, field: str | None) -> InvalidRequestError:
+        return InvalidRequestError(message, field)

@@ -1,4 +1,4 @@
-"""`SamplingParams` as Python callers hold it: with vLLM's fields, and open to change."""
+"""The public `SamplingParams`: a mutable subclass of the engine's that takes vLLM's keywords."""
 
 from collections.abc import Mapping
 from copy import deepcopy
@@ -10,12 +10,12 @@ from pydantic import ConfigDict, Field
 from ferrule.core import sampling
 from ferrule.core.errors import InvalidRequestError
 from ferrule.frontend import params
-from ferrule.frontend.params import StructuredOutputsParams
+from ferrule.frontend.params import StructuredOutputsParams, TruncatePromptTokens
 
 __all__ = ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
 
 Unsupported = Mapping[str, tuple[tuple[object, ...], str]]
-"""For each of vLLM's names: the values beside None that change nothing, and why others fail."""
+"""Maps each unsupported keyword to its accepted values, beside None, and the error for others."""
 
 _NO_BEAMS = "beam search is not supported"
 _UNSUPPORTED: Unsupported = {
@@ -54,11 +54,12 @@ class SamplingParams(params.SamplingParams):
 
     model_config = ConfigDict(frozen=False)
 
+    # Lists in place of the engine's tuples, because programs written for vLLM append to them.
     stop: list[Annotated[str, Field(min_length=1)]] = []  # type: ignore[assignment]  # noqa: RUF012
     stop_token_ids: list[int] = []  # type: ignore[assignment]  # noqa: RUF012
-    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
+    truncate_prompt_tokens: TruncatePromptTokens = None
     detokenize: bool = True
-    """If false, an output has token ids and no text."""
+    """Whether outputs have text as well as token ids."""
     output_kind: RequestOutputKind | None = None
 
     def __init__(self, /, **fields: Any) -> None:
@@ -69,7 +70,7 @@ class SamplingParams(params.SamplingParams):
         super().__init__(**lists | without_unsupported(fields, _UNSUPPORTED))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Checked alone, so that min_tokens can be raised before max_tokens is.
+        # Validated alone, so that min_tokens can be raised before max_tokens is.
         checked = SamplingParams(**{"max_tokens": None, name: value})
         if name in SamplingParams.model_fields:
             super().__setattr__(name, getattr(checked, name))
@@ -79,15 +80,15 @@ class SamplingParams(params.SamplingParams):
 
 
 def snapshot(given: sampling.SamplingParams) -> SamplingParams:
-    """A copy that shares nothing with `given`, checked as a whole."""
+    """Returns a deep copy of `given`, and validates its fields against each other."""
     return SamplingParams(**deepcopy({n: getattr(given, n) for n in given.model_fields_set}))
 
 
 def without_unsupported(keywords: Mapping[str, Any], table: Unsupported) -> dict[str, Any]:
-    """The keywords that `table` lacks. One that it has is refused, unless it changes nothing."""
-    for name, (harmless, reason) in table.items():
+    """Drops the keywords that `table` lists, and raises if one has a value that would matter."""
+    for name, (neutral_values, reason) in table.items():
         value = keywords.get(name)
         is_plain = isinstance(value, int | float | str | list | dict)  # an array has no plain ==
-        if value is not None and not (is_plain and value in harmless):
+        if value is not None and not (is_plain and value in neutral_values):
             raise InvalidRequestError(f"{name}: {reason}", name)
     return {name: value for name, value in keywords.items() if name not in table}

@@ -1,1 +1,1 @@
-"""The HTTP server: routes, access control, metrics and the chat page."""
+"""The HTTP server: a folder for each protocol, and `app.py`, which lists their routers."""

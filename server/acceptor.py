@@ -21,28 +21,31 @@ from ferrule.server.connection import Connection
 logger = logging.getLogger(__name__)
 
 _SPARE_DESCRIPTORS = 16
-_BATCH = 64
+_BATCH_SIZE = 64
 """The most connections that are accepted, or closed, at once."""
 _RETRY_SECONDS = 0.05
 _GRACE_SECONDS = 1
-"""A connection that has been idle for less may be about to send its request."""
+"""How long a connection must be idle before it is closed: it may be about to send a request."""
 _QUIET_SECONDS = 60
-"""A shortage that comes sooner than this after the last is the same one, and is not logged."""
+"""How long descriptors must have sufficed before another shortage is logged."""
 
 
 class Acceptor:
-    """At the limit, new clients wait in the listener's backlog, and idle ones make way for them."""
+    """Accepts a listener's connections in uvicorn's place, up to the limit on open files.
+
+    At the limit, new clients wait in the backlog while idle connections are closed. `timeout` is
+    the seconds allowed for a TLS handshake, and for a request's headers.
+    """
 
     def __init__(self, listener: socket.socket, server: uvicorn.Server, timeout: float) -> None:
-        """`timeout` is the seconds for a TLS handshake, and for a request's head."""
         self._listener = listener
         self._server = server
         self._timeout = timeout
         self._loop = asyncio.get_running_loop()
         self._connections = cast("set[Connection]", server.server_state.connections)
-        self._opening: dict[asyncio.Task[None], float] = {}  # with the time of its accept
+        self._opening: dict[asyncio.Task[None], float] = {}  # handshakes, with their start times
         self._reserved = psutil.Process().num_fds() + _SPARE_DESCRIPTORS
-        self._short_at = -math.inf
+        self._last_shortage = -math.inf
         self._retry: asyncio.TimerHandle | None = None
         listener.setblocking(False)
 
@@ -58,19 +61,19 @@ class Acceptor:
             task.cancel()
 
     def _accept(self) -> None:
-        """Runs only while a client waits."""
+        """Accepts a batch of connections. The event loop calls this only while a client waits."""
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        most = max(1, limit - self._reserved) if limit != resource.RLIM_INFINITY else math.inf
-        room = most - len(self._connections) - len(self._opening)
+        capacity = max(1, limit - self._reserved) if limit != resource.RLIM_INFINITY else math.inf
+        room = capacity - len(self._connections) - len(self._opening)
         if room <= 0:
-            self._make_room(f"the limit of {limit} open files (ulimit -n) is reached")
-        for _ in range(int(min(room, _BATCH))):
+            self._close_idle_connections(f"the limit of {limit} open files (ulimit -n) is reached")
+        for _ in range(int(min(room, _BATCH_SIZE))):
             try:
                 client, _ = self._listener.accept()
             except (BlockingIOError, ConnectionAbortedError):
                 return
             except OSError as error:
-                self._make_room(f"a connection cannot be accepted ({error.strerror})")
+                self._close_idle_connections(f"a connection cannot be accepted ({error.strerror})")
                 return
             task = self._loop.create_task(self._open(client))
             self._opening[task] = self._loop.time()
@@ -78,7 +81,7 @@ class Acceptor:
 
     async def _open(self, client: socket.socket) -> None:
         config, state = self._server.config, self._server.server_state
-        with suppress(OSError):  # a failed handshake, which is the client's to report
+        with suppress(OSError):  # a failed TLS handshake, which the client reports
             await self._loop.connect_accepted_socket(
                 lambda: Connection(self._timeout, config=config, server_state=state, app_state={}),
                 client,
@@ -86,17 +89,17 @@ class Acceptor:
                 ssl_handshake_timeout=self._timeout if config.ssl else None,
             )
 
-    def _make_room(self, cause: str) -> None:
+    def _close_idle_connections(self, cause: str) -> None:
         now = self._loop.time()
-        if now - self._short_at > _QUIET_SECONDS:
+        if now - self._last_shortage > _QUIET_SECONDS:
             logger.warning("%s: idle connections are closed, and new ones wait for room", cause)
-        self._short_at = now
+        self._last_shortage = now
         idle = [(since, task.cancel) for task, since in self._opening.items()] + [
-            (since, connection.hang_up)
+            (since, connection.close)
             for connection in self._connections
             if (since := connection.idle_since) and not connection.transport.is_closing()
         ]
-        for since, close in heapq.nsmallest(_BATCH, idle, key=lambda pair: pair[0]):
+        for since, close in heapq.nsmallest(_BATCH_SIZE, idle, key=lambda pair: pair[0]):
             if now - since > _GRACE_SECONDS:
                 close()
         self._loop.remove_reader(self._listener)

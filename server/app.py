@@ -1,4 +1,4 @@
-"""Puts the routes and the guards together."""
+"""Builds the FastAPI application from the routers and the access middleware."""
 
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -9,14 +9,16 @@ from starlette.middleware.cors import CORSMiddleware
 
 from ferrule.core.errors import FerruleError
 from ferrule.frontend.frontend import Frontend
-from ferrule.server import metrics, routes
-from ferrule.server.access.auth import RequireKey
-from ferrule.server.access.body_budget import BodyBudget
-from ferrule.server.access.origins import RequireKnownHost, RequireKnownOrigin
+from ferrule.server import admin_routes, metrics, page_routes
+from ferrule.server.access.auth import ApiKeyMiddleware
+from ferrule.server.access.body_budget import BodyBudgetMiddleware
+from ferrule.server.access.origins import HostMiddleware, OriginMiddleware
+from ferrule.server.context import ServerContext
 from ferrule.server.errors import ApiError
+from ferrule.server.openai import routes as openai_routes
 from ferrule.server.options import HttpOptions
-from ferrule.server.pooling.routes import TRUNCATED_HEADER, pooling
-from ferrule.server.service import Service
+from ferrule.server.pooling import routes as pooling_routes
+from ferrule.server.tokenization import routes as tokenization_routes
 
 
 def create_app(
@@ -26,7 +28,7 @@ def create_app(
     *,
     is_loopback: bool = True,
 ) -> FastAPI:
-    """`is_loopback` says whether only this machine can reach the port."""
+    """Builds the application. `is_loopback` says whether only this machine can reach its port."""
     app = FastAPI(
         title="Ferrule",
         version=version("ferrule"),
@@ -34,36 +36,46 @@ def create_app(
         docs_url=None,  # these two pages would load their scripts from a third party
         redoc_url=None,
     )
-    for kind in (FerruleError, HTTPException, Exception):
-        app.add_exception_handler(kind, _answer_with_error)
-    service = Service(frontend, options, model_names)
-    for make_router in (routes.generation, pooling, routes.tokens, routes.models, routes.operation):
-        app.include_router(make_router(service))
-    app.include_router(metrics.router(frontend.dispatcher, model_names[0]))
-    app.include_router(routes.page())
+    context = ServerContext(frontend, options, model_names)
+    # A new route goes in one of these routers. A new protocol gets a folder and a line here.
+    for router in (
+        openai_routes.create_router(context),
+        pooling_routes.create_router(context),
+        tokenization_routes.create_router(context),
+        admin_routes.create_router(context),
+        metrics.router(frontend.dispatcher, model_names[0]),
+        page_routes.create_router(),
+    ):
+        app.include_router(router)
+    for error_type in (FerruleError, HTTPException, Exception):
+        app.add_exception_handler(error_type, _error_response)
+    _add_middleware(app, options, is_loopback=is_loopback)
+    return app
 
-    app.add_middleware(BodyBudget, options)  # each later one wraps those before it
+
+def _add_middleware(app: FastAPI, options: HttpOptions, *, is_loopback: bool) -> None:
+    """Adds the access checks, which cover every route. The last one added runs first."""
+    app.add_middleware(BodyBudgetMiddleware, options)
     if options.api_key:
-        app.add_middleware(RequireKey, options.api_key, {"/health", *routes.PAGE_FILES})
-    if options.allowed_origins:  # outside the key check: a browser's preflight carries no key
+        app.add_middleware(ApiKeyMiddleware, options.api_key, {"/health", *page_routes.PAGE_FILES})
+    if options.allowed_origins:  # before the key check: a browser's preflight carries no key
         app.add_middleware(
             CORSMiddleware,
             allow_origins=options.allowed_origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["Retry-After", TRUNCATED_HEADER],
+            expose_headers=["Retry-After", pooling_routes.TRUNCATED_HEADER],
         )
-    # A key keeps web pages out by itself. On other interfaces, clients use names unknown to us.
-    if not options.api_key:
-        # Behind an unknown proxy, the chat page needs its scripts to explain what is refused.
-        scripts = {path for path in routes.PAGE_FILES if path.endswith(".js")}
+    if not options.api_key:  # a key keeps other sites' pages out by itself
+        # Behind an unknown proxy, the chat page needs its scripts to explain the 403.
+        scripts = {path for path in page_routes.PAGE_FILES if path.endswith(".js")}
         app.add_middleware(
-            RequireKnownOrigin, options.allowed_origins, options.allowed_hosts, scripts
+            OriginMiddleware, options.allowed_origins, options.allowed_hosts, scripts
         )
+    # On an interface other than loopback, clients use host names that the server cannot know.
     if options.allowed_hosts or (is_loopback and not options.api_key):
-        app.add_middleware(RequireKnownHost, (*options.allowed_hosts, options.host))
-    return app
+        app.add_middleware(HostMiddleware, (*options.allowed_hosts, options.host))
 
 
-async def _answer_with_error(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     return ApiError.of(error).response()

@@ -1,4 +1,4 @@
-"""One client's connection: uvicorn's protocol, with bounds on its waiting and on its work."""
+"""uvicorn's HTTP protocol, with a timeout on request headers and smaller reads."""
 
 import asyncio
 from typing import Any
@@ -12,30 +12,31 @@ _READ_BYTES = 2**14
 
 
 class Connection(H11Protocol, asyncio.BufferedProtocol):
-    """Closes itself if a request's head never ends, where uvicorn would wait for ever.
+    """A client connection that closes if a request's headers do not arrive in time.
 
-    It stands on h11, because httptools puts no limit on the size of a head.
+    uvicorn alone would wait for ever. The parser is h11, because httptools puts no limit on the
+    size of the headers.
     """
 
-    def __init__(self, head_seconds: float, **uvicorn_arguments: Any) -> None:
+    def __init__(self, header_timeout: float, **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)
-        self._head_seconds = head_seconds
-        self._answered_at = self.loop.time()
+        self._header_timeout = header_timeout
+        self._last_response_at = self.loop.time()
 
     @property
     def idle_since(self) -> float | None:
-        """When it was opened or last answered, or None while a request is open."""
-        return self._answered_at if self._is_between_requests() else None
+        """The time of the last response or the accept, or None while a request is open."""
+        return self._last_response_at if self._is_between_requests() else None
 
-    def hang_up(self) -> None:
+    def close(self) -> None:
         if self.cycle is None:
-            self.transport.abort()  # nothing is left to send, and TLS would wait for a goodbye
+            self.transport.abort()  # nothing is left to send, and TLS would wait for the peer
         else:
             self.transport.close()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)  # type: ignore[arg-type]
-        self._check_later()
+        self._schedule_check()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._check_timer.cancel()
@@ -51,23 +52,23 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         self.data_received(data)
 
     def on_response_complete(self) -> None:
-        self._answered_at = self.loop.time()
+        self._last_response_at = self.loop.time()
         super().on_response_complete()
 
     def _is_between_requests(self) -> bool:
         return self.cycle is None or self.cycle.response_complete
 
-    def _awaits_head(self) -> bool:
-        """Between requests, uvicorn's own timer runs until the first byte of the next."""
+    def _awaits_headers(self) -> bool:
+        """Whether headers are due. Until a later request's first byte, uvicorn's timer applies."""
         return self._is_between_requests() and self.timeout_keep_alive_task is None
 
-    def _check_later(self) -> None:
+    def _schedule_check(self) -> None:
         self._check_timer = self.loop.call_later(
-            self._head_seconds, self._check, self._awaits_head(), self.cycle
+            self._header_timeout, self._check_timeout, self._awaits_headers(), self.cycle
         )
 
-    def _check(self, awaited_head: bool, last_cycle: object) -> None:
-        if awaited_head and self._awaits_head() and self.cycle is last_cycle:
-            self.hang_up()
+    def _check_timeout(self, awaited_headers: bool, last_cycle: object) -> None:
+        if awaited_headers and self._awaits_headers() and self.cycle is last_cycle:
+            self.close()
         else:
-            self._check_later()
+            self._schedule_check()

@@ -1,4 +1,4 @@
-"""Every failure as an OpenAI error object, naming the field where one is at fault."""
+"""Converts exceptions to HTTP responses in the format of OpenAI's errors."""
 
 import json
 from collections.abc import Mapping
@@ -16,8 +16,8 @@ from ferrule.core.errors import (
 )
 from ferrule.frontend.dispatcher import QueueFullError
 
-# Fields of several shapes, for which pydantic would complain of only the first.
-_SHAPES = {
+# The accepted types of union fields. pydantic's first error would name only one of them.
+_UNION_TYPES = {
     **dict.fromkeys(("prompt", "input"), "a string, a list of token ids, or a list of either"),
     **dict.fromkeys(
         ("queries", "items", "text_1", "text_2", "data_1", "data_2"),
@@ -37,6 +37,8 @@ class UnknownModelError(InvalidRequestError):
 
 @dataclass(frozen=True, slots=True)
 class ApiError:
+    """An HTTP status with the fields of an OpenAI error. `param` is the field at fault."""
+
     status: int
     message: str
     param: str | None = None
@@ -45,6 +47,7 @@ class ApiError:
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
+        """Chooses the status and the error code for an exception."""
         match error:
             case UnknownModelError():
                 return cls(404, str(error), error.field, "model_not_found")
@@ -73,11 +76,12 @@ class ApiError:
         return Response(self.encode(), self.status, self.headers, "application/json")
 
 
-def refusal_of(error: ValidationError) -> InvalidRequestError:
+def to_request_error(error: ValidationError) -> InvalidRequestError:
+    """Converts the first problem that pydantic found in a body to an error that names its field."""
     problem = error.errors(include_url=False, include_input=False)[0]
     field = str(problem["loc"][0])
-    if field in _SHAPES and problem["type"] != "missing":
-        return InvalidRequestError(f"{field}: it must be {_SHAPES[field]}", field)
+    if field in _UNION_TYPES and problem["type"] != "missing":
+        return InvalidRequestError(f"{field}: it must be {_UNION_TYPES[field]}", field)
     steps = list(problem["loc"])
     if field == "tools":
         del steps[2:3]  # pydantic's name for the kind of tool, which is no key of the request

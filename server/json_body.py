@@ -1,4 +1,7 @@
-"""Reads a request's JSON within the limits. FastAPI's own reader has none, and runs on the loop."""
+"""Reads and parses a request's JSON body within limits on size, depth and number of values.
+
+FastAPI's own body parser has no limits, and runs on the event loop.
+"""
 
 import asyncio
 import json
@@ -15,17 +18,17 @@ from ferrule.server.options import HttpOptions
 
 MAX_OBJECT_KEYS = 2**16
 MAX_VALUES = 2**18
-"""Parsing, validating, collecting and freeing values all hold the GIL, and so the event loop."""
+"""The most JSON values in a body. Parsing, validating and freeing them all hold the GIL."""
 
 _TOO_MANY = f"holds more than {MAX_VALUES} JSON keys and values other than token ids"
 _TOKEN_ID_FIELDS = ("prompt", "input", "tokens")
 _JSON_TEXT_KEYS = ("arguments", "json")
-"""A tool call's arguments and a schema may come as JSON text, which is parsed later."""
-# The parser keeps the GIL except inside Python code, and a body may hold millions of numbers.
+"""Keys whose strings are parsed as JSON later: a tool call's arguments, and a schema."""
+# The lambdas let the C parser release the GIL, which a body of millions of numbers would hold.
 _DECODER = json.JSONDecoder(parse_int=lambda text: int(text), parse_float=lambda text: float(text))
 
 
-async def read_bytes(request: Request, options: HttpOptions) -> bytearray:
+async def read_body(request: Request, options: HttpOptions) -> bytearray:
     # A page of another origin can post a form or plain text without asking first, but not JSON.
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type != "application/json":
@@ -46,12 +49,12 @@ async def read_bytes(request: Request, options: HttpOptions) -> bytearray:
 
 
 def parse_object(body: bytearray, max_depth: int) -> dict[str, Any]:
-    """What passes can be written as JSON and as MessagePack, and walked by recursion."""
+    """Parses a body into a dict that is safe to recurse over and write as JSON or MessagePack."""
     try:
         text = body.decode(json.detect_encoding(body))
     except UnicodeDecodeError as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error!s:.200}") from None
-    num_strings, rest = _without_strings(text)
+    num_strings, rest = _strip_strings(text)
     if num_strings + rest.count("[") + rest.count("{") > MAX_VALUES:
         raise InvalidRequestError(f"the body {_TOO_MANY}")
     try:
@@ -72,14 +75,17 @@ def parse_object(body: bytearray, max_depth: int) -> dict[str, Any]:
 
 
 def check_values(values: Iterable[object], field: str, max_depth: int, depth: int = 0) -> int:
-    """Counts the values and all inside them, token ids aside. `depth` containers surround them."""
+    """Validates JSON values recursively and returns their count, which leaves out token ids.
+
+    `depth` is the number of containers around `values`.
+    """
     count = 0
     for value in values:
         if type(value) is int and field in _TOKEN_ID_FIELDS:
             continue
         count, problem = count + 1, None
         if isinstance(value, str):
-            if not value.isascii() and not _is_unicode(value):
+            if not value.isascii() and not _is_encodable(value):
                 problem = "holds a lone surrogate"
         elif isinstance(value, float):
             problem = None if math.isfinite(value) else "holds a number that is not finite"
@@ -93,27 +99,27 @@ def check_values(values: Iterable[object], field: str, max_depth: int, depth: in
             else:
                 count += check_values([*value, *value.values()], field, max_depth, depth + 1)
                 texts = (value.get(key) for key in _JSON_TEXT_KEYS)
-                count += sum(_count_in(text) for text in texts if isinstance(text, str))
+                count += sum(_estimate_values(text) for text in texts if isinstance(text, str))
         if problem:
             raise InvalidRequestError(f"{field}: it {problem}", field)
     return count
 
 
-def documented(body_type: type[BaseModel]) -> dict[str, Any]:
-    """The `openapi_extra` of a route that reads this body."""
+def openapi_body(body_type: type[BaseModel]) -> dict[str, Any]:
+    """Returns the `openapi_extra` that describes a route's body, which FastAPI never sees."""
     schema = body_type.model_json_schema()
     definitions = schema.pop("$defs", {})
 
-    def inlined(node: Any) -> Any:
+    def inline_refs(node: Any) -> Any:
         if isinstance(node, list):
-            return list(map(inlined, node))
+            return list(map(inline_refs, node))
         if not isinstance(node, dict):
             return node
         if "$ref" in node:
-            return inlined(definitions[node["$ref"].rpartition("/")[2]])
-        return {key: inlined(value) for key, value in node.items()}
+            return inline_refs(definitions[node["$ref"].rpartition("/")[2]])
+        return {key: inline_refs(value) for key, value in node.items()}
 
-    content = {"application/json": {"schema": inlined(schema)}}
+    content = {"application/json": {"schema": inline_refs(schema)}}
     return {"requestBody": {"required": True, "content": content}}
 
 
@@ -122,16 +128,16 @@ def _check_size(size: int, options: HttpOptions) -> None:
         raise HTTPException(413, f"the body is larger than {most} bytes (--max-body-bytes)")
 
 
-def _without_strings(text: str) -> tuple[int, str]:
-    """The number of strings in JSON text, and what lies between them, found without parsing it."""
+def _strip_strings(text: str) -> tuple[int, str]:
+    """Returns the number of strings in JSON text and the text outside them, without parsing it."""
     unescaped = text.replace("\\\\", "").replace('\\"', "")
     pieces = unescaped.split('"', 2 * MAX_VALUES + 1)
     return len(pieces) // 2, "".join(pieces[::2])
 
 
-def _count_in(text: str) -> int:
-    """About as many values and keys as parsing it would make: each follows one of these marks."""
-    num_strings, rest = _without_strings(text)
+def _estimate_values(text: str) -> int:
+    """Estimates the number of keys and values in JSON text from its punctuation."""
+    num_strings, rest = _strip_strings(text)
     return max(num_strings, sum(map(rest.count, "[{,:")))
 
 
@@ -139,7 +145,7 @@ def _too_deep(max_depth: int) -> str:
     return f"is nested more than {max_depth} levels deep (--max-json-depth)"
 
 
-def _is_unicode(text: str) -> bool:
+def _is_encodable(text: str) -> bool:
     try:
         text.encode()
     except UnicodeEncodeError:

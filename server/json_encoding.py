@@ -6,13 +6,16 @@ from typing import Any
 
 import msgspec
 
+Json = dict[str, Any]
+
 _SLICE_ITEMS = 512
 
 
-def json_pieces(value: dict[str, Any]) -> list[bytes]:
-    """The JSON text in pieces. Encoding millions of values in one call would stall every stream.
+def encode_in_pieces(value: Json) -> list[bytes]:
+    """Encodes `value` as JSON a slice at a time, and returns the pieces of the text.
 
-    So would freeing them at once. If the caller keeps no reference, they go a slice at a time.
+    Encoding or freeing millions of values in one call would stall every stream. They are freed by
+    slices too if the caller keeps no reference to `value`.
     """
     parts, pieces = deque(_parts(value)), []
     del value
@@ -22,19 +25,20 @@ def json_pieces(value: dict[str, Any]) -> list[bytes]:
     return pieces
 
 
-def encoded_in_slices(convert: Callable[[list[int]], list[str]], ids: list[int]) -> msgspec.Raw:
-    """The JSON of `convert(ids)`, whose millions of strings never exist at once."""
+def encode_token_strings(convert: Callable[[list[int]], list[str]], ids: list[int]) -> msgspec.Raw:
+    """Encodes `convert(ids)` as JSON a slice at a time, so its strings never all exist at once."""
     slices = (ids[start : start + _SLICE_ITEMS] for start in range(0, len(ids), _SLICE_ITEMS))
     items = b",".join(msgspec.json.encode(convert(each))[1:-1] for each in slices)
     return msgspec.Raw(b"[%b]" % items)
 
 
-def event(data: bytes) -> bytes:
-    return b"data: " + on_one_line(data) + b"\n\n"
+def encode_event(data: bytes) -> bytes:
+    """Wraps `data` as a server-sent event."""
+    return b"data: " + escape_line_breaks(data) + b"\n\n"
 
 
-def on_one_line(data: bytes) -> bytes:
-    """JSON allows these three raw, but clients that use `str.splitlines` break an event there."""
+def escape_line_breaks(data: bytes) -> bytes:
+    """Escapes the line breaks that JSON allows raw: `str.splitlines` would cut an event there."""
     if not data.isascii():
         for separator in "\x85\u2028\u2029":
             data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
@@ -42,7 +46,7 @@ def on_one_line(data: bytes) -> bytes:
 
 
 def _parts(value: object, *, has_large_items: bool = False) -> Iterator[bytes | list[Any]]:
-    """Finished text, and slices of lists that are still to be encoded."""
+    """Splits a value into JSON text and slices of lists that are still to be encoded."""
     if isinstance(value, dict) and value:
         for index, (key, item) in enumerate(value.items()):
             yield (b"," if index else b"{") + msgspec.json.encode(str(key)) + b":"

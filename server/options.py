@@ -15,7 +15,7 @@ _HOST = re.compile(
 
 
 class HttpOptions(Validated):
-    """Where the server listens, whom it lets in, and how large a request may be."""
+    """The server's address, its access control, and its limits on requests."""
 
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="0 takes a free one.")
@@ -76,33 +76,34 @@ class HttpOptions(Validated):
 
     @field_validator("allowed_origins")
     @classmethod
-    def _spell_as_browsers_do(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(map(_plain_origin, origins))
+    def _normalize_origins(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(map(_normalize_origin, origins))
 
     @field_validator("allowed_hosts")
     @classmethod
-    def _keep_names_and_ports(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(map(_plain_host, hosts))
+    def _normalize_hosts(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(map(_normalize_host, hosts))
 
     @field_validator("ssl_keyfile")
     @classmethod
-    def _need_a_certificate(cls, keyfile: str | None, info: ValidationInfo) -> str | None:
+    def _require_certfile(cls, keyfile: str | None, info: ValidationInfo) -> str | None:
         if keyfile is not None and info.data.get("ssl_certfile") is None:
             raise ValueError("it needs --ssl-certfile too")
         return keyfile
 
     @field_validator("root_path")
     @classmethod
-    def _drop_last_slash(cls, path: str) -> str:
+    def _strip_trailing_slash(cls, path: str) -> str:
         return path.removesuffix("/")
 
 
-def _plain_origin(origin: str) -> str:
+def _normalize_origin(origin: str) -> str:
+    """Writes an origin as browsers send it: in lower case, with no last slash or default port."""
     origin = re.sub(r"(?<=[^/])/$", "", origin.strip().lower())
     return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
-def _plain_host(host: str) -> str:
+def _normalize_host(host: str) -> str:
     if (match := _HOST.fullmatch(host.strip().lower())) is None:
         raise ValueError(f"{host!r} is not a host like llm.example.com, *.example.com or [fd00::1]")
     return match[1]

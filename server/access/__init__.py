@@ -1,1 +1,1 @@
-"""Middleware that decides whether a request is let in."""
+"""Middleware that refuses requests by API key, origin, host or the memory that they hold."""

@@ -1,4 +1,4 @@
-"""Asks for an API key on every path that is not listed as open, so a new route is guarded."""
+"""API key authentication."""
 
 import hmac
 from collections.abc import Collection, Sequence
@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ferrule.server.errors import ApiError
 
-_REFUSAL = ApiError(
+_UNAUTHORIZED = ApiError(
     401,
     "send a valid API key in the header 'Authorization: Bearer KEY'",
     code="invalid_api_key",
@@ -16,8 +16,11 @@ _REFUSAL = ApiError(
 )
 
 
-class RequireKey:
-    """Plain ASGI: Starlette's request middleware would hide disconnects from the routes."""
+class ApiKeyMiddleware:
+    """Requires an API key on every path outside `open_paths`, so a new route is protected.
+
+    This is plain ASGI, because Starlette's `BaseHTTPMiddleware` hides disconnects from routes.
+    """
 
     def __init__(self, app: ASGIApp, keys: Sequence[str], open_paths: Collection[str]) -> None:
         self._app = app
@@ -27,7 +30,7 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_allowed = scope["type"] == "lifespan" or self._is_open(scope) or self._has_key(scope)
-        await (self._app if is_allowed else _REFUSAL.response())(scope, receive, send)
+        await (self._app if is_allowed else _UNAUTHORIZED.response())(scope, receive, send)
 
     def _is_open(self, scope: Scope) -> bool:
         return route_path(scope) in self._open_paths
@@ -41,7 +44,7 @@ class RequireKey:
 
 
 def route_path(scope: Scope) -> str:
-    """The request's path without the prefix of --root-path, which a proxy may have removed."""
+    """Returns the request's path without the prefix of --root-path, which a proxy may keep."""
     path: str = scope["path"]
     root = scope.get("root_path", "")
     return path.removeprefix(root) if path.startswith(f"{root}/") else path

@@ -2,7 +2,7 @@
 
 A page has two ways in. It can send a request across origins, which the browser marks with `Origin`
 or `Sec-Fetch-Site`. Or it can point its own name at this machine (DNS rebinding), and then `Host`
-holds that name. Programs such as curl send neither mark, and name the server by its address.
+holds that name. Programs such as curl send neither header, and name the server by its address.
 """
 
 from collections.abc import Collection
@@ -20,23 +20,25 @@ from ferrule.server.errors import ApiError
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
-class _Site(NamedTuple):
+class _Host(NamedTuple):
+    """A host name and its port, as parsed from `Host` or `Origin`."""
+
     name: str
-    """In lower case, without brackets or a last dot. Empty if the text was malformed."""
+    """The name in lower case, without brackets or a last dot. Empty if it was malformed."""
     port: int | None = None
 
 
-class RequireKnownHost:
-    """Middleware that refuses a `Host` which is neither this machine's loopback nor allowed."""
+class HostMiddleware:
+    """Refuses a `Host` which is neither this machine's loopback nor allowed."""
 
     def __init__(self, app: ASGIApp, hosts: Collection[str]) -> None:
         self._app = app
-        self._patterns = [_site(host).name for host in hosts]
+        self._patterns = [_parse_host(host).name for host in hosts]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A browser always sends one. Some health checks speak HTTP/1.0, and do not.
         host = Headers(scope=scope).get("host") if scope["type"] == "http" else None
-        if not host or self._knows(_site(host).name):
+        if not host or self._is_allowed(_parse_host(host).name):
             await self._app(scope, receive, send)
             return
         reason = (
@@ -45,12 +47,12 @@ class RequireKnownHost:
         )
         await ApiError(403, reason, code="host_not_allowed").response()(scope, receive, send)
 
-    def _knows(self, name: str) -> bool:
+    def _is_allowed(self, name: str) -> bool:
         return _is_local(name) or any(fnmatchcase(name, pattern) for pattern in self._patterns)
 
 
-class RequireKnownOrigin:
-    """Middleware that refuses a browser's request for a page which is neither ours nor allowed.
+class OriginMiddleware:
+    """Refuses a browser's request for a page which is neither ours nor allowed.
 
     CORS alone only hides the reply: the request would still run.
     """
@@ -65,10 +67,10 @@ class RequireKnownOrigin:
         self._app = app
         self._open_paths = open_paths
         self._origins = origins
-        self._proxies = [_site(host) for host in hosts]
+        self._proxies = [_parse_host(host) for host in hosts]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or self._allows(scope):
+        if scope["type"] != "http" or self._is_allowed(scope):
             await self._app(scope, receive, send)
             return
         origin = Headers(scope=scope).get("origin")
@@ -79,45 +81,47 @@ class RequireKnownOrigin:
         )
         await ApiError(403, reason, code="origin_not_allowed").response()(scope, receive, send)
 
-    def _allows(self, scope: Scope) -> bool:
+    def _is_allowed(self, scope: Scope) -> bool:
         headers, is_get = Headers(scope=scope), scope["method"] == "GET"
         if is_get and route_path(scope) in self._open_paths:
             return True
         # Pages cannot set the Sec- headers. Browsers send them to loopback and over HTTPS only.
-        origin, relation = headers.get("origin"), headers.get("sec-fetch-site")
-        if "*" in self._origins or origin in self._origins or relation == "same-origin":
+        origin, fetch_site = headers.get("origin"), headers.get("sec-fetch-site")
+        if "*" in self._origins or origin in self._origins or fetch_site == "same-origin":
             return True
-        if relation in ("cross-site", "same-site"):
-            return is_get and headers.get("sec-fetch-dest") == "document"  # a link
-        return origin is None or self._is_own(origin, _site(headers.get("host", "")))
+        if fetch_site in ("cross-site", "same-site"):
+            return (
+                is_get and headers.get("sec-fetch-dest") == "document"
+            )  # the user followed a link
+        return origin is None or self._is_same_origin(origin, _parse_host(headers.get("host", "")))
 
-    def _is_own(self, origin: str, host: _Site) -> bool:
+    def _is_same_origin(self, origin: str, host: _Host) -> bool:
         scheme, _, authority = origin.partition("://")
-        name, port = _site(authority)
+        name, port = _parse_host(authority)
         if scheme not in _DEFAULT_PORTS or not name:
             return False
-        page = _Site(name, port or _DEFAULT_PORTS[scheme])
+        page = _Host(name, port or _DEFAULT_PORTS[scheme])
         if page == (host.name, host.port or _DEFAULT_PORTS[scheme]) or page in self._proxies:
             return True
         # A proxy may drop the port from `Host`, or put our address there. But on this machine, or
         # when `Host` has the port, another port is another program.
         if _is_local(name) or (name == host.name and host.port):
             return False
-        return _Site(name) in self._proxies
+        return _Host(name) in self._proxies
 
 
-def _site(authority: str) -> _Site:
+def _parse_host(authority: str) -> _Host:
     try:
         parts = urlsplit(f"//{authority}")
         if parts.netloc != authority or "@" in authority:
-            return _Site("")
-        return _Site((parts.hostname or "").removesuffix("."), parts.port)
+            return _Host("")
+        return _Host((parts.hostname or "").removesuffix("."), parts.port)
     except ValueError:
-        return _Site("")
+        return _Host("")
 
 
 def _is_local(name: str) -> bool:
-    """Whether no DNS server has a say in where the name leads, and it leads to this machine."""
+    """Whether the name means this machine whatever DNS says."""
     try:
         address = ip_address(name)
     except ValueError:

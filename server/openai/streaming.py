@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Coroutine, Iterable
+from collections.abc import AsyncIterator, Iterable
 from functools import partial
 
 import msgspec
@@ -13,9 +13,10 @@ from ferrule.core.errors import FerruleError, InvalidRequestError
 from ferrule.frontend.delta import Delta
 from ferrule.frontend.frontend import Frontend
 from ferrule.frontend.output_queue import OutputQueue
+from ferrule.server.disconnect import cancel_on_disconnect
 from ferrule.server.errors import ApiError
-from ferrule.server.json_encoding import event, json_pieces, on_one_line
-from ferrule.server.openai.responses import Reply
+from ferrule.server.json_encoding import encode_event, encode_in_pieces, escape_line_breaks
+from ferrule.server.openai.replies import Reply
 
 logger = logging.getLogger(__name__)
 
@@ -24,99 +25,116 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
 ]
-_MOST_ENTRIES_ON_LOOP = 512
+_MAX_ENTRIES_ON_LOOP = 512
+"""The most tokens and logprobs in a chunk that is rendered on the event loop."""
 _WRITE_BYTES = 2**16
-"""Once this much is ready it is sent, and other clients get a turn."""
+"""The size of a write, after which other clients get a turn."""
 
 
 class GenerationResponse(Response):
-    """Submits only when it is sent, so that no path leaves a request running with no reader."""
+    """A response that submits its request to the engine and sends the output, streamed or whole.
+
+    The request is submitted only when the response is sent, so it never runs without a reader.
+    """
 
     def __init__(self, frontend: Frontend, reply: Reply) -> None:
         super().__init__()
         self._frontend = frontend
         self._reply = reply
-        self._has_begun = False
+        self._has_started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._frontend.dispatcher.submit(self._reply.request_state) as output_queue:
-            await while_connected(receive, self._answer(output_queue, scope, receive, send))
+            await cancel_on_disconnect(receive, self._respond(output_queue, scope, receive, send))
 
-    async def _answer(
+    async def _respond(
         self, output_queue: OutputQueue, scope: Scope, receive: Receive, send: Send
     ) -> None:
         try:
-            await (self._stream if self._reply.body.stream else self._whole)(output_queue, send)
+            send_reply = self._send_stream if self._reply.body.stream else self._send_whole
+            await send_reply(output_queue, send)
         except Exception as error:
             if isinstance(error, InvalidRequestError):
-                error = self._reply.body.in_its_own_words(error)
+                error = self._reply.body.rename_error_field(error)
             elif not isinstance(error, FerruleError):
                 logger.exception("a reply could not be written")
                 self._frontend.dispatcher.fail(self._reply.request_state)
             failure = ApiError.of(error)
-            if self._has_begun:  # and no [DONE], which means success
-                await send({"type": "http.response.body", "body": event(failure.encode())})
+            if self._has_started:  # [DONE] is left out, because it means success
+                await send({"type": "http.response.body", "body": encode_event(failure.encode())})
             else:
                 await failure.response()(scope, receive, send)
 
-    async def _whole(self, output_queue: OutputQueue, send: Send) -> None:
+    async def _send_whole(self, output_queue: OutputQueue, send: Send) -> None:
         choices = [Delta(index) for index in range(self._reply.request_state.num_choices)]
         async for deltas in output_queue:
             for delta in deltas:
                 choices[delta.index].extend(delta)
         pieces = await self._frontend.render(
-            sum(map(self._num_entries, choices)), lambda: json_pieces(self._reply.whole(choices))
+            sum(map(self._num_entries, choices)),
+            lambda: encode_in_pieces(self._reply.whole(choices)),
         )
-        while choices:  # freed one at a time
+        while choices:  # freeing them all at once would hold the GIL
             choices.pop()
         length = b"%d" % sum(map(len, pieces))
-        await self._begin(
+        await self._start(
             send, [(b"content-length", length), (b"content-type", b"application/json")]
         )
-        await send({"type": "http.response.body", "body": await _send_most(send, pieces)})
+        await send({"type": "http.response.body", "body": await _send_buffered(send, pieces)})
 
-    async def _stream(self, output_queue: OutputQueue, send: Send) -> None:
-        """The status waits for the first output, so a grammar that does not compile gets a 400."""
+    async def _send_stream(self, output_queue: OutputQueue, send: Send) -> None:
+        """Sends server-sent events. The status waits for output, so a bad grammar gets a 400."""
         async for deltas in output_queue:
             unsent = b""
             async for pieces in self._events(deltas):
-                await self._begin(send, _STREAM_HEADERS)
-                unsent = await _send_most(send, pieces, unsent)
+                await self._start(send, _STREAM_HEADERS)
+                unsent = await _send_buffered(send, pieces, unsent)
             if unsent:
                 await send({"type": "http.response.body", "body": unsent, "more_body": True})
-        ending = [event(msgspec.json.encode(chunk)) for chunk in self._reply.closing_chunks()]
-        await send({"type": "http.response.body", "body": b"".join(ending) + event(b"[DONE]")})
+        ending = [
+            encode_event(msgspec.json.encode(chunk)) for chunk in self._reply.closing_chunks()
+        ]
+        await send(
+            {"type": "http.response.body", "body": b"".join(ending) + encode_event(b"[DONE]")}
+        )
 
     async def _events(self, deltas: list[Delta]) -> AsyncIterator[list[bytes]]:
-        """The text of each delta's events. Only one that repeats the prompt can be large."""
+        """Yields each delta's encoded events. Those that repeat a long prompt go to a thread."""
         for delta in deltas:
-            if delta.is_first and (size := self._num_entries(delta)) > _MOST_ENTRIES_ON_LOOP:
+            if delta.is_first and (size := self._num_entries(delta)) > _MAX_ENTRIES_ON_LOOP:
                 yield await self._frontend.render(size, partial(self._large_events, delta))
             else:
-                yield [event(msgspec.json.encode(chunk)) for chunk in self._reply.chunks([delta])]
+                yield [
+                    encode_event(msgspec.json.encode(chunk))
+                    for chunk in self._reply.chunks([delta])
+                ]
 
     def _large_events(self, delta: Delta) -> list[bytes]:
         chunks, pieces = list(self._reply.chunks([delta])), []
         while chunks:
-            pieces += [b"data: ", *map(on_one_line, json_pieces(chunks.pop(0))), b"\n\n"]
+            pieces += [
+                b"data: ",
+                *map(escape_line_breaks, encode_in_pieces(chunks.pop(0))),
+                b"\n\n",
+            ]
         return pieces
 
     def _num_entries(self, delta: Delta) -> int:
-        """At most how many tokens and logprobs a choice, or its first delta, lists."""
+        """Returns an upper bound on the tokens and logprobs in a choice, or in its first delta."""
         request_state, num_tokens = self._reply.request_state, len(delta.token_ids)
-        if self._reply.shows_prompt:
+        if self._reply.repeats_prompt:
             num_tokens += len(request_state.prompt_of(delta.index).token_ids)
         params = request_state.params
         return num_tokens * (1 + max(params.logprobs or 0, params.prompt_logprobs or 0))
 
-    async def _begin(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
-        if not self._has_begun:
-            self._has_begun = True
+    async def _start(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
+        if not self._has_started:
+            self._has_started = True
             await send({"type": "http.response.start", "status": 200, "headers": headers})
 
 
-async def _send_most(send: Send, pieces: Iterable[bytes], unsent: bytes = b"") -> bytes:
-    """Sends `unsent` and the pieces in full writes, and returns what is left."""
+async def _send_buffered(send: Send, pieces: Iterable[bytes], unsent: bytes = b"") -> bytes:
+    """Sends `unsent` and the pieces in full writes, and returns the remainder."""
     buffer = bytearray(unsent)
     for piece in pieces:
         buffer += piece
@@ -125,17 +143,3 @@ async def _send_most(send: Send, pieces: Iterable[bytes], unsent: bytes = b"") -
             buffer.clear()
             await asyncio.sleep(0)  # `send` waits only if the socket is full
     return bytes(buffer)
-
-
-async def while_connected(receive: Receive, answer: Coroutine[None, None, None]) -> None:
-    """Cancels `answer` if the client leaves."""
-    async with asyncio.TaskGroup() as tasks:
-        sending = tasks.create_task(answer)
-        watching = tasks.create_task(_disconnected(receive))
-        sending.add_done_callback(lambda _: watching.cancel())
-        watching.add_done_callback(lambda _: sending.cancel())
-
-
-async def _disconnected(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -1,7 +1,7 @@
-"""OpenAI's other two forms of tool calling: custom tools, and the deprecated `functions`.
+"""Converts OpenAI's custom tools to functions, and writes tool calls in the client's format.
 
-The model sees both as ordinary functions. This file converts them on the way in, and writes each
-call in the form that the client used on the way out.
+The model sees only functions. A call goes back as a function call, a custom tool's call or the
+deprecated `function_call`, according to what the request defined.
 """
 
 from collections.abc import Collection
@@ -45,7 +45,10 @@ class CustomTool(BaseModel):
         return self.custom.format.grammar if self.custom.format else None
 
     def as_function(self) -> Tool:
-        """It has one argument. A schema can hold that to a regex, but only describe a grammar."""
+        """Returns a function with one string argument, `input`.
+
+        Its schema enforces a regex, but can only describe a Lark grammar.
+        """
         text, grammar = {"type": "string", "description": "The tool's input."}, self._grammar
         if grammar and grammar.syntax == "regex":
             text["pattern"] = f"^(?:{grammar.definition})$"
@@ -62,17 +65,19 @@ class CustomTool(BaseModel):
         )
 
 
-def _kind_of(tool: object) -> str:
+def _tool_type(tool: object) -> str:
     return "custom" if isinstance(tool, dict) and tool.get("type") == "custom" else "tool"
 
 
-# A tool with no type is a function, and a mistake in one is reported for its own kind alone.
+# A tool with no type is a function, and errors are reported for that one member of the union.
 AnyTool = Annotated[
-    Annotated[Tool, Tag("tool")] | Annotated[CustomTool, Tag("custom")], Discriminator(_kind_of)
+    Annotated[Tool, Tag("tool")] | Annotated[CustomTool, Tag("custom")], Discriminator(_tool_type)
 ]
 
 
 class CustomChoice(BaseModel):
+    """A `tool_choice` that forces a custom tool."""
+
     type: Literal["custom"]
     custom: FunctionName
 
@@ -80,30 +85,30 @@ class CustomChoice(BaseModel):
         return NamedChoice(function=self.custom)
 
 
-class CallWriter:
-    """Writes the calls of one reply. A stream's deltas must all pass through `fields`, in order."""
+class ToolCallWriter:
+    """Writes the tool calls of one reply. Every delta must pass through `fields`, in order."""
 
     def __init__(self, custom_names: Collection[str], *, is_legacy: bool, is_stream: bool) -> None:
         self._custom_names = custom_names
         self._is_legacy = is_legacy
         self._is_stream = is_stream
         # By choice. A custom tool's input is a JSON string, which is decoded once it is whole.
-        self._held: dict[int, tuple[ToolCall, list[str]]] = {}
+        self._pending: dict[int, tuple[ToolCall, list[str]]] = {}
 
     def fields(self, delta: Delta) -> dict[str, Any]:
-        """What the delta's calls add to the message."""
+        """Returns the fields that the delta's tool calls add to the message."""
         calls = []
         for piece in delta.tool_calls:
             if piece.id is not None:
-                calls += self._release(delta.index)
+                calls += self._flush(delta.index)
                 if piece.name in self._custom_names:
-                    self._held[delta.index] = piece, []
-            if held := self._held.get(delta.index):
-                held[1].append(piece.arguments)
+                    self._pending[delta.index] = piece, []
+            if pending := self._pending.get(delta.index):
+                pending[1].append(piece.arguments)
             else:
                 calls.append(self._function_call(piece))
         if delta.finish_reason is not None:
-            calls += self._release(delta.index)
+            calls += self._flush(delta.index)
         if not calls:
             return {}
         return {"function_call": calls[0]["function"]} if self._is_legacy else {"tool_calls": calls}
@@ -114,23 +119,23 @@ class CallWriter:
 
     def _function_call(self, call: ToolCall) -> dict[str, Any]:
         if call.id is None:
-            return self._place(call) | {"function": {"arguments": call.arguments}}
+            return self._index_field(call) | {"function": {"arguments": call.arguments}}
         function = {"name": call.name, "arguments": call.arguments}
-        return self._place(call) | {"id": call.id, "type": "function", "function": function}
+        return self._index_field(call) | {"id": call.id, "type": "function", "function": function}
 
-    def _release(self, choice: int) -> list[dict[str, Any]]:
-        if choice not in self._held:
+    def _flush(self, choice: int) -> list[dict[str, Any]]:
+        if choice not in self._pending:
             return []
-        call, pieces = self._held.pop(choice)
-        custom = {"name": call.name, "input": _input_of("".join(pieces))}
-        return [self._place(call) | {"id": call.id, "type": "custom", "custom": custom}]
+        call, pieces = self._pending.pop(choice)
+        custom = {"name": call.name, "input": _parse_input("".join(pieces))}
+        return [self._index_field(call) | {"id": call.id, "type": "custom", "custom": custom}]
 
-    def _place(self, call: ToolCall) -> dict[str, Any]:
+    def _index_field(self, call: ToolCall) -> dict[str, Any]:
         return {"index": call.index} if self._is_stream else {}
 
 
-def _input_of(arguments: str) -> str:
-    """A call that was cut short gives as much of its input as was written."""
+def _parse_input(arguments: str) -> str:
+    """Extracts `input` from a custom tool's arguments, even if they were cut short."""
     with suppress(ValueError):
         match from_json(arguments, allow_partial="trailing-strings"):
             case {"input": str(text)}:

@@ -1,1 +1,1 @@
-"""The routes for embeddings, scores and rankings."""
+"""The embeddings, score and rerank APIs."""

@@ -1,4 +1,4 @@
-"""What clients send for embeddings, scores and rankings, and what they get back."""
+"""The request bodies and replies of the embeddings, score and rerank routes."""
 
 import time
 from abc import abstractmethod
@@ -8,15 +8,15 @@ from typing import Annotated, Any, Literal, TypeVar, cast
 from uuid import uuid4
 
 import msgspec
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from ferrule.core.errors import InvalidRequestError
 from ferrule.frontend.input_processor import InputProcessor
 from ferrule.frontend.params import RequestOptions
 from ferrule.frontend.pooling.request import Pooled, Pooling, PoolingParams
 from ferrule.frontend.tokenizer import TokenizedPrompt
-from ferrule.server.openai.protocol import Body, ListOf
-from ferrule.server.openai.responses import Json
+from ferrule.server.base_request import BaseRequest, ListOf, request_fields
+from ferrule.server.json_encoding import Json
 
 MAX_INPUTS = 2048
 
@@ -24,22 +24,25 @@ _T = TypeVar("_T")
 _Texts = str | ListOf[str]
 
 
-class PoolingBody(Body):
-    truncate_prompt_tokens: int | None = None
-    priority: int | None = None
-    cache_salt: str | None = None
+_WithOptions = create_model("_WithOptions", __base__=BaseRequest, **request_fields(RequestOptions))
+
+
+class BasePoolingRequest(_WithOptions):
+    """The base of the pooling routes' bodies, with a field for each request option."""
 
     @abstractmethod
-    def prepare(self, input_processor: InputProcessor) -> Pooling: ...
+    def prepare(self, input_processor: InputProcessor) -> Pooling:
+        """Validates and tokenizes the inputs."""
 
     @abstractmethod
-    def reply(self, results: list[Pooled]) -> Json: ...
+    def reply(self, results: list[Pooled]) -> Json:
+        """Renders the reply from each input's result."""
 
     def _settings(self) -> tuple[PoolingParams, RequestOptions]:
         request_options = RequestOptions(
-            **self._given(RequestOptions) | {"truncate_prompt_tokens": None}
+            **self.values_for(RequestOptions) | {"truncate_prompt_tokens": None}
         )
-        return PoolingParams(**self._given(PoolingParams)), request_options
+        return PoolingParams(**self.values_for(PoolingParams)), request_options
 
     def _envelope(self, kind: str, results: list[Pooled], /, **fields: Any) -> Json:
         tokens = sum(len(result.token_ids) for result in results)
@@ -53,7 +56,9 @@ class PoolingBody(Body):
         }
 
 
-class EmbeddingBody(PoolingBody):
+class EmbeddingRequest(BasePoolingRequest):
+    """The body of `/v1/embeddings`."""
+
     input: str | ListOf[str] | ListOf[int] | ListOf[ListOf[int]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
@@ -65,7 +70,7 @@ class EmbeddingBody(PoolingBody):
         return input_processor.embedding(
             [
                 each if isinstance(each, str) else TokenizedPrompt(each)
-                for each in _counted(inputs, "input")
+                for each in _check_count(inputs, "input")
             ],
             *self._settings(),
             add_special_tokens=self.add_special_tokens,
@@ -73,20 +78,20 @@ class EmbeddingBody(PoolingBody):
 
     def reply(self, results: list[Pooled]) -> Json:
         data = [
-            {"object": "embedding", "index": index, "embedding": self._encoded(result)}
+            {"object": "embedding", "index": index, "embedding": self._encode_vector(result)}
             for index, result in enumerate(results)
         ]
         return self._envelope("embd", results, data=data)
 
-    def _encoded(self, result: Pooled) -> str | msgspec.Raw:
+    def _encode_vector(self, result: Pooled) -> str | msgspec.Raw:
         if self.encoding_format == "base64":
             return b64encode(result.values.astype("<f4").tobytes()).decode()
         # Row by row: one call for millions of numbers would hold the GIL, and so the event loop.
         return msgspec.Raw(msgspec.json.encode(result.values.tolist()))
 
 
-class ScoreBody(PoolingBody):
-    """vLLM has given the two sides several names."""
+class ScoreRequest(BasePoolingRequest):
+    """The body of `/v1/score`. Queries and documents may come under any of vLLM's names."""
 
     queries: _Texts | None = None
     text_1: _Texts | None = None
@@ -98,14 +103,15 @@ class ScoreBody(PoolingBody):
 
     def prepare(self, input_processor: InputProcessor) -> Pooling:
         queries, documents = (
-            _counted([texts] if isinstance(texts := getattr(self, name), str) else texts, side)
-            for side, name in self._sides().items()
+            _check_count([texts] if isinstance(texts := getattr(self, name), str) else texts, side)
+            for side, name in self._client_names().items()
         )
         return input_processor.scoring(queries, documents, *self._settings())
 
-    def refuse_unsupported(self) -> None:
-        super().refuse_unsupported()
-        self._sides()
+    def refuse_unsupported(self) -> list[str]:
+        ignored = super().refuse_unsupported()
+        self._client_names()  # raises here, since it is next called while an error is handled
+        return ignored
 
     def reply(self, results: list[Pooled]) -> Json:
         data = [
@@ -114,11 +120,8 @@ class ScoreBody(PoolingBody):
         ]
         return self._envelope("score", results, data=data)
 
-    def _names(self) -> dict[str, str]:
-        return self._sides()
-
-    def _sides(self) -> dict[str, str]:
-        """The name under which the client sent each."""
+    def _client_names(self) -> dict[str, str]:
+        """Returns the names under which the client sent the queries and the documents."""
         sides: dict[str, str] = {}
         for names in (("queries", "text_1", "data_1"), ("documents", "items", "text_2", "data_2")):
             given = [name for name in names if name in self.model_fields_set]
@@ -130,21 +133,23 @@ class ScoreBody(PoolingBody):
 
 
 class Document(BaseModel):
-    """Other keys, such as an id, are the client's own and change nothing."""
+    """A document to rerank. Other keys, such as an id, are returned unchanged."""
 
     model_config = ConfigDict(strict=True, extra="allow")
 
     text: str
 
 
-class RerankBody(PoolingBody):
+class RerankRequest(BasePoolingRequest):
+    """The body of `/v1/rerank`."""
+
     query: str
     documents: ListOf[str | Document]
     top_n: Annotated[int, Field(ge=0)] = 0
     return_documents: bool = True
 
     def prepare(self, input_processor: InputProcessor) -> Pooling:
-        documents = _counted(self.documents, "documents")
+        documents = _check_count(self.documents, "documents")
         texts = [each if isinstance(each, str) else each.text for each in documents]
         return input_processor.scoring([self.query], texts, *self._settings())
 
@@ -159,11 +164,11 @@ class RerankBody(PoolingBody):
             ranking.append(entry)
         return self._envelope("rerank", results, results=ranking)
 
-    def _names(self) -> dict[str, str]:
+    def _client_names(self) -> dict[str, str]:
         return {"queries": "query"}
 
 
-def _counted(inputs: Sequence[_T], field: str) -> Sequence[_T]:
+def _check_count(inputs: Sequence[_T], field: str) -> Sequence[_T]:
     if not 1 <= len(inputs) <= MAX_INPUTS:
         raise InvalidRequestError(f"{field}: give 1 to {MAX_INPUTS}, not {len(inputs)}", field)
     return inputs

@@ -11,60 +11,65 @@ from ferrule.core.errors import FerruleError
 from ferrule.frontend.dispatcher import Dispatcher
 from ferrule.frontend.pooling.batching import run_pooling
 from ferrule.frontend.pooling.request import Pooling
+from ferrule.server.context import ServerContext
+from ferrule.server.disconnect import cancel_on_disconnect
 from ferrule.server.errors import ApiError
-from ferrule.server.json_body import documented
-from ferrule.server.openai.streaming import while_connected
-from ferrule.server.pooling.protocol import EmbeddingBody, PoolingBody, RerankBody, ScoreBody
-from ferrule.server.service import Service
+from ferrule.server.json_body import openapi_body
+from ferrule.server.pooling.protocol import (
+    BasePoolingRequest,
+    EmbeddingRequest,
+    RerankRequest,
+    ScoreRequest,
+)
 
 TRUNCATED_HEADER = "Ferrule-Truncated-Inputs"
-_BODY_OF_PATH: dict[str, type[PoolingBody]] = {
-    "/v1/embeddings": EmbeddingBody,
-    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), RerankBody),
-    **dict.fromkeys(("/v1/score", "/score"), ScoreBody),
+_BODY_TYPES: dict[str, type[BasePoolingRequest]] = {
+    "/v1/embeddings": EmbeddingRequest,
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), RerankRequest),
+    **dict.fromkeys(("/v1/score", "/score"), ScoreRequest),
 }
 
 
-def pooling(service: Service) -> APIRouter:
-    router, frontend = APIRouter(), service.frontend
+def create_router(context: ServerContext) -> APIRouter:
+    router, frontend = APIRouter(), context.frontend
 
-    def add(path: str, body_type: type[PoolingBody]) -> None:
-        @router.post(path, name=path.rpartition("/")[2], openapi_extra=documented(body_type))
-        async def answer(request: Request) -> Response:
-            def prepare(body: PoolingBody) -> Response:
+    def add_route(path: str, body_type: type[BasePoolingRequest]) -> None:
+        @router.post(path, name=path.rpartition("/")[2], openapi_extra=openapi_body(body_type))
+        async def pool(request: Request) -> Response:
+            def prepare(body: BasePoolingRequest) -> Response:
                 prepared = body.prepare(frontend.input_processor)
                 prepared.received_at = received_at
                 return _PoolingResponse(frontend.dispatcher, body, prepared)
 
             received_at = time.monotonic()
-            return await service.read(request, body_type, prepare)
+            return await context.handle(request, body_type, prepare)
 
-    for path, body_type in _BODY_OF_PATH.items():
-        add(path, body_type)
+    for path, body_type in _BODY_TYPES.items():
+        add_route(path, body_type)
     return router
 
 
 class _PoolingResponse(Response):
-    """Like `GenerationResponse`, it runs only while it is being sent."""
+    """A response that runs its inputs through the engine while its client is connected."""
 
-    def __init__(self, dispatcher: Dispatcher, body: PoolingBody, prepared: Pooling) -> None:
+    def __init__(self, dispatcher: Dispatcher, body: BasePoolingRequest, prepared: Pooling) -> None:
         super().__init__()
         self._dispatcher = dispatcher
         self._request_body = body
         self._pooling = prepared
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await while_connected(receive, self._answer(scope, receive, send))
+        await cancel_on_disconnect(receive, self._respond(scope, receive, send))
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await run_pooling(self._dispatcher, self._pooling)
-            response = await asyncio.to_thread(self._whole)
+            response = await asyncio.to_thread(self._render)
         except FerruleError as error:
             response = ApiError.of(error).response()
         await response(scope, receive, send)
 
-    def _whole(self) -> Response:
+    def _render(self) -> Response:
         results = self._pooling.results()
         num_cut = sum(result.is_truncated for result in results)
         return Response(

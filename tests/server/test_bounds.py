@@ -14,8 +14,8 @@ from ferrule.core.errors import InvalidRequestError
 from ferrule.core.logs import _EscapingFormatter
 from ferrule.frontend.dispatcher import QueueFullError
 from ferrule.server import json_body as reading
-from ferrule.server.access.body_budget import BodyBudget
-from ferrule.server.json_encoding import json_pieces
+from ferrule.server.access.body_budget import BodyBudgetMiddleware
+from ferrule.server.json_encoding import encode_in_pieces
 from ferrule.server.options import HttpOptions
 
 TEXTS = st.text('"\\[]{},:aé\n', max_size=6)
@@ -55,12 +55,12 @@ def test_too_many_values_are_refused_before_they_are_parsed(encoding):
 @quickly
 @given(st.dictionaries(TEXTS | st.just("choices"), VALUES))
 def test_a_reply_in_pieces_is_the_same_json(reply):
-    assert b"".join(json_pieces(reply)) == msgspec.json.encode(reply)
+    assert b"".join(encode_in_pieces(reply)) == msgspec.json.encode(reply)
 
 
 def test_no_piece_of_a_reply_grows_with_it():
     reply = {"choices": [{"logprobs": {"content": [{7: [0.5]}] * 10_000}}] * 3}
-    pieces = json_pieces(reply)
+    pieces = encode_in_pieces(reply)
     assert b"".join(pieces) == msgspec.json.encode(reply)
     assert max(map(len, pieces)) < 10_000
 
@@ -71,7 +71,7 @@ def test_open_requests_share_a_budget_of_which_large_bodies_get_half():
             await receive()
             await asyncio.Event().wait()
 
-        budget = BodyBudget(read_and_hold, HttpOptions(max_total_body_bytes=2**21))
+        budget = BodyBudgetMiddleware(read_and_hold, HttpOptions(max_total_body_bytes=2**21))
 
         async def post(body):
             """The open request, or None if it was refused."""

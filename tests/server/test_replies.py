@@ -15,8 +15,8 @@ from ferrule.core.errors import InvalidRequestError
 from ferrule.core.request import RequestUpdate
 from ferrule.frontend.params import RequestOptions, SamplingParams
 from ferrule.frontend.tokenizer import TokenizedPrompt
-from ferrule.server.openai.protocol import ChatBody
-from ferrule.server.openai.responses import ChatReply
+from ferrule.server.openai.protocol import ChatCompletionRequest
+from ferrule.server.openai.replies import ChatReply
 from tests.support.scripted_chat import Actor, add_markers, calls_of, joined, named
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -246,7 +246,7 @@ def rendered(actor, script, **fields):
     """The choices of a whole reply, and the chunks of the same reply streamed."""
 
     def start(stream):
-        body = ChatBody(model="m", messages=HI, logprobs=True, stream=stream)
+        body = ChatCompletionRequest(model="m", messages=HI, logprobs=True, stream=stream)
         request_state = actor.chat(logprobs=0, **fields)
         return ChatReply(body, request_state), actor.play(request_state, script)
 

@@ -12,10 +12,10 @@ from openai.types.completion_create_params import CompletionCreateParamsStreamin
 from typing_extensions import get_type_hints, is_typeddict
 
 from ferrule.core.errors import InvalidRequestError
-from ferrule.server.openai.protocol import CompletionBody
-from ferrule.server.openai.unknown_fields import MAX_LOGGED_NAMES, IgnoredFields
+from ferrule.server.openai.protocol import CompletionRequest
 from ferrule.server.options import HttpOptions
-from ferrule.server.pooling.protocol import EmbeddingBody
+from ferrule.server.pooling.protocol import EmbeddingRequest
+from ferrule.server.unknown_fields import MAX_LOGGED_NAMES, IgnoredFieldLogger
 from tests.support.chat_templates import HELLO, QWEN, prepared
 from tests.support.scripted_chat import ID_OF, TOOLS, Actor, named
 from tests.support.servers import error_of
@@ -170,11 +170,10 @@ def test_what_the_package_allows_for_text_is_served(guarded, route, fields):
 
 
 def test_what_the_package_allows_for_embeddings_is_known():
-    body = EmbeddingBody.model_validate(SERVED_EMBEDDING | {"dimensions": "2"})
-    body.refuse_unsupported()
-    assert (body.dimensions, body.ignored) == (2, [])
+    body = EmbeddingRequest.model_validate(SERVED_EMBEDDING | {"dimensions": "2"})
+    assert (body.dimensions, body.refuse_unsupported()) == (2, [])
     with pytest.raises(InvalidRequestError, match="did you mean dimensions"):
-        EmbeddingBody.model_validate({"input": "a", "dimension": 2}).refuse_unsupported()
+        EmbeddingRequest.model_validate({"input": "a", "dimension": 2}).refuse_unsupported()
 
 
 @pytest.mark.slow
@@ -233,7 +232,7 @@ def test_an_unknown_field_is_ignored_and_logged_once(server):
 
 
 def test_the_log_of_unknown_fields_is_bounded(caplog):
-    ignored = IgnoredFields()
+    ignored = IgnoredFieldLogger()
     with caplog.at_level(logging.WARNING):
         for batch in range(10):
             ignored.log([f"{batch}.{number}" + "x" * 1000 for number in range(100)])
@@ -286,7 +285,7 @@ def test_an_ordinary_chat_is_within_the_limits_of_a_reply(byte_tokenizer, fields
 
 def test_so_is_a_batch_to_score_and_a_flag_moves_the_limit(byte_tokenizer):
     input_processor = Actor(byte_tokenizer.source, context=2**17).input_processor
-    body = CompletionBody(prompt=[[5] * 4096] * 64, echo=True, logprobs=1, max_tokens=1)
+    body = CompletionRequest(prompt=[[5] * 4096] * 64, echo=True, logprobs=1, max_tokens=1)
     assert body.prepare(input_processor, HttpOptions(), 4096).num_choices == 64
     with pytest.raises(InvalidRequestError, match="more than 500000 logprobs"):
         body.prepare(input_processor, HttpOptions(max_reply_logprobs=500_000), 4096)

@@ -4,8 +4,8 @@ from ferrule.core.errors import InvalidRequestError
 from ferrule.frontend.request_state import RequestState
 from ferrule.server.options import HttpOptions
 
-LEAST_DEFAULT_LENGTH = 1024
-"""A request that sets no `max_tokens` is refused unless the limits leave each choice this many."""
+_MIN_IMPLIED_MAX_TOKENS = 1024
+"""The fewest tokens that the limits may leave each choice of a request with no `max_tokens`."""
 
 
 def limit_reply(
@@ -17,7 +17,7 @@ def limit_reply(
     is_stream: bool,
     has_max_tokens: bool,
 ) -> None:
-    """Refuses a reply that could pass a limit. With no `max_tokens`, it ends within them instead.
+    """Refuses a request whose reply could pass a limit, or sets its `max_tokens` if it has none.
 
     `echoed_tokens` is what one sample of every prompt repeats of the request. That counts in a
     stream too, since it all comes with the first chunks. What a stream generates is not held.
@@ -31,26 +31,28 @@ def limit_reply(
     too_many_logprobs = f"more than {options.max_reply_logprobs} logprobs (--max-reply-logprobs)"
     advice = "lower n, or send fewer or shorter prompts"
     if logprobs_left < 0:
-        raise _refusal("prompt_logprobs", too_many_logprobs, advice)
+        raise _too_large("prompt_logprobs", too_many_logprobs, advice)
     if tokens_left < 0:
-        raise _refusal("prompt", too_many_tokens, advice)
+        raise _too_large("prompt", too_many_tokens, advice)
     if is_stream:
         return
 
-    most, field, excess = tokens_left, "max_tokens", too_many_tokens
-    if params.logprobs is not None and (scored := logprobs_left // (1 + params.logprobs)) < most:
-        most, field, excess = scored, "logprobs", too_many_logprobs
+    budget, field, excess = tokens_left, "max_tokens", too_many_tokens
+    if params.logprobs is not None and (scored := logprobs_left // (1 + params.logprobs)) < budget:
+        budget, field, excess = scored, "logprobs", too_many_logprobs
     wanted = max_model_len if params.max_tokens is None else params.max_tokens
     lengths = (
         min(wanted, max_model_len - len(prompt.token_ids)) for prompt in request_state.prompts
     )
-    if params.n * sum(lengths) <= most:
+    if params.n * sum(lengths) <= budget:
         return
-    each = most // request_state.num_choices
-    if has_max_tokens or each < max(LEAST_DEFAULT_LENGTH, params.min_tokens):
-        raise _refusal(field, excess, f"lower n, set max_tokens to at most {each}, or stream it")
-    request_state.params = params.model_copy(update={"max_tokens": each})
+    per_choice = budget // request_state.num_choices
+    if has_max_tokens or per_choice < max(_MIN_IMPLIED_MAX_TOKENS, params.min_tokens):
+        raise _too_large(
+            field, excess, f"lower n, set max_tokens to at most {per_choice}, or stream it"
+        )
+    request_state.params = params.model_copy(update={"max_tokens": per_choice})
 
 
-def _refusal(field: str, excess: str, advice: str) -> InvalidRequestError:
+def _too_large(field: str, excess: str, advice: str) -> InvalidRequestError:
     return InvalidRequestError(f"{field}: the reply could hold {excess}; {advice}", field)

@@ -1,7 +1,7 @@
-"""Judges the fields of a request that Ferrule does not act on.
+"""Decides whether to refuse or to ignore a request field that Ferrule does not act on.
 
-One that would change the output on OpenAI's or vLLM's server is refused, and so is a misspelling
-of a known one. Any other is ignored, as those servers' clients expect.
+A field that would change the output on OpenAI's or vLLM's server is refused, and so is a
+misspelling of a known one. Any other is ignored, as those servers' clients expect.
 """
 
 import logging
@@ -15,10 +15,10 @@ logger = logging.getLogger(__name__)
 
 MAX_LOGGED_NAMES = 256
 
-Neutral = dict[str, tuple[object, ...]]
-"""Fields that are not supported, each with the values that ask for nothing."""
+NeutralValues = dict[str, tuple[object, ...]]
+"""Maps each unsupported field to the values that turn it off, which are accepted."""
 
-WITHOUT_EFFECT = frozenset(
+_WITHOUT_EFFECT = frozenset(
     {
         # OpenAI's: hints, bookkeeping, and settings of its caches
         "metadata",
@@ -42,7 +42,7 @@ WITHOUT_EFFECT = frozenset(
         "spaces_between_special_tokens",
     }
 )
-UNSUPPORTED: Neutral = {
+UNSUPPORTED: NeutralValues = {
     # OpenAI's
     "audio": (),
     "best_of": (1,),
@@ -73,14 +73,14 @@ UNSUPPORTED: Neutral = {
     "use_beam_search": (False,),
     "vllm_xargs": ({},),
     "watermarking": (False,),
-    # Those of one route, sent to another
+    # Fields of another route
     "functions": ([],),
     "messages": ([],),
     "prompt": ("",),
     "tools": ([],),
     "top_logprobs": (0,),
 }
-UNSUPPORTED_FOR_POOLING: Neutral = {
+UNSUPPORTED_FOR_POOLING: NeutralValues = {
     "activation": (True,),
     "embed_dtype": ("float32",),
     "endianness": ("native", "little"),
@@ -108,16 +108,16 @@ _ADVICE = {
 _NOT_MISSPELT = frozenset({"min_k", "mode", "models", "speed", "top_a", "top_n"})
 
 
-def unknown_fields(
-    extra: Mapping[str, object], known: Collection[str], unsupported: Neutral
+def check_unknown_fields(
+    extra: Mapping[str, object], known: Collection[str], unsupported: NeutralValues
 ) -> list[str]:
-    """The names in `extra` that mean nothing here. Raises for one that cannot be ignored.
+    """Raises for a field in `extra` that cannot be ignored, and returns the names to log.
 
     `known` are the fields that the route acts on.
     """
     unknown, names = [], [*known, *unsupported]
     for name, value in extra.items():
-        if name in WITHOUT_EFFECT:
+        if name in _WITHOUT_EFFECT:
             continue
         meant = None if name in _NOT_MISSPELT else intended_name(name, names)
         if meant is None:
@@ -134,10 +134,10 @@ def unknown_fields(
     return unknown
 
 
-class IgnoredFields:
-    """Logs the name of each ignored field once. Clients choose the names, so it keeps only so many.
+class IgnoredFieldLogger:
+    """Logs the name of each ignored field once. Thread-safe.
 
-    Thread-safe.
+    Clients choose the names, so it stops after `MAX_LOGGED_NAMES`.
     """
 
     def __init__(self) -> None:

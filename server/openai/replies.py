@@ -1,0 +1,260 @@
+"""Renders the frontend's deltas as OpenAI's JSON, either whole or as the chunks of a stream."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import ClassVar
+
+from ferrule.core.request import TokenLogprobs
+from ferrule.frontend.delta import Delta
+from ferrule.frontend.detokenizer import IncrementalDetokenizer
+from ferrule.frontend.logprobs import by_token_id
+from ferrule.frontend.params import SamplingParams
+from ferrule.frontend.request_state import RequestState
+from ferrule.frontend.tokenizer import TokenizedPrompt
+from ferrule.server.json_encoding import Json
+from ferrule.server.openai.protocol import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    GenerationRequest,
+)
+from ferrule.server.openai.tool_calls import ToolCallWriter
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Reply(ABC):
+    """The reply to one generation request. Subclasses render the content of a choice."""
+
+    _ID_PREFIX: ClassVar[str]
+    _WHOLE_OBJECT: ClassVar[str]
+    _CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(self, body: GenerationRequest, request_state: RequestState) -> None:
+        self.body = body
+        self.request_state = request_state
+        self._tokenizer = request_state.tokenizer
+        self._metadata = {
+            "id": f"{self._ID_PREFIX}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": body.model,
+        }
+        # Taken from the body, because `echo` with `logprobs` also sets it in the params.
+        self._prompt_logprobs: int | None = body.values_for(SamplingParams).get("prompt_logprobs")
+        self.repeats_prompt = (
+            body.echo or body.return_token_ids or self._prompt_logprobs is not None
+        )
+        """Whether a choice's first delta lists its prompt, and so may be slow to render."""
+
+    def whole(self, choices: list[Delta]) -> Json:
+        """Renders a reply that is not streamed, from each choice's joined deltas."""
+        return {
+            **self._metadata,
+            "object": self._WHOLE_OBJECT,
+            "choices": [self._choice(choice) for choice in choices],
+            "usage": self._usage(),
+            **self._top_level_fields(choices[0]),
+        }
+
+    def chunks(self, deltas: list[Delta]) -> Iterator[Json]:
+        """Yields a stream's chunk for each delta that has something to show."""
+        for delta in deltas:
+            has_text = delta.text or delta.reasoning or delta.tool_calls
+            if (
+                has_text
+                or delta.finish_reason
+                or self.body.return_token_ids
+                or self._needs_chunk(delta)
+            ):
+                yield self._chunk([self._choice(delta)])
+
+    def closing_chunks(self) -> Iterator[Json]:
+        if self.body.stream_options.include_usage:
+            yield self._chunk([]) | {"usage": self._usage()}
+
+    @abstractmethod
+    def _content(self, delta: Delta) -> Json: ...
+
+    @abstractmethod
+    def _needs_chunk(self, delta: Delta) -> bool:
+        """Whether a delta with no text still needs a chunk."""
+
+    def _top_level_fields(self, delta: Delta) -> Json:
+        return {}
+
+    def _chunk(self, choices: list[Json]) -> Json:
+        chunk: Json = {**self._metadata, "object": self._CHUNK_OBJECT, "choices": choices}
+        options = self.body.stream_options
+        if options.include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return chunk
+
+    def _choice(self, delta: Delta) -> Json:
+        choice = {
+            "index": delta.index,
+            **self._content(delta),
+            "finish_reason": delta.finish_reason,
+            "stop_reason": delta.stop_reason,
+        }
+        if self.body.return_token_ids:
+            choice["token_ids"] = delta.token_ids
+        return choice
+
+    def _prompt_fields(self, delta: Delta) -> Json:
+        fields: Json = {}
+        if delta.is_first and self.body.return_token_ids:
+            fields["prompt_token_ids"] = self.request_state.prompt_of(delta.index).token_ids
+        if delta.is_first and (num_top := self._prompt_logprobs) is not None:
+            entries = map(_clamp_logprobs, delta.prompt_logprobs or ())
+            scored = [by_token_id(entry, self._tokenizer, num_top) for entry in entries]
+            fields["prompt_logprobs"] = [None, *scored]
+        return fields
+
+    def _usage(self) -> Json:
+        request_state = self.request_state
+        return {
+            "prompt_tokens": request_state.num_prompt_tokens,
+            "completion_tokens": request_state.num_output_tokens,
+            "total_tokens": request_state.num_prompt_tokens + request_state.num_output_tokens,
+            "prompt_tokens_details": {"cached_tokens": request_state.num_cached_tokens},
+        }
+
+
+class CompletionReply(Reply):
+    """The reply to `/v1/completions`."""
+
+    _ID_PREFIX = "cmpl"
+    _WHOLE_OBJECT = _CHUNK_OBJECT = "text_completion"
+
+    def __init__(self, body: CompletionRequest, request_state: RequestState) -> None:
+        super().__init__(body, request_state)
+        self._echoes: dict[int, tuple[str, list[int]]] = {}  # by prompt, which samples share
+
+    def _needs_chunk(self, delta: Delta) -> bool:
+        return delta.is_first or bool(delta.logprobs)
+
+    def _content(self, delta: Delta) -> Json:
+        text, token_ids, offsets = "", [], list[int]()
+        entries: list[TokenLogprobs | None] = []
+        if self.body.echo and delta.is_first:
+            text, offsets = self._echo(delta.index)
+            token_ids = self.request_state.prompt_of(delta.index).token_ids
+            entries = [None, *(delta.prompt_logprobs or ())]
+        logprobs = None
+        if self.request_state.params.logprobs is not None:
+            entries += delta.logprobs
+            start = len(self._echo(delta.index)[0]) if self.body.echo else 0
+            logprobs = {
+                "tokens": [self._tokenizer.token_label(i) for i in token_ids + delta.token_ids],
+                "token_logprobs": [entry and _clamp_logprobs(entry).logprob for entry in entries],
+                "top_logprobs": [entry and self._top_by_label(entry) for entry in entries],
+                "text_offset": offsets + [start + offset for offset in delta.text_offsets],
+            }
+        return {"text": text + delta.text, "logprobs": logprobs, **self._prompt_fields(delta)}
+
+    def _echo(self, choice_index: int) -> tuple[str, list[int]]:
+        """Returns the text of a choice's prompt, and the offset of each of its tokens."""
+        prompt_index = choice_index // self.request_state.params.n
+        if prompt_index not in self._echoes:
+            self._echoes[prompt_index] = self._detokenize_prompt(
+                self.request_state.prompts[prompt_index]
+            )
+        return self._echoes[prompt_index]
+
+    def _detokenize_prompt(self, prompt: TokenizedPrompt) -> tuple[str, list[int]]:
+        skip = prompt.text is None and self.request_state.params.skip_special_tokens
+        decoder = IncrementalDetokenizer(self._tokenizer, skip_special_tokens=skip)
+        pieces = [decoder.add(token_id) for token_id in prompt.token_ids]
+        text = "".join(pieces) if prompt.text is None else prompt.text
+        *starts, length = accumulate(map(len, pieces), initial=0)
+        # Aligned at the end, because a tokenizer may put BOS and a space in front.
+        return text, [max(0, start + len(text) - length) for start in starts]
+
+    def _top_by_label(self, entry: TokenLogprobs) -> dict[str, float]:
+        top: dict[str, float] = {}
+        num_top = self.request_state.params.logprobs
+        found = by_token_id(_clamp_logprobs(entry), self._tokenizer, num_top).values()
+        for token in sorted(found, key=lambda token: token.rank):
+            top.setdefault(token.decoded_token, token.logprob)  # two tokens may be spelled alike
+        return top
+
+
+class ChatReply(Reply):
+    """The reply to `/v1/chat/completions`."""
+
+    _ID_PREFIX = "chatcmpl"
+    _WHOLE_OBJECT = "chat.completion"
+    _CHUNK_OBJECT = "chat.completion.chunk"
+    body: ChatCompletionRequest
+
+    def __init__(self, body: ChatCompletionRequest, request_state: RequestState) -> None:
+        super().__init__(body, request_state)
+        self._has_sent_roles = False
+        self._tool_calls = ToolCallWriter(
+            body.custom_tools, is_legacy=bool(body.functions), is_stream=body.stream
+        )
+        self._token_fields: dict[int, Json] = {}  # by token id; logprobs name each many times
+        self._echo = body.echoed_text
+
+    def chunks(self, deltas: list[Delta]) -> Iterator[Json]:
+        """Yields the deltas' chunks, after an opening chunk with only the role for each choice.
+
+        OpenAI's client needs the choices to open in order, and counts a first chunk's logprobs
+        twice.
+        """
+        if not self._has_sent_roles:
+            self._has_sent_roles = True
+            for index in range(self.request_state.num_choices):
+                choice = self._choice(Delta(index, is_first=False))
+                choice["delta"] = {"role": "assistant", "content": ""}
+                yield self._chunk([choice]) | ({} if index else self._top_level_fields(deltas[0]))
+        yield from super().chunks(deltas)
+
+    def _needs_chunk(self, delta: Delta) -> bool:
+        return delta.is_first and bool(self._echo)
+
+    def _content(self, delta: Delta) -> Json:
+        logprobs = None
+        if self.request_state.params.logprobs is not None:
+            logprobs = {
+                "content": [
+                    self._logprob_entry(_clamp_logprobs(entry)) for entry in delta.text_logprobs
+                ]
+            }
+        key = "delta" if self.body.stream else "message"
+        return {key: self._message(delta), "logprobs": logprobs}
+
+    def _message(self, delta: Delta) -> Json:
+        message: Json = {} if self.body.stream else {"role": "assistant"}
+        text = self._echo + delta.text if delta.is_first else delta.text
+        message["content"] = text or (None if delta.tool_calls or delta.reasoning else "")
+        if delta.reasoning and self.body.include_reasoning:
+            message["reasoning"] = delta.reasoning
+        return message | self._tool_calls.fields(delta)
+
+    def _choice(self, delta: Delta) -> Json:
+        return super()._choice(delta) | {"finish_reason": self._tool_calls.finish_reason(delta)}
+
+    def _top_level_fields(self, delta: Delta) -> Json:
+        return self._prompt_fields(delta)
+
+    def _logprob_entry(self, entry: TokenLogprobs) -> Json:
+        top = map(self._token, entry.top_token_ids, entry.top_logprobs)
+        return self._token(entry.token_id, entry.logprob) | {"top_logprobs": list(top)}
+
+    def _token(self, token_id: int, logprob: float) -> Json:
+        if token_id not in self._token_fields:
+            self._token_fields[token_id] = {
+                "token": self._tokenizer.token_label(token_id),
+                "bytes": list(self._tokenizer.token_bytes(token_id)),
+            }
+        return self._token_fields[token_id] | {"logprob": logprob}
+
+
+def _clamp_logprobs(entry: TokenLogprobs) -> TokenLogprobs:
+    return entry._replace(
+        logprob=max(entry.logprob, _LOWEST_LOGPROB),
+        top_logprobs=[max(logprob, _LOWEST_LOGPROB) for logprob in entry.top_logprobs],
+    )

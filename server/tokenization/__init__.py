@@ -1,0 +1,1 @@
+"""`/tokenize` and `/detokenize`, with the fields that vLLM gives them."""
