@@ -1,4 +1,6 @@
-"""Constrained output through llguidance.
+"""Structured output through llguidance.
 
-The front describes a grammar, a process that can be lost translates it, and the engine follows it.
+The frontend describes a grammar (`definition`), a disposable process translates and checks it
+(`translate`, `compile_check`), and the engine's process compiles and follows it (`compiler`,
+`matcher`).
 """

@@ -1,10 +1,10 @@
-"""Turns a request's grammar into a constraint for each of its samples, in the engine's process."""
+"""Compiles a request's grammar to a matcher for each of its samples, in the engine's process."""
 
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
-from itertools import count as counter
+from itertools import count
 from queue import PriorityQueue
 
 from ferrule.core.errors import InvalidRequestError
@@ -14,20 +14,20 @@ from ferrule.frontend.structured_output.matcher import GrammarError, MaskBudget,
 
 logger = logging.getLogger(__name__)
 
-_QUICK_SECONDS = 0.25
+_FIRST_ATTEMPT_SECONDS = 0.25
 _WALL_SLACK_SECONDS = 10.0
-_MOST_WARNINGS = 8
+_MAX_WARNINGS = 8
 
 
-class _Lane:
-    """A thread with a `CompileCheck` of its own. It takes the smallest waiting job first."""
+class _CompileQueue:
+    """Runs jobs, smallest first, on one thread with its own `CompileCheck` and CPU limit."""
 
-    def __init__(self, trial: CompileCheck, cpu_seconds: float) -> None:
-        self.trial = trial
+    def __init__(self, check: CompileCheck, cpu_seconds: float) -> None:
+        self.check = check
         self.cpu_seconds = cpu_seconds
         self._thread = ThreadPoolExecutor(1, "grammar")
         self._waiting: PriorityQueue[tuple[int, int, Callable[[], None]]] = PriorityQueue()
-        self._arrivals = counter()
+        self._arrivals = count()
 
     def submit(self, size: int, job: Callable[[], None]) -> None:
         self._waiting.put((size, next(self._arrivals), job))
@@ -35,20 +35,22 @@ class _Lane:
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
-        self.trial.interrupt()
+        self.check.interrupt()
         self._thread.shutdown()
-        self.trial.close()
+        self.check.close()
 
 
 class GrammarCompiler:
-    """Use `compile` or `submit`, from one thread. Making one holds the GIL for up to a second.
+    """Compiles grammars that pass the compile check, at once or in the background.
 
-    Both fail with `InvalidRequestError`, or `RequestFailedError` if the grammar is not at fault.
+    Use either `compile` or `submit`, from one thread. Both fail with `InvalidRequestError`, or with
+    `RequestFailedError` if the grammar is not at fault. The constructor holds the GIL for up to a
+    second.
     """
 
     def __init__(self, vocabulary: Vocabulary | None, cpu_seconds: float) -> None:
-        self._why_not = "the model has no tokenizer"
-        self._lanes: list[_Lane] = []
+        self._unsupported_reason = "the model has no tokenizer"
+        self._queues: list[_CompileQueue] = []
         # An agent sends the same tools with each turn.
         self._warn_once = lru_cache(1024)(lambda text: logger.warning("%s", text))
         if vocabulary is None:
@@ -56,53 +58,57 @@ class GrammarCompiler:
         try:
             self._tokenizer, self._model_size = vocabulary.load(), vocabulary.model_size
         except GrammarError as error:  # unconstrained requests still work
-            self._why_not = str(error)
+            self._unsupported_reason = str(error)
             return
         wall_seconds = _WALL_SLACK_SECONDS + 3 * cpu_seconds
-        limits = sorted({min(_QUICK_SECONDS, cpu_seconds), cpu_seconds})
-        self._lanes = [_Lane(CompileCheck(vocabulary, wall_seconds), limit) for limit in limits]
+        limits = sorted({min(_FIRST_ATTEMPT_SECONDS, cpu_seconds), cpu_seconds})
+        self._queues = [_CompileQueue(CompileCheck(vocabulary, wall_seconds), s) for s in limits]
 
-    def compile(self, grammar: Grammar, count: int) -> list[Matcher]:
-        """For a caller that has the engine to itself, so its masks may take any time."""
+    def compile(self, grammar: Grammar, num_samples: int) -> list[Matcher]:
+        """Compiles and waits. The masks get no time budget, since the caller owns the engine."""
         try:
-            if not self._lanes:
-                raise GrammarError(self._why_not)
-            return self._first_matcher(self._lanes[-1], grammar, count).copies(count)
+            if not self._queues:
+                raise GrammarError(self._unsupported_reason)
+            return self._compile_checked(self._queues[-1], grammar, num_samples).copies(num_samples)
         except GrammarError as error:
             raise _refusal(grammar, error) from None
 
-    def submit(self, grammar: Grammar, count: int) -> Future[list[Matcher]]:
-        """Compiles in the background, for an engine that clients share. It can be cancelled.
+    def submit(self, grammar: Grammar, num_samples: int) -> Future[list[Matcher]]:
+        """Compiles in the background, for an engine that clients share. The future is cancellable.
 
-        Each grammar first gets a short turn. One that needs more waits among its like, so that slow
-        grammars do not hold up quick ones.
+        Each grammar first gets a short attempt. One that needs longer moves to a second queue, so
+        that slow grammars do not hold up quick ones.
         """
         future: Future[list[Matcher]] = Future()
-        if self._lanes:
-            self._queue(self._lanes, grammar, count, future)
+        if self._queues:
+            self._enqueue(self._queues, grammar, num_samples, future)
         else:
-            future.set_exception(_refusal(grammar, self._why_not))
+            future.set_exception(_refusal(grammar, self._unsupported_reason))
         return future
 
     def close(self) -> None:
-        for lane in self._lanes:
-            lane.close()
+        for queue in self._queues:
+            queue.close()
 
-    def _queue(
-        self, lanes: list[_Lane], grammar: Grammar, count: int, future: Future[list[Matcher]]
+    def _enqueue(
+        self,
+        queues: list[_CompileQueue],
+        grammar: Grammar,
+        num_samples: int,
+        future: Future[list[Matcher]],
     ) -> None:
-        lane, *later = lanes
+        queue, *later = queues
 
-        # It must not name itself: that cycle would keep the matchers until the next collection.
-        def take_turn() -> None:
+        # It must not refer to itself: the cycle would keep the matchers until the next collection.
+        def attempt() -> None:
             if future.cancelled():
                 return
             try:
-                first = self._first_matcher(lane, grammar, count)
-                matchers = first.copies(count, MaskBudget(count))
+                matcher = self._compile_checked(queue, grammar, num_samples)
+                matchers = matcher.copies(num_samples, MaskBudget(num_samples))
             except Exception as error:
                 if later and isinstance(error, TooSlowError):
-                    self._queue(later, grammar, count, future)
+                    self._enqueue(later, grammar, num_samples, future)
                 elif future.set_running_or_notify_cancel():
                     is_refused = isinstance(error, GrammarError)
                     future.set_exception(_refusal(grammar, error) if is_refused else error)
@@ -110,13 +116,13 @@ class GrammarCompiler:
                 if future.set_running_or_notify_cancel():
                     future.set_result(matchers)
 
-        lane.submit(len(grammar.source), take_turn)
+        queue.submit(len(grammar.source), attempt)
 
-    def _first_matcher(self, lane: _Lane, grammar: Grammar, count: int) -> Matcher:
-        outcome = lane.trial.run(Attempt(grammar.source, count, lane.cpu_seconds))
-        for sentence in outcome.left_out[:_MOST_WARNINGS]:
-            self._warn_once(f"{grammar.field}: {sentence!r}"[:1000])
-        # A matcher cannot cross processes. This repeats only work that just kept to the limits.
+    def _compile_checked(self, queue: _CompileQueue, grammar: Grammar, num_samples: int) -> Matcher:
+        outcome = queue.check.run(Attempt(grammar.source, num_samples, queue.cpu_seconds))
+        for warning in outcome.left_out[:_MAX_WARNINGS]:
+            self._warn_once(f"{grammar.field}: {warning!r}"[:1000])
+        # A matcher cannot cross processes. This repeats work that just passed the check.
         return Matcher.compile(self._tokenizer, outcome.definition, self._model_size)
 
 

@@ -1,6 +1,6 @@
-"""Describes the grammar of a reply: Ferrule's own Lark rules, around the parts that a user wrote.
+"""Writes a response's grammar: Ferrule's own Lark rules around the parts that a user wrote.
 
-The front only copies those parts. They are first read in the trial's process, under its limits.
+The frontend only copies those parts. They are first parsed in the compile check, under its limits.
 """
 
 import json
@@ -17,23 +17,25 @@ _OPTIONS = '%llguidance {"no_forcing": true}'
 
 
 class Part(NamedTuple):
-    """What a user wrote. The top grammar calls it `@part_0`, `@part_1` and so on."""
+    """A user's schema, regex, choices or grammar. The top grammar refers to it as `@part_N`."""
 
     kind: Literal["json", "regex", "choice", "grammar"]
     content: Any
     tool: str | None = None
+    """The name of the tool, if this is the schema of its parameters."""
     is_forced: bool = True
-    """If not, what cannot be enforced is left out, where otherwise it is refused."""
+    """Whether what cannot be enforced is refused. Otherwise it is left out, with a warning."""
 
 
 class GrammarWriter:
-    """Methods return Lark expressions. What a user wrote stays in a grammar of its own."""
+    """Collects the rules and parts of one grammar. Its methods return Lark expressions."""
 
     def __init__(self) -> None:
         self._rules: list[str] = []
         self._parts: list[Part] = []
 
     def finish(self, start: str, field: str) -> Grammar:
+        """Returns the grammar whose start rule is `start`. Errors name the request's `field`."""
         top = "\n".join([_OPTIONS, f"start: {start}", *self._rules])
         try:
             return Grammar(json.dumps([top, self._parts], allow_nan=False), field)
@@ -41,7 +43,7 @@ class GrammarWriter:
             raise InvalidRequestError(f"{field}: it is not JSON ({error})", field) from None
 
     def rule(self, name: str, body: str, options: str = "") -> str:
-        """A name in capitals makes a terminal."""
+        """Adds a rule, or a terminal if `name` is in capitals, and returns its unique name."""
         name = f"{name}_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name
@@ -50,15 +52,17 @@ class GrammarWriter:
         self._parts.append(part)
         return f"@part_{len(self._parts) - 1}"
 
-    def structured(self, form: "StructuredOutputsParams") -> str:
-        if form.regex is not None:
-            return self.part(Part("regex", form.regex))
-        if form.choice is not None:
-            return self.part(Part("choice", form.choice))
-        if form.grammar is not None:
-            return self.part(Part("grammar", form.grammar))
-        return self.part(Part("json", {"type": "object"} if form.json_object else form.schema_))
+    def structured(self, params: "StructuredOutputsParams") -> str:
+        """Adds the part that a request's `structured_outputs` asks for."""
+        if params.regex is not None:
+            return self.part(Part("regex", params.regex))
+        if params.choice is not None:
+            return self.part(Part("choice", params.choice))
+        if params.grammar is not None:
+            return self.part(Part("grammar", params.grammar))
+        return self.part(Part("json", {"type": "object"} if params.json_object else params.schema_))
 
 
 def literal(text: str) -> str:
+    """Quotes text as a Lark string."""
     return json.dumps(text)

@@ -1,4 +1,4 @@
-"""llguidance's matcher as a `Constraint`. Its own methods never raise: they allow only EOS."""
+"""Wraps llguidance's matcher as a `Constraint`, which gives the tokens allowed at each step."""
 
 import re
 import time
@@ -11,13 +11,13 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 _LIMITS = LLParserLimits(verbose_errors=False)
 # Positions are those of the grammar that Ferrule wrote, which the user has never seen.
 _NOISE = re.compile(r"^at \d+\(\d+\): |\n *\d+ \| .*|\n<(backtrace|non-verbose/)>.*", re.DOTALL)
-_PLAIN_WORDS = {
+_REWORDINGS = {
     r"regex parse error:.*\nerror: ": "regex parse error: ",  # it quotes the whole regex
     r"NoExtensionBias": "no text can satisfy it",
     r"oneOf constraints are not.*": "oneOf cannot be enforced: its alternatives may overlap",
 }
 
-_STEP_SECONDS, _FEWEST_MASK_SECONDS, _MOST_MASK_SECONDS = 0.25, 0.002, 0.05
+_STEP_SECONDS, _MIN_MASK_SECONDS, _MAX_MASK_SECONDS = 0.25, 0.002, 0.05
 _RESERVE_SECONDS = 1.0
 
 
@@ -27,15 +27,16 @@ class GrammarError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Vocabulary:
-    """What llguidance needs to know of a model."""
+    """A model's tokenizer and EOS tokens, as plain data that can be sent to another process."""
 
     tokenizer_json: str
     tokenizer_size: int
     model_size: int
+    """The model's `vocab_size`, which may differ from the tokenizer's."""
     eos_token_ids: tuple[int, ...]
 
     def load(self) -> LLTokenizer:
-        """Holds the GIL for up to a second."""
+        """Builds llguidance's tokenizer, which holds the GIL for up to a second."""
         if not self.eos_token_ids:
             raise GrammarError("the model has no end token to finish constrained output with")
         try:
@@ -46,18 +47,19 @@ class Vocabulary:
 
 
 class MaskBudget:
-    """The CPU time that the masks of one request's samples may take. Every other request waits.
+    """Limits the CPU time of one request's token masks, during which all other requests wait.
 
-    Each mask earns its share of a step's allowance. A reserve pays for the odd slow one.
+    Each mask adds an allowance to a reserve, and takes the time that it used from it.
     """
 
-    def __init__(self, count: int) -> None:
-        self._allowance = min(max(_STEP_SECONDS / count, _FEWEST_MASK_SECONDS), _MOST_MASK_SECONDS)
+    def __init__(self, num_samples: int) -> None:
+        per_sample = _STEP_SECONDS / num_samples
+        self._allowance = min(max(per_sample, _MIN_MASK_SECONDS), _MAX_MASK_SECONDS)
         self._reserve = _RESERVE_SECONDS
 
     @contextmanager
-    def charging(self) -> Iterator[None]:
-        """Raises `GrammarError` in place of the block, if the masks before it overdrew."""
+    def charge(self) -> Iterator[None]:
+        """Times the block. Raises `GrammarError` first if earlier masks used up the reserve."""
         if self._reserve < 0:
             raise GrammarError(
                 f"its token masks keep taking more than {self._allowance * 1000:.0f} ms each; "
@@ -72,6 +74,12 @@ class MaskBudget:
 
 
 class Matcher:
+    """Follows one sample through its grammar.
+
+    llguidance's own matcher never raises, and after an error allows only EOS. This one raises
+    `GrammarError`.
+    """
+
     def __init__(
         self, matcher: LLMatcher, model_size: int, mask: bytes, budget: MaskBudget | None = None
     ) -> None:
@@ -82,12 +90,12 @@ class Matcher:
 
     @classmethod
     def compile(cls, tokenizer: LLTokenizer, definition: str, model_size: int) -> "Matcher":
-        """Lets go of the GIL, once the definition's JSON is read."""
+        """Compiles a translated grammar, releasing the GIL once its JSON is parsed."""
         matcher = LLMatcher(tokenizer, definition, log_level=0, limits=_LIMITS)
         return cls(matcher, model_size, _next_mask(matcher, model_size))
 
     def copies(self, count: int, budget: MaskBudget | None = None) -> list["Matcher"]:
-        """They share the budget."""
+        """Returns independent copies of this matcher, which share one `budget`."""
         return [
             Matcher(self._matcher.deep_copy(), self._model_size, self._mask, budget)
             for _ in range(count)
@@ -99,15 +107,15 @@ class Matcher:
     def advance(self, token_id: int) -> None:
         # Once the grammar is complete only end tokens come, again and again under `ignore_eos`.
         if not self._matcher.is_stopped():
-            with self._budget.charging() if self._budget else nullcontext():
+            with self._budget.charge() if self._budget else nullcontext():
                 self._matcher.consume_token(token_id)
                 self._mask = _next_mask(self._matcher, self._model_size)
 
 
 def explain(error: str) -> str:
-    """llguidance's message, as one short line for a user."""
+    """Shortens llguidance's error message to one line for a user."""
     error = _NOISE.sub("", error)
-    for pattern, words in _PLAIN_WORDS.items():
+    for pattern, words in _REWORDINGS.items():
         error = re.sub(pattern, words, error, flags=re.DOTALL)
     return " ".join(error.split())[:300]
 
@@ -122,6 +130,6 @@ def _next_mask(matcher: LLMatcher, model_size: int) -> bytes:
 
 
 def _allows_any(mask: bytes, model_size: int) -> bool:
-    """Compares bytes: as one Python integer, a mask costs more to test than to compute."""
+    """Whether the mask allows one of the model's tokens. Comparing bytes beats one big integer."""
     whole, bits = divmod(model_size, 8)
     return not mask.startswith(bytes(whole)) or bool(bits and mask[whole] % (1 << bits))

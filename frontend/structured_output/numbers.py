@@ -16,8 +16,8 @@ from ferrule.frontend.structured_output.matcher import GrammarError
 from ferrule.frontend.structured_output.schema import BOUNDS, Schema, walk
 from ferrule.frontend.structured_output.unions import Node, type_of
 
-_MOST = 2**53 - 1
-_WITHOUT_RULES = {
+_MAX_SAFE_INTEGER = 2**53 - 1
+_KEYWORDS_WITHOUT_RULES = {
     *("$ref", "anyOf", "oneOf", "allOf", "const", "enum", "multipleOf"),
     *("patternProperties", "minProperties", "maxProperties"),
 }
@@ -25,19 +25,19 @@ _ANY_NAME = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/'  # with one spelling for each
 
 
 def schema_grammar(schema: Schema) -> dict[str, Any]:
-    """An entry of llguidance's `grammars`. Raises `GrammarError`."""
+    """Returns the schema as an entry of llguidance's `grammars`, or raises `GrammarError`."""
     if has_inexact_numbers(schema):
         return {"lark_grammar": _RuleWriter(schema).grammar()}
     return {"json_schema": _standalone(schema.root, schema)}
 
 
 def has_inexact_numbers(schema: Schema) -> bool:
-    """Whether llguidance would round one of its numbers."""
+    """Whether llguidance would round one of the schema's numbers."""
     return any(map(_has_inexact, walk(schema.root, *schema.definitions.values())))
 
 
 def _standalone(node: Node, schema: Schema) -> dict[str, Any]:
-    """The node as a whole schema, with the definitions that it reaches."""
+    """Returns the node as a whole schema, with the definitions that it refers to."""
     reached, pending = {}, [node]
     while pending:
         for each in walk(pending.pop()):
@@ -52,14 +52,14 @@ class _Members(NamedTuple):
     """The rules for a run of an object's members."""
 
     first: str
-    """At least one of them, with no comma before it."""
+    """The rule for at least one of the members, with no comma before it."""
     later: str
-    """Each of them that is present, after a comma."""
+    """The rule for the members that are present, each after a comma."""
     is_optional: bool
 
 
 class _RuleWriter:
-    """Methods return Lark expressions."""
+    """Writes a Lark grammar for a schema with inexact numbers. Methods return Lark expressions."""
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
@@ -75,7 +75,7 @@ class _RuleWriter:
 
     def grammar(self) -> str:
         lines = [f"start: {self._value(self._schema.root)}"]
-        for index, reference in enumerate(self._used):  # it grows meanwhile
+        for index, reference in enumerate(self._used):  # the list grows during the loop
             lines.append(f"definition_{index}: {self._value(self._schema.definitions[reference])}")
         space = self._schema.options["whitespace_pattern"] or " "
         lines += [
@@ -89,7 +89,7 @@ class _RuleWriter:
         return any(_has_inexact(each) or each.get("$ref") in self._inexact for each in walk(node))
 
     def _rule(self, body: str, prefix: str = "rule") -> str:
-        """A prefix in capitals makes a terminal."""
+        """Adds a rule, or a terminal if `prefix` is in capitals, and returns its name."""
         return self._rules.setdefault(body, f"{prefix}_{len(self._rules)}")
 
     def _either(self, expressions: list[str], prefix: str = "rule") -> str:
@@ -111,7 +111,7 @@ class _RuleWriter:
             values = node["enum"] if "enum" in node else [node["const"]]
             texts = [json.dumps(v, ensure_ascii=False) for v in values if _has_type(v, kind)]
             return self._either(list(map(literal, texts)), "LISTED")
-        if kind is None or keywords & _WITHOUT_RULES:
+        if kind is None or keywords & _KEYWORDS_WITHOUT_RULES:
             return self._json(node)
         if isinstance(kind, list):
             return self._either([self._value(node | {"type": each}) for each in kind])
@@ -138,7 +138,11 @@ class _RuleWriter:
         patterns = _integer_patterns(low, high)
         choices = [self._rule(f"/{'|'.join(patterns)}/", "INTEGER")] if patterns else []
         # A float64 that large has no fraction.
-        if node["type"] == "number" and (low or 0) < _MOST and (high or 0) > -_MOST:
+        if (
+            node["type"] == "number"
+            and (low or 0) < _MAX_SAFE_INTEGER
+            and (high or 0) > -_MAX_SAFE_INTEGER
+        ):
             choices.append(self._json(node))
         return self._either(choices)
 
@@ -165,7 +169,7 @@ class _RuleWriter:
         return _Members(first, later, is_optional=bool(repetition))
 
     def _joined(self, members: list[_Members]) -> _Members:
-        """By halves, because llguidance recurses as deep as a chain of rules is long."""
+        """Joins members as a balanced tree, since llguidance recurses along a chain of rules."""
         if len(members) == 1:
             return members[0]
         half = len(members) // 2
@@ -180,31 +184,35 @@ class _RuleWriter:
         prefix, rest = node.get("prefixItems", []), node.get("items", True)
         if isinstance(rest, list):  # as in draft 7
             prefix, rest = rest, node.get("additionalItems", True)
-        fewest, most = node.get("minItems", 0), node.get("maxItems", math.inf)
-        most = min(most, len(prefix)) if rest is False else most
-        if fewest > most:
+        min_items, max_items = node.get("minItems", 0), node.get("maxItems", math.inf)
+        max_items = min(max_items, len(prefix)) if rest is False else max_items
+        if min_items > max_items:
             return self._either([])
-        prefix = (prefix or [rest])[: None if most == math.inf else most]
+        prefix = (prefix or [rest])[: None if max_items == math.inf else max_items]
         items = '""'
-        if most > len(prefix):
-            limit = "" if most == math.inf else most - len(prefix)
-            items = f"(comma {self._value(rest)}){{{max(fewest - len(prefix), 0)},{limit}}}"
+        if max_items > len(prefix):
+            limit = "" if max_items == math.inf else max_items - len(prefix)
+            items = f"(comma {self._value(rest)}){{{max(min_items - len(prefix), 0)},{limit}}}"
         for index, item in reversed(list(enumerate(prefix))):
             onward = f"{'comma ' * bool(index)}{self._value(item)} {items}"
-            items = self._rule(onward if index < fewest else f"({onward})?")
+            items = self._rule(onward if index < min_items else f"({onward})?")
         return self._rule(f'"[" SPACE? {items} SPACE? "]"')
 
 
 def _is_exact(value: object) -> bool:
-    """Whether llguidance reads each number in it as it is written."""
+    """Whether llguidance reads each number in the value exactly as it is written."""
     if isinstance(value, list | dict):
         return all(map(_is_exact, value.values() if isinstance(value, dict) else value))
     if isinstance(value, float):
         # Its JSON reader multiplies the digits by a power of ten, so each must be a float64.
         number = Decimal(repr(value))
         exponent = int(number.as_tuple().exponent)
-        return abs(value) <= _MOST and abs(number.scaleb(-exponent)) <= _MOST and exponent >= -22
-    return not isinstance(value, int) or abs(value) <= _MOST
+        return (
+            abs(value) <= _MAX_SAFE_INTEGER
+            and abs(number.scaleb(-exponent)) <= _MAX_SAFE_INTEGER
+            and exponent >= -22
+        )
+    return not isinstance(value, int) or abs(value) <= _MAX_SAFE_INTEGER
 
 
 def _has_inexact(node: dict[str, Any]) -> bool:
@@ -225,13 +233,15 @@ def _narrow(node: dict[str, Any]) -> None:
         if _is_exact(value := node.get(keyword, 0)):
             continue
         is_lower = keyword in BOUNDS[:2]
-        if keyword not in BOUNDS or (value > _MOST if is_lower else value < -_MOST):
+        if keyword not in BOUNDS or (
+            value > _MAX_SAFE_INTEGER if is_lower else value < -_MAX_SAFE_INTEGER
+        ):
             raise GrammarError(
                 f"{keyword} cannot be enforced: {value!r:.100} has too many digits to be combined "
                 "with the keywords around it"
             )
-        if abs(value) > _MOST:
-            node[keyword] = -_MOST if is_lower else _MOST
+        if abs(value) > _MAX_SAFE_INTEGER:
+            node[keyword] = -_MAX_SAFE_INTEGER if is_lower else _MAX_SAFE_INTEGER
         else:
             inward = Context(prec=15, rounding=ROUND_CEILING if is_lower else ROUND_FLOOR, Emin=-8)
             node[keyword] = float(inward.create_decimal(value))
@@ -251,7 +261,10 @@ def _integer_patterns(low: int | None, high: int | None) -> list[str]:
 
 
 def _positive_patterns(low: int, high: int | None) -> list[str]:
-    """From 17 to 342 gives 1[7-9], [2-9][0-9], [1-2][0-9]{2}, 3[0-3][0-9] and 34[0-2]."""
+    """Returns regexes that together match the positive integers from `low` to `high`.
+
+    From 17 to 342, they are 1[7-9], [2-9][0-9], [1-2][0-9]{2}, 3[0-3][0-9] and 34[0-2].
+    """
     patterns = []
     if high is None:
         patterns.append(f"[1-9][0-9]{{{len(str(low))},}}")

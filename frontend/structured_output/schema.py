@@ -18,15 +18,22 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012, specification_with
 
 from ferrule.frontend.structured_output.matcher import GrammarError, explain
-from ferrule.frontend.structured_output.unions import Definitions, Node, Unions
+from ferrule.frontend.structured_output.unions import Definitions, Node, UnionRewriter
 
 BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 
 # Keywords by what they hold: a schema, a list of schemas, or schemas by name.
-_ONE = ("additionalProperties", "propertyNames", "items", "additionalItems")
-_LISTED = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
-_NAMED = ("properties", "patternProperties")
-_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
+_SCHEMA_KEYWORDS = ("additionalProperties", "propertyNames", "items", "additionalItems")
+_LIST_KEYWORDS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+_MAP_KEYWORDS = ("properties", "patternProperties")
+_COUNT_KEYWORDS = (
+    "minLength",
+    "maxLength",
+    "minItems",
+    "maxItems",
+    "minProperties",
+    "maxProperties",
+)
 
 # Given unbounded whitespace, a model that is unsure what to write fills its context with it.
 _OPTIONS = {"whitespace_pattern": r"[ \t\r\n]{1,40}"}
@@ -36,7 +43,7 @@ _FORMATS = (
 )
 # llguidance's dates have a February 29 in every year.
 _LEAP_YEAR = "..(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"
-_REAL_DAY = f"^(....-(1|0[^2]|02-([^2]|2[^9]))|({_LEAP_YEAR})-02-29)"
+_VALID_DAY = f"^(....-(1|0[^2]|02-([^2]|2[^9]))|({_LEAP_YEAR})-02-29)"
 _UUID = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
 # Patterns that libraries write for their users, each with one that needs no lookahead.
 _DOMAIN = r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
@@ -58,13 +65,13 @@ class Schema:
     root: Node
     definitions: Definitions
     options: dict[str, Any]
-    """llguidance's `x-guidance`."""
+    """The options for llguidance, which go under `x-guidance`."""
     dropped: list[str]
-    """A sentence on each keyword that is not enforced."""
+    """A warning for each keyword that is not enforced."""
 
 
 def rewrite_schema(schema: dict[str, Any], *, is_lenient: bool) -> Schema:
-    """Raises `GrammarError`."""
+    """Rewrites a schema. What cannot be enforced raises `GrammarError`, unless `is_lenient`."""
     own = schema.get("x-guidance", {})
     if not isinstance(own, dict):
         raise GrammarError("x-guidance must be an object")
@@ -77,23 +84,25 @@ def rewrite_schema(schema: dict[str, Any], *, is_lenient: bool) -> Schema:
 
 
 def walk(*nodes: Node) -> Iterator[dict[str, Any]]:
-    """These rewritten nodes and all inside them, without following references."""
+    """Yields these rewritten nodes and all nodes inside them, without following references."""
     stack = list(nodes)
     while stack:
         if isinstance(node := stack.pop(), dict):
             yield node
             for keyword, value in node.items():
-                if keyword in _NAMED:
+                if keyword in _MAP_KEYWORDS:
                     stack += value.values()
-                elif keyword in _ONE or keyword in _LISTED:
+                elif keyword in _SCHEMA_KEYWORDS or keyword in _LIST_KEYWORDS:
                     stack += value if isinstance(value, list) else [value]
 
 
 class _UnenforceableError(Exception):
-    """Why a keyword cannot be enforced."""
+    """A keyword cannot be enforced, for the reason in the message."""
 
 
 class _Rewriter:
+    """Rewrites one schema, and collects its definitions and the keywords that it drops."""
+
     def __init__(self, is_lenient: bool, coerces_one_of: bool) -> None:
         self.definitions: Definitions = {}
         self.dropped: list[str] = []
@@ -109,30 +118,34 @@ class _Rewriter:
         uri = (resource.id() if _has_id(schema) else None) or ""
         registry: Registry[Any] = Registry().with_resources([("", resource), (uri, resource)])
         root = self._node(schema, registry.resolver(), "#")
-        for reference, target, path in self._targets:  # it grows meanwhile
+        for reference, target, path in self._targets:  # the list grows during the loop
             self.definitions[reference] = self._node(target.contents, target.resolver, path)
         # These need to see through references.
-        unions = Unions(self.definitions)
+        unions = UnionRewriter(self.definitions)
         for node, path in self._nodes:
             if "propertyNames" in node:
-                self._name_properties(node, unions.follow(node.pop("propertyNames")), path)
+                self._rewrite_property_names(
+                    node, unions.resolve_refs(node.pop("propertyNames")), path
+                )
             self._check_object(node, path)
         for node, path in self._nodes:
-            if not unions.settle(node) and (self._is_lenient or self._coerces_one_of):
-                unions.loosen(node, node.pop("oneOf"))
-                self.dropped.append(_complaint("oneOf", path, "its alternatives may overlap"))
+            if not unions.convert_one_of(node) and (self._is_lenient or self._coerces_one_of):
+                unions.add_any_of(node, node.pop("oneOf"))
+                self.dropped.append(
+                    _unenforceable_message("oneOf", path, "its alternatives may overlap")
+                )
         return root
 
-    def _give_up(self, keyword: str, path: str, reason: object) -> None:
+    def _drop_or_refuse(self, keyword: str, path: str, reason: object) -> None:
         if not self._is_lenient:
-            raise GrammarError(_complaint(keyword, path, reason))
-        self.dropped.append(_complaint(keyword, path, reason))
+            raise GrammarError(_unenforceable_message(keyword, path, reason))
+        self.dropped.append(_unenforceable_message(keyword, path, reason))
 
     def _node(self, node: object, resolver: Any, path: str) -> Node:
         if isinstance(node, bool):
             return node
         if not isinstance(node, dict):
-            self._give_up("the schema", path, "it must be an object or a boolean")
+            self._drop_or_refuse("the schema", path, "it must be an object or a boolean")
             return True
         if node.get("not") in ({}, True):  # zod's `never`
             return False
@@ -145,7 +158,7 @@ class _Rewriter:
                 try:
                     result |= self._keyword(keyword, node, resolver, path)
                 except _UnenforceableError as reason:
-                    self._give_up(keyword, path, reason)
+                    self._drop_or_refuse(keyword, path, reason)
         if result.keys() == {"allOf"} and len(result["allOf"]) == 1:
             only: Node = result["allOf"][0]
             return only
@@ -155,17 +168,17 @@ class _Rewriter:
     def _keyword(
         self, keyword: str, node: dict[str, Any], resolver: Any, path: str
     ) -> dict[str, Any]:
-        """What stands for it in the result."""
+        """Returns the keywords that replace one keyword of the node."""
         value, path = node[keyword], f"{path}/{keyword}"
         if keyword == "$ref":
             return {keyword: self._reference(value, resolver)}
-        if keyword in _NAMED and isinstance(value, dict):
+        if keyword in _MAP_KEYWORDS and isinstance(value, dict):
             return {keyword: {k: self._node(v, resolver, f"{path}/{k}") for k, v in value.items()}}
-        if keyword in _LISTED and isinstance(value, list):
+        if keyword in _LIST_KEYWORDS and isinstance(value, list):
             return {keyword: [self._node(v, resolver, f"{path}/{i}") for i, v in enumerate(value)]}
-        if keyword in _ONE:
+        if keyword in _SCHEMA_KEYWORDS:
             return {keyword: self._node(value, resolver, path)}
-        if keyword in _NAMED or keyword in _LISTED:
+        if keyword in _MAP_KEYWORDS or keyword in _LIST_KEYWORDS:
             raise _UnenforceableError("its value has the wrong type")
         return _assertion(keyword, node)
 
@@ -180,8 +193,8 @@ class _Rewriter:
             self._targets.append((self._references[key], target, str(uri)))
         return self._references[key]
 
-    def _name_properties(self, node: dict[str, Any], names: Node, path: str) -> None:
-        """Says `propertyNames` with `properties` or `patternProperties`."""
+    def _rewrite_property_names(self, node: dict[str, Any], names: Node, path: str) -> None:
+        """Expresses `propertyNames` with `properties` or `patternProperties`."""
         rules = {} if names is True else {"enum": []} if names is False else dict(names)
         if rules.get("type") == "string":
             del rules["type"]
@@ -197,10 +210,10 @@ class _Rewriter:
             if not declared and (pattern := _as_pattern(rules)):
                 node |= {"patternProperties": {pattern: rest}, "additionalProperties": False}
                 return
-        self._give_up("propertyNames", path, _NO_GRAMMAR)
+        self._drop_or_refuse("propertyNames", path, _NO_GRAMMAR)
 
     def _check_object(self, node: dict[str, Any], path: str) -> None:
-        """llguidance takes these keywords only in some combinations."""
+        """Drops or refuses the object keywords in combinations that llguidance does not take."""
         required = node.get("required", [])
         outline = {"type": "object", "required": required}
         outline["properties"] = dict.fromkeys(node.get("properties", ()), True)
@@ -209,28 +222,28 @@ class _Rewriter:
             if (value := node.get(keyword)) is None:
                 continue
             bare = dict.fromkeys(value, True) if keyword == "patternProperties" else value
-            reason = _objection(json.dumps(outline | {keyword: bare}))
+            reason = _llguidance_error(json.dumps(outline | {keyword: bare}))
             has_free_names = is_open or "patternProperties" in node
             if keyword == "minProperties" and has_free_names and value > len(required) + 1:
                 reason = "no grammar keeps a name from being repeated"
             if not reason:
                 outline[keyword] = bare
                 continue
-            self._give_up(keyword, path, reason)
+            self._drop_or_refuse(keyword, path, reason)
             del node[keyword]
             if keyword == "patternProperties":  # or it would apply to those names too
                 node.pop("additionalProperties", None)
 
 
 def _assertion(keyword: str, node: dict[str, Any]) -> dict[str, Any]:
-    """What stands for a keyword that holds no schema to rewrite. An annotation leaves nothing."""
+    """Returns the keywords that replace one that holds no subschema; none for an annotation."""
     value = node[keyword]
     match keyword, value:
         case ("const", _) | ("enum", list()):
-            return {keyword: _plain(value)}
+            return {keyword: _normalize_numbers(value)}
         case "type", str() | list():
             types = value if isinstance(value, list) else [value]
-            if _objection(json.dumps({"type": types})):
+            if _llguidance_error(json.dumps({"type": types})):
                 raise _UnenforceableError(f"{value!r:.100} is not a JSON type")
             return {keyword: value}
         case "required", list() if all(isinstance(name, str) for name in value):
@@ -239,26 +252,28 @@ def _assertion(keyword: str, node: dict[str, Any]) -> dict[str, Any]:
             return {}
         case "format", _:
             if value in ("date", "date-time") and node.get("pattern") is None:
-                return {keyword: value, "pattern": _REAL_DAY}
+                return {keyword: value, "pattern": _VALID_DAY}
             return {keyword: value} if value in _FORMATS else {}
         case "pattern", str():
             value = _WITHOUT_LOOKAHEAD.get(value, value)
-            if reason := _objection(json.dumps({"type": "string", "pattern": value})):
+            if reason := _llguidance_error(json.dumps({"type": "string", "pattern": value})):
                 raise _UnenforceableError(reason)
             return {keyword: value}
         case "exclusiveMinimum" | "exclusiveMaximum", bool():  # as in draft 4
             bound = node.get(keyword.removeprefix("exclusive").lower())
-            return {keyword: _plain(bound)} if value and _is_number(bound) else {}
+            return {keyword: _normalize_numbers(bound)} if value and _is_number(bound) else {}
         case "multipleOf", _ if _is_number(value) and value > 0:
-            return {keyword: _divisor(_plain(value))}
+            return {keyword: _divisor(_normalize_numbers(value))}
         case _ if keyword in BOUNDS and _is_number(value):
-            return {keyword: _plain(value)}
-        case _ if keyword in _COUNTS and _is_number(value) and value >= 0 and value % 1 == 0:
+            return {keyword: _normalize_numbers(value)}
+        case _ if (
+            keyword in _COUNT_KEYWORDS and _is_number(value) and value >= 0 and value % 1 == 0
+        ):
             if value < 2**31:
                 return {keyword: int(value)}
             if keyword.startswith("max"):  # no output is that long
                 return {}
-    if keyword in (*BOUNDS, *_COUNTS, "enum", "type", "required", "pattern", "multipleOf"):
+    if keyword in (*BOUNDS, *_COUNT_KEYWORDS, "enum", "type", "required", "pattern", "multipleOf"):
         raise _UnenforceableError(f"{value!r:.100} is not a valid value")
     if _restricts(keyword, node):
         raise _UnenforceableError(_NO_GRAMMAR)
@@ -284,7 +299,7 @@ def _restricts(keyword: str, node: dict[str, Any]) -> bool:
 
 
 def _divisor(number: float) -> float:
-    """llguidance keeps remainders in 32 bits, and one mask may visit each of them."""
+    """Checks a `multipleOf`. llguidance keeps remainders in 32 bits, and a mask may visit each."""
     _, digits, exponent = Decimal(repr(number)).normalize().as_tuple()
     if len(digits) > 5 or number > 4e8 or (int(exponent) < -8 and digits != (1,)):
         raise _UnenforceableError("it has too many digits")
@@ -292,7 +307,7 @@ def _divisor(number: float) -> float:
 
 
 def _as_pattern(rules: dict[str, Any]) -> str | None:
-    """One regex for a string's rules, if they come to one."""
+    """Returns one regex that expresses a string schema, if there is one."""
     if rules.keys() <= {"minLength", "maxLength"}:
         return rf"^[\s\S]{{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}}$"
     if rules.keys() == {"pattern"}:
@@ -303,23 +318,23 @@ def _as_pattern(rules: dict[str, Any]) -> str | None:
 
 
 def _has_id(node: dict[str, Any]) -> bool:
-    """Whether it may be the base of relative references. Draft 4 has `id` for `$id`."""
+    """Whether the node has an id that relative references resolve against (`id` in draft 4)."""
     ids = [node[keyword] for keyword in ("$id", "id") if keyword in node]
     return bool(ids) and all(isinstance(each, str) for each in ids)
 
 
 def _has_escapable_name(node: dict[str, Any]) -> bool:
-    r"""Written with `\u`, a declared name would pass for an additional one, with any value."""
+    r"""Whether a declared name, written with `\u`, could pass for an additional property."""
     is_open = node.get("additionalProperties") is not False
     return is_open and not all(map(str.isascii, node.get("properties", ())))
 
 
-def _plain(value: Any) -> Any:
-    """With 1.0 as 1, so that equal values have equal text."""
+def _normalize_numbers(value: Any) -> Any:
+    """Turns each 1.0 in a value into 1, so that equal values have equal text."""
     if isinstance(value, list):
-        return list(map(_plain, value))
+        return list(map(_normalize_numbers, value))
     if isinstance(value, dict):
-        return {name: _plain(each) for name, each in value.items()}
+        return {name: _normalize_numbers(each) for name, each in value.items()}
     is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
     return int(value) if is_whole else value
 
@@ -328,11 +343,11 @@ def _is_number(value: object) -> bool:
     return type(value) in (int, float)
 
 
-@cache  # the process serves one grammar
-def _objection(schema: str) -> str:
-    """Why llguidance refuses this small schema, or nothing."""
+@cache  # bounded, since each grammar is translated in a process of its own
+def _llguidance_error(schema: str) -> str:
+    """Returns llguidance's reason for refusing a small schema, or "" if it takes it."""
     return explain(LLMatcher.validate_grammar(f'{{"grammars": [{{"json_schema": {schema}}}]}}'))
 
 
-def _complaint(keyword: str, path: str, reason: object) -> str:
+def _unenforceable_message(keyword: str, path: str, reason: object) -> str:
     return f"{keyword} at {path!r:.200} cannot be enforced: {reason}"

@@ -1,4 +1,4 @@
-"""Translates a `Grammar`'s source into llguidance's notation. Nothing here bounds its own time."""
+"""Translates a `Grammar`'s source to llguidance's notation. The caller must limit its time."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _ANY_OBJECT = schema_grammar(rewrite_schema({"type": "object"}, is_lenient=False
 
 
 def translate(source: str, try_compiling: Callable[[str], object]) -> tuple[str, list[str]]:
-    """A definition that passed `try_compiling`, and a sentence on each thing that it leaves out.
+    """Returns a definition that passed `try_compiling`, and a warning for each thing left out.
 
     Raises `GrammarError`, as `try_compiling` does.
     """
@@ -91,7 +91,7 @@ def _as_lark(grammar: str) -> str:
 
 
 def _check_inline_schemas(lark: str) -> None:
-    """These reach llguidance as they are."""
+    """Refuses a `%json` schema with numbers that llguidance would round, as it is not rewritten."""
     for directive in re.finditer(r"%json\s*(?={)", lark):
         try:
             schema, _ = json.JSONDecoder().raw_decode(lark, directive.end())

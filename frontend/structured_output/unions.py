@@ -15,41 +15,41 @@ _ALL_TYPES = frozenset({*_TYPE_OF.values(), "number"})
 
 
 def type_of(value: object) -> str:
-    """Its JSON type, where an integer is a "number"."""
+    """Returns a value's JSON type. An integer is a "number"."""
     return _TYPE_OF.get(type(value), "number")
 
 
-class _Extent(NamedTuple):
-    """Holds at least all that a schema allows."""
+class _ValueSet(NamedTuple):
+    """A superset of the values that a schema allows."""
 
     types: frozenset[str]
     values: frozenset[str] | None
-    """As JSON text. None if they are not listed."""
+    """The allowed values as JSON text, or None if the schema does not list them."""
 
-    def is_apart_from(self, other: "_Extent") -> bool:
+    def is_disjoint(self, other: "_ValueSet") -> bool:
         if self.values is not None and other.values is not None:
             return self.values.isdisjoint(other.values)
         return self.types.isdisjoint(other.types)
 
 
-class Unions:
-    """Changes rewritten nodes in place, and may add to the definitions."""
+class UnionRewriter:
+    """Converts `oneOf` in rewritten nodes, in place. It may add to the definitions."""
 
     def __init__(self, definitions: Definitions) -> None:
         self._definitions = definitions
         self._visited: set[int] = set()
-        self._extents: dict[int, _Extent] = {}
+        self._value_sets: dict[int, _ValueSet] = {}
 
-    def follow(self, node: Node) -> Node:
-        """The end of a chain of bare references."""
+    def resolve_refs(self, node: Node) -> Node:
+        """Returns the node at the end of a chain of bare references."""
         seen = set()
         while isinstance(node, dict) and node.keys() == {"$ref"} and node["$ref"] not in seen:
             seen.add(node["$ref"])
             node = self._definitions[node["$ref"]]
         return node
 
-    def settle(self, node: dict[str, Any]) -> bool:
-        """False if it still has a `oneOf`."""
+    def convert_one_of(self, node: dict[str, Any]) -> bool:
+        """Converts the node's `oneOf`, if any. Returns False if its alternatives may overlap."""
         if "oneOf" not in node or id(node) in self._visited:
             return "oneOf" not in node
         self._visited.add(id(node))
@@ -57,9 +57,9 @@ class Unions:
         tags: dict[int, list[str]] = {}  # by an alternative's id: what it must also require
         for group, other_group in combinations(groups, 2):
             for one, other in product(group, other_group):
-                if self._extent(one).is_apart_from(self._extent(other)):
+                if self._value_set(one).is_disjoint(self._value_set(other)):
                     continue
-                names = self._telling_names(one, other, node)
+                names = self._discriminators(one, other, node)
                 if not names:
                     return False
                 required = {n for each in (one, other, node) for n in each.get("required", ())}
@@ -73,10 +73,10 @@ class Unions:
         branches = node.pop("oneOf")
         if tags:
             branches = [self._requiring(each, tags.get(id(each), [])) for g in groups for each in g]
-        self.loosen(node, branches)
+        self.add_any_of(node, branches)
         return True
 
-    def loosen(self, node: dict[str, Any], branches: list[Node]) -> None:
+    def add_any_of(self, node: dict[str, Any], branches: list[Node]) -> None:
         """Makes the node allow only what fits at least one of the branches."""
         if "anyOf" in node:
             node["allOf"] = [*node.get("allOf", ()), {"anyOf": branches}]
@@ -84,37 +84,44 @@ class Unions:
             node["anyOf"] = branches
 
     def _alternatives(self, node: Node, outer: tuple[int, ...]) -> list[dict[str, Any]]:
-        """The node, or its branches if it is a bare union."""
-        node = self.follow(node)
+        """Returns the node's branches if it is a bare union, and otherwise the node itself."""
+        node = self.resolve_refs(node)
         if isinstance(node, bool):
             return [_ANYTHING] if node else []
-        self.settle(node)
+        self.convert_one_of(node)
         if node.keys() != {"anyOf"} or id(node) in outer:
             return [node]
         return [a for each in node["anyOf"] for a in self._alternatives(each, (*outer, id(node)))]
 
-    def _extent(self, node: Node) -> _Extent:
-        if id(node) not in self._extents:
-            self._extents[id(node)] = _extent_of(self.follow(node))
-        return self._extents[id(node)]
+    def _value_set(self, node: Node) -> _ValueSet:
+        if id(node) not in self._value_sets:
+            self._value_sets[id(node)] = _value_set_of(self.resolve_refs(node))
+        return self._value_sets[id(node)]
 
-    def _telling_names(
+    def _discriminators(
         self, one: dict[str, Any], other: dict[str, Any], parent: dict[str, Any]
     ) -> list[str]:
-        """The properties with no value that suits both, if only an object could fit both."""
-        shared = self._extent(one).types & self._extent(other).types & self._extent(parent).types
+        """Returns the properties that tell two object schemas apart: no value of one fits both."""
+        shared = (
+            self._value_set(one).types
+            & self._value_set(other).types
+            & self._value_set(parent).types
+        )
         if shared != {"object"} or "patternProperties" in one.keys() | other.keys():
             return []
 
-        def extent_in(node: dict[str, Any], name: str) -> _Extent:
+        def values_in(node: dict[str, Any], name: str) -> _ValueSet:
             rest = node.get("additionalProperties", True)
-            return self._extent(node.get("properties", {}).get(name, rest))
+            return self._value_set(node.get("properties", {}).get(name, rest))
 
         names = one.get("properties", {}) | other.get("properties", {})
-        return [n for n in names if extent_in(one, n).is_apart_from(extent_in(other, n))]
+        return [n for n in names if values_in(one, n).is_disjoint(values_in(other, n))]
 
     def _requiring(self, node: dict[str, Any], names: list[str]) -> Node:
-        """A reference to a copy, since the node may be used elsewhere, or inside itself."""
+        """Returns a reference to a copy of the node that also requires `names`.
+
+        The node itself may be used elsewhere, or inside itself.
+        """
         reference = f"#/$defs/{len(self._definitions)}"
         required = list(dict.fromkeys([*node.get("required", ()), *names]))
         self._definitions[reference] = node | {"required": required}
@@ -128,13 +135,13 @@ def _declares(node: dict[str, Any], name: str) -> bool:
     return node.get("properties", {}).get(name, False) is not False
 
 
-def _extent_of(node: Node) -> _Extent:
+def _value_set_of(node: Node) -> _ValueSet:
     if isinstance(node, bool):
-        return _Extent(_ALL_TYPES if node else frozenset(), None)
+        return _ValueSet(_ALL_TYPES if node else frozenset(), None)
     if "const" in node or "enum" in node:
         values = [node["const"]] if "const" in node else node["enum"]
         texts = frozenset(json.dumps(value, sort_keys=True) for value in values)
-        return _Extent(frozenset(map(type_of, values)), texts)
+        return _ValueSet(frozenset(map(type_of, values)), texts)
     types = node.get("type", _ALL_TYPES)
     types = [types] if isinstance(types, str) else types
-    return _Extent(frozenset("number" if each == "integer" else each for each in types), None)
+    return _ValueSet(frozenset("number" if each == "integer" else each for each in types), None)

@@ -89,6 +89,7 @@ def test_a_grammar_is_first_read_by_the_compile_check(compiler, form, reason):
         compiler.compile(grammar, 1)
 
 
+@pytest.mark.extended
 @pytest.mark.slow
 def test_converting_a_grammar_is_under_the_timeout(compiler):
     for rule in ('root ::= "a"', 'start: "a"'):
@@ -97,6 +98,7 @@ def test_converting_a_grammar_is_under_the_timeout(compiler):
         compiler.compile(grammar_of(grammar="root ::= " + '"a" ' * 2_000_000), 1)
 
 
+@pytest.mark.extended
 @pytest.mark.slow
 def test_a_grammars_copies_count_against_its_memory(vocabulary):
     grammar = grammar_of(json={"enum": [f"number {number * 7919}" for number in range(20_000)]})
