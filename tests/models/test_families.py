@@ -1,9 +1,9 @@
-"""Each family and config feature against transformers, on small seeded checkpoints."""
+"""Compares each decoder family and config feature with transformers, on seeded checkpoints."""
 
 import pytest
 import torch
 
-from tests.models.devices import QUICK_DEVICES, SLOW_DEVICES, options_for
+from tests.models.devices import QUICK_DEVICES, on_slow_devices, options_for
 from tests.support.checkpoints import save_tiny_model
 from tests.support.engines import Reference, generate, greedy, open_engine, random_prompts
 
@@ -31,6 +31,8 @@ FAMILIES = {
     "mixtral": ("mixtral", {}),
     "qwen3-moe": ("qwen3_moe", {"mlp_only_layers": [0]}),
 }
+COVERING_FAMILIES = ["gemma2", "gpt2", "qwen3-moe"]
+"""Families that between them use every op and attention feature that a decoder has."""
 CASES = FAMILIES | {
     "part of each head rotated": ("phi3", rope("default", partial_rotary_factor=0.5)),
     "gpt2, scaled by depth": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
@@ -57,20 +59,19 @@ CASES = FAMILIES | {
 }
 
 
-@pytest.mark.parametrize("device", QUICK_DEVICES)
 @pytest.mark.parametrize("case", CASES)
-def test_logprobs_match_transformers(tmp_path, case, device):
+def test_logprobs_match_transformers(tmp_path, case):
     family, overrides = CASES[case]
     model = save_tiny_model(tmp_path, family, **overrides)
     prompts, reference = random_prompts(150, 1, 17), Reference(model)
-    with open_engine(model, **options_for(device, tokens=64)) as engine:
-        generations = generate(engine, prompts, greedy(8, logprobs=3, prompt_logprobs=3))
-    for prompt, generation in zip(prompts, generations, strict=True):
-        assert reference.largest_error(prompt, generation) < 2e-4
+    for device in QUICK_DEVICES:
+        with open_engine(model, **options_for(device, tokens=64)) as engine:
+            generations = generate(engine, prompts, greedy(8, logprobs=3, prompt_logprobs=3))
+        for prompt, generation in zip(prompts, generations, strict=True):
+            assert reference.largest_error(prompt, generation) < 2e-4, device
 
 
-@pytest.mark.parametrize("device", SLOW_DEVICES)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(("name", "device"), on_slow_devices(FAMILIES, in_ci=COVERING_FAMILIES))
 def test_each_family_on_the_accelerator_backends(tmp_path, name, device):
     family, overrides = FAMILIES[name]
     model = save_tiny_model(tmp_path, family, **overrides)
@@ -82,7 +83,7 @@ def test_each_family_on_the_accelerator_backends(tmp_path, name, device):
         assert reference.largest_error(prompt, generation) < 2e-4
 
 
-@pytest.mark.parametrize("device", [*QUICK_DEVICES, SLOW_DEVICES[0]])
+@pytest.mark.parametrize("device", [*QUICK_DEVICES, pytest.param("jax", marks=pytest.mark.slow)])
 def test_longrope_changes_its_angles_when_a_sequence_outgrows_the_short_ones(tmp_path, device):
     trained = {"original_max_position_embeddings": 20}
     model = save_tiny_model(tmp_path, "phi3", **trained, **rope("longrope", **LONGROPE))
@@ -99,7 +100,7 @@ def test_longrope_changes_its_angles_when_a_sequence_outgrows_the_short_ones(tmp
             assert entry.logprob == pytest.approx(float(expected), abs=2e-4)
 
 
-@pytest.mark.parametrize("name", ["gemma2", "gpt2", "qwen3-moe"])
+@pytest.mark.parametrize("name", COVERING_FAMILIES)
 def test_the_native_path_is_batch_invariant(tmp_path, name):
     family, overrides = FAMILIES[name]
     model, prompts = save_tiny_model(tmp_path, family, **overrides), random_prompts(150, 1, 17)
@@ -117,3 +118,11 @@ def test_portable_in_16_bits_is_as_close_as_transformers(tiny_llama, dtype):
     with open_engine(tiny_llama, device="portable", dtype=dtype) as engine:
         (generation,) = generate(engine, [prompt], greedy(8, logprobs=3, prompt_logprobs=3))
     assert exact.largest_error(prompt, generation) < 2 * theirs.abs().max()
+
+
+@pytest.mark.parametrize(("family", "num_tables"), [("llama", 1), ("gemma3_text", 2)])
+def test_layers_with_the_same_rope_share_one_table(tmp_path, family, num_tables):
+    with open_engine(
+        save_tiny_model(tmp_path, family, num_hidden_layers=4), device="cpu"
+    ) as engine:
+        assert len(engine.executor._launcher._params.tables) == num_tables

@@ -1,4 +1,4 @@
-"""The architecture that docs/models.md adds."""
+"""Runs the example plugin model in docs/models.md."""
 
 import json
 import re
@@ -12,12 +12,9 @@ from ferrule.core.plugins import Plugins
 from tests.support.engines import generate, greedy, open_engine
 
 
-def test_the_manuals_model_generates(tmp_path):
-    manual, plugin = (
-        (Path(__file__).parents[2] / "docs/models.md").read_text(),
-        ModuleType("bigram"),
-    )
-    exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], vars(plugin))
+def test_the_example_plugin_generates(tmp_path):
+    docs, plugin = Path(__file__).parents[2] / "docs/models.md", ModuleType("bigram")
+    exec(re.search(r"```python\n(from ferrule.*?)```", docs.read_text(), re.S)[1], vars(plugin))
     plugins = Plugins.discover()
     plugins.add("bigram", plugin)
     sizes = {"vocab_size": 8, "hidden_size": 8, "max_position_embeddings": 64}

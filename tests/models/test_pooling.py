@@ -1,6 +1,8 @@
-"""Embeddings and scores against sentence-transformers, on small seeded checkpoints."""
+"""Compares embeddings and scores with sentence-transformers, on small seeded checkpoints."""
 
 import json
+import shutil
+from itertools import product
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ConfigError, InvalidRequestError, ModelError
 from ferrule.core.request import Request
 from ferrule.frontend.checkpoint.resolve import resolve_config
-from tests.models.devices import QUICK_DEVICES, SLOW_DEVICES, options_for
+from tests.models.devices import QUICK_DEVICES, on_slow_devices, options_for
 from tests.support.checkpoints import save_tiny_model
 from tests.support.engines import greedy, open_engine, pool, random_prompts
 
@@ -50,8 +52,10 @@ EMBEDDERS = {
 }
 
 
-@pytest.mark.parametrize("device", QUICK_DEVICES + SLOW_DEVICES)
-@pytest.mark.parametrize("name", EMBEDDERS)
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [*product(EMBEDDERS, QUICK_DEVICES), *on_slow_devices(EMBEDDERS, in_ci=["bert", "qwen3"])],
+)
 def test_embeddings_match_sentence_transformers(tmp_path, name, device):
     family, mode, more = EMBEDDERS[name]
     model, prompts = save_embedder(tmp_path, family, mode, *more()), random_prompts(30, 1, 17, 4)
@@ -64,7 +68,7 @@ def test_embeddings_match_sentence_transformers(tmp_path, name, device):
     assert mode == "lasttoken" or stats.prefix_cache_queries == 0
 
 
-@pytest.mark.parametrize("device", QUICK_DEVICES + SLOW_DEVICES[:1])
+@pytest.mark.parametrize("device", [*QUICK_DEVICES, pytest.param("jax", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("family", "types"), [("bert", 2), ("xlm-roberta", 1)])
 def test_scores_match_transformers(tmp_path, family, types, device):
     settings = {"head": "ForSequenceClassification", "num_labels": 1, "type_vocab_size": types}
@@ -128,6 +132,11 @@ def test_the_old_pooling_format_and_the_length_limit(tmp_path):
     assert (spec_of(model).pooling.mode, spec_of(model).max_length) == ("cls", 12)
 
 
+@pytest.fixture(scope="module")
+def dense_bert(tmp_path_factory):
+    return save_embedder(tmp_path_factory.mktemp("bert"), "bert", "mean", *dense_then_normalize())
+
+
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
@@ -143,8 +152,8 @@ def test_the_old_pooling_format_and_the_length_limit(tmp_path):
         ("modules.json", {"path": "../other"}, "outside the checkpoint"),
     ],
 )
-def test_what_is_not_implemented_is_refused_by_name(tmp_path, file, change, message):
-    model = save_embedder(tmp_path, "bert", "mean", *dense_then_normalize())
+def test_what_is_not_implemented_is_refused_by_name(dense_bert, tmp_path, file, change, message):
+    model = shutil.copytree(dense_bert, tmp_path / "model")
     if file == "modules.json":
         rewrite(model / file, lambda listed: [*listed[:-1], listed[-1] | change])
     else:

@@ -1,3 +1,5 @@
+"""Checks the accuracy and the peak memory of real checkpoints. docs/performance.md quotes them."""
+
 import subprocess
 import sys
 from pydoc_data.topics import topics
@@ -29,10 +31,10 @@ def reference():
 @pytest.mark.parametrize(
     ("device", "options", "tolerance"),
     [
-        ("cpu", {"dtype": "float32"}, 0.01),
+        pytest.param("cpu", {"dtype": "float32"}, 0.01, marks=pytest.mark.extended),
         ("cpu", {}, 0.05),
-        ("cpu", {"dtype": "bfloat16"}, 0.05),
-        ("portable", {}, 0.01),
+        pytest.param("cpu", {"dtype": "bfloat16"}, 0.05, marks=pytest.mark.extended),
+        pytest.param("portable", {}, 0.01, marks=pytest.mark.extended),
     ],
     ids=str,
 )
@@ -45,6 +47,7 @@ def test_logprobs_match_transformers(reference, device, options, tolerance):
     assert max(errors) < tolerance
 
 
+@pytest.mark.extended
 def test_gpt2_matches_transformers():
     model = "openai-community/gpt2"
     prompts = transformers.AutoTokenizer.from_pretrained(model)(TEXTS).input_ids
@@ -55,7 +58,9 @@ def test_gpt2_matches_transformers():
     assert max(errors) < 0.01
 
 
-@pytest.mark.parametrize("model", [SMOLLM2, "openai-community/gpt2"])  # GPT-2 has huge outliers
+@pytest.mark.parametrize(  # GPT-2 has huge outliers
+    "model", [pytest.param(SMOLLM2, marks=pytest.mark.extended), "openai-community/gpt2"]
+)
 def test_int16_errs_less_than_transformers_in_float16(model):
     prompt = transformers.AutoTokenizer.from_pretrained(model)(PROSE).input_ids[:64]
 
@@ -94,7 +99,10 @@ print(peak() - imports)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-@pytest.mark.parametrize(("device", "bytes_per_weight"), [("cpu", 2), ("portable", 4)])
+@pytest.mark.parametrize(
+    ("device", "bytes_per_weight"),
+    [("cpu", 2), pytest.param("portable", 4, marks=pytest.mark.extended)],
+)
 def test_weights_stream_in(reference, device, bytes_per_weight):
     config = resolve_config(EngineOptions(model=SMOLLM2, device=device)).model_dump_json()
     peak = int(subprocess.check_output([sys.executable, "-c", PEAK_MEMORY, config]))

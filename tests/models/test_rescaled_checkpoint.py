@@ -1,4 +1,4 @@
-"""SmolLM2 with channels scaled by powers of two that cancel, which changes no float result."""
+"""Checks accuracy on SmolLM2 with outlier channels, made by powers of two that cancel."""
 
 from pydoc_data.topics import topics
 
@@ -15,7 +15,7 @@ from tests.support.engines import generate, greedy, open_engine
 pytestmark = pytest.mark.slow
 
 CHANNELS = [7, 200, 411]
-READERS = {
+CONSUMERS = {
     "mlp.up_proj": ["mlp.down_proj"],
     "input_layernorm": [f"self_attn.{part}_proj" for part in "qkv"],
     "post_attention_layernorm": ["mlp.gate_proj", "mlp.up_proj"],
@@ -24,8 +24,8 @@ READERS = {
 
 def scale_channels(layer, source, factors):
     layer(source).movedim(0, -1).mul_(factors)
-    for reader in READERS[source]:
-        layer(reader).div_(factors)
+    for consumer in CONSUMERS[source]:
+        layer(consumer).div_(factors)
 
 
 def outliers(source, factor):
@@ -42,7 +42,7 @@ def large_values(layer):
 
 
 def heads(layer):
-    """Whole runs of 32 channels, which Q8_0 does not notice."""
+    """Scales whole runs of 32 channels, which does not affect Q8_0."""
     factors = torch.tensor([16, 1, 1 / 16])
     layer("self_attn.v_proj").mul_(factors.repeat_interleave(64)[:, None])
     layer("self_attn.o_proj").div_(factors.repeat_interleave(192))
@@ -54,7 +54,7 @@ def every_channel(layer):
     def drawn(size):
         return 2.0 ** torch.randint(-24, 25, (size,), generator=generator)
 
-    for source in READERS:
+    for source in CONSUMERS:
         scale_channels(layer, source, drawn(len(layer(source))))
     values, keys = drawn(192).view(3, 1, 64), drawn(96).view(3, 1, 32).repeat(1, 1, 2)  # rope pairs
     layer("self_attn.v_proj").mul_(values.reshape(-1, 1))
@@ -111,7 +111,7 @@ def model(request, tmp_path):
 
 
 def errors(folder, prompt, exact, peer, **options):
-    """Of the five likeliest tokens at each position: Ferrule's, and the peer's."""
+    """Returns Ferrule's and the peer's errors in the top five logprobs at each position."""
     with open_engine(folder, device="cpu", enforce_eager=True, **options) as engine:
         (generation,) = generate(engine, [prompt], greedy(1, prompt_logprobs=5))
     top = torch.tensor([entry.top_token_ids for entry in generation.prompt_logprobs])
@@ -119,7 +119,15 @@ def errors(folder, prompt, exact, peer, **options):
     return ((each - exact.gather(1, top)).abs() for each in (ours, peer.gather(1, top)))
 
 
-@pytest.mark.parametrize("model", RESCALINGS, indirect=True)
+def extended(name):
+    return pytest.param(name, marks=pytest.mark.extended)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [extended("none"), "up_proj", "norm", "values", extended("heads"), "every channel"],
+    indirect=True,
+)
 def test_the_default_errs_less_than_transformers_in_bfloat16(model, prompt, exact, in_bfloat16):
     ours, theirs = errors(model, prompt, exact, in_bfloat16)
     print(f"logprob error: mean {ours.mean():.2g}, largest {ours.max():.2g}", end="; ")
@@ -128,7 +136,7 @@ def test_the_default_errs_less_than_transformers_in_bfloat16(model, prompt, exac
     assert ours.max() < theirs.max() / 2
 
 
-@pytest.mark.parametrize("model", ["up_proj", "heads"], indirect=True)
+@pytest.mark.parametrize("model", ["up_proj", extended("heads")], indirect=True)
 def test_int8_errs_no_more_than_q8_0(model, prompt, exact):
     q8_0 = load(model, torch.float32).requires_grad_(False)
     apply_q8_0(q8_0)

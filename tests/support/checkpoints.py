@@ -1,4 +1,4 @@
-"""Checkpoints for tests: one real, and small seeded ones saved by transformers."""
+"""Checkpoints for tests: the name of a real one, and small seeded ones saved by transformers."""
 
 from pathlib import Path
 
@@ -26,7 +26,10 @@ _CHAT_TEMPLATE = (
 def save_tiny_model(
     folder, family="llama", *, dtype=torch.float32, head="ForCausalLM", **overrides
 ):
-    """Its weights are large enough that a wrong rope, window or norm moves the logprobs."""
+    """Saves a seeded model of a transformers `model_type`, with a byte-level tokenizer.
+
+    Its weights are large enough that a wrong rope, window or norm moves the logprobs.
+    """
     settings = {
         "vocab_size": 259,
         "hidden_size": 64,
@@ -45,8 +48,8 @@ def save_tiny_model(
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         is_gain = ("norm" in name.lower() or "ln_" in name) and name.endswith("weight")
-        mean, spread = (0 if "gemma" in family else 1, 0.3) if is_gain else (0, 0.2)
-        parameter.data.normal_(mean, spread, generator=generator)
+        mean, std = (0 if "gemma" in family else 1, 0.3) if is_gain else (0, 0.2)
+        parameter.data.normal_(mean, std, generator=generator)
     model.to(dtype).save_pretrained(folder)
     _byte_tokenizer().save_pretrained(folder)
     return Path(folder)

@@ -14,14 +14,17 @@ PLAIN = [*ops.OPS, *sampler.OPS, PortableAttention]
 
 
 def all_in(dtype):
+    """Returns a `Precision` with one type for weights, activations and KV."""
     return sdk.Precision(dtype, dtype, dtype)
 
 
 def get_op(device, kind, spec, offered, precision=None):
+    """Builds the op that an engine would choose from those `offered`."""
     return OpTable(device, precision or all_in("float32"), offered).get(kind, spec)
 
 
 def normal(*shape, seed=0):
+    """Returns standard normal values that depend only on the shape and the seed."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape)))
 
 
@@ -69,12 +72,13 @@ def attend(op, sequences, keys, values, first_block=0):
 
 
 def sample(device, offered, logits, **settings):
+    """Runs a sampler op once on `logits`, and returns the token ids."""
     count, vocab = logits.shape
-    knobs = {"repetition_penalty": 1.0, "temperature": 1.0, "top_k": vocab, "top_p": 1.0}
-    knobs |= {"biased": 0, "frequency_penalty": 0.0, "presence_penalty": 0.0, "min_p": 0.0}
+    defaults = {"repetition_penalty": 1.0, "temperature": 1.0, "top_k": vocab, "top_p": 1.0}
+    defaults |= {"biased": 0, "frequency_penalty": 0.0, "presence_penalty": 0.0, "min_p": 0.0}
     columns = {
         name: np.full(count, value, np.int32 if type(value) is int else np.float32)
-        for name, value in (knobs | settings).items()
+        for name, value in (defaults | settings).items()
     }
     keys = np.random.default_rng(0).integers(-(2**31), 2**31, (count, 2), np.int32)
     rows = device.upload(sdk.SamplingRows(np.arange(count, dtype=np.int32), keys, **columns))
@@ -88,7 +92,7 @@ def sample(device, offered, logits, **settings):
 
 
 def as_int8(matrix, scale_type):
-    """Each run of 32 values rounded to 255 even levels up to its largest, as in Q8_0."""
+    """Rounds each run of 32 values to 255 even levels up to its largest, as Q8_0 does."""
     groups = torch.nn.functional.pad(matrix, (0, -matrix.shape[-1] % 32)).unflatten(-1, (-1, 32))
     scales = (groups.abs().amax(-1, keepdim=True) / 127).to(scale_type).float()
     rounded = (groups / scales).nan_to_num(0).round().clamp(-127, 127) * scales

@@ -1,3 +1,5 @@
+"""Tests the bucket sizes, and which bucket a step is padded to."""
+
 from itertools import pairwise
 
 import pytest

@@ -1,4 +1,4 @@
-"""Sampling through whole engines, on the native ops and on the plain ones."""
+"""Tests sampling through whole engines, on the native ops and on the portable ones."""
 
 from collections import Counter
 
@@ -90,8 +90,8 @@ def test_a_seed_gives_the_same_tokens_on_both_backends_and_in_any_batch(engine, 
     params = SamplingParams(seed=7, max_tokens=30, top_k=100, top_p=0.95, ignore_eos=True)
     with open_engine(tiny_llama, device="portable") as other:
         alone = tokens(other, params)
-    crowd = [SamplingParams(max_tokens=20), params, greedy(9, presence_penalty=1)]
-    assert generate(engine, [[3], PROMPT, [4, 5]], crowd)[1].token_ids == alone
+    batch = [SamplingParams(max_tokens=20), params, greedy(9, presence_penalty=1)]
+    assert generate(engine, [[3], PROMPT, [4, 5]], batch)[1].token_ids == alone
     assert tokens(engine, params.model_copy(update={"seed": 8})) != alone
 
 

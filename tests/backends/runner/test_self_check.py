@@ -1,4 +1,4 @@
-"""The self-check, for any plugin that turns it on, with ops and graphs that are broken."""
+"""Tests the self-check with broken ops and graphs, in a plugin that turns it on."""
 
 import json
 import logging
@@ -38,7 +38,7 @@ def start(model, *own_ops, backend=Checked, max_model_len=64, **members):
     return open_engine(model, faults.plugins_with(backend), **options)
 
 
-def require_right(engine, model):
+def assert_matches_reference(engine, model):
     prompts, reference = random_prompts(21, 3), Reference(model)
     for prompt, generation in zip(
         prompts, generate(engine, prompts, greedy(3, logprobs=1)), strict=True
@@ -50,21 +50,21 @@ def warnings(caplog):
     return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
 
 
-def spoiled(op):
-    """The first value of its first result is off."""
+def corrupted(op):
+    """Returns a subclass of an op that gets the first value of its first result wrong."""
 
-    class Spoiled(op):
+    class Corrupted(op):
         def __call__(self, *arguments):
             results = super().__call__(*arguments)
             first = sdk.leaves(results)[0]
             first[(0,) * first.ndim] += 3
             return results
 
-    return Spoiled
+    return Corrupted
 
 
 class LeavesTheLastRow(ops.PortableRMSNorm):
-    """Without the poison, `empty` would hand it the memory of its own right answer."""
+    """A norm that leaves its last row unwritten, which shows only if new memory is poisoned."""
 
     def __call__(self, weight, x):
         right = super().__call__(weight, x)
@@ -102,7 +102,7 @@ class IgnoresAnExtra(PortableAttention):
             self.spec = self.whole_spec
 
 
-class SpoilsTheNextLayersMeta(PortableAttention):
+class CorruptsTheNextLayersMeta(PortableAttention):
     def attend(self, q, k, v, kv, meta):
         results = super().attend(q, k, v, kv, meta)
         meta.block_tables.zero_()
@@ -120,25 +120,25 @@ def test_every_kind_of_op_has_a_trial():
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt2"])
-def test_sound_ops_pass_and_spoiled_ones_are_all_passed_over(tmp_path, caplog, family):
+def test_correct_ops_pass_and_corrupted_ones_are_all_skipped(tmp_path, caplog, family):
     model = save_tiny_model(tmp_path / "model", family)
     with start(model, *PORTABLE) as engine:
         assert "portable" not in engine.executor.describe()["ops"]
     assert warnings(caplog) == []
-    with start(model, *map(spoiled, PORTABLE)) as engine:
+    with start(model, *map(corrupted, PORTABLE)) as engine:
         assert faults.NAME not in engine.executor.describe()["ops"]
-        require_right(engine, model)
+        assert_matches_reference(engine, model)
 
 
 @pytest.mark.parametrize(
-    "op", [LeavesTheLastRow, WrongForOneRow, WrongAtTheMlpsWidth, SpoilsTheNextLayersMeta]
+    "op", [LeavesTheLastRow, WrongForOneRow, WrongAtTheMlpsWidth, CorruptsTheNextLayersMeta]
 )
 def test_the_log_names_the_op_and_the_verdict_is_kept(tiny_llama, caplog, cache, op):
     for tried in (True, False):
         caplog.clear()
         with start(tiny_llama, op) as engine:
             assert engine.executor.describe()["self-check"].startswith("0 tried") != tried
-            require_right(engine, tiny_llama)
+            assert_matches_reference(engine, tiny_llama)
         assert warnings(caplog)[0].startswith(
             f"{op.kind} falls back to portable (faulty: it failed the self-check: "
         )
@@ -146,7 +146,7 @@ def test_the_log_names_the_op_and_the_verdict_is_kept(tiny_llama, caplog, cache,
     assert {json.loads(path.read_text())["version"] for path in cache.iterdir()} == {1}
 
 
-def test_a_composite_is_no_refuge_for_the_part_that_failed_another_op(tiny_llama):
+def test_a_composite_is_checked_once_a_fused_op_of_its_kind_has_failed(tiny_llama):
     class Fused(ComposedGatedMLP):
         composite = False
 
@@ -167,7 +167,7 @@ def test_a_real_window_and_cap_take_effect(tmp_path, ignored):
         assert faults.NAME not in engine.executor.describe()["ops"]
 
 
-def test_an_op_that_raises_is_passed_over_and_tried_again(tiny_llama, caplog):
+def test_an_op_that_raises_is_skipped_and_tried_again(tiny_llama, caplog):
     for tried in (2, 1):
         with start(tiny_llama, DoesNotCompile) as engine:
             assert engine.executor.describe()["self-check"].startswith(f"{tried} tried")
@@ -201,7 +201,7 @@ def test_a_kernel_in_another_file_of_the_package_counts_as_source(tmp_path, monk
 def test_a_cache_that_cannot_be_written_costs_one_warning(tiny_llama, cache, caplog):
     cache.write_text("")
     with start(tiny_llama, ops.PortableRope) as engine:
-        require_right(engine, tiny_llama)
+        assert_matches_reference(engine, tiny_llama)
     assert [text.partition(" to ")[0] for text in warnings(caplog)] == [
         "the self-check cannot write"
     ]
@@ -224,14 +224,14 @@ def test_a_graph_that_replays_stale_inputs_is_not_used(tiny_llama, caplog):
         Capturer.captures = 0
         caplog.clear()
         with start(tiny_llama, capturer_class=Capturer) as engine:
-            require_right(engine, tiny_llama)
+            assert_matches_reference(engine, tiny_llama)
             assert (engine.stats().graph_replays, Capturer.captures > 0) == (0, captures)
         assert warnings(caplog)[0].startswith("no graph is replayed: it failed the self-check")
 
 
-def test_sound_graphs_are_used(tiny_llama):
+def test_correct_graphs_are_used(tiny_llama):
     with start(tiny_llama) as engine:
-        require_right(engine, tiny_llama)
+        assert_matches_reference(engine, tiny_llama)
         assert engine.stats().graph_replays > 0
 
 

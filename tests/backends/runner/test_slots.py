@@ -1,4 +1,4 @@
-"""What the host keeps of a slot from one step to the next."""
+"""Tests what the host keeps of a slot from one step to the next, and what it uploads."""
 
 import numpy as np
 import pytest

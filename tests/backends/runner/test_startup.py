@@ -1,4 +1,4 @@
-"""Op choice, memory planning and warmup, seen through a small plugin."""
+"""Tests op choice, memory planning and warmup through a small plugin."""
 
 import logging
 import subprocess
@@ -29,8 +29,8 @@ MIB = 2**20
 BLOCK_BYTES = 2 * 2 * 16 * 32 * 4  # layers, keys and values, positions, features, float32
 
 
-class Card(TorchDevice):
-    """Host tensors that are accounted for as if on a card of 100 MiB."""
+class FakeGpu(TorchDevice):
+    """A CPU device that reports its memory as if it were a GPU of 100 MiB."""
 
     def __init__(self, held_by_others, overhead):
         super().__init__("cpu")
@@ -44,6 +44,8 @@ class Card(TorchDevice):
 
 
 class Replay(Graph):
+    """A graph that calls its function again."""
+
     def __init__(self, function):
         self.function = function
 
@@ -52,6 +54,8 @@ class Replay(Graph):
 
 
 class Plugin:
+    """Registers a backend on `FakeGpu` with the given ops, tasks and buckets."""
+
     def __init__(
         self, *, ops=(), tasks=(), held_by_others=0, overhead=0, buckets=None, host_reads=True
     ):
@@ -68,15 +72,15 @@ class Plugin:
                 plugin.captured.append(key)
                 return Replay(function)
 
-        class CardBackend(RunnerBackend):
-            name, contract_version, runtime = "card", 1, "torch"
+        class FakeGpuBackend(RunnerBackend):
+            name, contract_version, runtime = "fake-gpu", 1, "torch"
 
             @classmethod
             def probe(cls):
                 return Probe(True, "")
 
             def create_device(self, rank):
-                return Card(held_by_others, overhead)
+                return FakeGpu(held_by_others, overhead)
 
             def create_capturer(self, device):
                 return Capturer()
@@ -84,7 +88,7 @@ class Plugin:
             def buckets(self, settings):
                 return buckets or super().buckets(settings)
 
-        self.backend = CardBackend
+        self.backend = FakeGpuBackend
 
     @hookimpl
     def ferrule_register_backends(self):
@@ -100,8 +104,8 @@ class Plugin:
 
     def open(self, model, **options):
         plugins = Plugins.discover()
-        plugins.add("card", self)
-        return open_engine(model, plugins, device="card", max_num_seqs=4, **options)
+        plugins.add("fake-gpu", self)
+        return open_engine(model, plugins, device="fake-gpu", max_num_seqs=4, **options)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +116,7 @@ class Plugin:
         (50 * MIB, {"gpu_memory_utilization": 0.5}, 20 - 3 - 6),
     ],
 )
-def test_the_pool_gets_what_the_rest_leaves(tiny_llama, held_by_others, options, pool_mib):
+def test_the_kv_cache_gets_what_the_rest_leaves(tiny_llama, held_by_others, options, pool_mib):
     with Plugin(held_by_others=held_by_others).open(tiny_llama, **options) as engine:
         assert engine.stats().num_blocks == pool_mib * MIB // BLOCK_BYTES - 1
 
@@ -131,7 +135,7 @@ def test_a_plugins_own_put_row_is_still_used(tiny_llama):
     assert Own.calls == 1
 
 
-def test_memory_that_libraries_took_counts_against_the_share(tiny_llama, caplog):
+def test_memory_that_libraries_took_counts_against_the_utilization(tiny_llama, caplog):
     with (
         caplog.at_level(logging.INFO),
         Plugin(overhead=7 * MIB).open(tiny_llama, gpu_memory_utilization=0.5) as engine,
@@ -143,7 +147,7 @@ def test_memory_that_libraries_took_counts_against_the_share(tiny_llama, caplog)
 @pytest.mark.parametrize(
     "option", [{"num_kv_blocks": 40}, {"kv_cache_memory_bytes": 41 * BLOCK_BYTES - 1}]
 )
-def test_a_given_pool_is_taken_exactly(tiny_llama, option):
+def test_a_given_cache_size_is_taken_exactly(tiny_llama, option):
     with Plugin().open(tiny_llama, **option) as engine:
         assert engine.stats().num_blocks == 40
 
@@ -162,27 +166,27 @@ def test_what_cannot_start_names_the_flag(tiny_llama, options, message):
 
 
 def test_running_out_of_memory_names_the_flags(tiny_llama):
-    class Greedy(PortableAdd):
+    class OutOfMemory(PortableAdd):
         priority = 1
 
         def __call__(self, x, y):
             raise MemoryError
 
     with pytest.raises(ConfigError, match=r"out of memory.*--max-num-batched-tokens"):
-        Plugin(ops=[Greedy]).open(tiny_llama)
+        Plugin(ops=[OutOfMemory]).open(tiny_llama)
 
 
 def test_an_unsupported_case_falls_back_and_says_why(tiny_llama, caplog):
-    class Fussy(PortableLinear):
-        name, priority = "fussy", 1
+    class EvenWidthsOnly(PortableLinear):
+        name, priority = "even", 1
 
         @classmethod
         def why_unsupported(cls, spec, ops):
             return "odd width" if sum(spec.out_features) % 2 else None
 
-    with caplog.at_level(logging.WARNING), Plugin(ops=[Fussy]).open(tiny_llama) as engine:
-        assert "fussy (linear)" in engine.executor.describe()["ops"]
-    assert caplog.messages == ["linear falls back to portable (fussy: odd width)"]
+    with caplog.at_level(logging.WARNING), Plugin(ops=[EvenWidthsOnly]).open(tiny_llama) as engine:
+        assert "even (linear)" in engine.executor.describe()["ops"]
+    assert caplog.messages == ["linear falls back to portable (even: odd width)"]
 
 
 def test_an_op_that_graphs_cannot_hold_turns_them_off(tiny_llama, caplog):

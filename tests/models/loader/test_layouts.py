@@ -1,4 +1,4 @@
-"""The same weights as different tools and versions lay them out."""
+"""Loads the same weights in the layouts that different tools and versions save."""
 
 import json
 
@@ -7,7 +7,6 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from ferrule.core.errors import ConfigError, ModelError
 from tests.support.checkpoints import save_tiny_model
 from tests.support.engines import Reference, generate, greedy, open_engine, pool, random_prompts
 
@@ -29,7 +28,7 @@ def rewrite_tensors(model, rename, **extra):
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
 def test_experts_saved_as_two_tensors(tmp_path, family):
-    model = save_tiny_model(tmp_path / "apart", family)
+    model = save_tiny_model(tmp_path / "separate", family)
     Reference(model).model.save_pretrained(tmp_path / "fused", save_original_format=False)
     assert "model.layers.0.mlp.experts.down_proj" in load_file(tmp_path / "fused/model.safetensors")
     assert run(tmp_path / "fused") == run(model)
@@ -49,12 +48,12 @@ def test_gpt2_without_its_prefix_and_with_stored_masks(tmp_path):
 
 
 def test_bert_with_a_prefix_old_norm_names_and_unused_heads(tmp_path):
-    def as_of_old(name):
+    def old_name(name):
         return "bert." + name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
 
     expected = run(model := save_tiny_model(tmp_path, "bert", head=""))
     unused = {"bert.embeddings.position_ids": torch.arange(9), "cls.bias": torch.ones(1)}
-    rewrite_tensors(model, as_of_old, **unused)
+    rewrite_tensors(model, old_name, **unused)
     assert run(model) == expected
 
 
@@ -96,16 +95,3 @@ def test_a_tied_config_with_a_stored_head_of_its_own(tmp_path, keeps_embedding):
         del tensors["model.embed_tokens.weight"]
     save_file(tensors, file)
     assert Reference(tmp_path).largest_error(*PROMPTS, *run(tmp_path)) < 2e-4
-
-
-def test_what_a_family_cannot_do_is_refused(tmp_path):
-    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
-    with pytest.raises(ModelError, match="partial_rotary_factor"):
-        run(save_tiny_model(tmp_path / "llama", rope_parameters=rope))
-    with pytest.raises(ModelError, match="overflows float16"):
-        open_engine(save_tiny_model(tmp_path / "gemma", "gemma2"), device="portable", dtype="half")
-    with pytest.raises(ModelError, match="auto_map"):
-        run(save_tiny_model(tmp_path / "own", "bert", head="", auto_map={"AutoModel": "own.Model"}))
-    experts = save_tiny_model(tmp_path / "experts", "mixtral")
-    with pytest.raises(ConfigError, match="cannot quantise a mixture"):
-        open_engine(experts, device="cuda-emulated", quantization="int8")

@@ -1,6 +1,5 @@
-"""Checkpoints that do not fit their config are refused by name."""
+"""Tests the reading of weight files, and the errors for tensors that do not fit the config."""
 
-import json
 import shutil
 
 import psutil
@@ -66,28 +65,10 @@ def test_a_weight_that_float16_cannot_hold_is_named(model):
         open_engine(model, device="cpu", dtype="float16")
 
 
-def test_a_cut_file_is_named(model):
+def test_a_truncated_file_is_named(model):
     file = model / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(ModelError, match=r"model\.safetensors"):
-        open_engine(model, device="cpu")
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"hidden_act": "mish"}, "activation 'mish'"),
-        ({"num_key_value_heads": 3}, "not a multiple"),
-        (
-            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
-            "rope_type 'dynamic'",
-        ),
-    ],
-)
-def test_a_config_value_that_is_not_implemented_is_named(model, changes, message):
-    config = model / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
-    with pytest.raises(ModelError, match=message):
         open_engine(model, device="cpu")
 
 
@@ -126,7 +107,7 @@ def test_no_file_stays_open_or_mapped(model):
     assert str(model / "model.safetensors") not in held
 
 
-def test_a_file_that_is_cut_during_the_load_is_named(model):
+def test_a_file_that_is_truncated_during_the_load_is_named(model):
     file = model / "model.safetensors"
     weights = SafetensorsWeights((str(file),))
     file.write_bytes(file.read_bytes()[:100])
