@@ -10,41 +10,41 @@ export class ApiError extends Error {
   }
 }
 
-export const currentKey = () => apiKey;
+export const getApiKey = () => apiKey;
 
-export function useKey(key) {
+export function setApiKey(key) {
   apiKey = key;
 }
 
-async function call(path, options = {}) {
+async function request(path, options = {}) {
   const headers = { "Content-Type": "application/json" };
   if (apiKey) {
     if (/\p{Cc}/u.test(apiKey)) throw new ApiError(401); // no header can carry it
     // A header's characters are bytes, and the server compares keys as UTF-8.
     headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(apiKey))}`;
   }
-  const response = await fetch(path, { ...options, headers }).catch(connectionFailed);
+  const response = await fetch(path, { ...options, headers }).catch(throwConnectionError);
   if (response.ok) return response;
   const body = await response.json().catch(() => null); // a proxy's errors are HTML
   throw new ApiError(response.status, body?.error ?? {});
 }
 
-function connectionFailed() {
+function throwConnectionError() {
   throw new ApiError();
 }
 
-export const fetchModel = async () => (await (await call("v1/models")).json()).data[0];
-export const fetchStats = async () => (await call("stats")).json();
+export const fetchModel = async () => (await (await request("v1/models")).json()).data[0];
+export const fetchStats = async () => (await request("stats")).json();
 
 /** Yields the chunks of the reply to `messages`, and throws unless the stream ends properly. */
 export async function* streamChat(messages, signal) {
   const stream_options = { include_usage: true, continuous_usage_stats: true };
   const body = JSON.stringify({ messages, stream: true, stream_options });
-  const response = await call("v1/chat/completions", { method: "POST", body, signal });
+  const response = await request("v1/chat/completions", { method: "POST", body, signal });
   if (!response.headers.get("Content-Type")?.startsWith("text/event-stream")) {
     throw new ApiError(response.status);
   }
-  for await (const line of linesOf(response)) {
+  for await (const line of readLines(response)) {
     if (!line.startsWith("data:")) continue;
     const data = line.slice("data:".length).trim();
     if (data === "[DONE]") return;
@@ -52,15 +52,15 @@ export async function* streamChat(messages, signal) {
     if (chunk.error) throw new ApiError(500, chunk.error);
     yield chunk;
   }
-  connectionFailed();
+  throwConnectionError();
 }
 
-async function* linesOf(response) {
+async function* readLines(response) {
   const reader = response.body.getReader();
   const decoder = new TextDecoder();
   let unfinished = "";
   while (true) {
-    const { done, value } = await reader.read().catch(connectionFailed);
+    const { done, value } = await reader.read().catch(throwConnectionError);
     if (done) return;
     const lines = (unfinished + decoder.decode(value, { stream: true })).split("\n");
     unfinished = lines.pop();

@@ -1,31 +1,32 @@
 // The chat page: connects its controls to the server and to the stored conversation.
 
-import { fetchModel, streamChat, useKey } from "./api.js";
+import { fetchModel, setApiKey, streamChat } from "./api.js";
 import { Conversation } from "./conversation.js";
-import { keepDraft } from "./draft.js";
+import { persistDraft } from "./draft.js";
 import { showKvUse, startMeters } from "./meters.js";
-import { explain, explainTasks } from "./problems.js";
+import { explainError, explainTasks } from "./errors.js";
 import { hasUnsaved, watchStorage } from "./storage.js";
-import { transcript } from "./transcript.js";
+import { createTranscript } from "./transcript.js";
 
 const $ = (id) => document.getElementById(id);
-const SAVE_EVERY_MS = 50; // a streaming reply is stored and drawn together, this often
+const SAVE_EVERY_MS = 50; // how often a streaming reply is stored and drawn
 
-watchStorage(() => keepingTheEndInView(() => ($("unsaved").hidden = !hasUnsaved())));
-const setDraft = keepDraft($("message"));
-const showTurns = transcript($("log"), retry);
+watchStorage(() => withAutoScroll(() => ($("unsaved").hidden = !hasUnsaved())));
+const setDraft = persistDraft($("message"));
+const showTurns = createTranscript($("log"), retry);
 const conversation = new Conversation(draw);
 let model = null;
-let running = null; // the reply that is streaming: { turn, request, meters, saveTimer }
+let running = null; // the reply that is streaming: { turn, controller, meters, saveTimer }
 
 function draw() {
-  keepingTheEndInView(() => {
+  withAutoScroll(() => {
     showTurns(conversation.turns);
     $("cleared").hidden = !conversation.canUndo;
   });
 }
 
-function keepingTheEndInView(change) {
+/** Runs `change`, and keeps the view at the end if it was there. */
+function withAutoScroll(change) {
   const { scrollHeight, scrollTop, clientHeight } = $("scroller");
   change();
   if (scrollHeight - scrollTop - clientHeight < 40) scrollToEnd();
@@ -35,15 +36,15 @@ function scrollToEnd() {
   $("scroller").scrollTop = $("scroller").scrollHeight;
 }
 
-function showProblem(text) {
-  keepingTheEndInView(() => {
-    $("problem").textContent = text;
-    $("problem").hidden = !text;
+function showAlert(text) {
+  withAutoScroll(() => {
+    $("alert").textContent = text;
+    $("alert").hidden = !text;
   });
 }
 
 function showError(error, hasHistory) {
-  showProblem(explain(error, hasHistory));
+  showAlert(explainError(error, hasHistory));
   if (error.status === 401) {
     $("unlock").hidden = false;
     $("key").focus();
@@ -64,22 +65,22 @@ async function send(question) {
   const history = conversation.messages;
   const messages = [...history, { role: "user", content: question }];
   const turn = conversation.ask(question);
-  const reply = { turn, request: new AbortController(), meters: startMeters(), saveTimer: null };
+  const reply = { turn, controller: new AbortController(), meters: startMeters(), saveTimer: null };
   setRunning(reply);
-  showProblem("");
+  showAlert("");
   scrollToEnd();
-  loadModel().catch(() => {}); // the server may have restarted with another; `send` reports errors
+  loadModel().catch(() => {}); // a restart may have changed the model; errors are shown below
   try {
-    for await (const chunk of streamChat(messages, reply.request.signal)) {
+    for await (const chunk of streamChat(messages, reply.controller.signal)) {
       if (running !== reply) return;
       receive(chunk);
     }
     if (running === reply) finish("interrupted");
   } catch (error) {
     if (running !== reply) return;
-    const isWhole = turn.ending !== null;
+    const isComplete = turn.ending !== null;
     finish(error.status < 500 ? "refused" : "interrupted");
-    if (!isWhole) showError(error, history.length > 0);
+    if (!isComplete) showError(error, history.length > 0);
   }
 }
 
@@ -104,9 +105,9 @@ function receive({ choices: [choice], usage }) {
 /** Ends the running reply at once. `ending` applies unless the server has given its own. */
 function finish(ending) {
   if (!running) return;
-  const { turn, request, meters, saveTimer } = running;
+  const { turn, controller, meters, saveTimer } = running;
   clearTimeout(saveTimer);
-  request.abort();
+  controller.abort();
   meters.stop();
   if (turn.ending || turn.reasoning || turn.content || $("message").value) {
     conversation.save({ ...turn, ending: turn.ending ?? ending });
@@ -137,7 +138,7 @@ async function connect() {
   }
   const canChat = model.tasks.includes("generate");
   $("compose").hidden = !canChat;
-  showProblem(canChat ? "" : explainTasks(model.tasks));
+  showAlert(canChat ? "" : explainTasks(model.tasks));
   if (!$("unlock").hidden) $("message").focus();
   $("unlock").hidden = true;
   $("key").value = "";
@@ -165,7 +166,7 @@ $("stop").addEventListener("click", () => finish("stopped"));
 $("clear").addEventListener("click", () => {
   finish("stopped");
   conversation.clear();
-  if ($("unlock").hidden && !$("compose").hidden) showProblem("");
+  if ($("unlock").hidden && !$("compose").hidden) showAlert("");
   $("message").focus();
 });
 $("undo").addEventListener("click", () => {
@@ -174,7 +175,7 @@ $("undo").addEventListener("click", () => {
 });
 $("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
-  useKey($("key").value.trim());
+  setApiKey($("key").value.trim());
   connect();
 });
 addEventListener("pagehide", () => finish("interrupted"));

@@ -2,23 +2,23 @@
 // A turn is { key, question, reasoning, content, ending }; `ending` is null while it streams.
 // Each turn is a record of its own, so two tabs never write over each other's.
 
-import { browserStore, joinTabs, newKey, tabStore } from "./storage.js";
+import { browserStore, newKey, openChannel, tabStore } from "./storage.js";
 
 const TEXT_FIELDS = ["key", "question", "reasoning", "content"];
 const isTurn = (turn) => TEXT_FIELDS.every((field) => typeof turn?.[field] === "string");
 const isChat = (chat) => Array.isArray(chat) && chat.every(isTurn);
-// The tab that streamed it may be gone. If it is not, its next update says so.
-const atRest = (turn) => ({ ...turn, ending: turn.ending ?? "interrupted" });
+// Marks a streaming turn as interrupted. If its tab is still open, the next update corrects that.
+const asFinished = (turn) => ({ ...turn, ending: turn.ending ?? "interrupted" });
 
 export class Conversation {
   #turns = new Map();
   #cleared; // the chats that Undo can bring back, oldest first
   #onChange;
-  #tellTabs = joinTabs("conversation", (change) => this.#apply(change));
+  #broadcast = openChannel("conversation", (change) => this.#apply(change));
 
   constructor(onChange) {
     const stored = browserStore.keys("turn:").map((key) => browserStore.read(key));
-    for (const turn of stored.filter(isTurn)) this.#turns.set(turn.key, atRest(turn));
+    for (const turn of stored.filter(isTurn)) this.#turns.set(turn.key, asFinished(turn));
     this.#cleared = [tabStore.read("cleared")].flat().filter(isChat);
     this.#onChange = onChange;
   }
@@ -31,7 +31,7 @@ export class Conversation {
     return this.#cleared.length > 0;
   }
 
-  /** What the model is sent. Turns without an answer are left out, so that roles alternate. */
+  /** The messages for the model. Turns without an answer are left out, so that roles alternate. */
   get messages() {
     return this.turns
       .filter((turn) => turn.content.trim())
@@ -58,7 +58,7 @@ export class Conversation {
 
   /** Deletes the chat from the browser. Each open tab keeps a copy for Undo until it closes. */
   clear() {
-    const turns = this.turns.map(atRest);
+    const turns = this.turns.map(asFinished);
     if (turns.length) this.#commit({ removed: turns.map((turn) => turn.key), cleared: turns });
   }
 
@@ -70,7 +70,7 @@ export class Conversation {
   #commit(change) {
     for (const turn of change.saved ?? []) browserStore.write(turn.key, turn);
     if (change.removed) browserStore.remove(...change.removed);
-    this.#tellTabs(change);
+    this.#broadcast(change);
     this.#apply(change);
   }
 

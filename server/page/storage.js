@@ -1,5 +1,5 @@
-// What the page keeps in the browser, and the messages between its tabs.
-// A browser may refuse any of it. The page then works from memory, and says so.
+// Browser storage, and messages between the page's tabs.
+// A browser may block either. The page then works from memory, and says so.
 
 const VERSION = 1; // of every record and message; those of another version are left alone
 // Servers under different prefixes of one proxy share an origin, and so a storage area.
@@ -24,7 +24,7 @@ class Store {
     }
   }
 
-  /** The keys that begin with `start`, in order. */
+  /** Returns the keys that begin with `start`, in order. */
   keys(start) {
     try {
       const keys = Object.keys(window[this.areaName]);
@@ -57,9 +57,9 @@ class Store {
   }
 }
 
-/** Shared by all tabs, and kept after they close. */
+/** The store that all tabs share, which is kept after they close. */
 export const browserStore = new Store("localStorage");
-/** This tab's own: it survives a reload and goes when the tab closes. */
+/** This tab's own store, which survives a reload and is deleted when the tab closes. */
 export const tabStore = new Store("sessionStorage");
 
 export const hasUnsaved = () => browserStore.unsaved.size > 0;
@@ -68,8 +68,8 @@ export function watchStorage(listener) {
   onChange = listener;
 }
 
-/** Hands the other tabs' messages on `topic` to `receive`, and returns a function that sends. */
-export function joinTabs(topic, receive) {
+/** Passes the other tabs' messages on `topic` to `receive`, and returns a function that sends. */
+export function openChannel(topic, receive) {
   try {
     const channel = new BroadcastChannel(`${PREFIX}${topic}:${VERSION}`);
     channel.onmessage = (event) => receive(event.data);
@@ -79,7 +79,7 @@ export function joinTabs(topic, receive) {
   }
 }
 
-/** A unique key that sorts by age, and after `previous` even if the clock was set back. */
+/** Returns a unique key that sorts by age, and after `previous` even if the clock was set back. */
 export function newKey(kind, previous = "") {
   const time = Math.max(Date.now(), Number(previous.split(":")[1]) + 1 || 0);
   return `${kind}:${time}:${crypto.getRandomValues(new Uint32Array(1))}`;

@@ -13,7 +13,7 @@ const NOTES = {
 };
 
 /** Returns a function that makes `log` show a list of turns. */
-export function transcript(log, onRetry) {
+export function createTranscript(log, onRetry) {
   const views = new Map();
   return (turns) => {
     const keys = new Set(turns.map((turn) => turn.key));
@@ -49,13 +49,13 @@ function turnView({ question }, onRetry) {
     const isUnanswered = Boolean(turn.ending) && !turn.content.trim();
     setText(reasoning, turn.reasoning);
     showPieces(content, splitCode(turn.content));
-    setText(note, noteOn(turn.ending, isUnanswered));
+    setText(note, noteText(turn.ending, isUnanswered));
     retry.hidden = !isUnanswered;
   }
   return { element, show };
 }
 
-function noteOn(ending, isUnanswered) {
+function noteText(ending, isUnanswered) {
   const note = NOTES[ending];
   if (isUnanswered) return `${note ?? "The reply was empty."} The model will not see this turn.`;
   return ending === "length" ? `${note} Ask for the rest.` : (note ?? "");
@@ -105,7 +105,7 @@ function setText(element, text) {
 }
 
 function smallButton(label, onclick) {
-  return create("button", { type: "button", className: "quiet small", onclick }, label);
+  return create("button", { type: "button", className: "secondary small", onclick }, label);
 }
 
 function create(tag, properties = {}, ...children) {

@@ -1,6 +1,6 @@
-// Puts each failure in the page's own words: what happened, and how to go on.
+// Turns each error into a message that says what happened and what to do next.
 
-import { ApiError, currentKey } from "./api.js";
+import { ApiError, getApiKey } from "./api.js";
 
 const PROXY_FAILED =
   "A proxy answered, but could not reach the server. Check that the server is running, " +
@@ -22,8 +22,8 @@ const UNEXPECTED =
   "The answer was not one that this page understands. Reload the page; if a proxy stands in " +
   "front of the server, check where it sends requests.";
 
-/** `hasHistory`: earlier turns went with the message, so clearing them would make room. */
-export function explain(error, hasHistory = false) {
+/** Returns the message for `error`. `hasHistory` says that clearing the chat would make room. */
+export function explainError(error, hasHistory = false) {
   if (!(error instanceof ApiError)) return UNEXPECTED;
   if (!error.status) {
     return (
@@ -32,7 +32,7 @@ export function explain(error, hasHistory = false) {
     );
   }
   if (error.code === "context_length_exceeded") return explainFullContext(error, hasHistory);
-  if (error.status === 401) return explainKey(currentKey());
+  if (error.status === 401) return explainKey(getApiKey());
   const advice = BY_STATUS[error.status] ?? `${UNEXPECTED} (HTTP ${error.status})`;
   return error.message ? `${advice}\nDetails: ${error.message}` : advice;
 }
