@@ -1,4 +1,4 @@
-"""`Collectives` on torch.distributed. Backends get these from `sdk_torch`."""
+"""`Collectives` built on torch.distributed. Backends import them from `sdk_torch`."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -12,11 +12,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
+from ferrule.core.collective_tracker import collective_tracker
 from ferrule.core.contract.collectives import Collectives, Placement
 
 
 def open_store(placement: Placement) -> Store:
-    """Keys and values that all ranks share, for whatever they must exchange to connect."""
+    """Opens the key-value store through which the ranks exchange what they need to connect."""
     timeout = timedelta(seconds=placement.timeout_seconds)
     if placement.rendezvous.startswith("file://"):
         store = FileStore(placement.rendezvous.removeprefix("file://"))
@@ -27,22 +28,23 @@ def open_store(placement: Placement) -> Store:
 
 
 class TorchCollectives(Collectives[Tensor]):
-    """Over the library that torch has registered for the device: NCCL, XCCL, gloo or a plugin's.
+    """Collectives over the library that torch has registered for the device, such as NCCL.
 
     It makes the process's default group, which lasts until the rank exits.
     """
 
     def __init__(self, placement: Placement, device: torch.device) -> None:
         self.rank, self.size = placement.rank, placement.size
-        dist.init_process_group(
-            dist.get_default_backend_for_device(device),
-            store=open_store(placement),
-            rank=self.rank,
-            world_size=self.size,
-            timeout=timedelta(seconds=placement.timeout_seconds),
-            # Connects now, so that the library's buffers exist before memory is planned.
-            device_id=None if device.type == "cpu" or device.index is None else device,
-        )
+        with collective_tracker:
+            dist.init_process_group(
+                dist.get_default_backend_for_device(device),
+                store=open_store(placement),
+                rank=self.rank,
+                world_size=self.size,
+                timeout=timedelta(seconds=placement.timeout_seconds),
+                # Connects now, so that the library's buffers exist before memory is planned.
+                device_id=None if device.type == "cpu" or device.index is None else device,
+            )
 
     def all_reduce(self, x: Tensor) -> Tensor:
         total = x.clone(memory_format=torch.contiguous_format)
@@ -50,23 +52,25 @@ class TorchCollectives(Collectives[Tensor]):
         return total
 
     def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        parts = self._from_all(x.contiguous())
+        parts = self._gather_parts(x.contiguous())
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
     def issue(self, collective: Callable[[], object]) -> None:
-        """Every call into torch.distributed passes here. Override it if a capturer must see it."""
-        collective()
+        """Makes one call into torch.distributed. Override it if a capturer must see the calls."""
+        with collective_tracker:
+            collective()
 
-    def _from_all(self, x: Tensor) -> list[Tensor]:
+    def _gather_parts(self, x: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(x) for _ in range(self.size)]
         self.issue(lambda: dist.all_gather(parts, x))
         return parts
 
 
 class HostCollectives(TorchCollectives):
-    """Over gloo, for tensors in host memory. Sums go in order of rank, so in any batch alike.
+    """Collectives over gloo, for tensors in host memory.
 
-    gloo's own sum starts at another rank for each part of the array.
+    Sums go in order of rank, so a row has the same bits in any batch. gloo's own sum starts at
+    another rank for each part of the array.
     """
 
     _SCATTER_FROM_BYTES = 2**20
@@ -81,17 +85,17 @@ class HostCollectives(TorchCollectives):
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if self.size == 2 or x.nbytes < self._SCATTER_FROM_BYTES:
-            return _sum_in_order(self._from_all(x.contiguous()))
+            return _sum_in_order(self._gather_parts(x.contiguous()))
         # Each rank sums a part: two exchanges, of `2 / size` times the bytes.
         parts = x.new_zeros((self.size, -(-x.numel() // self.size)))
         parts.view(-1)[: x.numel()].view(x.shape).copy_(x)
         mine = torch.empty_like(parts)
         self.issue(lambda: dist.all_to_all_single(mine, parts))
-        return torch.cat(self._from_all(_sum_in_order(list(mine))))[: x.numel()].view(x.shape)
+        return torch.cat(self._gather_parts(_sum_in_order(list(mine))))[: x.numel()].view(x.shape)
 
 
 def _sum_in_order(parts: list[Tensor]) -> Tensor:
-    """In NumPy and float32. torch would wake its own threads, which then spin."""
+    """Sums in float32 with NumPy, because torch would wake its own threads, which then spin."""
     total = parts[0].float().numpy()
     with np.errstate(all="ignore"):  # padding rows may hold anything
         for part in parts[1:]:

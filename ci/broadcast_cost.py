@@ -14,11 +14,14 @@ from statistics import quantiles
 from time import perf_counter
 
 from ferrule.backends import sdk
+from ferrule.distributed.codec import encode
 from ferrule.distributed.launch import launch_engine
 from ferrule.distributed.tensor_parallel import messages
 
 
-class Nothing(sdk.Executor, sdk.PendingStep):
+class NullExecutor(sdk.Executor, sdk.PendingStep):
+    """An executor that computes nothing."""
+
     def load(self):
         pass
 
@@ -38,7 +41,9 @@ class Nothing(sdk.Executor, sdk.PendingStep):
     warm_up = close = load
 
 
-class NoDevice(sdk.Backend):
+class NullBackend(sdk.Backend):
+    """The backend of `NullExecutor`."""
+
     name = "none"
     contract_version = 1
 
@@ -50,12 +55,12 @@ class NoDevice(sdk.Backend):
         return sdk.Capabilities(collectives=True)
 
     def create_executor(self, plugins, rank):
-        return Nothing()
+        return NullExecutor()
 
 
 @sdk.hookimpl
 def ferrule_register_backends():
-    return [NoDevice]
+    return [NullBackend]
 
 
 def plans():
@@ -75,7 +80,7 @@ def report(executor):
             began = perf_counter()
             executor.submit(plan).result()
             times.append(1e3 * (perf_counter() - began))
-        cuts, size = quantiles(times, n=100), len(messages.encode(messages.Submit(0, plan)))
+        cuts, size = quantiles(times, n=100), len(encode(messages.Submit(0, plan)))
         print(f"{name}: {size} bytes, median {cuts[49]:.2f} ms, 99th percentile {cuts[98]:.2f} ms")
 
 
@@ -89,7 +94,7 @@ def main():
     sizes = {"dtype": "float32", "vocab_size": 2, "max_length": 2}
     config = sdk.EngineConfig(
         model="none",
-        device=NoDevice.name,
+        device=NullBackend.name,
         spec=sdk.ModelSpec(architecture="none", config={}, weight_files=(), **sizes),
         tensor_parallel_size=2,
         nnodes=arguments.nnodes,
@@ -99,9 +104,9 @@ def main():
     plugins = sdk.Plugins()
     plugins.add("no-device", import_module(Path(__file__).stem))
     if arguments.join:
-        from ferrule.distributed.tensor_parallel.follower import follow
+        from ferrule.distributed.tensor_parallel.headless import run_headless
 
-        follow(config, plugins, drain_seconds=0)
+        run_headless(config, plugins, drain_seconds=0)
         return
     command = [sys.executable, *sys.argv, "--join", str(port)]
     others = [subprocess.Popen(command) for _ in range(arguments.nnodes - 1)]

@@ -113,8 +113,6 @@ class BackendUnderTest:
         result: T = self._cache[compute]
         return result
 
-    once = cached  # BRIDGE
-
     def sizes(self) -> dict[str, int]:
         """Returns test sizes: a token budget that cuts prompts mid-block, and a roomy pool."""
         limits, profile, unit = self.backend.step_limits(), self.profile, self.prefix_unit

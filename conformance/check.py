@@ -60,9 +60,6 @@ def pluralize(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-counted = pluralize  # BRIDGE
-
-
 @contextmanager
 def case(description: str) -> Iterator[None]:
     """Adds a description of the current case to any exception. Nested cases are joined."""

@@ -1,4 +1,4 @@
-"""The messages between the front and the engine process, as typed MessagePack.
+"""The messages between the frontend and an engine process.
 
 Start-up goes `DeviceFound`, `Start`, `GrammarSetup`, `Started`. The engine may send `Failed` at
 any point.
@@ -7,135 +7,110 @@ any point.
 from dataclasses import replace
 from typing import Any, Literal
 
-import msgspec
-from pydantic import BaseModel
-
 from ferrule.core.config import EngineConfig
 from ferrule.core.engine import EngineStats
 from ferrule.core.grammar import Grammar
 from ferrule.core.request import Request, RequestLimits, RequestUpdate
 from ferrule.core.sampling import SamplingParams
-from ferrule.frontend.structured_output.matcher import Vocabulary
+from ferrule.distributed.codec import Message
 
 Action = Literal["stats", "reset_prefix_cache"]
 
 
-class _Message(msgspec.Struct, tag=True, array_like=True):
-    pass
+class Start(Message):
+    """Tells the engine to load the model."""
 
-
-class Start(_Message):
     config: EngineConfig
     replica: int
 
 
-class GrammarSetup(_Message):
-    vocabulary: Vocabulary | None
+class GrammarSetup(Message):
+    """The arguments of the engine's grammar compiler."""
+
+    vocabulary: Any
+    """The frontend's own record, which arrives as a dict. None if the model has no tokenizer."""
     cpu_seconds: float
 
 
-class Submit(_Message):
-    """The sequences of one client request. They share their `params`."""
+class Submit(Message):
+    """Adds the sequences of one client request, which all have the same sampling parameters."""
 
     requests: list[Request]
     grammar: Grammar | None
+    params: SamplingParams | None = None
+    """The parameters of a packed message, whose requests hold none."""
+
+    def packed(self) -> "Submit":
+        """Returns the form that is sent, so that the parameters are encoded and checked once."""
+        bare = [replace(request, params=None) for request in self.requests]
+        return Submit(bare, self.grammar, self.requests[0].params)
+
+    def unpacked_requests(self) -> list[Request]:
+        return [replace(request, params=self.params) for request in self.requests]
 
 
-class _PackedSubmit(_Message):
-    """`Submit` as it travels: the settings that its requests share are sent and checked once."""
+class Abort(Message):
+    """Ends requests early. Unknown ids are ignored."""
 
-    params: SamplingParams | None
-    requests: list[Request]
-    grammar: Grammar | None
-
-
-class Abort(_Message):
     request_ids: list[int]
 
 
-class Call(_Message):
-    """Gets exactly one `Answer`."""
+class Call(Message):
+    """Runs a utility action between two steps. It gets exactly one `Answer`."""
 
     call_id: int
     action: Action
 
 
-class Shutdown(_Message):
-    pass
+class Shutdown(Message):
+    """Tells the engine to free its device and exit."""
 
 
-class DeviceFound(_Message):
-    pass
+class DeviceFound(Message):
+    """The requested device exists, so the checkpoint is worth downloading."""
 
 
-class Started(_Message):
+class Started(Message):
+    """The engine is ready for requests."""
+
     limits: RequestLimits
     stats: EngineStats
     cache_tokens: int
-    """The most that the prefix cache can hold."""
+    """The number of tokens that the prefix cache can hold."""
 
 
-class Progress(_Message):
+class Progress(Message):
+    """The output of one step."""
+
     updates: list[RequestUpdate]
     stats: EngineStats
 
 
-class Refused(_Message):
+class Refused(Message):
+    """The engine could not add a request."""
+
     request_id: int
     reason: str
     field: str | None
-    """None if the request is not at fault."""
+    """The request's field that is at fault, or None if the fault is the server's."""
 
 
-class Answer(_Message):
+class Answer(Message):
+    """The reply to a `Call`."""
+
     call_id: int
     stats: EngineStats
 
 
-class Failed(_Message):
+class Failed(Message):
+    """The engine cannot go on, and waits to be killed."""
+
     reason: str
 
 
 Command = Start | GrammarSetup | Submit | Abort | Call | Shutdown
 Report = DeviceFound | Started | Progress | Refused | Answer | Failed
 
+from ferrule.distributed.codec import decoder, encode  # BRIDGE  # noqa: E402, F401
 
-def _to_fields(model: BaseModel) -> dict[str, Any]:
-    return model.model_dump(exclude_defaults=True)
-
-
-def _from_fields(kind: type[BaseModel], fields: dict[str, Any]) -> BaseModel:
-    return kind(**fields)
-
-
-_ENCODER = msgspec.msgpack.Encoder(enc_hook=_to_fields)
-_COMMANDS: msgspec.msgpack.Decoder[Command | _PackedSubmit] = msgspec.msgpack.Decoder(
-    Command | _PackedSubmit, dec_hook=_from_fields
-)
-_REPORTS: msgspec.msgpack.Decoder[Report] = msgspec.msgpack.Decoder(Report)
-
-
-def encode(message: Command | Report) -> bytes:
-    if not isinstance(message, Submit):
-        return _ENCODER.encode(message)
-    bare = [replace(request, params=None) for request in message.requests]
-    return _ENCODER.encode(_PackedSubmit(message.requests[0].params, bare, message.grammar))
-
-
-def decode_command(data: bytes) -> Command:
-    command = _COMMANDS.decode(data)
-    if not isinstance(command, _PackedSubmit):
-        return command
-    return Submit([replace(r, params=command.params) for r in command.requests], command.grammar)
-
-
-def decode_report(data: bytes) -> Report:
-    return _REPORTS.decode(data)
-
-
-def commands_address(folder: str) -> str:
-    return f"ipc://{folder}/commands"
-
-
-def reports_address(folder: str) -> str:
-    return f"ipc://{folder}/reports"
+decode_command = decoder(Command)  # BRIDGE

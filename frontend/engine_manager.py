@@ -1,74 +1,75 @@
 """Starts an engine process for each replica."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from ferrule.core.config import EngineConfig, EngineOptions
 from ferrule.core.request import RequestLimits
 from ferrule.distributed import engine_messages as messages
 from ferrule.distributed.engine_client import EngineClient, EngineError
-from ferrule.distributed.launch import check_leads
+from ferrule.distributed.launch import check_head_node
+from ferrule.distributed.placement import env_with_thread_limit, first_placement
 from ferrule.distributed.replicas import Replica
-from ferrule.distributed.tensor_parallel.placing import first_placement, shared_cores_environment
 from ferrule.frontend.options import TextOptions
 from ferrule.frontend.structured_output.matcher import Vocabulary
 
+_ENGINE_MODULE = "ferrule.frontend.engine_main"
+
 
 class EngineManager:
-    """They start at once, and import their runtime while `load` finds the checkpoint."""
+    """Owns the engine processes, which import their runtime while `load` finds the checkpoint."""
 
     def __init__(self, options: EngineOptions) -> None:
-        check_leads(options)
+        check_head_node(options)
         self._options = options
         workers = first_placement(options).local_size
-        environment = shared_cores_environment(workers) if workers > 1 else None
+        env = env_with_thread_limit(workers) if workers > 1 else None
         with ExitStack() as stack:
-            self._processes = [
-                stack.enter_context(EngineClient(options.device, environment))
+            self._clients = [
+                stack.enter_context(closing(EngineClient(_ENGINE_MODULE, options.device, env)))
                 for _ in range(options.data_parallel_size)
             ]
             self.close = stack.pop_all().close
 
     def load(self, text: TextOptions | None = None) -> EngineConfig:
         """Finds the checkpoint and starts the load; `wait_until_started` has the outcome."""
-        from ferrule.frontend.checkpoint.resolve import (
-            resolve_config,  # seconds, beside the others' imports
-        )
+        # This import takes seconds, which overlap with those of the engine processes.
+        from ferrule.frontend.checkpoint.resolve import resolve_config
 
-        for process in self._processes:
-            process.wait_for_device()  # a mistyped device should cost no download
+        for client in self._clients:
+            client.wait_for_device()  # a mistyped device should cost no download
         config = resolve_config(self._options, text=text)
-        for replica, process in enumerate(self._processes):
-            with self._naming(replica):
-                process.load(_with_own_seed(config, replica), replica)
+        for replica, client in enumerate(self._clients):
+            with self._naming_replica(replica):
+                client.load(_with_own_seed(config, replica), replica)
         return config
 
     def wait_until_started(
         self, vocabulary: Vocabulary | None, grammar_seconds: float
     ) -> tuple[list[Replica], RequestLimits]:
-        """With the limits that all of them meet: their pools may differ."""
-        for process in self._processes:
-            process.send(messages.GrammarSetup(vocabulary, grammar_seconds))
+        """Returns the started replicas, and the limits that all meet: KV caches may differ."""
+        for client in self._clients:
+            client.send(messages.GrammarSetup(vocabulary, grammar_seconds))
         replicas, limits = [], []
-        for replica, process in enumerate(self._processes):
-            with self._naming(replica):
-                started = process.wait_until_started()
-            replicas.append(Replica(process, started.stats, started.cache_tokens))
+        for replica, client in enumerate(self._clients):
+            with self._naming_replica(replica):
+                started = client.wait_until_started()
+            replicas.append(Replica(client, started.stats, started.cache_tokens))
             limits.append(started.limits)
         return replicas, min(limits, key=lambda each: each.max_model_len)
 
     @contextmanager
-    def _naming(self, replica: int) -> Iterator[None]:
+    def _naming_replica(self, replica: int) -> Iterator[None]:
         try:
             yield
         except EngineError as error:
-            if len(self._processes) == 1:
+            if len(self._clients) == 1:
                 raise
             raise EngineError(f"replica {replica}: {error}") from None
 
 
 def _with_own_seed(config: EngineConfig, replica: int) -> EngineConfig:
-    """With one seed, replicas would answer equal unseeded prompts with equal samples."""
+    """Offsets a replica's seed, or all would answer equal unseeded prompts with equal samples."""
     if config.seed is None or replica == 0:
         return config
     return config.model_copy(update={"seed": (config.seed + replica) % 2**64})

@@ -1,7 +1,6 @@
 """`ferrule serve`: takes the port, starts the engine process, and runs the HTTP server."""
 
 import asyncio
-import gc
 import ipaddress
 import logging
 import socket
@@ -15,10 +14,10 @@ import uvicorn
 
 from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ConfigError
-from ferrule.core.gc_control import gc_paused
+from ferrule.core.gc_control import freeze_gc_heap, gc_paused
 from ferrule.core.plugins import Plugins
 from ferrule.distributed.engine_client import EngineError
-from ferrule.distributed.tensor_parallel.placing import with_torchrun_settings
+from ferrule.distributed.placement import with_torchrun_settings
 from ferrule.frontend.engine_manager import EngineManager
 from ferrule.frontend.options import QueueOptions, TextOptions
 from ferrule.server.acceptor import Acceptor
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_SEND_ERRORS = 2
-_SECONDS_TO_DISMISS = 3
+_SECONDS_TO_STOP_NODES = 3
 # Longer than clients keep an idle connection (httpx: 5 s), or they would reuse one as it closes.
 _KEEP_ALIVE_SECONDS = 75
 _BACKLOG = 2048
@@ -43,10 +42,12 @@ _SWITCH_SECONDS = 0.0005
 def serve(
     options: EngineOptions, text: TextOptions, queue: QueueOptions, http: HttpOptions
 ) -> None:
-    """Serve until SIGINT or SIGTERM. A failed start or a dead engine raises `FerruleError`."""
+    """Serves until SIGINT or SIGTERM. A failed start or a dead engine raises `FerruleError`."""
     options = with_torchrun_settings(options)
     if options.node_rank:
-        _follow(options, http.shutdown_timeout + _SECONDS_TO_SEND_ERRORS + _SECONDS_TO_DISMISS)
+        _serve_headless(
+            options, http.shutdown_timeout + _SECONDS_TO_SEND_ERRORS + _SECONDS_TO_STOP_NODES
+        )
         return
     _check_certificate(http)
     with (
@@ -77,23 +78,23 @@ def serve(
             ssl_keyfile=http.ssl_keyfile,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
-        gc.freeze()  # a full collection over transformers and torch would stall every stream
+        freeze_gc_heap()  # a full collection over transformers and torch would stall every stream
         sys.setswitchinterval(_SWITCH_SECONDS)
-        _announce(listener, http, names[0])
+        _log_address(listener, http, names[0])
         asyncio.run(_Server(config, frontend.dispatcher, http).run_on(listener))
 
 
-def _follow(options: EngineOptions, drain_seconds: float) -> None:
-    from ferrule.distributed.tensor_parallel.follower import follow
+def _serve_headless(options: EngineOptions, drain_seconds: float) -> None:
+    from ferrule.distributed.tensor_parallel.headless import run_headless
     from ferrule.frontend.checkpoint.resolve import resolve_config
 
     plugins = Plugins.discover()
     plugins.choose_backend(options.device)  # a mistyped device should cost no download
-    follow(resolve_config(options, plugins), plugins, drain_seconds)
+    run_headless(resolve_config(options, plugins), plugins, drain_seconds)
 
 
 class _Server(uvicorn.Server):
-    """Ends with the engine, and lets no request end without an answer."""
+    """A uvicorn server that stops when the engines die, and answers every open request first."""
 
     def __init__(self, config: uvicorn.Config, dispatcher: "Dispatcher", http: HttpOptions) -> None:
         super().__init__(config)
@@ -122,7 +123,7 @@ class _Server(uvicorn.Server):
 
 
 def _check_certificate(http: HttpOptions) -> None:
-    """uvicorn would only find out after the model has loaded."""
+    """Refuses a bad certificate now, which uvicorn would do only after the model has loaded."""
     if http.ssl_certfile is not None:
         try:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -136,7 +137,7 @@ def _check_certificate(http: HttpOptions) -> None:
 
 @contextmanager
 def _listen(http: HttpOptions) -> Iterator[socket.socket]:
-    """Only listening claims a port for certain. Clients that come during the load wait for it."""
+    """Claims the HTTP port by listening on it. Clients that come while the model loads wait."""
     with ExitStack() as stack:
         try:
             family, kind, protocol, _, address = socket.getaddrinfo(
@@ -160,7 +161,7 @@ def _listen(http: HttpOptions) -> Iterator[socket.socket]:
         yield listener
 
 
-def _announce(listener: socket.socket, http: HttpOptions, model_name: str) -> None:
+def _log_address(listener: socket.socket, http: HttpOptions, model_name: str) -> None:
     host, port, *_ = listener.getsockname()
     if not http.api_key and not _is_loopback(listener):
         logger.warning("anyone who can reach port %d may use this server: set --api-key", port)

@@ -1,65 +1,62 @@
-"""A backend's collectives, alone and in a model that is split across two processes."""
+"""Checks a backend's collectives, alone and in a tensor-parallel model on two workers."""
 
 from collections.abc import Iterator
 from contextlib import closing
 
 import numpy as np
 
+from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import (
     Checks,
     Mismatch,
     NotRun,
     Refused,
     case,
-    counted,
+    pluralize,
     require,
 )
+from ferrule.conformance.collective_cases import CollectiveCase, collective_cases
 from ferrule.conformance.compare import OP_TOLERANCE, require_close, require_equal
-from ferrule.conformance.engine_rig import EngineRig
-from ferrule.conformance.probes import Probe, probes
-from ferrule.conformance.target import Target
-from ferrule.conformance.traffic import Traffic, greedy, pure_noise
+from ferrule.conformance.harness.engine import EngineHarness
+from ferrule.conformance.harness.traffic import TrafficGenerator, greedy, uniform_sampling
 from ferrule.core.config import EngineConfig
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.executor import Executor
 from ferrule.core.errors import BackendError, ConfigError
 from ferrule.core.plugins import Plugins
+from ferrule.distributed.placement import first_placement
 from ferrule.distributed.tensor_parallel.executor import TensorParallelExecutor
-from ferrule.distributed.tensor_parallel.group import RankGroup
-from ferrule.distributed.tensor_parallel.placing import first_placement
 
 checks = Checks("collectives")
 
 _SIZE = 2
-_PROGRAM = "ferrule.conformance.probing_rank"
+_WORKER_MODULE = "ferrule.conformance.collectives_worker"
 
 
-def _config(target: Target) -> EngineConfig:
+def _config(target: BackendUnderTest) -> EngineConfig:
     usual = target.sizes()["max_num_seqs"]
     sequences = target.profile.pick(min(2, usual), usual)
     return target.config(tensor_parallel_size=_SIZE, max_num_seqs=sequences)
 
 
-def _serve_split(target: Target) -> str | Exception:
-    """One group serves all of these checks, since each rank takes seconds to start."""
+def _serve_tensor_parallel(target: BackendUnderTest) -> str | Exception:
+    """Serves requests on two `collectives_worker`s. All checks share this one run."""
 
-    class Split(target.backend_class):  # type: ignore[name-defined,misc]
+    class TensorParallel(target.backend_class):  # type: ignore[name-defined,misc]
         def create_executor(self, plugins: Plugins, rank: int) -> Executor:
-            group = RankGroup(self.config)
-            return TensorParallelExecutor(
-                group.start(plugins, first_placement(self.config), _PROGRAM)
-            )
+            self.placement = first_placement(self.config)
+            return TensorParallelExecutor(self, plugins, worker_module=_WORKER_MODULE)
 
     target.stop_engine()
     config, profile = _config(target), target.profile
     try:
-        with closing(EngineRig(Split, config, target.plugins)) as rig:
-            pool_tokens = rig.plan.num_blocks * target.block_size
-            traffic = Traffic(rig, pool_tokens, overlap=target.capabilities.overlap)
-            traffic.add(2, pure_noise(profile.output_tokens, seed=1))
-            lengths = profile.cases([3], [rig.settings.limits.max_tokens + 2])
+        with closing(EngineHarness(TensorParallel, config, target.plugins)) as harness:
+            pool_tokens = harness.plan.num_blocks * target.block_size
+            traffic = TrafficGenerator(harness, pool_tokens, overlap=target.capabilities.overlap)
+            traffic.add(2, uniform_sampling(profile.output_tokens, seed=1))
+            lengths = profile.cases([3], [harness.settings.limits.max_tokens + 2])
             traffic.run(lengths, greedy(profile.output_tokens, prompt_logprobs=1))
-            return f"{traffic.summary()}, {counted(traffic.counters().graph_replays, 'replay')}"
+            return f"{traffic.summary()}, {pluralize(traffic.counters().graph_replays, 'replay')}"
     except ConfigError as error:  # one device, say, or a plugin that no other process can import
         return NotRun(str(error))
     except (Refused, BackendError) as error:
@@ -68,30 +65,30 @@ def _serve_split(target: Target) -> str | Exception:
         return error
 
 
-def _outcome(target: Target) -> str | Exception:
+def _outcome(target: BackendUnderTest) -> str | Exception:
     if not target.capabilities.collectives:
         target.require_refusal("a split model", tensor_parallel_size=_SIZE)
-    return target.once(_serve_split)
+    return target.cached(_serve_tensor_parallel)
 
 
-def _results(target: Target, name: str) -> Iterator[tuple[Probe, HostArray]]:
-    """Rank 0's result of each probe, once all that both collectives promise is seen to hold."""
+def _results(target: BackendUnderTest, name: str) -> Iterator[tuple[CollectiveCase, HostArray]]:
+    """Yields rank 0's result of each case, after checking its input, type and the other ranks."""
     outcome, config = _outcome(target), _config(target)
-    for probe in probes(target.runner_backend(config)):
-        paths = [probe.path(config, rank) for rank in range(_SIZE)]
+    for test_case in collective_cases(target.runner_backend(config)):
+        paths = [test_case.path(config, rank) for rank in range(_SIZE)]
         if isinstance(outcome, Exception) and not all(path.exists() for path in paths):
             raise outcome
         saved = [dict(np.load(path)) for path in paths]
         for rank, found in enumerate(saved):
-            with case(f"{probe}; rank {rank}"):
+            with case(f"{test_case}; rank {rank}"):
                 cause = "the collective works in place; it must return a new array"
                 if (given := found.get(f"{name}'s input")) is not None:
-                    require_equal("the input", given, probe.given(rank), cause)
+                    require_equal("the input", given, test_case.given(rank), cause)
                 dtype = found[f"{name}'s type"]
-                require(dtype == probe.dtype, f"a result of type {probe.dtype}", dtype)
+                require(dtype == test_case.dtype, f"a result of type {test_case.dtype}", dtype)
                 cause = "each rank computes its own result, in another order or precision"
                 require_equal("as in rank 0, the result", found[name], saved[0][name], cause)
-        yield probe, saved[0][name]
+        yield test_case, saved[0][name]
 
 
 @checks.add(
@@ -99,7 +96,7 @@ def _results(target: Target, name: str) -> Iterator[tuple[Probe, HostArray]]:
     rule="every rank gets the sum of all inputs, in the same bits and in an array that lasts",
     cause="it takes the mean, leaves a rank out, or returns a buffer that the next call reuses",
 )
-def all_reduce(target: Target) -> str:
+def all_reduce(target: BackendUnderTest) -> str:
     return _require_sums(target, "sum")
 
 
@@ -108,17 +105,17 @@ def all_reduce(target: Target) -> str:
     rule="the same holds of `all_reduce_in_place`, which may overwrite its input",
     cause="it returns its input before the sum has landed there",
 )
-def all_reduce_in_place(target: Target) -> str:
+def all_reduce_in_place(target: BackendUnderTest) -> str:
     return _require_sums(target, "sum in place")
 
 
-def _require_sums(target: Target, name: str) -> str:
+def _require_sums(target: BackendUnderTest, name: str) -> str:
     results = list(_results(target, name))
-    for probe, result in results:
-        with case(str(probe)):
-            expected = np.array([probe.given(rank) for rank in range(_SIZE)], np.float64).sum(0)
-            require_close("the sum", result, expected, OP_TOLERANCE[probe.dtype])
-    return f"{counted(len(results), 'case')} on {_SIZE} ranks"
+    for test_case, result in results:
+        with case(str(test_case)):
+            expected = np.array([test_case.given(rank) for rank in range(_SIZE)], np.float64).sum(0)
+            require_close("the sum", result, expected, OP_TOLERANCE[test_case.dtype])
+    return f"{pluralize(len(results), 'case')} on {_SIZE} ranks"
 
 
 @checks.add(
@@ -126,13 +123,16 @@ def _require_sums(target: Target, name: str) -> str:
     rule="every rank gets each rank's leading columns, side by side in order of rank",
     cause="the padding columns are kept, or the parts are joined by rows",
 )
-def all_gather(target: Target) -> str:
+def all_gather(target: BackendUnderTest) -> str:
     results = list(_results(target, "gathered"))
-    for probe, result in results:
-        with case(str(probe)):
-            parts = [probe.given(rank)[:, :width] for rank, width in enumerate(probe.widths(_SIZE))]
+    for test_case, result in results:
+        with case(str(test_case)):
+            parts = [
+                test_case.given(rank)[:, :width]
+                for rank, width in enumerate(test_case.widths(_SIZE))
+            ]
             require_equal("the result", result, np.hstack(parts))
-    return f"{counted(len(results), 'case')} on {_SIZE} ranks"
+    return f"{pluralize(len(results), 'case')} on {_SIZE} ranks"
 
 
 @checks.add(
@@ -140,7 +140,7 @@ def all_gather(target: Target) -> str:
     rule="split across ranks, with graphs and overlap, a model gives the reference's logprobs",
     cause="a graph does not replay its collectives, or the device has no `LocalTokens` op",
 )
-def split_model(target: Target) -> str:
+def split_model(target: BackendUnderTest) -> str:
     if isinstance(outcome := _outcome(target), Exception):
         raise outcome
     return outcome

@@ -1,4 +1,4 @@
-"""The executor of a split model. It passes each call on to every rank's own."""
+"""The executor of a tensor-parallel engine, which repeats each call on every worker."""
 
 import logging
 import weakref
@@ -7,16 +7,19 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
+from ferrule.core.contract.backend import Backend
 from ferrule.core.contract.executor import Executor, ExecutorCounters, MemoryPlan, PendingStep
 from ferrule.core.plan import StepOutput, StepPlan, TokenMasks
+from ferrule.core.plugins import Plugins
 from ferrule.distributed.tensor_parallel import messages
-from ferrule.distributed.tensor_parallel.group import RankGroup
+from ferrule.distributed.tensor_parallel.group import OnFailure, WorkerGroup
+from ferrule.distributed.tensor_parallel.local_workers import WORKER_MODULE
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class _Pending(PendingStep):
+class _PendingCollect(PendingStep):
     collect: Callable[[], StepOutput]
 
     def result(self) -> StepOutput:
@@ -24,18 +27,24 @@ class _Pending(PendingStep):
 
 
 class TensorParallelExecutor(Executor):
-    """Takes over a started group, whose processes end when this is closed or dropped."""
+    """Runs a model on worker processes, which end when this is closed or garbage-collected."""
 
-    def __init__(self, group: RankGroup) -> None:
-        self._group = group
-        self._close = weakref.finalize(self, group.close)
+    def __init__(
+        self,
+        backend: Backend,
+        plugins: Plugins,
+        on_failure: OnFailure | None = None,
+        worker_module: str = WORKER_MODULE,
+    ) -> None:
+        self._group = WorkerGroup(backend, plugins, on_failure, worker_module)
+        self._finalizer = weakref.finalize(self, self._group.close)
         self._steps = count()
         self._description: dict[str, str] = {}
         self._counters = ExecutorCounters()
         self._is_warm = False
 
     def load(self) -> None:
-        first, *others = self._group.call(messages.Load(), "loading the model")
+        first, *others = self._group.collective_rpc(self._group.load_command, "loading the model")
         for other in others:
             for one, another in ((first, other), (other, first)):
                 for name in one.failed_plugins.keys() - another.failed_plugins.keys():
@@ -43,33 +52,35 @@ class TensorParallelExecutor(Executor):
                     self._group.abort(f"the plugin {name} failed in rank {one.rank} only: {reason}")
 
     def plan_memory(self) -> MemoryPlan:
-        """Block ids are the scheduler's, so every rank must be able to hold them all."""
-        answers = self._group.call(messages.PlanMemory(), "planning memory")
-        plans = [answer.memory for answer in answers if answer.memory]
+        """Returns the smallest of the workers' plans, since each must hold every block."""
+        replies = self._group.collective_rpc(messages.PlanMemory(), "planning memory")
+        plans = [reply.memory for reply in replies if reply.memory]
         if len({plan.num_blocks for plan in plans}) > 1:
             counts = ", ".join(str(plan.num_blocks) for plan in plans)
             logger.info("the ranks have room for %s KV blocks; all take the least", counts)
         return min(plans, key=lambda plan: plan.num_blocks)
 
     def allocate(self, num_blocks: int, max_model_len: int) -> None:
-        self._group.call(messages.Allocate(num_blocks, max_model_len), "allocating the KV pool")
+        self._group.collective_rpc(
+            messages.Allocate(num_blocks, max_model_len), "allocating the KV pool"
+        )
 
     def warm_up(self) -> None:
-        answers = self._group.call(messages.WarmUp(), "warming up")
-        ranks = f"{len(answers)}, and the memory is that of each"
-        self._description, self._is_warm = answers[0].description | {"ranks": ranks}, True
-        self.takes_late_masks = answers[0].takes_late_masks
+        replies = self._group.collective_rpc(messages.WarmUp(), "warming up")
+        ranks = f"{len(replies)}, and the memory is that of each"
+        self._description, self._is_warm = replies[0].description | {"ranks": ranks}, True
+        self.takes_late_masks = replies[0].takes_late_masks
 
     def submit(self, plan: StepPlan) -> PendingStep:
         step = next(self._steps)
-        self._group.send(messages.Submit(step, plan))
-        return _Pending(partial(self._collect, step))
+        self._group.broadcast(messages.Submit(step, plan))
+        return _PendingCollect(partial(self._collect, step))
 
     def sample(self, token_masks: TokenMasks) -> None:
-        self._group.send(messages.Sample(token_masks))
+        self._group.broadcast(messages.Sample(token_masks))
 
     def close(self) -> None:
-        if self._close.detach():
+        if self._finalizer.detach():
             self._group.close(None if self._is_warm else "node 0 could not start; see its log")
 
     def describe(self) -> dict[str, str]:
@@ -79,7 +90,7 @@ class TensorParallelExecutor(Executor):
         return self._counters
 
     def _collect(self, step: int) -> StepOutput:
-        first, *others = self._group.call(messages.Collect(step), "a step")
+        first, *others = self._group.collective_rpc(messages.Collect(step), "a step")
         for other in others:
             # Each rank feeds its own sample into the next step, which would then be nonsense.
             if other.checksum != first.checksum:

@@ -1,4 +1,4 @@
-"""What all nodes must agree on. It is plain JSON, so that any two versions can compare it."""
+"""A node's fingerprint: what all nodes must agree on, as JSON that any version can compare."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from ferrule.core.config import EngineConfig, EngineOptions
 from ferrule.core.plugins import Plugins
 from ferrule.distributed.tensor_parallel.plugin_set import plugin_versions
 
-# Each node has its own. For the first two, what they resolve to is compared.
+# These may differ between nodes. What `model` and `revision` resolve to is compared instead.
 _LOCAL_OPTIONS = {
     "model",
     "revision",
@@ -43,7 +43,8 @@ def fingerprint(config: EngineConfig, plugins: Plugins) -> Fingerprint:
     }
 
 
-def disagreement(first: Fingerprint, other: Fingerprint, node: int) -> str | None:
+def find_mismatch(first: Fingerprint, other: Fingerprint, node: int) -> str | None:
+    """Returns why a node's fingerprint is refused by node 0, or None if the two match."""
     for topic in first | other:
         if first.get(topic) != other.get(topic):
             return (
@@ -54,7 +55,7 @@ def disagreement(first: Fingerprint, other: Fingerprint, node: int) -> str | Non
 
 
 def _weights_digest(files: tuple[str, ...]) -> str:
-    """4 MiB from all over each file. A fine-tune has the same shapes, and reading all is slow."""
+    """Hashes 4 MiB from all over each file: enough to tell a fine-tune, and quick to read."""
     digest = sha256()
     for path in files:
         size = os.path.getsize(path)

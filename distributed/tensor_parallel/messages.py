@@ -1,121 +1,125 @@
-"""What the engine and its ranks say to each other, as typed MessagePack. Nothing is pickled."""
+"""The messages between a tensor-parallel engine, its workers and its headless nodes."""
 
-from typing import Any
-
-import msgspec
-from pydantic import BaseModel
+from msgspec import field
 
 from ferrule.core.contract.collectives import Placement
 from ferrule.core.contract.executor import ExecutorCounters, MemoryPlan
 from ferrule.core.plan import StepOutput, StepPlan, TokenMasks
+from ferrule.distributed.codec import Exited, Message
+
+HEARTBEAT_SECONDS = 0.5
+"""How often each worker sends its `Status`, and each node a `Heartbeat`."""
 
 
-class _Message(msgspec.Struct, tag=True, array_like=True):
-    pass
+class Load(Message):
+    """Creates a worker's executor and loads its shard.
 
-
-class Assignment(_Message):
-    """A rank's first message. It comes from the process that started it, never over the network."""
+    It names modules to import, so a headless node sends its workers its own, never node 0's.
+    """
 
     config_json: str
-    placement: Placement
-    plugins: dict[str, str]
-    """By name: where to import each from."""
+    first_placement: Placement
+    """The placement of the node's first worker."""
+    plugin_sources: dict[str, str]
 
 
-class Load(_Message):
-    pass
+class PlanMemory(Message):
+    """Calls `Executor.plan_memory`."""
 
 
-class PlanMemory(_Message):
-    pass
+class Allocate(Message):
+    """Calls `Executor.allocate`."""
 
-
-class Allocate(_Message):
     num_blocks: int
     max_model_len: int
 
 
-class WarmUp(_Message):
-    pass
+class WarmUp(Message):
+    """Calls `Executor.warm_up`."""
 
 
-class Submit(_Message):
-    """Gets no `Done`."""
+class Submit(Message):
+    """Calls `Executor.submit`, and gets no reply."""
 
     step: int
     plan: StepPlan
 
 
-class Sample(_Message):
-    """Gets no `Done`."""
+class Sample(Message):
+    """Calls `Executor.sample`, and gets no reply."""
 
     token_masks: TokenMasks
 
 
-class Collect(_Message):
+class Collect(Message):
+    """Waits for the result of a submitted step."""
+
     step: int
 
 
-class Done(_Message):
-    """A rank has obeyed a command. What else is set depends on which."""
+class Shutdown(Message):
+    """Ends the workers and the headless nodes."""
+
+    reason: str | None = None
+    """The error that the nodes exit with, or None for a clean end."""
+
+
+class Heartbeat(Message):
+    """Shows that a node is alive, since one that loses power or its cable closes no connection."""
+
+    node: int
+
+
+class Reply(Message):
+    """A worker's answer to a command. The command decides which fields are set."""
 
     rank: int
     step: int | None = None
-    failed_plugins: dict[str, str] = {}
+    failed_plugins: dict[str, str] = field(default_factory=dict)
     memory: MemoryPlan | None = None
-    description: dict[str, str] = {}
+    description: dict[str, str] = field(default_factory=dict)
     takes_late_masks: bool = False
     checksum: int = 0
-    """Of the step's sampled tokens. Only rank 0 sends the `output` itself."""
+    """A checksum of the step's sampled tokens. Only rank 0 sends the `output` itself."""
     output: StepOutput | None = None
     counters: ExecutorCounters | None = None
 
 
-class Failed(_Message):
+class Failed(Message):
+    """A worker has raised an exception, and waits to be killed."""
+
     rank: int
     reason: str
     error_type: str = ""
     traceback: str = ""
     in_collective: bool = False
-    """Then the cause is most likely another rank's death."""
+    """Whether a collective raised it, which most often means that another rank has died."""
 
 
-class Status(_Message):
-    """What a rank's main thread is doing, as a thread beside it sees."""
+class Status(Message):
+    """What a worker's main thread is doing."""
 
     rank: int
     commands_done: int
     is_idle: bool
     in_collective: bool
-    where: str
+    location: str
 
 
-class Logged(_Message):
+class Log(Message):
+    """A worker's log record, for the engine's process to show."""
+
     rank: int
     level: int
     text: str
 
 
-Command = Load | PlanMemory | Allocate | WarmUp | Submit | Sample | Collect
-Report = Done | Failed | Status | Logged
+class NodeLeft(Message):
+    """A headless node is exiting of its own accord."""
+
+    node: int
+    reason: str
 
 
-def _to_fields(model: BaseModel) -> dict[str, Any]:
-    return model.model_dump(exclude_defaults=True)
-
-
-def _from_fields(kind: type[BaseModel], fields: dict[str, Any]) -> BaseModel:
-    return kind(**fields)
-
-
-def encode(message: Assignment | Command | Report) -> bytes:
-    return msgspec.msgpack.encode(message, enc_hook=_to_fields)
-
-
-decode_assignment = msgspec.msgpack.Decoder(Assignment).decode
-_COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(
-    Command, dec_hook=_from_fields
-)
-_REPORTS: msgspec.msgpack.Decoder[Report] = msgspec.msgpack.Decoder(Report)
-decode_command, decode_report = _COMMANDS.decode, _REPORTS.decode
+Command = Load | PlanMemory | Allocate | WarmUp | Submit | Sample | Collect | Shutdown | Heartbeat
+Report = Reply | Failed | Status | Log | Exited | NodeLeft | Heartbeat

@@ -1,4 +1,4 @@
-"""Gives a new process the very plugins that this one has, installed or added."""
+"""Gives a worker process the same plugins as its parent, whether installed or added."""
 
 from importlib.metadata import EntryPoint, entry_points
 from pkgutil import resolve_name
@@ -10,7 +10,7 @@ from ferrule.core.plugins import Plugins
 
 
 def plugin_sources(plugins: Plugins) -> dict[str, str]:
-    """By name: what `import_plugins` imports."""
+    """Maps each plugin's name to the `module:attribute` from which a worker imports it."""
     installed, sources = _installed(), {}
     for name, plugin in plugins.loaded().items():
         if name in installed:

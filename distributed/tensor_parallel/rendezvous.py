@@ -1,8 +1,8 @@
-"""How the nodes meet at torch.distributed's store, and are let in or refused.
+"""The rendezvous: nodes meet at torch.distributed's store, and node 0 admits or refuses each.
 
 Node 0 announces a fresh session; a node applies to it with its fingerprint, and gets a verdict.
-torchrun's store outlives the processes that it restarts, so all else lies under the session's name.
-A later version must keep these keys and their JSON to be able to refuse this one.
+torchrun's store outlives the processes that it restarts, so all other keys are under the session's
+name. A later version must keep these keys and their JSON to be able to refuse this one.
 """
 
 import json
@@ -11,47 +11,34 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from datetime import timedelta
 from ipaddress import ip_address
 from time import monotonic, sleep
+from typing import Any
 from uuid import uuid4
 
+import zmq
 from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from ferrule.core.config import EngineConfig
 from ferrule.core.errors import BackendError, ConfigError
 from ferrule.core.plugins import Plugins
-from ferrule.distributed.tensor_parallel.fingerprint import disagreement, fingerprint
+from ferrule.distributed.channel import Endpoints, ParentChannel
+from ferrule.distributed.tensor_parallel.fingerprint import find_mismatch, fingerprint
+from ferrule.distributed.tensor_parallel.network import reachable_address, tcp_url
 
 logger = logging.getLogger(__name__)
 
 _SESSION_KEY = "ferrule/session"
 _POLL_SECONDS = 0.05
 _REFUSAL_SECONDS = 1
-_CONNECT_TIMEOUT, _CALL_TIMEOUT = timedelta(seconds=30), timedelta(minutes=10)
-
-
-@dataclass(frozen=True, slots=True)
-class Session:
-    config: EngineConfig
-    name: str
-
-    def connect(self) -> Store:
-        with _plain_errors(self.config):
-            return PrefixStore(self.name, _connect(self.config))
-
-    @property
-    def ranks_url(self) -> str:
-        """For `Placement.rendezvous`."""
-        host, port = self.config.master_addr, self.config.master_port
-        return f"tcp://{f'[{host}]' if ':' in host else host}:{port}/{self.name}/ranks"
+_STORE_TIMEOUT = timedelta(seconds=30)
 
 
 def host_store(config: EngineConfig) -> Store | None:
-    """It serves for as long as it is referred to. None if torchrun has one at that address."""
-    agents = os.environ.get("TORCHELASTIC_USE_AGENT_STORE"), os.environ.get("MASTER_PORT")
-    if agents == ("True", str(config.master_port)):
+    """Starts the store on node 0, unless torchrun hosts one there. It serves until dropped."""
+    agent_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE"), os.environ.get("MASTER_PORT")
+    if agent_store == ("True", str(config.master_port)):
         return None
     try:
         listener = _listen(config.master_addr, config.master_port)
@@ -65,27 +52,45 @@ def host_store(config: EngineConfig) -> Store | None:
             config.master_addr,
             config.master_port,
             is_master=True,
-            timeout=_CONNECT_TIMEOUT,
+            timeout=_STORE_TIMEOUT,
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
 
 
-def admit_nodes(session: Session, plugins: Plugins) -> Iterator[int]:
-    """On node 0: each other node's number, as it is let in. One that is refused ends it all."""
-    config, own = session.config, fingerprint(session.config, plugins)
+def bind_channel(config: EngineConfig, channel: ParentChannel[Any]) -> tuple[str | None, list[str]]:
+    """Opens node 0's channel to the network. Returns its IP address, if known, and its ports."""
+    host = reachable_address(config.master_addr)
+    address = tcp_url(host or "*", "*")
+    try:
+        bound = channel.bind(Endpoints(address, address))
+    except zmq.ZMQError as error:
+        raise ConfigError(f"node 0 cannot listen: {error}. Choose another --master-addr") from None
+    return host, [endpoint.rpartition(":")[2] for endpoint in bound]
+
+
+def admit_nodes(
+    config: EngineConfig, plugins: Plugins, session: str, channel_address: object
+) -> Iterator[int]:
+    """Yields the rank of each node that node 0 admits, and raises at the first that it refuses.
+
+    `channel_address` is what `bind_channel` returned.
+    """
+    own = fingerprint(config, plugins)
     missing, deadline = set(range(1, config.nnodes)), _deadline(config)
     with _plain_errors(config):
-        _connect(config).set(_SESSION_KEY, session.name)
-        store = session.connect()
+        root = _connect(config)
+        store = PrefixStore(session, root)
+        store.set("channel", json.dumps(channel_address))
+        root.set(_SESSION_KEY, session)
         while missing:
             absent = ", ".join(f"node {node}" for node in sorted(missing))
             logger.info("waiting for %s at %s", absent, _address(config))
             while not store.queue_len("applicants"):
-                _pause(config, deadline, absent)
+                _wait_or_raise(config, deadline, absent)
             applicant, node, theirs = json.loads(store.queue_pop("applicants"))
-            twice = None if node in missing else f"two nodes have --node-rank {node}"
-            refusal = disagreement(own, theirs, node) or twice
+            duplicate = None if node in missing else f"two nodes have --node-rank {node}"
+            refusal = find_mismatch(own, theirs, node) or duplicate
             store.set(f"verdict/{applicant}", refusal or "")
             if refusal:
                 sleep(_REFUSAL_SECONDS)  # for the node to read it, before the store goes
@@ -94,27 +99,30 @@ def admit_nodes(session: Session, plugins: Plugins) -> Iterator[int]:
             yield node
 
 
-def join(config: EngineConfig, plugins: Plugins) -> Session:
-    """On any other node: waits for node 0 to let it in."""
+def join(config: EngineConfig, plugins: Plugins) -> tuple[str, Endpoints]:
+    """Waits for node 0 to admit this node. Returns the session and node 0's channel."""
     applicant, deadline = uuid4().hex, _deadline(config)
     application = json.dumps([applicant, config.node_rank, fingerprint(config, plugins)])
     logger.info("node %d is waiting for node 0 at %s", config.node_rank, _address(config))
-    while not _is_listening(config):
-        _pause(config, deadline, "node 0")
+    while not (store_host := _find_store(config)):
+        _wait_or_raise(config, deadline, "node 0")
     with _plain_errors(config):
-        store, name = _connect(config), ""
-        while not store.check([f"{name}/verdict/{applicant}"]):
-            if store.check([_SESSION_KEY]) and (latest := store.get(_SESSION_KEY).decode()) != name:
-                name = latest
-                store.queue_push(f"{name}/applicants", application)
-            _pause(config, deadline, "node 0")
-        if refusal := store.get(f"{name}/verdict/{applicant}").decode():
+        store, session = _connect(config), ""
+        while not store.check([f"{session}/verdict/{applicant}"]):
+            latest = store.get(_SESSION_KEY).decode() if store.check([_SESSION_KEY]) else ""
+            if latest != session:
+                session = latest
+                store.queue_push(f"{session}/applicants", application)
+            _wait_or_raise(config, deadline, "node 0")
+        if refusal := store.get(f"{session}/verdict/{applicant}").decode():
             raise ConfigError(refusal)
-    return Session(config, name)
+        host, ports = json.loads(store.get(f"{session}/channel"))
+    return session, Endpoints(*(tcp_url(host or store_host, port) for port in ports))
 
 
-def new_session(config: EngineConfig) -> Session:
-    return Session(config, f"ferrule-{uuid4().hex}")
+def store_url(config: EngineConfig, session: str) -> str:
+    """Returns the `Placement.rendezvous` of a session's workers."""
+    return f"{tcp_url(config.master_addr, config.master_port)}/{session}/ranks"
 
 
 def _address(config: EngineConfig) -> str:
@@ -122,9 +130,7 @@ def _address(config: EngineConfig) -> str:
 
 
 def _connect(config: EngineConfig) -> Store:
-    store = TCPStore(config.master_addr, config.master_port, timeout=_CONNECT_TIMEOUT)
-    store.set_timeout(_CALL_TIMEOUT)
-    return store
+    return TCPStore(config.master_addr, config.master_port, timeout=_STORE_TIMEOUT)
 
 
 @contextmanager
@@ -137,7 +143,7 @@ def _plain_errors(config: EngineConfig) -> Iterator[None]:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """An address is taken at its word. A name may resolve to another here than on other nodes."""
+    """Listens on an IP address, or on all for a name, which other nodes may resolve otherwise."""
     host = "127.0.0.1" if host == "localhost" else host
     with suppress(ValueError):
         family = socket.AF_INET6 if ip_address(host).version == 6 else socket.AF_INET
@@ -148,21 +154,21 @@ def _listen(host: str, port: int) -> socket.socket:
     return socket.create_server(("", port))
 
 
-def _is_listening(config: EngineConfig) -> bool:
-    """torch would retry by itself, but with a stack trace for each attempt."""
+def _find_store(config: EngineConfig) -> str | None:
+    """Returns the store's IP address once it listens. torch's own retries print stack traces."""
     try:
-        socket.create_connection((config.master_addr, config.master_port), timeout=2).close()
+        with socket.create_connection((config.master_addr, config.master_port), 2) as probe:
+            return str(probe.getpeername()[0])
     except (OSError, UnicodeError):
-        return False
-    return True
+        return None
 
 
 def _deadline(config: EngineConfig) -> float:
     return monotonic() + config.distributed_timeout_seconds
 
 
-def _pause(config: EngineConfig, deadline: float, absent: str) -> None:
-    """The nodes poll, because Ctrl-C cannot end a wait inside the store."""
+def _wait_or_raise(config: EngineConfig, deadline: float, absent: str) -> None:
+    """Sleeps between polls, or raises at the deadline. Ctrl-C cannot end a wait in the store."""
     if monotonic() > deadline:
         raise BackendError(
             f"{absent} did not come to {_address(config)} within "

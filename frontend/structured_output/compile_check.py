@@ -1,20 +1,23 @@
-"""Translates and compiles a grammar in a process that can be lost, before the engine's compiles it.
+"""Tries each grammar in a disposable process, before the engine's process compiles it.
 
 llguidance recurses as deep as a chain of references is long, so a schema can overflow the stack,
 and a regex can take minutes. A thread survives neither and cannot be stopped.
 """
 
-import os
 import signal
 import subprocess
-import sys
-import threading
-from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING
 
-import msgspec
+from msgspec import field
 
 from ferrule.core.errors import RequestFailedError
+from ferrule.distributed.codec import Exited, Message
 from ferrule.frontend.structured_output.matcher import GrammarError, Vocabulary
+
+if TYPE_CHECKING:
+    from ferrule.distributed.channel import ParentChannel
+    from ferrule.distributed.child import Child
 
 _START_SECONDS = 20.0
 
@@ -23,31 +26,44 @@ class TooSlowError(GrammarError):
     """A grammar used up its CPU time."""
 
 
-class Attempt(msgspec.Struct):
+class Setup(Message):
+    """The first message to the process."""
+
+    vocabulary: Vocabulary
+
+
+class Attempt(Message):
+    """A grammar to translate and compile within a limit on CPU time."""
+
     source: str
     count: int
     """How many copies the engine will make."""
     cpu_seconds: float
 
 
-class Outcome(msgspec.Struct):
+class Outcome(Message):
+    """The result of an `Attempt`: the translated grammar, or why there is none."""
+
     definition: str = ""
-    left_out: list[str] = []
+    left_out: list[str] = field(default_factory=list)
     refusal: str | None = None
     exit_status: int = 0
-    """That of the fork which made the attempt. A signal's number is negative."""
+    """The exit status of the fork that made the attempt. A signal's number is negative."""
 
 
 class CompileCheck:
-    """Starts `trial_process` when first needed, and again after losing it. For one thread."""
+    """Runs attempts in `compile_check_process`, which it starts and restarts as needed.
+
+    Only `interrupt` is thread-safe.
+    """
 
     def __init__(self, vocabulary: Vocabulary, wall_seconds: float) -> None:
         self._vocabulary = vocabulary
         self._wall_seconds = wall_seconds
-        self._child: subprocess.Popen[bytes] | None = None
+        self._process: tuple[Child, ParentChannel[Outcome | Exited]] | None = None
 
     def run(self, attempt: Attempt) -> Outcome:
-        """Raises `GrammarError` if the grammar is at fault, and `RequestFailedError` if not."""
+        """Tries a grammar. Raises `GrammarError` if it is at fault, else `RequestFailedError`."""
         try:
             outcome = self._exchange(attempt)
         except BaseException:  # after Ctrl-C, its answer would be taken for the next grammar's
@@ -61,80 +77,60 @@ class CompileCheck:
         if -status in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):  # out of stack or memory
             raise GrammarError("it is too large or too deeply nested to compile")
         if status:
-            raise _failure(f"ended {_manner(status)}", outcome.refusal)
+            raise _failure(Exited(0, status).describe(), outcome.refusal)
         if outcome.refusal is not None:
             raise GrammarError(outcome.refusal)
         return outcome
 
     def close(self) -> None:
-        child, self._child = self._child, None
-        if child is not None:
-            with suppress(BrokenPipeError), child:
-                _kill(child)
+        if self._process is not None:
+            (child, channel), self._process = self._process, None
+            with child.process:  # closes its pipe
+                child.stop()
+            channel.close()
 
     def interrupt(self) -> None:
         """Makes a `run` in another thread fail at once."""
-        if (child := self._child) is not None:
-            _kill(child)
+        if (process := self._process) is not None:
+            process[0].kill()
 
     def _exchange(self, attempt: Attempt) -> Outcome:
-        messages: list[object] = [attempt]
-        seconds = self._wall_seconds
-        if self._child is None or self._child.poll() is not None:
+        if self._process is not None and self._process[0].exited.is_set():
             self.close()
-            self._child = _start()
-            messages.insert(0, self._vocabulary)
-            seconds += _START_SECONDS
-        child, is_late = self._child, threading.Event()
-        assert child.stdin is not None
-        assert child.stdout is not None
-        assert child.stderr is not None
-
-        def give_up() -> None:
-            is_late.set()
-            _kill(child)
-
+        is_new = self._process is None
         # A process that is stopped or starved uses no CPU time, so its own limit never ends it.
-        deadline = threading.Timer(seconds, give_up)
-        deadline.daemon = True
-        try:
-            deadline.start()
-            with suppress(BrokenPipeError):
-                child.stdin.write(msgspec.json.Encoder().encode_lines(messages))
-                child.stdin.flush()
-            if (answer := child.stdout.readline()).endswith(b"\n"):
-                return msgspec.json.decode(answer, type=Outcome)
-            last_words = child.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
-            status = child.wait()
-        finally:
-            deadline.cancel()
-        if is_late.is_set():
-            raise _failure(f"timed out: it gave no answer in {seconds:g} s")
-        raise _failure(f"ended {_manner(status)}", last_words)
+        timeout = self._wall_seconds + _START_SECONDS * is_new
+        deadline = monotonic() + timeout
+        child, channel = self._process = self._process or _start_process()
+        if is_new:
+            channel.wait_for_children(1, lambda: child.exited.is_set() or monotonic() > deadline)
+            channel.send(Setup(self._vocabulary))
+        channel.send(attempt)
+        reply = channel.receive(max(0, deadline - monotonic()))
+        if reply is None:
+            raise _failure(f"timed out: it gave no answer in {timeout:g} s")
+        if isinstance(reply, Exited):
+            assert child.process.stderr is not None
+            stderr = child.process.stderr.read().decode(errors="replace")
+            raise _failure(reply.describe(), stderr.strip().rpartition("\n")[2])
+        return reply
 
 
-def _start() -> subprocess.Popen[bytes]:
+def _start_process() -> "tuple[Child, ParentChannel[Outcome | Exited]]":
+    # Imported here, so that an `LLM` that gets no grammar never loads zmq.
+    from zmq import ZMQError
+
+    from ferrule.distributed.channel import ParentChannel
+    from ferrule.distributed.child import Child
+
+    channel = None
     try:
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__name__}_process"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            process_group=0,
-        )
-    except OSError as error:
+        channel = ParentChannel[Outcome | Exited](Outcome | Exited)
+        return Child(f"{__name__}_process", channel, stderr=subprocess.PIPE), channel
+    except (OSError, ZMQError) as error:
+        if channel is not None:
+            channel.close()
         raise _failure("cannot start", str(error)) from error
-
-
-def _kill(child: subprocess.Popen[bytes]) -> None:
-    """With its fork. Once it has been waited for, its id may be another's."""
-    if child.returncode is None:
-        with suppress(ProcessLookupError):
-            os.killpg(child.pid, signal.SIGKILL)
-
-
-def _manner(status: int) -> str:
-    return f"with status {status}" if status >= 0 else f"by a signal: {signal.strsignal(-status)}"
 
 
 def _failure(event: str, cause: str | None = None) -> RequestFailedError:

@@ -1,4 +1,4 @@
-"""Groups of scripted ranks."""
+"""Configures groups of workers that run the `scripted` plugin, and reads what they saved."""
 
 import json
 import socket
@@ -23,13 +23,13 @@ def scripted_config(folder, size=2, script=None, **options):
     )
 
 
-def notes(folder):
+def read_states(folder):
     return [json.loads(path.read_text()) for path in sorted(folder.glob("rank-*.json"))]
 
 
-def survivors(folder):
-    """Zombies count: whoever starts a rank must also reap it."""
-    pids = [each["pid"] for each in notes(folder)]
+def live_workers(folder):
+    """Returns the ids of the workers that still exist. Zombies count: a parent must reap."""
+    pids = [each["pid"] for each in read_states(folder)]
     assert pids
     return list(filter(psutil.pid_exists, pids))
 

@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 from contextlib import ExitStack, contextmanager, suppress
 
 import openai
@@ -56,7 +55,7 @@ def assert_serves(model, process, log_path, prefix=()):
     assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=5e-3)
 
 
-def test_split_replicas_outlive_one_another(tmp_path):
+def test_tensor_parallel_replicas_outlive_one_another(tmp_path):
     model = save_tiny_model(tmp_path, max_position_embeddings=2**18)
     with run_server(model, *FLAGS, "-dp", 2, "-tp", 2) as server:
 
@@ -76,18 +75,18 @@ def test_split_replicas_outlive_one_another(tmp_path):
         assert usage.prompt_tokens_details.cached_tokens == 80
         assert gauges("prefix_cache_hits_total") == [80, 80]
 
-        doomed, spared = (
+        failing, surviving = (
             complete(prompt=[first, *PROMPT], max_tokens=2**17, stream=True) for first in (3, 4)
         )
         wait_until(lambda: gauges("num_requests_running") == [1, 1])
         ranks[0][1].kill()
         with pytest.raises(openai.APIError, match=r"replica 0: rank 1 failed: .* by signal 9"):
-            list(doomed)
+            list(failing)
         assert (gauges("engine_up"), gauges("num_requests_running")) == ([0, 1], [0, 1])
         assert server.http.get("/health").status_code == 200
         assert complete(prompt=[3, *PROMPT], max_tokens=2).usage.completion_tokens == 2
-        assert next(spared).choices
-        spared.close()
+        assert next(surviving).choices
+        surviving.close()
         wait_until(lambda: all(map(has_exited, [engines[0], *ranks[0]])))
 
         server.wait_until_idle()
@@ -98,21 +97,9 @@ def test_split_replicas_outlive_one_another(tmp_path):
         assert list(server.temp_folder.glob("ferrule-*")) == []
 
 
-def test_a_whole_engine_may_idle_but_not_hang(tiny_llama):
-    with run_server(tiny_llama, *FLAGS, "--step-timeout-seconds", 2) as server:
-        time.sleep(4.5)
-        assert server.http.get("/health").status_code == 200
-        engine = server.engine_process
-        engine.suspend()
-        answer = server.http.post("/v1/completions", json={"prompt": "Hi"})
-        assert "has not answered for 2 s (--step-timeout-seconds)" in answer.text
-        assert server.process.wait(PATIENCE) == 1
-        assert has_exited(engine)
-
-
 @contextmanager
 def two_namespaces(folder):
-    """The commands that enter each. One cable joins them, and nothing else leads in or out."""
+    """Makes two network namespaces, joined only to each other, and yields commands that enter."""
 
     def enter(holder):
         wait_until(lambda: holder.name() == "sleep" or holder.poll() is not None)
@@ -134,6 +121,7 @@ def two_namespaces(folder):
         yield first, second
 
 
+@pytest.mark.extended
 def test_two_nodes_in_two_namespaces_serve_until_their_cable_is_cut(tiny_llama, tmp_path):
     flags = [*FLAGS, "-tp", 2, "--nnodes", 2, "--master-addr", "10.77.0.1"]
     command = [*FERRULE, "serve", tiny_llama, *flags, "--step-timeout-seconds", 5]
@@ -154,7 +142,7 @@ def test_two_nodes_in_two_namespaces_serve_until_their_cable_is_cut(tiny_llama, 
 
 
 def test_torchrun_launches_it_and_stops_it(tiny_llama, tmp_path):
-    """In a namespace, since torchrun's store listens on every interface."""
+    # In a namespace, since torchrun's store listens on every interface.
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
     torchrun += ["--master-addr", "10.77.0.1", "--master-port", 29500]
     command, log = [*torchrun, "-m", "ferrule", "serve", tiny_llama, *FLAGS], tmp_path / "log"

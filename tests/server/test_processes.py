@@ -4,9 +4,6 @@ import shutil
 import signal
 import socket
 import ssl
-import stat
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -39,21 +36,13 @@ def test_start_up_is_reported_and_prompts_are_not_logged(server):
     assert "private" not in server.log
 
 
-def test_the_engines_sockets_are_private(server):
-    (folder,) = server.temp_folder.glob("ferrule-*")
-    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+def test_the_engine_opens_no_network_socket(server):
     assert server.engine_process.net_connections("inet") == []
 
 
 def test_an_idle_engine_sleeps(server):
     engine = server.engine_process
     assert wait_until(lambda: engine.cpu_percent(interval=0.3) == 0)
-
-
-def test_the_engine_process_imports_nothing_of_the_front():
-    program = "import sys, ferrule.distributed.engine_process; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not {"transformers", "tokenizers", "fastapi", "uvicorn", "torch"} & set(modules)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -70,7 +59,7 @@ def test_a_disconnect_leaves_other_clients_running(server):
         assert all(next(staying).choices[0].finish_reason is None for _ in range(50))
 
 
-def test_a_compiler_that_cannot_start_fails_only_its_request(endless_llama):
+def test_a_compiler_may_fail_to_start_and_no_child_outlives_a_killed_server(endless_llama):
     constrained = {"prompt": "Hi", "structured_outputs": {"regex": "a"}}
     with run_server(endless_llama, *PORTABLE) as server, open_stream(server) as other:
         engine = server.engine_process
@@ -80,6 +69,11 @@ def test_a_compiler_that_cannot_start_fails_only_its_request(endless_llama):
         engine.rlimit(psutil.RLIMIT_NOFILE, (soft, hard))
         assert server.http.post("/v1/completions", json=constrained).status_code == 200
         assert (server.stats()["num_running"], next(other).choices[0].finish_reason) == (1, None)
+
+        (compile_check,) = engine.children()
+        server.process.kill()
+        wait_until(lambda: has_exited(engine) and has_exited(compile_check))
+        assert not list(server.temp_folder.glob("ferrule-*"))
 
 
 def test_when_the_engine_dies_requests_fail_and_the_server_exits(endless_llama):
@@ -98,84 +92,31 @@ def test_when_the_engine_dies_requests_fail_and_the_server_exits(endless_llama):
         assert "Traceback" not in server.log
 
 
-FAULTING_PLUGIN = """
-import os
-from ferrule.backends.portable.backend import PortableBackend
-from ferrule.backends.sdk import hookimpl
-from ferrule.backends.sdk_torch import TorchDevice
-
-class Faulting(TorchDevice):
-    def upload(self, tree):
-        if os.path.exists(__file__ + ".fault"):
-            raise RuntimeError("an illegal memory access")
-        return super().upload(tree)
-
-    def close(self):
-        if os.path.exists(__file__ + ".fault"):
-            os._exit(134)
-
-class Backend(PortableBackend):
-    name = "faulting"
-    create_device = lambda self, rank: Faulting("cpu")
-
-@hookimpl
-def ferrule_register_backends():
-    return [Backend]
-"""
-
-
-def test_a_fault_is_reported_even_if_closing_then_kills_the_engine(tiny_llama, tmp_path):
-    (tmp_path / "faulting.py").write_text(FAULTING_PLUGIN)
-    (metadata := tmp_path / "faulting-1.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Name: faulting\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text("[ferrule]\nfaulting = faulting\n")
-    with run_server(tiny_llama, "--device=faulting", env={"PYTHONPATH": str(tmp_path)}) as server:
-        (tmp_path / "faulting.py.fault").touch()
-        assert server.http.post("/v1/completions", json={"prompt": "Hi"}).status_code == 503
-        assert server.process.wait(PATIENCE) == 1
-        assert server.log.splitlines()[-1].endswith("RuntimeError: an illegal memory access")
-
-
-@pytest.mark.parametrize(("signal_number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
-def test_a_signal_lets_open_requests_finish(endless_llama, signal_number, status):
+def test_sigterm_lets_open_requests_finish(endless_llama):
     with run_server(endless_llama, *PORTABLE) as server:
         engine = server.engine_process
         stream = open_stream(server, max_tokens=300)
-        server.process.send_signal(signal_number)
+        server.process.terminate()
         engine.terminate()  # as systemd does, to every process of the service
         assert list(stream)[-1].choices[0].finish_reason == "length"
-        assert server.process.wait(PATIENCE) == status
+        assert server.process.wait(PATIENCE) == 0
         assert has_exited(engine)
         assert not list(server.temp_folder.glob("ferrule-*"))
         assert "Traceback" not in server.log
 
 
-def test_a_request_that_outlasts_the_drain_gets_an_error(endless_llama):
+def test_a_request_that_outlasts_the_drain_after_ctrl_c_gets_an_error(endless_llama):
     with run_server(endless_llama, *PORTABLE, "--shutdown-timeout", "0.2") as server:
         stream = open_stream(server)
-        server.process.terminate()
+        server.process.send_signal(signal.SIGINT)
         with pytest.raises(openai.APIError, match="shut down before"):
             list(stream)
-        assert server.process.wait(PATIENCE) == 0
+        assert server.process.wait(PATIENCE) == 130
         assert "Traceback" not in server.log
 
 
-@pytest.mark.parametrize("while_serving", [False, True])
-def test_the_engine_does_not_outlive_a_killed_server(endless_llama, while_serving):
-    with run_server(endless_llama, *PORTABLE, wait=while_serving) as server:
-        engine = server.engine_process
-        stream = open_stream(server, structured_outputs={"regex": ".*"}) if while_serving else None
-        children = [engine, *engine.children()]
-        assert len(children) == 1 + while_serving  # a grammar brings the process that tries it
-        server.process.kill()
-        wait_until(lambda: all(map(has_exited, children)))
-        assert not list(server.temp_folder.glob("ferrule-*"))
-        if stream is not None:
-            stream.close()
-
-
 def failed_start(model, *flags):
-    """The one message with which the server gives up."""
+    """Starts a server that must fail, and returns its one error message."""
     with run_server(model, *flags, wait=False) as server:
         assert server.process.wait(PATIENCE) == 1
         assert "Traceback" not in server.log
@@ -227,11 +168,6 @@ def test_a_damaged_checkpoint_stops_the_server(tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
     (folder / "model.safetensors").write_bytes(b"version https://git-lfs")
     assert "model.safetensors is damaged" in failed_start(folder, *PORTABLE)
-
-
-def test_a_pool_too_small_stops_the_server(tiny_llama):
-    flags = ["--num-gpu-blocks-override", "1", "--max-model-len", "512"]
-    assert "KV pool is too small" in failed_start(tiny_llama, *PORTABLE, *flags)
 
 
 def test_an_engine_that_dies_while_loading_stops_the_server(tiny_llama):

@@ -1,18 +1,18 @@
-"""The tier for collectives can fail. The built-in backends pass it with the rest of the suite."""
+"""The conformance checks of collectives catch a faulty backend."""
 
 import pytest
 
 from ferrule.backends.sdk import Plugins
 from ferrule.conformance import Status, run_conformance
 from tests.conformance.faults import NAME, SoundBackend, WholeExecutor, plugins_with
-from tests.distributed import careless
+from tests.distributed import faulty_collectives
 
 
 @pytest.mark.slow
 def test_each_check_catches_its_fault():
     plugins = Plugins.discover()
-    plugins.add("careless", careless)
-    report = run_conformance("careless", plugins=plugins, only="collectives", profile="small")
+    plugins.add("faulty", faulty_collectives)
+    report = run_conformance("faulty", plugins=plugins, only="collectives", profile="small")
     reduce, in_place, gather, model = (result.failure for result in report.results)
     assert "works in place" in reduce.likely_cause
     assert in_place.expected.startswith("as in rank 0, the result")

@@ -1,6 +1,10 @@
-"""A plugin whose second rank has a wrong graph, which only the self-check can notice."""
+"""A plugin whose second rank has a wrong graph, and hangs once a file named `hang` exists."""
+
+import time
+from pathlib import Path
 
 from ferrule.backends.sdk import hookimpl
+from ferrule.backends.sdk_torch import HostCollectives
 from tests.conformance.faults import SoundBackend, StaticCapturer, StaticGraph
 
 
@@ -12,11 +16,21 @@ class WrongLogprobs(StaticGraph):
         return outputs, state
 
 
-class LopsidedBackend(SoundBackend):
-    name = "lopsided"
+class HangingCollectives(HostCollectives):
+    def all_reduce_in_place(self, x):
+        if self.rank and Path("hang").exists():
+            time.sleep(3600)
+        return super().all_reduce_in_place(x)
+
+
+class FaultyRankBackend(SoundBackend):
+    name = "faulty-rank"
 
     def self_checks(self):
         return True
+
+    def create_collectives(self, device):
+        return HangingCollectives(self.placement)
 
     def create_capturer(self, device):
         capturer = StaticCapturer(device)
@@ -26,4 +40,4 @@ class LopsidedBackend(SoundBackend):
 
 @hookimpl
 def ferrule_register_backends():
-    return [LopsidedBackend]
+    return [FaultyRankBackend]

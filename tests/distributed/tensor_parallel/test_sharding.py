@@ -1,4 +1,4 @@
-"""Each family's weights split rightly. The ranks here are threads, which cost nothing to start."""
+"""Each family's weights are sharded correctly. The ranks are threads, which start at once."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +13,7 @@ from ferrule.backends.sdk import Collectives, ConfigError, Placement, Plugins
 from ferrule.core.config import EngineOptions
 from ferrule.core.startup import initialize_engine
 from ferrule.frontend.checkpoint.resolve import resolve_config
-from ferrule.models.weights import SafetensorsWeights
+from ferrule.models.loader.safetensors import SafetensorsWeights
 from tests.support.checkpoints import save_tiny_model
 from tests.support.engines import Reference, generate, greedy, open_engine, pool, random_prompts
 from tests.support.servers import PATIENCE
@@ -48,7 +48,7 @@ class ThreadCollectives(Collectives):
 
 
 def on_every_rank(model, size, work, **options):
-    """What `work` returns for each rank's engine."""
+    """Starts an engine for each rank, and returns what `work` returns for each."""
     plugins, parts, barrier = (
         Plugins.discover(),
         [None] * size,
@@ -98,7 +98,7 @@ def on_every_rank(model, size, work, **options):
         ),
     ],
 )
-def test_a_split_decoder_matches_transformers(tmp_path, family, size, overrides):
+def test_a_sharded_decoder_matches_transformers(tmp_path, family, size, overrides):
     model, prompts = save_tiny_model(tmp_path, family, **overrides), random_prompts(26, 9)
     prompts[1][:4] = 0, 128, 129, 258  # at the edges of the ranks' vocabularies
     params = greedy(4, logprobs=5, prompt_logprobs=5)
@@ -107,7 +107,7 @@ def test_a_split_decoder_matches_transformers(tmp_path, family, size, overrides)
     assert max(map(Reference(model).largest_error, prompts, first)) < 2e-4
 
 
-def test_a_split_encoder_matches_the_whole_one(tmp_path):
+def test_a_sharded_encoder_matches_the_whole_one(tmp_path):
     model = save_tiny_model(tmp_path, "bert", head="ForSequenceClassification", num_labels=1)
     prompts, segments = random_prompts(20, 7), [11, None]
     with open_engine(model, **OPTIONS) as engine:
@@ -116,30 +116,30 @@ def test_a_split_encoder_matches_the_whole_one(tmp_path):
         torch.testing.assert_close(rows, whole, atol=2e-5, rtol=0)
 
 
-def test_quantized_slices_stay_near_the_whole_model(tiny_llama):
+def test_quantized_shards_stay_near_the_whole_model(tiny_llama):
     prompts, params = random_prompts(20), greedy(1, logprobs=0, prompt_logprobs=0)
     with open_engine(tiny_llama, quantization="int8", **OPTIONS) as engine:
         (whole,) = generate(engine, prompts, params)
-    (split,), _ = on_every_rank(
+    (sharded,), _ = on_every_rank(
         tiny_llama, 2, lambda engine: generate(engine, prompts, params), quantization="int8"
     )
     error = partial(Reference(tiny_llama).largest_error, prompts[0])
-    assert 1e-3 < error(split) < 2 * error(whole)
+    assert 1e-3 < error(sharded) < 2 * error(whole)
 
 
-def test_a_rank_reads_only_its_share_of_each_matrix(tiny_llama, monkeypatch):
-    shares, read = {}, SafetensorsWeights.read
+def test_a_rank_reads_only_its_shard_of_each_matrix(tiny_llama, monkeypatch):
+    fractions, read = {}, SafetensorsWeights.read
 
     def watch(self, name, *shape, part=()):
         tensor = read(self, name, *shape, part=part)
         if len(shape) == 2:
-            shares[name, threading.get_ident()] = tensor.size / (shape[0] * shape[1])
+            fractions[name, threading.get_ident()] = tensor.size / (shape[0] * shape[1])
         return tensor
 
     monkeypatch.setattr(SafetensorsWeights, "read", watch)
     on_every_rank(tiny_llama, 2, lambda engine: None)
-    assert len(shares) == 2 * (2 + 2 * 7)
-    assert list(shares.values()) == pytest.approx([0.5] * len(shares), abs=0.002)
+    assert len(fractions) == 2 * (2 + 2 * 7)
+    assert list(fractions.values()) == pytest.approx([0.5] * len(fractions), abs=0.002)
 
 
 def test_a_size_that_does_not_fit_is_refused_with_those_that_do(tiny_llama):

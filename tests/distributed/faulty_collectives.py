@@ -7,7 +7,7 @@ from ferrule.backends.sdk import hookimpl
 from ferrule.backends.sdk_torch import HostCollectives
 
 
-class CarelessCollectives(HostCollectives):
+class FaultyCollectives(HostCollectives):
     def all_reduce(self, x):
         dist.all_reduce(x)
         return x
@@ -19,13 +19,13 @@ class CarelessCollectives(HostCollectives):
         return super().all_gather(x, widths).roll(widths[0], 1)
 
 
-class CarelessBackend(PortableBackend):
-    name = "careless"
+class FaultyBackend(PortableBackend):
+    name = "faulty"
 
     def create_collectives(self, device):
-        return CarelessCollectives(self.placement)
+        return FaultyCollectives(self.placement)
 
 
 @hookimpl
 def ferrule_register_backends():
-    return [CarelessBackend]
+    return [FaultyBackend]

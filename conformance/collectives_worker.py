@@ -1,4 +1,4 @@
-"""A rank that tries its backend's collectives as soon as it has them, and then serves as usual.
+"""A worker that runs test cases through its backend's collectives, and then serves as usual.
 
 It only saves the results. Judging them here could take one rank out of step with the others.
 """
@@ -8,26 +8,28 @@ from typing import Any
 import numpy as np
 
 from ferrule.backends.runner.backend import RunnerBackend
-from ferrule.conformance.probes import Probe, probes
+from ferrule.conformance.collective_cases import CollectiveCase, collective_cases
 from ferrule.core.contract.backend import Backend
 from ferrule.core.contract.collectives import Collectives
 from ferrule.core.contract.device import Device
 from ferrule.core.contract.executor import Executor
 from ferrule.core.plugins import Plugins
-from ferrule.distributed.tensor_parallel.rank import run_rank
+from ferrule.distributed.tensor_parallel.worker import run_worker
 
 
-def _try(probe: Probe, device: Device[Any], collectives: Collectives[Any]) -> dict[str, Any]:
+def _run_case(
+    test_case: CollectiveCase, device: Device[Any], collectives: Collectives[Any]
+) -> dict[str, Any]:
     def fresh() -> Any:
-        return device.store(probe.given(collectives.rank), probe.dtype)
+        return device.store(test_case.given(collectives.rank), test_case.dtype)
 
-    x, y, widths = fresh(), fresh(), probe.widths(collectives.size)
+    x, y, widths = fresh(), fresh(), test_case.widths(collectives.size)
     results = {"sum": collectives.all_reduce(x), "gathered": collectives.all_gather(y, widths)}
     results["sum in place"] = collectives.all_reduce_in_place(fresh())
     # Results that lie in a buffer which the next call reuses are overwritten by these.
-    zeros = device.zeros(probe.shape, probe.dtype)
+    zeros = device.zeros(test_case.shape, test_case.dtype)
     collectives.all_reduce(zeros)
-    collectives.all_reduce_in_place(device.zeros(probe.shape, probe.dtype))
+    collectives.all_reduce_in_place(device.zeros(test_case.shape, test_case.dtype))
     collectives.all_gather(zeros, widths)
     found = device.download(results | {"sum's input": x, "gathered's input": y}).wait()
     types = {f"{name}'s type": str(found[name].dtype) for name in results}
@@ -36,20 +38,20 @@ def _try(probe: Probe, device: Device[Any], collectives: Collectives[Any]) -> di
 
 def _create_executor(backend: Backend, plugins: Plugins) -> Executor:
     if isinstance(backend, RunnerBackend):
-        listed = list(probes(backend))
+        listed = list(collective_cases(backend))
 
-        class Probing(type(backend)):  # type: ignore[misc]
+        class UnderTest(type(backend)):  # type: ignore[misc]
             def create_collectives(self, device: Any) -> Collectives[Any]:
                 collectives: Collectives[Any] = super().create_collectives(device)
-                for probe in listed:
-                    path = probe.path(self.config, self.placement.rank)
-                    np.savez(path, **_try(probe, device, collectives))
+                for test_case in listed:
+                    path = test_case.path(self.config, self.placement.rank)
+                    np.savez(path, **_run_case(test_case, device, collectives))
                 return collectives
 
-        placement, backend = backend.placement, Probing(backend.config)
+        placement, backend = backend.placement, UnderTest(backend.config)
         backend.placement = placement
     return backend.create_executor(plugins, backend.placement.local_rank)
 
 
 if __name__ == "__main__":
-    run_rank(_create_executor)
+    run_worker(_create_executor)

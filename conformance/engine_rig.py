@@ -1,4 +1,0 @@
-# BRIDGE
-from ferrule.conformance.harness.engine import EngineHarness
-
-EngineRig = EngineHarness

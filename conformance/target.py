@@ -1,4 +1,0 @@
-# BRIDGE
-from ferrule.conformance.backend_under_test import BackendUnderTest
-
-Target = BackendUnderTest
