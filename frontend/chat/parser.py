@@ -27,7 +27,7 @@ class ResponseParser:
     """Runs the reasoning parser and then the tool parser over a response, and emits events."""
 
     def __init__(self, structure: ResponseStructure, token_markers: Collection[str] = ()) -> None:
-        """`token_markers` lists the markers for which the model has a single token."""
+        """Starts a response. `token_markers` are the markers that the model has a token for."""
         self._structure = structure
         tool_format = structure.tool_format
         # Inside a call, a marker that is spelled out cannot be meant as text.

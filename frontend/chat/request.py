@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, BaseModel, Field, model_validator
 
 from ferrule.core.errors import InvalidRequestError
-from ferrule.frontend.params import RequestParams
+from ferrule.core.validated import RequestParams
 from ferrule.frontend.spelling import refuse_misspelt
 
 MAX_NAME_LENGTH = 256

@@ -19,7 +19,7 @@ class TextCursor:
     """Reads streaming text by character, marker or JSON value. At the end, a read returns ""."""
 
     def __init__(self, token_markers: Collection[str]) -> None:
-        """`token_markers` count only when written as their own token, and not when spelled out."""
+        """Starts with no text. `token_markers` count only as their own token, not spelled out."""
         self.offset = 0
         """The number of characters that have been read."""
         self.consumed: list[str] = []

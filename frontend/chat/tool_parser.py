@@ -25,7 +25,7 @@ class ToolParser:
         used_ids: set[str],
         sink: Callable[[ToolCall], None],
     ) -> None:
-        """`used_ids` holds the ids of the response's calls so far, and gains the new ones."""
+        """Starts with no calls. `used_ids` holds the response's call ids, and gains new ones."""
         assert structure.tool_format is not None
         self.num_calls = 0
         self.is_in_arguments = False

@@ -7,8 +7,8 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from ferrule.server.json_body import parse_object
-from ferrule.server.openai.protocol import ChatBody
-from ferrule.server.openai.responses import ChatReply
+from ferrule.server.openai.protocol import ChatCompletionRequest
+from ferrule.server.openai.replies import ChatReply
 from ferrule.server.options import HttpOptions
 from tests.support.scripted_chat import joined
 
@@ -116,7 +116,9 @@ def prepared(model, options=None, **fields):
     """Parses and prepares an HTTP chat request, and returns its `ChatReply` before any token."""
     options = options or HttpOptions()
     sent = json.dumps({"model": "scripted", "messages": [HELLO]} | fields).encode()
-    body = ChatBody.model_validate(parse_object(bytearray(sent), options.max_json_depth))
+    body = ChatCompletionRequest.model_validate(
+        parse_object(bytearray(sent), options.max_json_depth)
+    )
     body.refuse_unsupported()
     return ChatReply(body, body.prepare(model.input_processor, options))
 

@@ -134,7 +134,7 @@ def test_a_template_may_be_only_in_the_processors_file(hub, folder):
 
 
 def test_a_byte_level_tokenizer_that_is_labelled_as_llamas_keeps_its_spaces(folder):
-    """Many releases of transformers believe the label, and pyproject.toml rules them out."""
+    """Guards the lower bound on transformers in pyproject.toml: older releases lose the spaces."""
     expected = load_tokenizer(EngineOptions(model=str(folder))).encode("a b").token_ids
     edit(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
     tokenizer = load_tokenizer(EngineOptions(model=str(folder)))

@@ -189,6 +189,8 @@ def test_a_model_that_cannot_be_constrained_says_why(vocabulary):
 
 
 class FailingConstraint(ShiftingConstraint):
+    """A constraint whose `method` raises on the call with the number `calls`."""
+
     def __init__(self, method, calls):
         super().__init__()
         self._method, self._calls = method, calls
