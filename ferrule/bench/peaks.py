@@ -1,11 +1,12 @@
 """Measures a device's read bandwidth and FMA rate, which a workload's speed is compared with."""
 
 from dataclasses import astuple
+from typing import Any
 
 from ferrule.core.contract.device import Device, Peaks, Precision
 
 
-def measure_peaks(device: Device, precision: Precision, weight_bytes: int) -> Peaks | None:
+def measure_peaks(device: Device[Any], precision: Precision, weight_bytes: int) -> Peaks | None:
     """Measures on as many bytes as the weights take, within 64 MiB to 1 GiB."""
     return device.measure_peaks(precision, min(max(weight_bytes, 2**26), 2**30))
 

@@ -10,9 +10,9 @@ from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ConfigError, InvalidRequestError, RequestFailedError
 from ferrule.core.sampling import SamplingParams
 from ferrule.frontend.chat.request import ChatRequest
+from ferrule.frontend.inproc import InprocFrontend
 from ferrule.frontend.options import TextOptions
 from ferrule.frontend.params import RequestOptions
-from ferrule.local import LocalEngine
 
 # A model's escape sequences must not drive the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -26,10 +26,10 @@ def run_chat(
 ) -> None:
     """Starts an engine, and answers each line of input until the input ends."""
     system = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
-    with closing(LocalEngine(options, TextOptions(chat_template=chat_template))) as local:
+    with closing(InprocFrontend(options, TextOptions(chat_template=chat_template))) as frontend:
         try:
-            local.input_processor.require("generate")
-            local.input_processor.tokenizer.chat_template()
+            frontend.input_processor.require("generate")
+            frontend.input_processor.tokenizer.chat_template()
         except InvalidRequestError as error:
             raise ConfigError(str(error).removeprefix("messages: ")) from None
         history = system
@@ -39,7 +39,7 @@ def run_chat(
                 continue
             messages = [*history, {"role": "user", "content": line}]
             try:
-                reply = _stream_reply(local, messages, params)
+                reply = _stream_reply(frontend, messages, params)
             except (InvalidRequestError, RequestFailedError) as error:
                 print(f"{str(error).removesuffix('.')}. /clear starts over.", file=sys.stderr)
             else:
@@ -64,13 +64,13 @@ def _read_lines() -> Iterator[str]:
 
 
 def _stream_reply(
-    local: LocalEngine, messages: list[dict[str, str]], params: SamplingParams
+    frontend: InprocFrontend, messages: list[dict[str, str]], params: SamplingParams
 ) -> str:
     """Prints a reply as it is generated and returns it. Ctrl-C ends the reply early."""
-    prompt = local.input_processor.render(ChatRequest(messages=messages))
-    request_state = local.input_processor.completion([prompt], params, RequestOptions())
+    prompt = frontend.input_processor.render(ChatRequest(messages=messages))
+    request_state = frontend.input_processor.completion([prompt], params, RequestOptions())
     reply = ""
-    with suppress(KeyboardInterrupt), closing(local.run([request_state])) as deltas:
+    with suppress(KeyboardInterrupt), closing(frontend.run([request_state])) as deltas:
         for _, delta, error in deltas:
             if error is not None:
                 print()
