@@ -36,7 +36,7 @@ def ferrule_register_warmup(backend: Backend) -> list[WarmupTask]:
 
 
 def _run_full_step(context: WarmupContext) -> None:
-    """cuBLAS loads its large kernels on first use, and the allocator grows to its working size."""
+    """Runs the largest step, so that cuBLAS loads its kernels and the allocator grows to size."""
     context.device.memory()  # which also frees what capture left in the allocator's cache
     tokens = context.settings.limits.max_tokens
     length = max(1, min(tokens, context.settings.max_model_len - 2))

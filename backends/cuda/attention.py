@@ -1,6 +1,5 @@
-"""Paged attention. Sequences of one token and longer ones each get a launch with fitting tiles."""
+"""The paged attention op. Decode rows and prefill rows each get a kernel with suitable tiles."""
 
-from dataclasses import asdict
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -8,12 +7,18 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from ferrule.backends.cuda.device import pad_lazily
+from ferrule.backends.cuda.device import pad_uninitialized
 from ferrule.backends.cuda.kernels.attention import attend_prompts, attend_tokens
 from ferrule.backends.cuda.kernels.cache import rotate_and_cache
-from ferrule.backends.cuda.op import TritonOp, cautious_twin
-from ferrule.backends.cuda.parts import Part, Splitting, cut_into_tiles, list_blocks, list_parts
+from ferrule.backends.cuda.split_kv import (
+    SplitPolicy,
+    Splits,
+    list_blocks,
+    list_splits,
+    tile_queries,
+)
 from ferrule.backends.cuda.tiles import Tiles
+from ferrule.backends.cuda.triton_op import TritonOp, cautious_variant
 from ferrule.backends.sdk import (
     Attention,
     AttentionBatch,
@@ -29,78 +34,91 @@ from ferrule.backends.sdk import (
 from ferrule.backends.sdk_torch import torch_dtype
 
 A = TypeVar("A")
-Cache = tuple[Tensor, Tensor]
+KVCache = tuple[Tensor, Tensor]
 
 _HEADS_PER_PROGRAM = 16
-_USUAL_PROMPTS = 8
-_JOINED_PER_WARP = 1024
-"""Partial results that a join holds in registers."""
+_TYPICAL_PREFILLS = 8
+_MERGE_VALUES_PER_WARP = 1024
+"""The number of partial results that a warp holds in registers while it merges splits."""
 
 
 def _tiles(*sizes: tuple[int, int, Any, int]) -> list[Tiles]:
     return [Tiles(rows, columns, 1, warps, stages) for rows, columns, warps, stages in sizes]
 
 
-# Rows are tokens times the query heads of one KV head, and columns are KV positions. By the most
-# bytes in a padded head: 128 features of 16 bits are 256. The first of each fits the chip's shared
-# memory and registers. None has 64 rows on 8 warps, which once miscompiled (openxla/xla#19780).
+# Candidate tiles, keyed by the bytes in a padded head: 128 features of 16 bits are 256. Rows are
+# tokens times the query heads of one KV head, and columns are KV positions. The first of each list
+# is the default, and fits the chip's shared memory and registers. None has 64 rows on 8 warps,
+# which once miscompiled (openxla/xla#19780).
 _FLOAT32 = _tiles((16, 16, 4, 2), (16, 32, 4, 2))
 _DECODE = {
     256: _tiles((16, 64, 4, 3), (16, 32, 4, 4), (16, 32, 2, 3), (16, 128, 4, 2)),
     512: _tiles((16, 32, 4, 3), (16, 64, 4, 2), (16, 16, 4, 4)),
     1024: _FLOAT32,
 }
-_PROMPT_ROOMY = {
+_PREFILL_LARGE_SMEM = {
     256: _tiles((128, 64, 8, 3), (128, 128, 8, 2), (64, 64, 4, 3), (128, 32, 4, 3)),
     512: _tiles((128, 32, 8, 3), (64, 32, 4, 3), (128, 64, 8, 2)),
     1024: _FLOAT32,
 }
-_PROMPT_TIGHT = {
+_PREFILL_SMALL_SMEM = {
     256: _tiles((64, 32, 4, 3), (128, 32, 8, 3), (64, 64, 4, 2)),
     512: _tiles((32, 32, 4, 3), (64, 16, 4, 3)),
     1024: _FLOAT32,
 }
-_ROOMY_CHIPS = 80, 90, 100, 103
-"""Other chips are taken to have 99 KiB of shared memory, as sm_86, sm_89 and sm_120 do."""
+_LARGE_SMEM_CHIPS = 80, 90, 100, 103
+"""The chips with over 160 KiB of shared memory. Others are assumed to have 99, as sm_89 does."""
 _CAUTIOUS = Tiles(rows=16, columns=16)
 
 
-class Work(NamedTuple, Generic[A]):
-    """For one launch."""
+class WorkList(NamedTuple, Generic[A]):
+    """The splits that one attention launch works through."""
 
-    parts: A
-    arrivals: A
-    """Zeros, in which the parts of a split tile count themselves. Each launch leaves them zeros."""
+    splits: A
+    """The table that `list_splits` returns."""
+    counters: A
+    """Counts of each tile's finished splits. They are zeros before and after each launch."""
 
 
-class TiledMeta(NamedTuple, Generic[A]):
+class SplitMeta(NamedTuple, Generic[A]):
+    """A step's attention metadata. A decode-only step has just `blocks` and `decode`."""
+
     blocks: A
-    """The blocks that the step reads, sequence after sequence."""
-    singles: Work[A]
-    prompts: Work[A] | None = None
+    """The ids of the blocks that the step reads, sequence after sequence."""
+    decode: WorkList[A]
+    prefill: WorkList[A] | None = None
     positions: A | None = None
     kv_slots: A | None = None
 
 
 class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
-    """Keys and values are each [blocks, kv_heads, block_size, head_size]."""
+    """Paged attention, with keys and values each as [blocks, kv_heads, block_size, head_size]."""
 
     extras = frozenset({"softcap"})
 
     def __init__(self, spec: AttentionSpec, ops: Ops[Tensor]) -> None:
         super().__init__(spec, ops)
-        self._width: int = max(16, next_power_of_2(spec.head_size))
+        self._padded_head: int = max(16, next_power_of_2(spec.head_size))
         self._itemsize = torch_dtype(self.precision.kv).itemsize
         # float32 products use no tensor cores, and hold their operands in registers.
-        head_bytes = max(256, self._width * 2) if self._itemsize == 2 else 1024
-        prompt = _PROMPT_ROOMY if self.runtime.chip.architecture in _ROOMY_CHIPS else _PROMPT_TIGHT
+        head_bytes = max(256, self._padded_head * 2) if self._itemsize == 2 else 1024
+        has_large_smem = self.runtime.chip.architecture in _LARGE_SMEM_CHIPS
+        prefill = _PREFILL_LARGE_SMEM if has_large_smem else _PREFILL_SMALL_SMEM
         shape = f"{spec.num_kv_heads} KV heads of {spec.head_size}, groups of {spec.group_size}"
-        self._decode = self.choose_tiles("attend_tokens", shape, _DECODE[head_bytes], _CAUTIOUS)
-        self._prompt = self.choose_tiles("attend_prompts", shape, prompt[head_bytes], _CAUTIOUS)
-        self._tile_tokens = self._rows(self._prompt) // spec.group_size
-        # Enough parts for each multiprocessor that the last to finish is short beside the whole.
-        self._decode_splitting = self._splitting(self._decode, 8, shortest=4, most=128)
-        self._prompt_splitting = self._splitting(self._prompt, 2, shortest=16, most=16)
+        self._decode_tiles = self.choose_tiles(
+            "attend_tokens", shape, _DECODE[head_bytes], _CAUTIOUS
+        )
+        self._prefill_tiles = self.choose_tiles(
+            "attend_prompts", shape, prefill[head_bytes], _CAUTIOUS
+        )
+        self._tile_tokens = self._tile_rows(self._prefill_tiles) // spec.group_size
+        # Enough splits for each SM that the last one to finish adds little to the total time.
+        self._decode_policy = self._split_policy(
+            self._decode_tiles, 8, min_iterations=4, max_splits=128
+        )
+        self._prefill_policy = self._split_policy(
+            self._prefill_tiles, 2, min_iterations=16, max_splits=16
+        )
 
     @classmethod
     def why_unsupported(cls, spec: AttentionSpec, ops: Ops[Tensor]) -> str | None:
@@ -112,40 +130,58 @@ class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
         spec = self.spec
         return 2 * spec.num_kv_heads * spec.block_size * spec.head_size * self._itemsize
 
-    def allocate(self, num_blocks: int) -> Cache:
+    def allocate(self, num_blocks: int) -> KVCache:
         shape = num_blocks, self.spec.num_kv_heads, self.spec.block_size, self.spec.head_size
         keys, values = (self.device.zeros(shape, self.precision.kv) for _ in "kv")
         return keys, values
 
-    def prepare(self, batch: AttentionBatch) -> TiledMeta[HostArray]:
+    def prepare(self, batch: AttentionBatch) -> SplitMeta[HostArray]:
         shape, layout, size = batch.shape, batch.layout, self.spec.block_size
         counts = np.diff(layout.query_starts)
         positions = layout.lengths - counts  # of each sequence's first query
-        starts = self._first_seen(positions)
-        read, tables = list_blocks(layout.block_tables, starts // size, -(-layout.lengths // size))
-        blocks = pad_lazily(read, shape.sequences * shape.table_width)
-        longest = shape.table_width * size
+        starts = self._first_visible(positions)
+        used_blocks, tables = list_blocks(
+            layout.block_tables, starts // size, -(-layout.lengths // size)
+        )
+        blocks = pad_uninitialized(used_blocks, shape.sequences * shape.table_width)
+        max_length = shape.table_width * size
         if shape.decode_only:
             # A padding row attends to itself alone and writes no KV, so its output is finite.
             rows = shape.sequences
             ends, slots = pad(positions, rows), pad(layout.kv_slots, rows, fill=-1)
             tables, starts = pad(tables, rows), pad(starts, rows)
-            every = Part(np.arange(rows), 1, ends, tables, slots, starts, ends)
-            return TiledMeta(blocks, self._work(every, self._decode_splitting, rows, longest))
+            decode = Splits(np.arange(rows), 1, ends, tables, slots, starts, ends)
+            return SplitMeta(blocks, self._work_list(decode, self._decode_policy, rows, max_length))
 
         # `rotate_and_cache` writes all KV first, since a prompt may read what another row writes.
-        ones = np.flatnonzero(counts == 1)
-        ends = positions[ones]
-        singles = Part(layout.query_starts[ones], 1, ends, tables[ones], -1, starts[ones], ends)
-        longer = np.where(counts > 1, counts, 0)
-        owners, firsts, sizes = cut_into_tiles(layout.query_starts, longer, self._tile_tokens)
-        at = layout.positions[firsts]
-        prompts = Part(firsts, sizes, at, tables[owners], -1, self._first_seen(at), at + sizes)
-        most = shape.tokens // self._tile_tokens + min(shape.sequences, cdiv(shape.tokens, 2))
-        return TiledMeta(
+        decode_rows = np.flatnonzero(counts == 1)
+        ends = positions[decode_rows]
+        decode = Splits(
+            first_token=layout.query_starts[decode_rows],
+            num_tokens=1,
+            position=ends,
+            table_offset=tables[decode_rows],
+            kv_slot=-1,
+            start=starts[decode_rows],
+            end=ends,
+        )
+        prefill_counts = np.where(counts > 1, counts, 0)
+        owners, firsts, sizes = tile_queries(layout.query_starts, prefill_counts, self._tile_tokens)
+        first_positions = layout.positions[firsts]
+        prefill = Splits(
+            first_token=firsts,
+            num_tokens=sizes,
+            position=first_positions,
+            table_offset=tables[owners],
+            kv_slot=-1,
+            start=self._first_visible(first_positions),
+            end=first_positions + sizes,
+        )
+        max_tiles = shape.tokens // self._tile_tokens + min(shape.sequences, cdiv(shape.tokens, 2))
+        return SplitMeta(
             blocks,
-            singles=self._work(singles, self._decode_splitting, shape.sequences, longest),
-            prompts=self._work(prompts, self._prompt_splitting, most, longest),
+            decode=self._work_list(decode, self._decode_policy, shape.sequences, max_length),
+            prefill=self._work_list(prefill, self._prefill_policy, max_tiles, max_length),
             positions=pad(layout.positions, shape.tokens),
             kv_slots=pad(layout.kv_slots, shape.tokens, fill=-1),
         )
@@ -156,14 +192,15 @@ class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        kv: Cache,
-        meta: TiledMeta[Tensor],
-    ) -> tuple[Tensor, Cache]:
+        kv: KVCache,
+        meta: SplitMeta[Tensor],
+    ) -> tuple[Tensor, KVCache]:
         spec, out = self.spec, self.runtime.empty(q.shape, q.dtype)
-        tables = (params.rope_table if table is None else table for table in params)
-        inputs = out, *kv, q, k, v, q.stride(0), k.stride(0), v.stride(0), *tables
+        rope = params.rope_table  # also stands in for absent norms, since a pointer is needed
+        norms = (rope if norm is None else norm for norm in (params.q_norm, params.k_norm))
+        inputs = out, *kv, q, k, v, q.stride(0), k.stride(0), v.stride(0), rope, *norms
         eps, has_norm = float(spec.qk_norm_eps or 0), params.q_norm is not None
-        if meta.prompts is not None:
+        if meta.prefill is not None:
             # `out` gets the rotated queries. Padding rows keep them, and so are finite.
             self.launch(
                 rotate_and_cache,
@@ -175,84 +212,92 @@ class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
                 BLOCK_SIZE=spec.block_size,
                 NORM=has_norm,
                 ROWS=_HEADS_PER_PROGRAM,
-                WIDTH=self._width // 2,
+                PADDED_HALF=self._padded_head // 2,
             )
-            self._attend_prompts(out, kv, meta.prompts, meta.blocks)
+            self._launch_prefill(out, kv, meta.prefill, meta.blocks)
         constants = {"BLOCK_SIZE": spec.block_size, "NORM": has_norm}
-        work, parts = meta.singles, len(meta.singles.parts)
-        self._attend(attend_tokens, parts, (*inputs, eps), work, meta.blocks, **constants)
+        work, splits = meta.decode, len(meta.decode.splits)
+        self._launch(attend_tokens, splits, (*inputs, eps), work, meta.blocks, **constants)
         return out, kv
 
-    def prepare_uncached(self, query_starts: HostArray, shape: StepShape) -> Work[HostArray]:
-        """For sequences that each attend to all of their own rows."""
+    def prepare_packed(self, query_starts: HostArray, shape: StepShape) -> WorkList[HostArray]:
+        """Lists the work of encoder attention, in which a token sees its whole sequence."""
         counts = np.diff(query_starts)
-        owners, firsts, sizes = cut_into_tiles(query_starts, counts, self._tile_tokens)
-        tiles = Part(firsts, sizes, firsts, 0, -1, query_starts[owners], query_starts[owners + 1])
-        most = shape.tokens // self._tile_tokens + shape.sequences
-        return self._work(tiles, self._prompt_splitting._replace(target=1), most, shape.tokens)
+        owners, firsts, sizes = tile_queries(query_starts, counts, self._tile_tokens)
+        tiles = Splits(firsts, sizes, firsts, 0, -1, query_starts[owners], query_starts[owners + 1])
+        max_tiles = shape.tokens // self._tile_tokens + shape.sequences
+        return self._work_list(
+            tiles, self._prefill_policy._replace(target_splits=1), max_tiles, shape.tokens
+        )
 
-    def attend_uncached(self, q: Tensor, k: Tensor, v: Tensor, work: Work[Tensor]) -> Tensor:
+    def attend_packed(self, q: Tensor, k: Tensor, v: Tensor, work: WorkList[Tensor]) -> Tensor:
         out = self.runtime.empty(q.shape, q.dtype).copy_(q)
-        self._attend_prompts(out, (k, v), work, None)
+        self._launch_prefill(out, (k, v), work, None)
         return out
 
-    def _rows(self, tiles: Tiles) -> int:
+    def _tile_rows(self, tiles: Tiles) -> int:
         return max(tiles.rows, int(next_power_of_2(self.spec.group_size)))
 
-    def _splitting(self, tiles: Tiles, programs_each: int, shortest: int, most: int) -> Splitting:
-        """`shortest` is in turns of the kernel's loop."""
-        programs = programs_each * self.runtime.chip.multiprocessors
-        target = 1 if self.is_cautious else max(1, programs // self.spec.num_kv_heads)
-        return Splitting(target, tiles.columns, shortest * tiles.columns, most)
+    def _split_policy(
+        self, tiles: Tiles, programs_per_sm: int, min_iterations: int, max_splits: int
+    ) -> SplitPolicy:
+        """Returns a policy whose shortest split is `min_iterations` of the kernel's loop."""
+        programs = programs_per_sm * self.runtime.chip.multiprocessors
+        target_splits = 1 if self.is_cautious else max(1, programs // self.spec.num_kv_heads)
+        return SplitPolicy(target_splits, tiles.columns, min_iterations * tiles.columns, max_splits)
 
-    def _first_seen(self, positions: HostArray) -> HostArray:
+    def _first_visible(self, positions: HostArray) -> HostArray:
         window = self.spec.window
         return np.maximum(positions + 1 - window, 0) if window else np.zeros_like(positions)
 
-    def _work(self, tiles: Part, splitting: Splitting, most: int, longest: int) -> Work[HostArray]:
-        """For a shape that has up to `most` tiles, each of up to `longest` keys."""
-        extra = splitting.extra_parts(most, max(longest, 1))
-        places = max(1, extra + min(extra, most))  # a split tile has at least one extra part
-        arrivals = np.zeros(places * self.spec.num_kv_heads, np.int32)
-        return Work(list_parts(tiles, splitting, most + extra), arrivals)
+    def _work_list(
+        self, tiles: Splits, policy: SplitPolicy, max_tiles: int, max_length: int
+    ) -> WorkList[HostArray]:
+        """Lists the splits, padded for up to `max_tiles` tiles of up to `max_length` keys."""
+        extra = policy.max_extra_splits(max_tiles, max(max_length, 1))
+        partials = max(1, extra + min(extra, max_tiles))  # a cut tile has at least one extra split
+        counters = np.zeros(partials * self.spec.num_kv_heads, np.int32)
+        return WorkList(list_splits(tiles, policy, max_tiles + extra), counters)
 
-    def _attend_prompts(
-        self, out: Tensor, kv: Cache, work: Work[Tensor], blocks: Tensor | None
+    def _launch_prefill(
+        self, out: Tensor, kv: KVCache, work: WorkList[Tensor], blocks: Tensor | None
     ) -> None:
-        # The list has room for every sequence to be a prompt. A program for each would mostly find
-        # nothing to do, and still hold a whole multiprocessor while it looked.
-        usual = len(out) // self._tile_tokens + self._prompt_splitting.target + _USUAL_PROMPTS
-        self._attend(
+        # The list has room for every sequence to be a prefill. With a program for each, most would
+        # find no work, and still hold a whole SM while they looked.
+        typical = (
+            len(out) // self._tile_tokens + self._prefill_policy.target_splits + _TYPICAL_PREFILLS
+        )
+        self._launch(
             attend_prompts,
-            min(usual, len(work.parts)),
-            (out, *kv, kv[0].stride(0), kv[1].stride(0), len(work.parts)),
+            min(typical, len(work.splits)),
+            (out, *kv, kv[0].stride(0), kv[1].stride(0), len(work.splits)),
             work,
-            work.parts if blocks is None else blocks,  # never read then, but it must be a pointer
+            work.splits if blocks is None else blocks,  # never read then, but it must be a pointer
             BLOCK_SIZE=0 if blocks is None else self.spec.block_size,
             WINDOW=self.spec.window or 0,
         )
 
-    def _attend(
+    def _launch(
         self,
         kernel: Any,
-        parts: int,
+        splits: int,
         inputs: tuple[Any, ...],
-        work: Work[Tensor],
+        work: WorkList[Tensor],
         blocks: Tensor,
-        **more: Any,
+        **constants: Any,
     ) -> None:
         spec, is_decode = self.spec, kernel is attend_tokens
-        tiles, join_parts = (self._decode, 8) if is_decode else (self._prompt, 2)
-        rows, places = self._rows(tiles), len(work.arrivals)
+        tiles, merge_splits = (self._decode_tiles, 8) if is_decode else (self._prefill_tiles, 2)
+        rows, partials = self._tile_rows(tiles), len(work.counters)
         live_rows = next_power_of_2(spec.group_size) if is_decode else rows
-        join_rows = tiles.warps * _JOINED_PER_WARP // (join_parts * self._width)
+        merge_rows = tiles.warps * _MERGE_VALUES_PER_WARP // (merge_splits * self._padded_head)
         self.launch(
             kernel,
-            (parts * spec.num_kv_heads,),
+            (splits * spec.num_kv_heads,),
             *inputs,
-            self.runtime.empty((places, rows, self._width), torch.float32),
-            self.runtime.empty((places, rows), torch.float32),
-            *(work.arrivals, work.parts, blocks, float(spec.scale)),
+            self.runtime.empty((partials, rows, self._padded_head), torch.float32),
+            self.runtime.empty((partials, rows), torch.float32),
+            *(work.counters, work.splits, blocks, float(spec.scale)),
             tiles=tiles,
             GROUP=spec.group_size,
             KV_HEADS=spec.num_kv_heads,
@@ -260,19 +305,19 @@ class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
             SOFTCAP=float(spec.softcap or 0),
             ROWS=rows,
             COLUMNS=tiles.columns,
-            WIDTH=self._width,
-            JOIN_ROWS=max(1, min(live_rows, join_rows)),
-            JOIN_PARTS=join_parts,
-            **more,
+            PADDED_HEAD=self._padded_head,
+            MERGE_ROWS=max(1, min(live_rows, merge_rows)),
+            MERGE_SPLITS=merge_splits,
+            **constants,
         )
 
 
 class TritonPackedAttention(TritonOp[PackedAttentionSpec], PackedAttention[Tensor]):
-    """The prompt kernel, reading the step's own keys and values in place of the cache."""
+    """Encoder attention: the prefill kernel, on the step's own keys and values with no cache."""
 
     def __init__(self, spec: PackedAttentionSpec, ops: Ops[Tensor]) -> None:
         super().__init__(spec, ops)
-        paged = cautious_twin(TritonAttention) if self.is_cautious else TritonAttention
+        paged = cautious_variant(TritonAttention) if self.is_cautious else TritonAttention
         self._attention: TritonAttention = paged(_as_paged(spec), ops)
         tunable = self._attention.candidates.items()
         self.candidates = {key: each for key, each in tunable if key.startswith("attend_prompts")}
@@ -281,12 +326,18 @@ class TritonPackedAttention(TritonOp[PackedAttentionSpec], PackedAttention[Tenso
     def why_unsupported(cls, spec: PackedAttentionSpec, ops: Ops[Tensor]) -> str | None:
         return TritonAttention.why_unsupported(_as_paged(spec), ops)
 
-    def prepare(self, query_starts: HostArray, shape: StepShape) -> Work[HostArray]:
-        return self._attention.prepare_uncached(query_starts, shape)
+    def prepare(self, query_starts: HostArray, shape: StepShape) -> WorkList[HostArray]:
+        return self._attention.prepare_packed(query_starts, shape)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, meta: Work[Tensor]) -> Tensor:
-        return self._attention.attend_uncached(q, k, v, meta)
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, meta: WorkList[Tensor]) -> Tensor:
+        return self._attention.attend_packed(q, k, v, meta)
 
 
 def _as_paged(spec: PackedAttentionSpec) -> AttentionSpec:
-    return AttentionSpec(**asdict(spec), num_kv_heads=spec.num_heads, block_size=1)
+    return AttentionSpec(
+        num_heads=spec.num_heads,
+        num_kv_heads=spec.num_heads,
+        head_size=spec.head_size,
+        scale=spec.scale,
+        block_size=1,
+    )

@@ -1,4 +1,4 @@
-"""`--device cuda`."""
+"""The `cuda` backend: its options, defaults and graph buckets. It loads no torch until chosen."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ferrule.backends.cuda.tiles import default_table_path, read_table
-from ferrule.backends.cuda.toolchain import what_triton_lacks
+from ferrule.backends.cuda.toolchain import missing_triton_requirements
 from ferrule.backends.sdk import (
     BackendOptions,
     Capabilities,
@@ -37,14 +37,19 @@ _SMALL_MIXED_TOKENS = 32, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 8
 
 
 class CudaOptions(BackendOptions):
+    """The keys of `--backend-option` for `--device cuda`."""
+
     self_check: bool = True
+    """Whether the first start compares each kernel with the portable op."""
     dependent_launch: bool = True
-    """From sm_90, a kernel is set up while the one before it runs."""
+    """Whether to use programmatic dependent launch (PDL), on sm_90 and later."""
     tiles: Path | None = None
-    """The table that `ferrule tune` writes. By default, the chip's own in the cache folder."""
+    """The path of the tile table of `ferrule tune`. By default, the chip's in the cache folder."""
 
 
 class CudaBackend(RunnerBackend):
+    """Runs models on NVIDIA GPUs with Triton kernels, cuBLAS and CUDA graphs."""
+
     name = "cuda"
     contract_version = 1
     runtime = "torch"
@@ -52,13 +57,13 @@ class CudaBackend(RunnerBackend):
     Options = CudaOptions
     options: CudaOptions
     timing_repeats: ClassVar[int] = 64
-    """Calls in each graph that `tune` times."""
+    """The number of calls in each graph that `tune` times."""
 
     @classmethod
     def probe(cls) -> Probe:
-        from ferrule.backends.cuda.driver import describe_gpu, what_is_missing
+        from ferrule.backends.cuda.driver import describe_gpu, missing_gpu_requirements
 
-        missing = what_is_missing() or what_triton_lacks()
+        missing = missing_gpu_requirements() or missing_triton_requirements()
         return Probe(available=not missing, detail="; ".join(missing) or describe_gpu(0))
 
     def capabilities(self) -> Capabilities:
@@ -75,9 +80,9 @@ class CudaBackend(RunnerBackend):
         return precision
 
     def create_runtime(self, rank: int) -> Runtime:
-        from ferrule.backends.cuda.driver import Driver
+        from ferrule.backends.cuda.driver import DriverRuntime
 
-        return Driver(rank)
+        return DriverRuntime(rank)
 
     def create_device(self, rank: int) -> Device[Any]:
         runtime = self.create_runtime(rank)  # first: it may decide how Triton is imported
@@ -103,7 +108,10 @@ class CudaBackend(RunnerBackend):
         return runtime.connect(self.placement)
 
     def buckets(self, settings: Settings) -> Sequence[StepShape]:
-        """Each has the full table width, since only the blocks in use are uploaded."""
+        """Returns the decode and mixed buckets.
+
+        Each has the full table width, which is free because only the blocks in use are uploaded.
+        """
         limits, width = settings.limits, full_table_width(settings)
         mixed = [
             StepShape(tokens, min(tokens, limits.capacity), width, decode_only=False)
@@ -125,7 +133,10 @@ class CudaBackend(RunnerBackend):
 
 
 def _mixed_sizes(budget: int) -> list[int]:
-    """From 1,024 tokens on, eight sizes to each doubling, so padding adds at most an eighth."""
+    """Returns the token counts of the mixed buckets, up to `budget`.
+
+    From 1,024 tokens on there are eight sizes to each doubling, so padding adds at most an eighth.
+    """
     sizes = list(_SMALL_MIXED_TOKENS)
     while sizes[-1] < budget:
         sizes.append(sizes[-1] + 2 ** (sizes[-1].bit_length() - 4))

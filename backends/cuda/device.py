@@ -1,4 +1,4 @@
-"""Copies that never make the host wait: one pinned upload a step, downloads on a side stream."""
+"""The CUDA `Device`. Its copies are asynchronous, through pinned staging buffers."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -24,61 +24,65 @@ from ferrule.backends.sdk import (
 from ferrule.backends.sdk_torch import TorchDevice, to_numpy, to_tensor, torch_dtype
 
 _ALIGNMENT = 16
-"""Triton compiles a kernel anew for a pointer that is not aligned to this."""
+"""The alignment of uploaded arrays. Triton recompiles a kernel for a less aligned pointer."""
 _UPLOAD_TYPES = {np.dtype(np.int32): torch.int32, np.dtype(np.float32): torch.float32}
-_CHEAPER_THAN_A_COPY = 4096
-"""Values of padding that cost less to upload than a second copy costs to start."""
+_MAX_UPLOADED_PADDING = 4096
+"""The size up to which uploading an array's padding costs less than starting a second copy."""
 
 
 def aligned_offsets(arrays: Sequence[Tensor | HostArray]) -> list[int]:
-    """Where each array starts when they share a buffer of bytes, and last where the buffer ends."""
+    """Returns each array's offset when they share one buffer of bytes, and then the total size."""
     return [0, *accumulate(array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays)]
 
 
-class _PartlyFilled(np.ndarray[Any, Any]):
+class _PartlyFilledArray(np.ndarray[Any, Any]):
+    """An array of which `upload` copies only the first `filled` values."""
+
     filled: int
 
 
-def pad_lazily(values: HostArray, size: int) -> HostArray:
-    """A flat input of a fixed `size`, for a kernel that reads only `values`. Only they go up."""
-    if size <= _CHEAPER_THAN_A_COPY:
+def pad_uninitialized(values: HostArray, size: int) -> HostArray:
+    """Pads flat `values` to `size` with padding that is not uploaded, and must not be read."""
+    if size <= _MAX_UPLOADED_PADDING:
         return pad(values, max(size, 1))
-    array = np.empty(size, values.dtype).view(_PartlyFilled)
+    array = np.empty(size, values.dtype).view(_PartlyFilledArray)
     array[: len(values)], array.filled = values, len(values)
     return array
 
 
-def _filled(array: HostArray) -> HostArray:
-    return np.asarray(array)[: array.filled] if isinstance(array, _PartlyFilled) else array
+def _filled_part(array: HostArray) -> HostArray:
+    return np.asarray(array)[: array.filled] if isinstance(array, _PartlyFilledArray) else array
 
 
-class _Staging:
-    """Pinned buffers. One is lent again only after the copy that it served is done."""
+class _StagingPool:
+    """A pool of pinned buffers. One is reused only after its last copy has finished."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._returned: list[tuple[Tensor, Event]] = []
+        self._released: list[tuple[Tensor, Event]] = []
 
-    def take(self, num_bytes: int, smallest: int) -> Tensor:
-        """Pinning is slow, so a new buffer is large enough to serve later steps too."""
-        for index, (buffer, last_copy) in enumerate(self._returned):
+    def acquire(self, num_bytes: int, min_bytes: int) -> Tensor:
+        """Returns a free buffer. Pinning is slow, so a new one is sized for later steps too."""
+        for index, (buffer, last_copy) in enumerate(self._released):
             if len(buffer) >= num_bytes and last_copy.query():
-                return self._returned.pop(index)[0]
-        return self._runtime.pinned(max(smallest, 1 << (num_bytes - 1).bit_length()))
+                return self._released.pop(index)[0]
+        return self._runtime.pinned(max(min_bytes, 1 << (num_bytes - 1).bit_length()))
 
-    def give_back(self, buffer: Tensor, last_copy: Event) -> None:
-        self._returned.append((buffer, last_copy))
+    def release(self, buffer: Tensor, last_copy: Event) -> None:
+        self._released.append((buffer, last_copy))
 
 
 class _CudaDownload(Download):
-    def __init__(self, runtime: Runtime, staging: _Staging, tree: Tree) -> None:
+    """A device-to-host copy on the side stream, into a pinned buffer."""
+
+    def __init__(self, runtime: Runtime, staging: _StagingPool, tree: Tree) -> None:
         # A snapshot on the main stream: a later replay may overwrite `tree` before the copy runs.
         self._snapshot = snapshot = torch.cat(
             [leaf.contiguous().view(-1).view(torch.uint8) for leaf in leaves(tree)]
         )
         self._layout = map_leaves(lambda leaf: leaf.new_empty(leaf.shape, device="cpu"), tree)
         self._staging = staging
-        self._buffer: Tensor | None = staging.take(len(snapshot), smallest=2**14)
+        self._buffer: Tensor | None = staging.acquire(len(snapshot), min_bytes=2**14)
         self._copied = runtime.copy_out(self._buffer[: len(snapshot)], snapshot)
 
     def wait(self) -> Tree:
@@ -88,12 +92,14 @@ class _CudaDownload(Download):
             rest = self._buffer.numpy()
             for array in leaves(arrays):
                 array.reshape(-1).view(np.uint8)[:], rest = np.split(rest, [array.nbytes])
-            self._staging.give_back(self._buffer, self._copied)
+            self._staging.release(self._buffer, self._copied)
             self._buffer = None
         return arrays
 
 
 class CudaDevice(TorchDevice):
+    """One GPU, real or emulated: a step makes one pinned upload, and downloads on a side stream."""
+
     def __init__(
         self, runtime: Runtime, tiles: dict[str, Tiles] | None = None, dependent_launch: bool = True
     ) -> None:
@@ -102,7 +108,7 @@ class CudaDevice(TorchDevice):
         self.dependent_launch = dependent_launch and runtime.chip.architecture >= 90
         self.shares_host_memory = False
         self.runtime = runtime
-        self._staging = _Staging(runtime)
+        self._staging = _StagingPool(runtime)
 
     def describe(self) -> str:
         return self.runtime.chip.description
@@ -122,26 +128,28 @@ class CudaDevice(TorchDevice):
     def upload(self, tree: Tree) -> Tree:
         arrays = leaves(tree)
         # Partly filled arrays go last, so that the first of them travels in one copy with the rest.
-        order = sorted(range(len(arrays)), key=lambda i: isinstance(arrays[i], _PartlyFilled))
-        whole = [arrays[index] for index in order]
-        sent = list(map(_filled, whole))
-        sources, targets = aligned_offsets(sent), aligned_offsets(whole)
-        buffer = self._staging.take(sources[-1], smallest=2**20)
+        order = sorted(range(len(arrays)), key=lambda i: isinstance(arrays[i], _PartlyFilledArray))
+        ordered = [arrays[index] for index in order]
+        sent = list(map(_filled_part, ordered))
+        sources, targets = aligned_offsets(sent), aligned_offsets(ordered)
+        buffer = self._staging.acquire(sources[-1], min_bytes=2**20)
         staged = buffer.numpy()
         for array, offset in zip(sent, sources, strict=False):
             staged[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)
-        landed = self.runtime.empty((targets[-1],), torch.uint8)
-        cuts = [i + 1 for i, array in enumerate(whole[:-1]) if isinstance(array, _PartlyFilled)]
-        for first, end in pairwise([0, *cuts, len(whole)]):
-            run = buffer[sources[first] : sources[end]]
-            copied = self.runtime.copy_in(landed.narrow(0, targets[first], len(run)), run)
-        self._staging.give_back(buffer, copied)
+        on_device = self.runtime.empty((targets[-1],), torch.uint8)
+        cuts = [
+            i + 1 for i, array in enumerate(ordered[:-1]) if isinstance(array, _PartlyFilledArray)
+        ]
+        for first, end in pairwise([0, *cuts, len(ordered)]):
+            piece = buffer[sources[first] : sources[end]]
+            copied = self.runtime.copy_in(on_device.narrow(0, targets[first], len(piece)), piece)
+        self._staging.release(buffer, copied)
 
-        typed = {key: landed.view(to) for key, to in _UPLOAD_TYPES.items()}
-        places = (target for _, target in sorted(zip(order, targets, strict=False)))
+        typed = {key: on_device.view(to) for key, to in _UPLOAD_TYPES.items()}
+        offsets = (target for _, target in sorted(zip(order, targets, strict=False)))
 
         def view(array: HostArray) -> Tensor:
-            start = next(places) // 4
+            start = next(offsets) // 4
             flat = typed[array.dtype][start : start + array.size]
             return flat if array.ndim == 1 else flat.view(array.shape)
 
@@ -158,12 +166,12 @@ class CudaDevice(TorchDevice):
 
     def is_out_of_memory(self, error: Exception) -> bool:
         # The driver and cuBLAS allocate for themselves, and fail with plain runtime errors.
-        signs = "out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
-        return super().is_out_of_memory(error) or any(sign in str(error) for sign in signs)
+        messages = "out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
+        return super().is_out_of_memory(error) or any(message in str(error) for message in messages)
 
     def fault(self) -> str | None:
         return self.runtime.fault()
 
     def close(self) -> None:
-        self._staging = _Staging(self.runtime)
+        self._staging = _StagingPool(self.runtime)
         self.runtime.close()

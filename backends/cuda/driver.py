@@ -1,4 +1,4 @@
-"""The runtime on a real GPU. No other module calls `torch.cuda`.
+"""The `Runtime` for a real GPU. No other module calls `torch.cuda`.
 
 After a fault on the GPU every CUDA call fails, and one that fails in a C++ destructor aborts the
 process. torch makes such calls when it frees its own pinned memory, or a tensor that was given
@@ -30,10 +30,11 @@ from ferrule.backends.sdk import (
 from ferrule.backends.sdk_torch import map_zeros
 
 _TORCH_STREAMS = 32
-"""torch hands out this many streams of each priority, in turn."""
+"""The number of streams of each priority that torch hands out, round-robin."""
 
 
-def what_is_missing() -> list[str]:
+def missing_gpu_requirements() -> list[str]:
+    """Returns the reasons why torch cannot use a suitable GPU here, or an empty list."""
     if torch.version.hip is not None:
         return [
             f"torch {torch.__version__} is a ROCm build, which this backend does not support; "
@@ -45,8 +46,8 @@ def what_is_missing() -> list[str]:
         warnings.simplefilter("always")
         available = torch.cuda.is_available()
     if not available:
-        said = [str(warning.message).partition(". ")[0] for warning in caught]
-        return said or [
+        reasons = [str(warning.message).partition(". ")[0] for warning in caught]
+        return reasons or [
             "no NVIDIA driver or GPU was found; see nvidia-smi and CUDA_VISIBLE_DEVICES"
         ]
     if torch.cuda.get_device_capability(0) < (8, 0):
@@ -60,7 +61,7 @@ def describe_gpu(index: int) -> str:
 
 
 class _DriverGraphPool(GraphPool):
-    """Has a capture stream to itself, and drops no graph before the rest.
+    """A pool of CUDA graphs that has its own capture stream, and frees all its graphs together.
 
     From torch 2.12, dropping a graph frees the cuBLAS workspace of the stream that captured it,
     though the stream's other graphs still replay on that memory (pytorch#193402).
@@ -80,7 +81,7 @@ class _DriverGraphPool(GraphPool):
         self._memory = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
-    def rehearse(self, work: Callable[[], Tree]) -> Tree:
+    def warm_up(self, work: Callable[[], Tree]) -> Tree:
         with self._on_own_stream():  # cuBLAS keeps a workspace for each stream
             return work()
 
@@ -111,7 +112,9 @@ class _DriverGraphPool(GraphPool):
         main.wait_stream(self._stream)
 
 
-class Driver(Runtime):
+class DriverRuntime(Runtime):
+    """Runs work on one real GPU through `torch.cuda`."""
+
     def __init__(self, index: int) -> None:
         if index >= (count := torch.cuda.device_count()):
             raise ConfigError(
@@ -125,12 +128,12 @@ class Driver(Runtime):
         self.chip = Chip(describe_gpu(index), 10 * gpu.major + gpu.minor, *sizes)
         self.variants = set()
         self.library_versions = f"CUDA {torch.version.cuda}, driver {_driver_version()}"
-        # Of another priority, so that it is never a stream that captures.
+        # Its priority differs, so that torch never hands it out as a capture stream.
         self._download_stream = torch.cuda.Stream(index, priority=-1)
         self._pinned: list[Tensor] = []
         weakref.finalize(self, _unpin, self.torch_device, self._pinned)
-        self._taken_at_start = 0
-        self._taken_at_start = self.memory().overhead  # the context, and other processes
+        self._initial_overhead = 0
+        self._initial_overhead = self.memory().overhead  # the context, and other processes
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.torch_device)
@@ -143,13 +146,13 @@ class Driver(Runtime):
 
     def copy_in(self, target: Tensor, pinned: Tensor) -> Event:
         target.copy_(pinned, non_blocking=True)
-        return _event_after_work()
+        return _record_event()
 
     def copy_out(self, pinned: Tensor, source: Tensor) -> Event:
         self._download_stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._download_stream):
             pinned.copy_(source, non_blocking=True)
-            return _event_after_work()
+            return _record_event()
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         self.variants.add(kernel[grid](*arguments, **constants).hash)
@@ -171,7 +174,7 @@ class Driver(Runtime):
         free, total = torch.cuda.mem_get_info(device)
         held, peak = torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
-        overhead = max(0, total - free - held - self._taken_at_start)
+        overhead = max(0, total - free - held - self._initial_overhead)
         return MemoryReading(total, free, held, peak, overhead)
 
     def fault(self) -> str | None:
@@ -187,14 +190,17 @@ class Driver(Runtime):
             torch.cuda.empty_cache()
 
 
-def _event_after_work() -> Event:
+def _record_event() -> Event:
     event = torch.cuda.Event()
     event.record()
     return event
 
 
 def _unpin(device: torch.device, buffers: list[Tensor]) -> None:
-    """Before they are unmapped, or the driver would take the next mapping there for pinned."""
+    """Unregisters pinned buffers.
+
+    This must precede unmapping them, or the driver would take the next mapping there for pinned.
+    """
     if buffers:
         with suppress(RuntimeError):
             torch.cuda.synchronize(device)  # a copy may be under way

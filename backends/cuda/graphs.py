@@ -1,4 +1,4 @@
-"""CUDA graphs over static buffers, all in one memory pool."""
+"""Captures CUDA graphs over static input and output buffers, all in one memory pool."""
 
 from collections.abc import Callable, Sequence
 
@@ -18,7 +18,7 @@ from ferrule.backends.sdk import (
 )
 
 _DRIVER_BYTES_PER_BODY = 4 * 2**20
-"""An allowance for the driver's copy of a graph of several hundred kernels."""
+"""An allowance for the driver's copy of one forward pass's graph, of several hundred kernels."""
 
 
 class _TreeCopy:
@@ -37,6 +37,8 @@ class _TreeCopy:
 
 
 class CudaGraph(Graph):
+    """A captured CUDA graph. Each run copies the inputs into its static buffers, and replays."""
+
     def __init__(self, replay: Callable[[], None], inputs: Tree, outputs: Tree) -> None:
         self._replay = replay
         self._copy_in = _TreeCopy(inputs)
@@ -49,6 +51,8 @@ class CudaGraph(Graph):
 
 
 class CudaCapturer(GraphCapturer):
+    """Captures CUDA graphs that share one memory pool and one input buffer."""
+
     def __init__(self, device: CudaDevice, row_bytes: int) -> None:
         self._runtime = device.runtime
         self._pool = device.runtime.create_graph_pool()
@@ -68,26 +72,29 @@ class CudaCapturer(GraphCapturer):
     def capture(
         self, key: GraphKey, function: StepFunction, params: Tree, state: Tree, inputs: Tree
     ) -> Graph:
-        static_inputs = self._static(inputs)
+        static_inputs = self._static_inputs(inputs)
         _TreeCopy(static_inputs)(inputs)
-        sample, new_state = self._pool.rehearse(lambda: function(params, state, static_inputs))
+        example, new_state = self._pool.warm_up(lambda: function(params, state, static_inputs))
         if any(new is not old for new, old in zip(leaves(new_state), leaves(state), strict=True)):
             raise BackendError("an op returned a copy of its state; it must change it in place")
         # Outside the pool, where another graph's intermediates would land on them.
-        outputs = map_leaves(lambda leaf: self._runtime.empty(leaf.shape, leaf.dtype), sample)
+        outputs = map_leaves(lambda leaf: self._runtime.empty(leaf.shape, leaf.dtype), example)
         copy_out = _TreeCopy(outputs)
         replay = self._pool.capture(lambda: copy_out(function(params, state, static_inputs)[0]))
         return CudaGraph(replay, static_inputs, outputs)
 
-    def _static(self, inputs: Tree) -> Tree:
-        """Inputs are copied in just before each replay, so all graphs can share their bytes."""
+    def _static_inputs(self, inputs: Tree) -> Tree:
+        """Returns views of the shared input buffer, shaped like `inputs`.
+
+        Inputs are copied in just before each replay, so all graphs can share the same bytes.
+        """
         *offsets, size = aligned_offsets(leaves(inputs))
         if size > len(self._input_bytes):
             self._input_bytes = self._runtime.empty((size,), torch.uint8)
-        places = iter(offsets)
+        next_offsets = iter(offsets)
         return map_leaves(
             lambda leaf: (
-                self._input_bytes.narrow(0, next(places), leaf.nbytes)
+                self._input_bytes.narrow(0, next(next_offsets), leaf.nbytes)
                 .view(leaf.dtype)
                 .view(leaf.shape)
             ),

@@ -1,4 +1,4 @@
-"""Float matrices. One row takes a Triton kernel, for dependent launch; more take cuBLAS."""
+"""The unquantised matmul ops. One row uses a Triton GEMV, which allows PDL; more use cuBLAS."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -10,9 +10,9 @@ from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
 from ferrule.backends.cuda.kernels.linear import multiply_vector
-from ferrule.backends.cuda.kernels.rows import ACTIVATIONS
-from ferrule.backends.cuda.op import TritonOp
+from ferrule.backends.cuda.kernels.rowwise import ACTIVATIONS
 from ferrule.backends.cuda.tiles import Tiles
+from ferrule.backends.cuda.triton_op import TritonOp
 from ferrule.backends.sdk import (
     Embedding,
     GatedActivation,
@@ -27,9 +27,11 @@ from ferrule.backends.sdk import (
 from ferrule.backends.sdk_torch import to_tensor
 
 
-class Matrix(NamedTuple):
+class DenseWeights(NamedTuple):
+    """One or more matrices stacked along their outputs, and their stacked bias."""
+
     weight: Tensor
-    """[outputs, inputs]."""
+    """The stacked matrix, `[outputs, inputs]`."""
     bias: Tensor | None
 
 
@@ -41,25 +43,27 @@ def _stack(op: TritonOp[Any], parts: Sequence[HostArray]) -> Tensor:
     return stacked
 
 
-def _pack(op: TritonOp[Any], weights: Sequence[HostArray], biases: Sequence[HostArray]) -> Matrix:
-    return Matrix(_stack(op, weights), _stack(op, biases) if biases else None)
+def _pack(
+    op: TritonOp[Any], weights: Sequence[HostArray], biases: Sequence[HostArray]
+) -> DenseWeights:
+    return DenseWeights(_stack(op, weights), _stack(op, biases) if biases else None)
 
 
-def _vector_tiles(op: TritonOp[Any], inputs: int, outputs: int, *, gated: bool) -> Tiles:
-    def holding(weights: int, deepest: int, warps: Any) -> Tiles:
-        depth = min(next_power_of_2(inputs), deepest)
-        return Tiles(columns=weights // depth // (1 + gated), depth=depth, warps=warps)
+def _gemv_tiles(op: TritonOp[Any], inputs: int, outputs: int, *, gated: bool) -> Tiles:
+    def tiles_for(num_weights: int, max_depth: int, warps: Any) -> Tiles:
+        depth = min(next_power_of_2(inputs), max_depth)
+        return Tiles(columns=num_weights // depth // (1 + gated), depth=depth, warps=warps)
 
     candidates = [
-        *(holding(4096, 1024, 4), holding(4096, 512, 4), holding(8192, 2048, 8)),
-        *(holding(2048, 1024, 4), Tiles(library=True)),
+        *(tiles_for(4096, 1024, 4), tiles_for(4096, 512, 4), tiles_for(8192, 2048, 8)),
+        *(tiles_for(2048, 1024, 4), Tiles(library=True)),
     ]
     kernel = "multiply_vector, gated" if gated else "multiply_vector"
     return op.choose_tiles(kernel, f"{inputs} x {outputs}", candidates, Tiles(library=True))
 
 
-def _multiply_vector(
-    op: TritonOp[Any], tiles: Tiles, out: Tensor, x: Tensor, matrix: Matrix, gate: str = ""
+def _gemv(
+    op: TritonOp[Any], tiles: Tiles, out: Tensor, x: Tensor, matrix: DenseWeights, gate: str = ""
 ) -> None:
     weight, bias = matrix
     op.launch(
@@ -76,38 +80,40 @@ def _multiply_vector(
     )
 
 
-def output_type(op: TritonOp[LinearSpec], x: Tensor) -> torch.dtype:
+def output_dtype(op: TritonOp[LinearSpec], x: Tensor) -> torch.dtype:
     return torch.float32 if op.spec.logits and op.precision.float32_logits else x.dtype
 
 
 class TritonLinear(TritonOp[LinearSpec], Linear[Tensor]):
+    """A `Linear` that stacks its matrices into one matmul."""
+
     def __init__(self, spec: LinearSpec, ops: Ops[Tensor]) -> None:
         super().__init__(spec, ops)
-        self._tiles = _vector_tiles(self, spec.in_features, sum(spec.out_features), gated=False)
+        self._tiles = _gemv_tiles(self, spec.in_features, sum(spec.out_features), gated=False)
 
-    def pack(self, weights: Sequence[HostArray], biases: Sequence[HostArray] = ()) -> Matrix:
+    def pack(self, weights: Sequence[HostArray], biases: Sequence[HostArray] = ()) -> DenseWeights:
         return _pack(self, weights, biases)
 
-    def __call__(self, params: Matrix, x: Tensor) -> tuple[Tensor, ...]:
-        dtype = output_type(self, x)
+    def __call__(self, params: DenseWeights, x: Tensor) -> tuple[Tensor, ...]:
+        dtype = output_dtype(self, x)
         if len(x) == 1 and not self._tiles.library:
             out = self.runtime.empty((1, len(params.weight)), dtype)
-            _multiply_vector(self, self._tiles, out, x, params)
+            _gemv(self, self._tiles, out, x, params)
         elif dtype == x.dtype:
             out = functional.linear(x.contiguous(), *params)
         else:
-            out = self.runtime.multiply_into_float32(x, params.weight)
+            out = self.runtime.matmul_to_float32(x, params.weight)
             out = out if params.bias is None else out.add_(params.bias)
         return tuple(out.split(self.spec.out_features, 1))
 
 
 class TritonGatedMLP(TritonOp[GatedMLPSpec], GatedMLP[Tensor]):
-    """For one row, the gate, the up product and the activation are one launch."""
+    """A gated MLP. For one row, the gate and up matmuls and the activation are one launch."""
 
     def __init__(self, spec: GatedMLPSpec, ops: Ops[Tensor]) -> None:
         super().__init__(spec, ops)
         hidden, inner = spec.hidden_size, spec.intermediate_size
-        self._tiles = _vector_tiles(self, hidden, inner, gated=True)
+        self._tiles = _gemv_tiles(self, hidden, inner, gated=True)
         self._activation: GatedActivation[Tensor] = ops.get(GatedActivation, spec.activation)
         self._down: Linear[Tensor] = ops.get(Linear, LinearSpec(inner, (hidden,), spec.bias))
 
@@ -122,14 +128,14 @@ class TritonGatedMLP(TritonOp[GatedMLPSpec], GatedMLP[Tensor]):
         gate_up, down = params
         if len(x) == 1 and not self._tiles.library:
             inner = self.runtime.empty((1, self.spec.intermediate_size), x.dtype)
-            _multiply_vector(self, self._tiles, inner, x, gate_up, self.spec.activation)
+            _gemv(self, self._tiles, inner, x, gate_up, self.spec.activation)
         else:
             inner = self._activation(*functional.linear(x.contiguous(), *gate_up).chunk(2, 1))
         return self._down(down, inner)[0]
 
 
 class TiedEmbedding(Embedding[Tensor]):
-    """torch's lookup, which can read a tied head's matrix."""
+    """torch's embedding lookup, which can share the matrix of a tied `TritonLinear` head."""
 
     name = "torch"
     priority = -5

@@ -1,4 +1,4 @@
-"""All that the backend asks of CUDA. `driver` answers with a GPU, and `emulated` without one."""
+"""The interface to CUDA. `driver` implements it on a GPU, and `emulated` on the CPU."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -14,39 +14,43 @@ from ferrule.backends.sdk_torch import TorchCollectives
 
 @dataclass(frozen=True, slots=True)
 class Chip:
+    """The properties of a GPU that the kernels' tiles and grids depend on."""
+
     description: str
     architecture: int
     """The compute capability times ten: 90 for an H100."""
     multiprocessors: int
-    cache_bytes: int = 0
-    """Of its L2 cache."""
+    l2_cache_bytes: int = 0
 
 
 class Event(Protocol):
+    """Marks the end of an asynchronous copy, as `torch.cuda.Event` does."""
+
     def query(self) -> bool:
-        """Whether the copy is done."""
+        """Returns whether the copy is done."""
 
     def synchronize(self) -> None:
-        """Wait until it is."""
+        """Waits until the copy is done."""
 
 
 class GraphPool(ABC):
-    """Graphs that share memory. A replay keeps its pool alive, and so all of the pool's graphs."""
+    """A set of graphs that share memory. Any replay function keeps the whole pool alive."""
 
     @abstractmethod
-    def rehearse(self, work: Callable[[], Tree]) -> Tree:
-        """Run `work` where it will be captured, so that capture has nothing left to set up."""
+    def warm_up(self, work: Callable[[], Tree]) -> Tree:
+        """Runs `work` on the capture stream, so that capture has nothing left to set up."""
 
     @abstractmethod
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
-        """Record `work` without running it, and return its replay.
+        """Records `work` without running it, and returns a function that replays it.
 
-        What `work` allocates comes from the pool, so any of its replays may overwrite that.
+        What `work` allocates comes from the pool, so a replay of any of its graphs may overwrite
+        it.
         """
 
 
 class StreamCollectives(TorchCollectives):
-    """NCCL. Its calls are work like any other: ordered on the stream, and held by graphs."""
+    """NCCL collectives, which are ordered on the stream and captured in graphs like kernels."""
 
     def all_reduce_in_place(self, x: Tensor) -> Tensor:
         total = x.contiguous()
@@ -55,13 +59,17 @@ class StreamCollectives(TorchCollectives):
 
 
 class Runtime(ABC):
-    """Work runs on one stream, in order. Only copies to the host leave it."""
+    """The CUDA calls that the backend makes: memory, copies, launches and graphs.
+
+    Work runs in order on one stream. Only copies to the host use another.
+    """
 
     chip: Chip
     torch_device: torch.device
     variants: set[Hashable]
+    """The compiled variants of kernels that have been launched so far."""
     library_versions: str = ""
-    """Of what runs beneath torch and Triton."""
+    """The versions of CUDA and the driver, for the device's fingerprint."""
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
@@ -71,22 +79,25 @@ class Runtime(ABC):
 
     @abstractmethod
     def pinned(self, num_bytes: int) -> Tensor:
-        """Page-locked host bytes, which stay locked until `close`."""
+        """Allocates page-locked host bytes, which stay locked until `close`."""
 
     @abstractmethod
     def copy_in(self, target: Tensor, pinned: Tensor) -> Event:
-        """`pinned` must stay as it is until the event."""
+        """Starts a copy to the device. `pinned` must stay unchanged until the event."""
 
     @abstractmethod
     def copy_out(self, pinned: Tensor, source: Tensor) -> Event:
-        """On a side stream, after the work so far. Hold `source` unchanged until the event."""
+        """Starts a copy to the host on a side stream, after the work issued so far.
+
+        The caller must keep `source` alive and unchanged until the event.
+        """
 
     @abstractmethod
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        """Run a Triton kernel, and note in `variants` which compilation of it that took."""
+        """Launches a Triton kernel, and adds the compiled variant that it used to `variants`."""
 
-    def multiply_into_float32(self, x: Tensor, weight: Tensor) -> Tensor:
-        """`x @ weight.T` from 16-bit operands, with the sums left unrounded."""
+    def matmul_to_float32(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Returns `x @ weight.T` for 16-bit operands, with the float32 sums left unrounded."""
         return torch.mm(x, weight.T, out_dtype=torch.float32)
 
     @abstractmethod
@@ -100,8 +111,8 @@ class Runtime(ABC):
 
     @abstractmethod
     def fault(self) -> str | None:
-        """As `Device.fault`."""
+        """Returns the fatal error after which the GPU can run nothing, or None. Never waits."""
 
     @abstractmethod
     def close(self) -> None:
-        """Give back cached and pinned memory. It never raises, even after a fault."""
+        """Frees cached and pinned memory. It never raises, even after a fault."""

@@ -1,4 +1,4 @@
-"""The ops over the vocabulary. Each spreads a row over programs, then finishes it in one."""
+"""The sampling and logprob ops. Each spreads a row over many programs, then reduces in one."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from triton import cdiv, next_power_of_2
 
 from ferrule.backends.cuda.kernels.logprobs import combine_chunks, summarize_chunks
 from ferrule.backends.cuda.kernels.sampler import GROUP, choose_tokens, score_chunks, unpack_masks
-from ferrule.backends.cuda.op import TritonOp
 from ferrule.backends.cuda.tiles import Tiles
+from ferrule.backends.cuda.triton_op import TritonOp
 from ferrule.backends.sdk import (
     LogprobRows,
     Logprobs,
@@ -22,34 +22,40 @@ from ferrule.backends.sdk import (
     SparseRows,
 )
 
-_CHUNKS = Tiles(columns=4096, warps=8), Tiles(columns=2048, warps=4), Tiles(columns=8192, warps=16)
-_CHOOSING, _COMBINING = Tiles(warps=16), Tiles(warps=1)
+_CHUNK_TILES = (
+    Tiles(columns=4096, warps=8),
+    Tiles(columns=2048, warps=4),
+    Tiles(columns=8192, warps=16),
+)
+_CHOOSE_TILES, _COMBINE_TILES = Tiles(warps=16), Tiles(warps=1)
 _GATHERED_GROUPS = 64
 _MASK_WIDTH = 4096
 
 
-def _chunking(op: TritonOp[Any], kernel: str, vocab: int) -> tuple[Tiles, int]:
-    """The tiles, and the tokens in a chunk."""
-    tiles = op.choose_tiles(kernel, str(vocab), _CHUNKS)
+def _chunk_tiles(op: TritonOp[Any], kernel: str, vocab: int) -> tuple[Tiles, int]:
+    """Returns a vocabulary kernel's tiles, and the number of tokens in each program's chunk."""
+    tiles = op.choose_tiles(kernel, str(vocab), _CHUNK_TILES)
     return tiles, max(GROUP.value, min(next_power_of_2(vocab), tiles.columns))
 
 
 class TritonSampler(TritonOp[int], Sampler[Tensor]):
+    """Samples in two launches, with no sort and no host sync."""
+
     def __init__(self, spec: int, ops: Ops[Tensor]) -> None:
         super().__init__(spec, ops)
-        self._tiles, self._width = _chunking(self, "score_chunks", spec)
+        self._tiles, self._width = _chunk_tiles(self, "score_chunks", spec)
 
     def __call__(
         self, logits: Tensor, rows: SamplingRows[Tensor], state: SlotState[Tensor]
     ) -> tuple[Tensor, SlotState[Tensor]]:
         empty, (count, vocab) = self.runtime.empty, logits.shape
         groups, scores = cdiv(vocab, GROUP.value), empty((count, vocab), torch.float32)
-        maxima, masses, paces = (empty((count, groups), torch.float32) for _ in range(3))
-        leaders, listed = (empty((count, groups), torch.int32) for _ in range(2))
+        maxima, masses, gumbel_scores = (empty((count, groups), torch.float32) for _ in range(3))
+        winners, group_list = (empty((count, groups), torch.int32) for _ in range(2))
         self.launch(
             score_chunks,
             (count, cdiv(vocab, self._width)),
-            *(scores, maxima, masses, paces, leaders, logits, logits.stride(0)),
+            *(scores, maxima, masses, gumbel_scores, winners, logits, logits.stride(0)),
             *(rows.slots, rows.noise_keys, rows.biased),
             *(rows.repetition_penalty, rows.frequency_penalty, rows.presence_penalty),
             *(rows.temperature, state.history, state.bias),
@@ -61,10 +67,10 @@ class TritonSampler(TritonOp[int], Sampler[Tensor]):
         self.launch(
             choose_tokens,
             (count,),
-            *(token_ids, scores, maxima, masses, paces, leaders, listed),
+            *(token_ids, scores, maxima, masses, gumbel_scores, winners, group_list),
             *(rows.slots, rows.noise_keys, rows.temperature, rows.top_k, rows.top_p, rows.min_p),
             *(state.last_tokens, state.history),
-            tiles=_CHOOSING,
+            tiles=_CHOOSE_TILES,
             VOCAB=vocab,
             PADDED_GROUPS=padded_groups,
             GATHERED=min(padded_groups, _GATHERED_GROUPS),
@@ -75,19 +81,21 @@ class TritonSampler(TritonOp[int], Sampler[Tensor]):
 
 
 class TritonLogprobs(TritonOp[LogprobsSpec], Logprobs[Tensor]):
+    """Computes logprobs in two launches: a summary of each chunk, and their combination."""
+
     def __init__(self, spec: LogprobsSpec, ops: Ops[Tensor]) -> None:
         super().__init__(spec, ops)
-        self._tiles, self._width = _chunking(self, "summarize_chunks", spec.vocab_size)
+        self._tiles, self._width = _chunk_tiles(self, "summarize_chunks", spec.vocab_size)
 
     def __call__(self, logits: Tensor, targets: Tensor, top_counts: Tensor) -> LogprobRows[Tensor]:
         empty, (count, vocab), max_top = self.runtime.empty, logits.shape, self.spec.max_top
-        chunks, listed = cdiv(vocab, self._width), max(1, min(max_top, self._width))
+        chunks, chunk_top = cdiv(vocab, self._width), max(1, min(max_top, self._width))
         summaries = (
             *(empty((count, chunks), torch.float32) for _ in ("maxima", "masses")),
             empty((count, chunks), torch.int32),
-            empty((count, chunks, listed), torch.int32),
+            empty((count, chunks, chunk_top), torch.int32),
         )
-        inputs = *summaries, logits, logits.stride(0), targets, top_counts, listed
+        inputs = *summaries, logits, logits.stride(0), targets, top_counts, chunk_top
         sizes = {"VOCAB": vocab, "WIDTH": self._width}
         self.launch(summarize_chunks, (count, chunks), *inputs, tiles=self._tiles, **sizes)
         out = LogprobRows(
@@ -100,7 +108,7 @@ class TritonLogprobs(TritonOp[LogprobsSpec], Logprobs[Tensor]):
             combine_chunks,
             (count,),
             *(out.logprobs, out.ranks, out.top_token_ids, out.top_logprobs, max_top, *inputs),
-            tiles=_COMBINING,
+            tiles=_COMBINE_TILES,
             CHUNKS=chunks,
             PADDED_CHUNKS=next_power_of_2(chunks),
         )
@@ -108,8 +116,12 @@ class TritonLogprobs(TritonOp[LogprobsSpec], Logprobs[Tensor]):
 
 
 class TritonPutSparseRows(TritonOp[int], PutSparseRows[Tensor]):
+    """Uploads token masks as bits, and unpacks them on the device."""
+
     def __call__(self, table: Tensor, rows: SparseRows) -> Tensor:
-        slots, masks, entry_slots, entry_tokens, entry_values = self.device.upload(rows)
+        slots, masks, entry_slots, entry_tokens, entry_values = self.device.upload(
+            (rows.slots, rows.masks, rows.entry_slots, rows.entry_tokens, rows.entry_values)
+        )
         if masks is None:
             table.index_fill_(0, slots.long(), 0)
         else:

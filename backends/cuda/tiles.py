@@ -1,4 +1,4 @@
-"""A kernel's tile sizes, and the file in which `ferrule tune` keeps the best for a chip."""
+"""Kernel tile sizes, and the JSON table in which `ferrule tune` stores the best for a chip."""
 
 import json
 import re
@@ -23,16 +23,19 @@ _Size = Annotated[int, Field(ge=1, le=2**14), AfterValidator(_require_power_of_t
 
 @dataclass(frozen=True, config={"extra": "forbid"})
 class Tiles:
-    """What one program works on at a time. A kernel uses only some of the sizes."""
+    """A kernel's launch configuration: its tile's M, N and K sizes, warps and pipeline stages.
+
+    A kernel uses only some of the sizes.
+    """
 
     rows: _Size = 1
     columns: _Size = 1
     depth: _Size = 1
     warps: Literal[1, 2, 4, 8, 16, 32] = 4
     stages: Annotated[int, Field(ge=1, le=8)] = 1
-    """Turns of its loop whose loads are under way at once."""
+    """Triton's `num_stages`: how many iterations of the loop have loads in flight at once."""
     library: bool = False
-    """cuBLAS runs in place of the kernel."""
+    """Whether cuBLAS runs in place of the kernel."""
 
     def __str__(self) -> str:
         sizes = [f"{name}={size}" for name, size in asdict(self).items() if size > 1]
@@ -40,6 +43,8 @@ class Tiles:
 
 
 class _TableFile(BaseModel):
+    """The stored format of a tile table."""
+
     version: Literal[1]
     chip: str
     tiles: dict[str, Tiles]
@@ -50,7 +55,7 @@ def default_table_path(chip: str) -> Path:
 
 
 def read_table(path: Path, chip: str) -> dict[str, Tiles]:
-    """By kernel and shape."""
+    """Reads a chip's tuned tiles, keyed by kernel and shape. Raises `ConfigError` if it is bad."""
     name, advice = f"the tile table {path}", "delete it, and run `ferrule tune` again"
     try:
         table = _TableFile.model_validate(json.loads(path.read_bytes()))

@@ -1,4 +1,4 @@
-"""What Triton needs of the machine. It builds its launcher with a C compiler, at first use."""
+"""Checks what Triton needs to build its launcher: a C compiler, `Python.h` and libcuda."""
 
 import os
 import shutil
@@ -9,13 +9,14 @@ from subprocess import SubprocessError
 
 
 def interpreter_is_on() -> bool:
-    """Triton decides this when it is imported, for the whole process."""
+    """Whether Triton interprets kernels. It decides on import, for the whole process."""
     import triton
 
     return not isinstance(triton.language.zeros, triton.runtime.JITFunction)
 
 
-def what_triton_lacks() -> list[str]:
+def missing_triton_requirements() -> list[str]:
+    """Returns the reasons why Triton cannot run kernels on a GPU here, or an empty list."""
     if find_spec("triton") is None:
         return ["Triton is not installed"]
     if interpreter_is_on():

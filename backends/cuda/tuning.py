@@ -1,22 +1,25 @@
-"""`ferrule tune`: checks and times each kernel's candidate tiles, and stores the fastest."""
+"""Implements `ferrule tune`: checks and times candidate tiles, and stores the fastest."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ferrule.backends.cuda.op import TritonOp
 from ferrule.backends.cuda.tiles import Tiles, write_table
 from ferrule.backends.cuda.timing import seconds_on_device
+from ferrule.backends.cuda.triton_op import TritonOp
 from ferrule.backends.cuda.workloads import typical_call
 from ferrule.backends.sdk import BackendError, Settings, TuningContext
 
-_WORTH_CHANGING = 0.98
-"""A candidate must take at most this share of the default's time. Less is noise."""
+_MAX_TIME_RATIO = 0.98
+"""The fraction of the default's time that a candidate must beat. A smaller gain is noise."""
 
 
 def tune(context: TuningContext, settings: Settings, path: Path, repeats: int) -> Iterator[str]:
-    """The table is written after each kernel and keeps what it holds, so a run can be resumed."""
+    """Tunes each kernel that the table at `path` lacks, and yields lines of progress.
+
+    The table is written after each kernel, so an interrupted run can be resumed.
+    """
     ops = [op for op in context.chosen if isinstance(op, TritonOp)]
     owners = {key: op for op in ops for key in op.candidates}
     device = ops[0].device
@@ -39,6 +42,7 @@ def tune(context: TuningContext, settings: Settings, path: Path, repeats: int) -
 def _tune_kernel(
     context: TuningContext, op: TritonOp[Any], key: str, time: Callable[..., float]
 ) -> Iterator[str]:
+    """Tries each candidate for the table's `key`, and sets it to the fastest that is correct."""
     table, seconds, untried = op.device.tiles, {}, list(op.candidates[key])
     while untried and not op.device.fault():
         table[key] = tiles = untried.pop(0)
@@ -61,4 +65,4 @@ def _time(op: TritonOp[Any], key: str, settings: Settings, repeats: int) -> floa
 
 
 def _best(seconds: dict[Tiles, float], default: Tiles) -> Tiles:
-    return min(seconds, key=lambda tiles: seconds[tiles] * _WORTH_CHANGING ** (tiles == default))
+    return min(seconds, key=lambda tiles: seconds[tiles] * _MAX_TIME_RATIO ** (tiles == default))

@@ -1,4 +1,4 @@
-"""A typical call of each tunable kernel, for `ferrule tune` to time."""
+"""Builds a typical call of each tunable kernel, for `ferrule tune` to time."""
 
 from collections.abc import Callable, Sequence
 from itertools import cycle
@@ -9,16 +9,19 @@ import torch
 from torch import Tensor
 
 from ferrule.backends import sdk
-from ferrule.backends.cuda.experts import CROWD
-from ferrule.backends.cuda.op import TritonOp
+from ferrule.backends.cuda.moe import CROWDED_ROWS
+from ferrule.backends.cuda.triton_op import TritonOp
 
 Call = Callable[[], object]
 
-_MOST_COPIES = 64
+_MAX_COPIES = 64
 
 
 def typical_call(op: TritonOp[Any], kernel: str, settings: sdk.Settings) -> Call:
-    """`kernel` is the first part of a key of `op.candidates`. Sizes stay within `settings`."""
+    """Returns a function that runs `op` at a size that uses `kernel`, within `settings`.
+
+    `kernel` is the part before the colon in a key of `op.candidates`.
+    """
     limits = settings.limits
     batch, prompt = min(64, limits.capacity), min(4096, limits.max_tokens, settings.max_model_len)
     match op:
@@ -35,17 +38,23 @@ def typical_call(op: TritonOp[Any], kernel: str, settings: sdk.Settings) -> Call
             width = op.spec.in_features
             params = op.pack([_zeros(outputs, width) for outputs in op.spec.out_features])
             rows = min(128, limits.max_tokens) if kernel.endswith("many rows") else 1
-            return _from_memory(op, params, _normal(op, rows, width))
+            return _call_with_cold_weights(op, params, _normal(op, rows, width))
         case sdk.GatedMLP():
-            return _from_memory(op, op.pack(_mlp(op.spec)), _normal(op, 1, op.spec.hidden_size))
+            return _call_with_cold_weights(
+                op, op.pack(_mlp_weights(op.spec)), _normal(op, 1, op.spec.hidden_size)
+            )
         case sdk.Experts():
             spec = op.spec
-            most_sparse = CROWD * spec.num_experts // spec.top_k
+            max_sparse_rows = CROWDED_ROWS * spec.num_experts // spec.top_k
             rows = (
-                max(prompt, most_sparse + 1) if kernel.endswith("crowded") else min(8, most_sparse)
+                max(prompt, max_sparse_rows + 1)
+                if kernel.endswith("crowded")
+                else min(8, max_sparse_rows)
             )
             x, logits = _normal(op, rows, spec.hidden_size), _normal(op, rows, spec.num_experts)
-            return _from_memory(op, op.pack([_mlp(spec)] * spec.num_experts), x, logits)
+            return _call_with_cold_weights(
+                op, op.pack([_mlp_weights(spec)] * spec.num_experts), x, logits
+            )
         case sdk.RMSNorm() | sdk.AddRMSNorm():
             weight, x = (
                 op.device.zeros((op.spec.size,), "float32"),
@@ -65,7 +74,7 @@ def typical_call(op: TritonOp[Any], kernel: str, settings: sdk.Settings) -> Call
 
 
 def attention_call(op: Any, lengths: Sequence[int], new_tokens: int) -> Call:
-    """The last `new_tokens` of sequences of these `lengths`, on blocks in a random order."""
+    """Returns a call that attends the last `new_tokens` of each sequence, on shuffled blocks."""
     spec, ends = op.spec, np.array(lengths)
     widths = -(-ends // spec.block_size)
     tables = np.zeros((len(ends), widths.max()), np.int32)
@@ -81,31 +90,43 @@ def attention_call(op: Any, lengths: Sequence[int], new_tokens: int) -> Call:
     meta = op.device.upload(op.prepare(batch))
     kv = sdk.map_leaves(Tensor.normal_, op.allocate(int(widths.sum())))
     table = op.device.zeros((max(lengths), spec.head_size), "float32").fill_(0.7)
-    params = sdk.AttentionParams(table, *[table[0]] * 2 * (spec.qk_norm_eps is not None))
+    norm = None if spec.qk_norm_eps is None else table[0]
+    params = sdk.AttentionParams(table, q_norm=norm, k_norm=norm)
     heads = spec.num_heads, spec.num_kv_heads, spec.num_kv_heads
     q, k, v = (_normal(op, shape.tokens, count * spec.head_size) for count in heads)
     return lambda: op(params, q, k, v, kv, meta)
 
 
 def _sampler_call(op: Any, count: int) -> Call:
-    """With a temperature and no filter."""
+    """Returns a call that samples `count` rows with a temperature and no filter."""
     zeros, logits = _ints(op, count), _normal(op, count, op.spec).float()
     off, one = zeros.float(), zeros.float() + 1
     keys = _ints(op, count, 2)
-    rows = sdk.SamplingRows(zeros, keys, zeros, one, off, off, one, zeros + op.spec, one, off)
+    rows = sdk.SamplingRows(
+        slots=zeros,
+        noise_keys=keys,
+        biased=zeros,
+        repetition_penalty=one,
+        frequency_penalty=off,
+        presence_penalty=off,
+        temperature=one,
+        top_k=zeros + op.spec,
+        top_p=one,
+        min_p=off,
+    )
     state = sdk.SlotState(_ints(op, 1), _ints(op, 1, op.spec), logits)
     return lambda: op(logits, rows, state)
 
 
-def _from_memory(op: Any, params: sdk.Tree, *inputs: Tensor) -> Call:
-    """Takes turns among copies of the weights, since in a model they are never still cached."""
+def _call_with_cold_weights(op: Any, params: sdk.Tree, *inputs: Tensor) -> Call:
+    """Returns a call that cycles through copies of the weights, so that L2 never holds them."""
     size = sum(leaf.nbytes for leaf in sdk.leaves(params))
-    copies = min(_MOST_COPIES, 2 * op.runtime.chip.cache_bytes // size)
-    turns = cycle([params, *(sdk.map_leaves(torch.clone, params) for _ in range(copies))])
-    return lambda: op(next(turns), *inputs)
+    copies = min(_MAX_COPIES, 2 * op.runtime.chip.l2_cache_bytes // size)
+    rotation = cycle([params, *(sdk.map_leaves(torch.clone, params) for _ in range(copies))])
+    return lambda: op(next(rotation), *inputs)
 
 
-def _mlp(spec: sdk.GatedMLPSpec | sdk.ExpertsSpec) -> list[sdk.HostArray]:
+def _mlp_weights(spec: sdk.GatedMLPSpec | sdk.ExpertsSpec) -> list[sdk.HostArray]:
     hidden, inner = spec.hidden_size, spec.intermediate_size
     return [_zeros(inner, hidden), _zeros(inner, hidden), _zeros(hidden, inner)]
 

@@ -1,4 +1,4 @@
-"""Steps that fail if an answer is wrong, or if the process does not survive."""
+"""The GPU steps that check correctness: they fail on a wrong answer or a crash."""
 
 import os
 import re
@@ -13,66 +13,74 @@ import transformers
 import triton
 import triton.language as tl
 
-from ci.gpu.scale import Scale, open_device, report
+from ci.gpu.context import StepContext, open_device, report
 from ferrule.backends import sdk
 from ferrule.backends.runner.self_check.check import SelfCheck
 from ferrule.core.engine import Engine
 from ferrule.core.request import Request
 
 _request_ids = count()
-_MOST_OF_TRANSFORMERS = 2
+_MAX_ERROR_RATIO = 2
 _FEWER_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4}
 
 
-def require(holds: object, message: str) -> None:
-    if not holds:
+def require(condition: object, message: str) -> None:
+    if not condition:
         raise SystemExit(message)
 
 
-def self_check(scale: Scale) -> None:
-    """On the 8B shape. The first start also compiles the kernels, as warmup otherwise would."""
-    folder, options = scale.folder("llama-3.1-8b", num_hidden_layers=1), {"self_check": True}
+def self_check(context: StepContext) -> None:
+    """Times the self-check on the 8B shape: cold, once compiled, and with cached verdicts."""
+    folder, options = (
+        context.model_folder("llama-3.1-8b", num_hidden_layers=1),
+        {"self_check": True},
+    )
     for start, target in (("first", {}), ("compiled", {"at_most": 10}), ("cached", {"at_most": 0})):
         if start != "cached":
             os.environ["FERRULE_CACHE_DIR"] = str(folder / start)
-        with scale.engine(folder, backend_options=options, num_kv_blocks=1024) as engine:
+        with context.engine(folder, backend_options=options, num_kv_blocks=1024) as engine:
             summary = engine.executor.describe()["self-check"]
         report(f"seconds, {start}", float(re.findall(r"([\d.]+) s", summary)[0]), **target)
         require(summary.endswith(" 0 failed"), summary)
 
 
-def reference(scale: Scale) -> None:
-    """bfloat16 with graphs and overlap against transformers in float32, dense and with experts."""
+def reference(context: StepContext) -> None:
+    """Compares bfloat16 logprobs from graphs with transformers' in float32, dense and MoE."""
     for shape, changes in ("qwen3-0.6b", {}), ("qwen3-30b-a3b", _FEWER_EXPERTS):
-        folder = scale.folder(shape, num_hidden_layers=2, vocab_size=32000, **changes)
-        device = open_device(scale.config(folder))[0].torch_device
+        folder = context.model_folder(shape, num_hidden_layers=2, vocab_size=32000, **changes)
+        device = open_device(context.config(folder))[0].torch_device
         torch.manual_seed(0)
         with device:
             config = transformers.AutoConfig.from_pretrained(folder)
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         model.eval().save_pretrained(folder)
-        with scale.engine(folder, load_format="auto", num_kv_blocks=1024) as engine:
-            served = [each for batch in _batches(scale) for each in _serve(engine, *batch)]
+        with context.engine(folder, load_format="auto", num_kv_blocks=1024) as engine:
+            served = [each for batch in _batches(context) for each in _serve(engine, *batch)]
             require(not engine.stats().graph_misses, "a step ran eagerly")
             report(f"{shape}, ops", engine.executor.describe()["ops"])
         ours = np.concatenate([[entry.top_logprobs for entry in scored] for _, scored in served])
         theirs = _top_logprobs(model, served)
         exact = _top_logprobs(model.float(), served)
-        error, usual = (float(np.sqrt(np.mean((each - exact) ** 2))) for each in (ours, theirs))
-        report(f"{shape}, logprob error over transformers'", error / usual, at_most=1)
-        require(error <= _MOST_OF_TRANSFORMERS * usual, f"{shape} errs by {error}, not {usual}")
+        error, reference_error = (
+            float(np.sqrt(np.mean((each - exact) ** 2))) for each in (ours, theirs)
+        )
+        report(f"{shape}, logprob error over transformers'", error / reference_error, at_most=1)
+        require(
+            error <= _MAX_ERROR_RATIO * reference_error,
+            f"{shape} errs by {error}, not {reference_error}",
+        )
 
 
-def _batches(scale: Scale) -> list[tuple[list[int], int, bool]]:
-    """Prompt lengths, output tokens, and whether the prompts are scored."""
+def _batches(context: StepContext) -> list[tuple[list[int], int, bool]]:
+    """Returns each batch's prompt lengths, output tokens, and whether prompts are scored."""
     full = [([700, 37], 2, True), ([5000, 3000, 300, 2, 1], 16, False), ([900], 16, False)]
-    return scale.pick(full, [([6, 2], 3, True)])
+    return context.pick(full, [([6, 2], 3, True)])
 
 
 def _serve(
     engine: Engine, lengths: list[int], outputs: int, scores: bool
 ) -> list[tuple[list[int], list[sdk.TokenLogprobs]]]:
-    """Each request's tokens, and the entries of the last of them."""
+    """Runs one batch, and returns each request's tokens and the logprobs of its last ones."""
     logprobs = {"logprobs": 5, "prompt_logprobs": 5 if scores else None}
     params = sdk.SamplingParams(temperature=0, max_tokens=outputs, ignore_eos=True, **logprobs)
     served = {}
@@ -92,7 +100,7 @@ def _serve(
 def _top_logprobs(
     model: torch.nn.Module, served: list[tuple[list[int], list[sdk.TokenLogprobs]]]
 ) -> np.ndarray:
-    """The model's logprobs of the tokens that the engine listed."""
+    """Returns the model's logprobs for the top tokens that the engine listed."""
     rows = []
     for tokens, entries in served:
         logits = model(torch.tensor([tokens[:-1]], device=model.device)).logits[0, -len(entries) :]
@@ -101,29 +109,29 @@ def _top_logprobs(
     return np.concatenate(rows)
 
 
-def every_kernel(scale: Scale) -> None:
-    """The self-check's trials at sizes off the tiles' edges, for compute-sanitizer to watch."""
+def every_kernel(context: StepContext) -> None:
+    """Runs the self-check's trials at sizes that fit no tile, for compute-sanitizer to watch."""
     sizes = {"hidden_size": 328, "intermediate_size": 200, "vocab_size": 9001, "head_dim": 80}
     sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "num_hidden_layers": 2}
-    mixture = _FEWER_EXPERTS | {"moe_intermediate_size": 72, "mlp_only_layers": [0]}
+    moe = _FEWER_EXPERTS | {"moe_intermediate_size": 72, "mlp_only_layers": [0]}
     plugins, tried = sdk.Plugins.discover(), 0
     for folder, options in (
-        (scale.folder("qwen3-30b-a3b", **sizes, **mixture), {}),
-        (scale.folder("qwen3-0.6b", **sizes), {"quantization": "int8"}),
+        (context.model_folder("qwen3-30b-a3b", **sizes, **moe), {}),
+        (context.model_folder("qwen3-0.6b", **sizes), {"quantization": "int8"}),
     ):
-        config = scale.config(folder, enforce_eager=True, **options)
+        config = context.config(folder, enforce_eager=True, **options)
         backend = plugins.choose_backend(config.device)(config)
         with closing(backend.create_executor(plugins, 0)) as runner:
             check = SelfCheck(backend, plugins, runner.device, Path(folder, "verdicts"))
-            fallbacks = runner.choose_ops(None, check.vet).fallbacks
+            fallbacks = runner.choose_ops(None, check.check_op).fallbacks
         require(not check.counts["failed"], "; ".join(fallbacks))
         tried += check.counts["tried"]
     report("ops tried", tried)
 
 
-def nccl(scale: Scale) -> None:
-    """One rank, which is enough to connect, and to capture and replay both collectives."""
-    device, _ = open_device(scale.config(folder := scale.folder("smollm2-135m")))
+def nccl(context: StepContext) -> None:
+    """Connects one NCCL rank, and captures and replays both collectives in a graph."""
+    device, _ = open_device(context.config(folder := context.model_folder("smollm2-135m")))
     collectives = device.runtime.connect(sdk.Placement(rendezvous=f"file://{folder}/store"))
     x, out = device.zeros((2, 3, 8), "bfloat16")
 
@@ -131,7 +139,7 @@ def nccl(scale: Scale) -> None:
         out.copy_(collectives.all_gather(collectives.all_reduce_in_place(x + 1), [8]))
 
     pool = device.runtime.create_graph_pool()
-    pool.rehearse(work)
+    pool.warm_up(work)
     replay = pool.capture(work)
     x.fill_(4)
     replay()
@@ -144,10 +152,10 @@ def _fails_an_assertion():
     assert tl.program_id(0) < 0
 
 
-def fault(scale: Scale) -> None:
-    """A fault in the midst of decoding must raise, and leave a process that can close and exit."""
-    folder = scale.folder("smollm2-135m", num_hidden_layers=2)
-    with scale.engine(folder, num_kv_blocks=64) as engine:
+def fault(context: StepContext) -> None:
+    """Checks that a GPU fault during decode raises, and that the engine can then be closed."""
+    folder = context.model_folder("smollm2-135m", num_hidden_layers=2)
+    with context.engine(folder, num_kv_blocks=64) as engine:
         device = engine.executor.device
         engine.add(Request(0, [1, 2], sdk.SamplingParams(max_tokens=20, ignore_eos=True)))
         engine.step()

@@ -1,4 +1,4 @@
-"""Runs each step of `ci/gpu.sh` in a process of its own, and records it as soon as it ends.
+"""Runs each step of `ci/gpu.sh` in its own process, and records its result as soon as it ends.
 
 It needs only the standard library.
 """
@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ci.gpu.site import ROOT, expose_checkout, fetch_wheels, install_missing
+from ci.gpu.offline_install import ROOT, expose_checkout, fetch_wheels, install_missing
 
 RESULTS_VERSION = 1
 PART_SECONDS = 470
@@ -47,12 +47,14 @@ PARTS = {
         "start-up": 85,
     },
 }
-"""Each step's seconds, the most valuable first. What a step leaves unused goes to the next."""
+"""Each part's steps and their seconds, most valuable first. Unused time goes to the next step."""
 BY_NAME_ONLY = "throughput-transformers", "conformance-full"
 
 
 @dataclass
-class Steps:
+class StepRunner:
+    """Starts the steps' processes, and appends their figures and output to the results folder."""
+
     results: Path
     environment: dict[str, str]
     dry_run: bool
@@ -79,8 +81,8 @@ class Steps:
         return step
 
     def run(self, name: str, deadline: float) -> bool:
-        """Whether it passed. Each line of JSON that it prints is a figure."""
-        began = time.monotonic()
+        """Runs one step and returns whether it passed. Each JSON line it prints is a figure."""
+        start = time.monotonic()
         with tempfile.TemporaryFile("w+", errors="replace") as output:
             process = subprocess.Popen(
                 self.command(name),
@@ -91,7 +93,7 @@ class Steps:
                 start_new_session=True,
             )
             try:
-                code = process.wait(None if self.dry_run else max(0, deadline - began))
+                code = process.wait(None if self.dry_run else max(0, deadline - start))
                 outcome = "failed" if code else "passed"
             except subprocess.TimeoutExpired:
                 outcome = "timed out"
@@ -101,21 +103,23 @@ class Steps:
                 process.wait()
             output.seek(0)
             lines = output.readlines()
-        whole = [line for line in lines if line.startswith('{"figure"') and line.endswith("}\n")]
-        elapsed, figures = round(time.monotonic() - began, 1), list(map(json.loads, whole))
+        figure_lines = [
+            line for line in lines if line.startswith('{"figure"') and line.endswith("}\n")
+        ]
+        elapsed, figures = round(time.monotonic() - start, 1), list(map(json.loads, figure_lines))
         record = {"version": RESULTS_VERSION, "step": name, "outcome": outcome, "seconds": elapsed}
         with (self.results / "results.jsonl").open("a") as file:
             file.write(json.dumps(record | {"figures": figures}) + "\n")
         with (self.results / "log.txt").open("a") as file:
             file.write("".join([f"=== {name}\n", *lines]))
-        shown = [f"  {line[:200].rstrip()}\n" for line in whole]
+        shown = [f"  {line[:200].rstrip()}\n" for line in figure_lines]
         shown += [] if outcome == "passed" else lines[-25:]
         print("".join([f"{name}: {outcome} in {elapsed} s\n", *shown]), end="", flush=True)
         return outcome == "passed"
 
 
 def schedule(parts: list[int], only: list[str]) -> list[tuple[str, float]]:
-    """Each step, with the second of the run by which it must end."""
+    """Returns the steps to run, each with its deadline in seconds from the start."""
     if only:
         return [(name, PART_SECONDS) for name in only]
     steps, end = [], 0
@@ -153,9 +157,9 @@ def main() -> int:
             "HF_HUB_OFFLINE": "1",
             "FERRULE_CACHE_DIR": str(Path(folder, "cache")),
         }
-        steps = Steps(options.results.resolve(), environment, options.dry_run)
-        planned, began = schedule(options.part, options.only), time.monotonic()
-        passed = [steps.run(name, began + end) for name, end in planned]
+        steps = StepRunner(options.results.resolve(), environment, options.dry_run)
+        planned, start = schedule(options.part, options.only), time.monotonic()
+        passed = [steps.run(name, start + end) for name, end in planned]
     return int(not all(passed))
 
 

@@ -1,4 +1,4 @@
-"""`python -m ci.gpu.steps full|dry RESULTS_FOLDER STEP...`: runs steps in this process."""
+"""Runs GPU steps in this process: `python -m ci.gpu.steps full|dry RESULTS_FOLDER STEP...`."""
 
 import sys
 from collections.abc import Callable
@@ -7,21 +7,23 @@ from pathlib import Path
 
 from ci.gpu import benchmarks, checks
 from ci.gpu.benchmarks import one_stream
-from ci.gpu.scale import Scale
-from ci.gpu.start_up import start_up
+from ci.gpu.context import StepContext
+from ci.gpu.startup import startup
 from ferrule.core.logs import show_logs
 
 _small_model = partial(one_stream, shape="llama-3.2-1b")
 
-STEPS: dict[str, Callable[[Scale], None]] = {
+STEPS: dict[str, Callable[[StepContext], None]] = {
     "machine": benchmarks.machine,
     "self-check": checks.self_check,
     "reference": checks.reference,
-    "decode-8b": partial(one_stream, shape="llama-3.1-8b", share=0.82, prompt_ms=220),
-    "decode-1b": partial(_small_model, share=0.65),
+    "decode-8b": partial(one_stream, shape="llama-3.1-8b", bandwidth_fraction=0.82, prompt_ms=220),
+    "decode-1b": partial(_small_model, bandwidth_fraction=0.65),
     "throughput": benchmarks.throughput,
     "tune": benchmarks.tune,
-    "decode-1b-tuned": lambda scale: _small_model(scale, share=0.65, **benchmarks.tuned(scale)),
+    "decode-1b-tuned": lambda context: _small_model(
+        context, bandwidth_fraction=0.65, **benchmarks.tuned(context)
+    ),
     "decode-1b-plain": partial(_small_model, backend_options={"dependent_launch": False}),
     "attention": benchmarks.attention,
     "experts": partial(one_stream, shape="qwen3-30b-a3b", layers=6),
@@ -30,7 +32,7 @@ STEPS: dict[str, Callable[[Scale], None]] = {
     "sanitizer": checks.every_kernel,
     "nccl": checks.nccl,
     "fault": checks.fault,
-    "start-up": start_up,
+    "start-up": startup,
     "throughput-transformers": benchmarks.throughput_of_transformers,
 }
 
@@ -39,4 +41,4 @@ if __name__ == "__main__":
     show_logs()
     for name in names:
         print(f"step {name}", flush=True)
-        STEPS[name](Scale(size == "dry", Path(results)))
+        STEPS[name](StepContext(size == "dry", Path(results)))

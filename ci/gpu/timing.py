@@ -1,4 +1,4 @@
-"""The card's copy bandwidth, and where a step's time goes."""
+"""Measures the GPU's copy bandwidth, and profiles a step's time by kernel."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -6,23 +6,26 @@ from collections.abc import Callable
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from ci.gpu.scale import Scale, report
+from ci.gpu.context import StepContext, report
 from ferrule.backends.cuda.device import CudaDevice
 from ferrule.backends.cuda.timing import seconds_on_device
 
 _LAUNCH_GAP_MICROSECONDS = 5
-"""Kernels of one graph follow each other more closely than this."""
+"""The longest gap between kernels that does not count as idle. A graph's gaps are shorter."""
 
 
-def copy_bandwidth(device: CudaDevice, scale: Scale) -> float:
-    """Bytes read plus bytes written, each second."""
-    num_bytes = scale.pick(2**32, 2**20)
+def copy_bandwidth(device: CudaDevice, context: StepContext) -> float:
+    """Returns the bytes read plus the bytes written in a second of copying on the device."""
+    num_bytes = context.pick(2**32, 2**20)
     source, target = device.zeros((2, num_bytes // 8), "float32").fill_(1)
-    return num_bytes / seconds_on_device(device, lambda: target.copy_(source), scale.repeats)
+    return num_bytes / seconds_on_device(device, lambda: target.copy_(source), context.repeats)
 
 
 def report_profile(name: str, device: CudaDevice, work: Callable[[], object], steps: int) -> None:
-    """A dependent kernel starts early and waits, so each counts from when the last one ended."""
+    """Profiles `work`, and reports its idle time and each kernel's time for one step.
+
+    With PDL a kernel starts early and waits, so each is counted from the end of the one before.
+    """
     activity = device.torch_device.type.upper()
     with profile(activities=[getattr(ProfilerActivity, activity)]) as trace:
         work()

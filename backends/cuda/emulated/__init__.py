@@ -1,4 +1,4 @@
-"""`--device cuda-emulated`: the CUDA backend's own code on the CPU, to test it with no GPU."""
+"""The `cuda-emulated` backend: runs the CUDA backend's own code on the CPU, for tests."""
 
 from __future__ import annotations
 
@@ -18,14 +18,18 @@ if TYPE_CHECKING:
 
 
 class EmulatedOptions(CudaOptions):
+    """The options of `--device cuda`, and the properties of the GPU to emulate."""
+
     self_check: bool = False
     memory_mib: int = Field(default=1024, ge=1)
     architecture: int = 90
     multiprocessors: int = Field(default=4, ge=1)
-    """Few, because the interpreter runs one program at a time."""
+    """The number of SMs. The default is low, because the interpreter runs one program at a time."""
 
 
 class EmulatedCudaBackend(CudaBackend):
+    """The CUDA backend on Triton's interpreter, with emulated streams, graphs and memory."""
+
     name = "cuda-emulated"
     auto_priority = 0
     Options = EmulatedOptions

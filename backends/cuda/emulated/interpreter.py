@@ -1,7 +1,7 @@
-"""Patches Triton's interpreter, so that it runs what the compiler would. Only the emulator may.
+"""Patches Triton's interpreter to match the compiler. No other module may patch a library.
 
-The interpreter holds bfloat16 as uint16, computes on those bits and truncates when it casts. It
-also has no dependent launch, and spends most of its time on set-up and checks.
+Unpatched, the interpreter holds bfloat16 as uint16, computes on those bits and truncates when it
+casts. It also has no dependent launch, and spends most of its time on set-up and checks.
 """
 
 from collections.abc import Callable
@@ -23,14 +23,14 @@ def patch_interpreter() -> None:
     _skip_repeated_work(interpreter.interpreter_builder)
 
 
-def _widened(value: Any) -> Any:
+def _to_float32(value: Any) -> Any:
     if not value.dtype.scalar.is_bf16():
         return value
     floats = value.data.view(ml_dtypes.bfloat16).astype(np.float32)
     return interpreter.TensorHandle(floats, tl.float32)
 
 
-def _rounded(value: Any) -> Any:
+def _to_bfloat16(value: Any) -> Any:
     bits = value.data.astype(ml_dtypes.bfloat16).view(np.uint16)
     return interpreter.TensorHandle(bits, tl.bfloat16)
 
@@ -39,17 +39,19 @@ def _add_bfloat16(builder: Any) -> None:
     cast, binary, dot = builder.cast_impl, builder.binary_op, builder.create_dot
 
     def cast_impl(value: Any, target: Any) -> Any:
-        value = _widened(value)
-        return _rounded(value) if target.scalar.is_bf16() else cast(value, target)
+        value = _to_float32(value)
+        return _to_bfloat16(value) if target.scalar.is_bf16() else cast(value, target)
 
     def binary_op(left: Any, right: Any, function: Callable[..., Any]) -> Any:
-        result = binary(_widened(left), _widened(right), function)
+        result = binary(_to_float32(left), _to_float32(right), function)
         is_rounded = left.dtype.scalar.is_bf16() and result.data.dtype != bool
-        return _rounded(result) if is_rounded else result
+        return _to_bfloat16(result) if is_rounded else result
 
     builder.cast_impl, builder.binary_op = cast_impl, binary_op
-    builder.create_dot = lambda left, right, *rest: dot(_widened(left), _widened(right), *rest)
-    builder.get_bf16 = lambda value: _rounded(builder.get_fp32(value))
+    builder.create_dot = lambda left, right, *rest: dot(
+        _to_float32(left), _to_float32(right), *rest
+    )
+    builder.get_bf16 = lambda value: _to_bfloat16(builder.get_fp32(value))
 
 
 def _skip_repeated_work(builder: Any) -> None:

@@ -1,4 +1,4 @@
-"""Stream capture on the CPU: scalars and addresses are frozen, and host round trips refused."""
+"""Emulates CUDA stream capture: freezes scalars and addresses, and refuses host round trips."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ferrule.backends.sdk import BackendError
+from ferrule.backends.sdk_torch import poison
 
 _aten = torch.ops.aten
 _ALLOCATIONS = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty}
@@ -18,17 +19,12 @@ _INDEXING = {_aten.index, _aten.index_put, _aten.index_put_}
 _HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-def refuse(action: str) -> BackendError:
+def capture_error(action: str) -> BackendError:
     return BackendError(f"{action} is not allowed while a CUDA graph is being captured")
 
 
-def poison(tensor: Tensor) -> Tensor:
-    """NaN for floats. Integers get 0, since the interpreter follows any index that it is given."""
-    return tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
-
-
 class Recorder(TorchDispatchMode):
-    """Notes torch's ops as `steps`. As in a real capture, none takes effect until replay."""
+    """Records torch's ops as `steps`. As in a real capture, none takes effect until replay."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -60,12 +56,12 @@ class Recorder(TorchDispatchMode):
 
     def _check(self, func: Any, args: tuple[Any, ...]) -> None:
         if func.overloadpacket is _aten.lift_fresh and args[0].ndim:
-            raise refuse("making a tensor from host data")
+            raise capture_error("making a tensor from host data")
         if func.overloadpacket in _INDEXING:
             if any(index is not None and index.dtype == torch.bool for index in args[1]):
-                raise refuse("indexing with a mask")
+                raise capture_error("indexing with a mask")
         elif _HOST_READS.intersection(func.tags):
-            raise refuse(f"reading device memory ({func})")
+            raise capture_error(f"reading device memory ({func})")
 
 
 def _run_into(outputs: list[Tensor], call: Callable[[], object]) -> None:
@@ -75,11 +71,11 @@ def _run_into(outputs: list[Tensor], call: Callable[[], object]) -> None:
 
 
 class NoHostReads(TorchFunctionMode):
-    """These never reach the dispatcher on a CPU tensor."""
+    """Refuses the host reads that bypass the dispatcher on a CPU tensor, such as `tolist`."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if func in (Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.__array__):
-            raise refuse(f"reading device memory ({func.__name__})")
+            raise capture_error(f"reading device memory ({func.__name__})")
         return func(*args, **kwargs or {})

@@ -1,4 +1,4 @@
-"""A GPU that is as unhelpful as a real one may be: nothing is done until it is waited for."""
+"""The emulated `Runtime`. It is as strict as a GPU may be: a copy ends only when waited for."""
 
 import warnings
 import weakref
@@ -13,14 +13,14 @@ from torch import Tensor
 from triton.runtime.errors import InterpreterError
 
 from ferrule.backends.cuda.emulated.interpreter import patch_interpreter
-from ferrule.backends.cuda.emulated.recorder import NoHostReads, Recorder, poison, refuse
+from ferrule.backends.cuda.emulated.recorder import NoHostReads, Recorder, capture_error
 from ferrule.backends.cuda.runtime import Chip, Event, GraphPool, Runtime, StreamCollectives
 from ferrule.backends.sdk import BackendError, Collectives, MemoryReading, Placement, Tree
-from ferrule.backends.sdk_torch import map_zeros
+from ferrule.backends.sdk_torch import map_zeros, poison
 
 
-class _Copy:
-    """Finishes, after the copies before it, only when something waits."""
+class _PendingCopy:
+    """The event of a copy, which finishes after earlier copies and only when something waits."""
 
     def __init__(self, runtime: "EmulatedRuntime", finish: Callable[[], object]) -> None:
         self._runtime = runtime
@@ -34,14 +34,14 @@ class _Copy:
 
 
 class _GlooCollectives(StreamCollectives):
-    """What a GPU runs, with gloo in the place of NCCL."""
+    """The GPU's collectives, with gloo in place of NCCL."""
 
     def __init__(self, placement: Placement, runtime: "EmulatedRuntime") -> None:
         super().__init__(placement, runtime.torch_device)
         self._runtime = runtime
 
     def issue(self, collective: Callable[[], object]) -> None:
-        # The method, so that a rank that waits in a replay is seen to wait in a collective.
+        # Recording the method lets a rank that waits in a replay be seen to wait in a collective.
         self._runtime.run_or_record(partial(super().issue, collective))
 
 
@@ -49,7 +49,7 @@ class _EmulatedGraphPool(GraphPool):
     def __init__(self, runtime: "EmulatedRuntime") -> None:
         self._runtime = runtime
 
-    def rehearse(self, work: Callable[[], Tree]) -> Tree:
+    def warm_up(self, work: Callable[[], Tree]) -> Tree:
         return work()
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
@@ -57,7 +57,10 @@ class _EmulatedGraphPool(GraphPool):
 
 
 class EmulatedRuntime(Runtime):
-    """Memory is counted for the backend's own tensors; those that torch's ops make are not."""
+    """Runs the backend's kernels in Triton's interpreter, on host tensors.
+
+    Memory is counted for the backend's own tensors, but not for those that torch's ops make.
+    """
 
     def __init__(self, chip: Chip, memory_bytes: int) -> None:
         patch_interpreter()
@@ -66,7 +69,7 @@ class EmulatedRuntime(Runtime):
         self.variants = set()
         self._total = memory_bytes
         self._held = self._peak = 0
-        self._pending: deque[_Copy] = deque()
+        self._pending: deque[_PendingCopy] = deque()
         self._recorder: Recorder | None = None
         self._fault: str | None = None
 
@@ -83,8 +86,8 @@ class EmulatedRuntime(Runtime):
             tensor = torch.zeros(shape, dtype=dtype)
         else:
             tensor = torch.from_numpy(map_zeros(num_bytes)).view(dtype).view(shape)
-        self._count(num_bytes)
-        weakref.finalize(tensor.untyped_storage(), self._count, -num_bytes)
+        self._add_held_bytes(num_bytes)
+        weakref.finalize(tensor.untyped_storage(), self._add_held_bytes, -num_bytes)
         return tensor
 
     def pinned(self, num_bytes: int) -> Tensor:
@@ -104,10 +107,10 @@ class EmulatedRuntime(Runtime):
         held = weakref.ref(source)  # once it is dropped, the allocator may hand its memory on
         return self._enqueue("a download", lambda: pinned.copy_(_or_garbage(held(), pinned)))
 
-    def wait_for(self, copy: _Copy | None) -> None:
-        """For everything, if `copy` is None."""
+    def wait_for(self, copy: _PendingCopy | None) -> None:
+        """Finishes the pending copies up to `copy`, or all of them if it is None."""
         if self._recorder:
-            raise refuse("waiting for the device")
+            raise capture_error("waiting for the device")
         self._raise_fault()
         while self._pending and not (copy and copy.query()):
             oldest = self._pending.popleft()
@@ -127,14 +130,14 @@ class EmulatedRuntime(Runtime):
                 self._fault = "CUDA error: device-side assert triggered"
 
         self._raise_fault()
-        variant = _variant(kernel, arguments, constants)
+        variant = _variant_key(kernel, arguments, constants)
         if self._recorder and variant not in self.variants:
-            raise refuse("compiling a kernel")
+            raise capture_error("compiling a kernel")
         self.variants.add(variant)
         self.run_or_record(run)
 
     def run_or_record(self, work: Callable[[], object]) -> None:
-        """For work that torch's dispatcher does not show to the recorder as a plain op."""
+        """Runs `work`, which torch does not dispatch, or records it during a capture."""
         if self._recorder:
             self._recorder.steps.append(work)
         else:
@@ -143,7 +146,7 @@ class EmulatedRuntime(Runtime):
     def connect(self, placement: Placement) -> Collectives[Tensor]:
         return _GlooCollectives(placement, self)
 
-    def multiply_into_float32(self, x: Tensor, weight: Tensor) -> Tensor:
+    def matmul_to_float32(self, x: Tensor, weight: Tensor) -> Tensor:
         return x.float() @ weight.float().T  # torch has the real one for GPUs only
 
     def create_graph_pool(self) -> GraphPool:
@@ -175,12 +178,12 @@ class EmulatedRuntime(Runtime):
 
     def _enqueue(self, action: str, finish: Callable[[], object]) -> Event:
         if self._recorder:
-            raise refuse(action)
+            raise capture_error(action)
         self._raise_fault()
-        self._pending.append(_Copy(self, finish))
+        self._pending.append(_PendingCopy(self, finish))
         return self._pending[-1]
 
-    def _count(self, num_bytes: int) -> None:
+    def _add_held_bytes(self, num_bytes: int) -> None:
         self._held += num_bytes
         self._peak = max(self._peak, self._held)
 
@@ -189,8 +192,8 @@ def _or_garbage(source: Tensor | None, like: Tensor) -> Tensor:
     return torch.full_like(like, 0xFF) if source is None else source
 
 
-def _variant(kernel: Any, arguments: tuple[Any, ...], constants: dict[str, Any]) -> Hashable:
-    """What Triton's compiler would tell launches apart by."""
+def _variant_key(kernel: Any, arguments: tuple[Any, ...], constants: dict[str, Any]) -> Hashable:
+    """Returns a key that differs between launches which Triton would compile separately."""
     unspecialised = kernel.kwargs["do_not_specialize"] or ()
 
     def kind(name: str, value: Any) -> Hashable:

@@ -1,29 +1,31 @@
-"""Attention by online softmax. A program serves all the query heads of one KV head.
+"""Paged attention kernels with online softmax and split-KV, as in Flash-Decoding.
 
-A tile is a run of one sequence's queries, and a part is a tile with a range of its keys. The host
-lists a step's parts, so the grid, (parts * KV_HEADS,), depends on the step's shape alone. Of a tile
-with several parts, the last to finish joins their results. Scores are kept in base 2.
+A tile is some consecutive queries of one sequence, and a split is a tile with a range of its keys.
+A program serves one split, for all the query heads of one KV head. The host lists the splits (see
+`split_kv.py`), so the grid, (splits * KV_HEADS,), depends on the step's shape alone. Of a tile's
+splits, the last to finish merges their results. Scores are kept in base 2.
 """
 
 import triton
 import triton.language as tl
 
 from ferrule.backends.cuda.kernels.cache import cache_offsets
-from ferrule.backends.cuda.kernels.launch import await_inputs
-from ferrule.backends.cuda.parts import Part
+from ferrule.backends.cuda.kernels.pdl import pdl_wait
+from ferrule.backends.cuda.split_kv import Splits
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-FLOOR = tl.constexpr(-1e30)
-"""The starting maximum. Were it -inf, a row that sees nothing of a tile would turn into NaN."""
+MIN_SCORE = tl.constexpr(-1e30)
+"""The running maximum's first value. With -inf, a row that sees no key would turn into NaN."""
 
-FIELDS = tl.constexpr(len(Part._fields))
-FIRST_TOKEN, TOKENS, POSITION, TABLE, KV_SLOT, START, END, ORDINAL, SIBLINGS, SCRATCH = map(
-    tl.constexpr, range(len(Part._fields))
+NUM_FIELDS = tl.constexpr(len(Splits._fields))
+# The columns of `Splits`.
+FIRST_TOKEN, TOKENS, POSITION, TABLE, KV_SLOT, START, END, SPLIT_INDEX, NUM_SPLITS, SCRATCH = map(
+    tl.constexpr, range(len(Splits._fields))
 )
 
 
 @triton.jit
-def _scaled(scores: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+def _scale_scores(scores: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
     if SOFTCAP > 0:
         tanh = 1 - 2 / (tl.exp(scores * (2 * scale / SOFTCAP)) + 1)
         scores = tanh * (SOFTCAP * LOG2_E)
@@ -33,13 +35,13 @@ def _scaled(scores: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _fold_range(
+def _attend_range(
     state: tl.tuple,
     query: tl.tensor,
     cache: tl.tuple,
     start: tl.tensor,
     end: tl.tensor,
-    last_seen: tl.tensor,
+    last_visible: tl.tensor,
     scale: tl.tensor,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -48,131 +50,140 @@ def _fold_range(
     SOFTCAP: tl.constexpr,
     MASKED: tl.constexpr,
     COLUMNS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    PADDED_HEAD: tl.constexpr,
 ) -> tl.tuple:
-    """Adds positions `start` to `end`. Unless MASKED, they are whole tiles that all rows see."""
-    sums, maximum, total = state
+    """Returns the online softmax `state` with the KV positions `start` to `end` added.
+
+    Unless MASKED, the range must be a multiple of COLUMNS long, and visible to every row.
+    """
+    acc, maximum, exp_sum = state
     keys, values, key_stride, value_stride, table, kv_head = cache
-    column, feature = tl.arange(0, COLUMNS), tl.arange(0, WIDTH)[None, :]
+    column, feature = tl.arange(0, COLUMNS), tl.arange(0, PADDED_HEAD)[None, :]
     if BLOCK_SIZE:
         block = tl.load(table + (start + column) // BLOCK_SIZE, start + column < end, 0)
     for first in range(start, end, COLUMNS):
         position = first + column
         # Slots past the end may hold NaN, which a weight of zero would not cancel.
-        present = position < end if MASKED else tl.full((COLUMNS,), True, tl.int1)
+        valid = position < end if MASKED else tl.full((COLUMNS,), True, tl.int1)
         if BLOCK_SIZE:
             offset = position % BLOCK_SIZE
-            key_place = cache_offsets(block, kv_head, offset, KV_HEADS, BLOCK_SIZE, HEAD_SIZE)
-            value_place = key_place
-            # One turn ahead. If this turn's loads waited on it, Triton would not pipeline them.
-            ahead = position + COLUMNS
-            block = tl.load(table + ahead // BLOCK_SIZE, ahead < end, 0)
+            key_offsets = cache_offsets(block, kv_head, offset, KV_HEADS, BLOCK_SIZE, HEAD_SIZE)
+            value_offsets = key_offsets
+            # Loaded one iteration early: if this one's loads waited on it, Triton would not
+            # pipeline them.
+            next_position = position + COLUMNS
+            block = tl.load(table + next_position // BLOCK_SIZE, next_position < end, 0)
         else:
-            key_place = position.to(tl.int64) * key_stride + kv_head * HEAD_SIZE
-            value_place = position.to(tl.int64) * value_stride + kv_head * HEAD_SIZE
-        inside = present[:, None] & (feature < HEAD_SIZE)
-        key = tl.load(keys + key_place[:, None] + feature, inside, 0.0)
-        value = tl.load(values + value_place[:, None] + feature, inside, 0.0)
+            key_offsets = position.to(tl.int64) * key_stride + kv_head * HEAD_SIZE
+            value_offsets = position.to(tl.int64) * value_stride + kv_head * HEAD_SIZE
+        mask = valid[:, None] & (feature < HEAD_SIZE)
+        key = tl.load(keys + key_offsets[:, None] + feature, mask, 0.0)
+        value = tl.load(values + value_offsets[:, None] + feature, mask, 0.0)
 
-        scores = _scaled(tl.dot(query, tl.trans(key), input_precision="ieee"), scale, SOFTCAP)
+        scores = _scale_scores(tl.dot(query, tl.trans(key), input_precision="ieee"), scale, SOFTCAP)
         if MASKED:
-            distance = last_seen[:, None] - position[None, :]
-            seen = present[None, :] & (distance >= 0)
+            distance = last_visible[:, None] - position[None, :]
+            visible = valid[None, :] & (distance >= 0)
             if WINDOW:
-                seen &= distance < WINDOW
-            scores = tl.where(seen, scores, float("-inf"))
+                visible &= distance < WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
 
-        raised = tl.maximum(maximum, tl.max(scores, 1))
-        weights = tl.exp2(scores - raised[:, None])
-        fade = tl.exp2(maximum - raised)
-        total = total * fade + tl.sum(weights, 1)
-        sums = tl.dot(weights.to(value.dtype), value, sums * fade[:, None], input_precision="ieee")
-        maximum = raised
-    return sums, maximum, total
+        new_max = tl.maximum(maximum, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max[:, None])
+        alpha = tl.exp2(maximum - new_max)
+        exp_sum = exp_sum * alpha + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(value.dtype), value, acc * alpha[:, None], input_precision="ieee")
+        maximum = new_max
+    return acc, maximum, exp_sum
 
 
 @triton.jit
 def _head_offsets(
-    part: tl.tensor, row: tl.tensor, GROUP: tl.constexpr, KV_HEADS: tl.constexpr
+    split: tl.tensor, row: tl.tensor, GROUP: tl.constexpr, KV_HEADS: tl.constexpr
 ) -> tl.tensor:
-    """Each row's head among all of the step's. A tile's rows go by token, then by head."""
-    token = (tl.load(part + FIRST_TOKEN) + row // GROUP).to(tl.int64)
+    """Returns each row's index among the step's query heads. Rows go by token, then by head."""
+    token = (tl.load(split + FIRST_TOKEN) + row // GROUP).to(tl.int64)
     return (token * KV_HEADS + tl.program_id(0) % KV_HEADS) * GROUP + row % GROUP
 
 
 @triton.jit
-def _finish(
+def _store_or_merge(
     state: tl.tuple,
     out: tl.tensor,
     scratch: tl.tuple,
-    part: tl.tensor,
+    split: tl.tensor,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    JOIN_ROWS: tl.constexpr,
-    JOIN_PARTS: tl.constexpr,
+    PADDED_HEAD: tl.constexpr,
+    MERGE_ROWS: tl.constexpr,
+    MERGE_SPLITS: tl.constexpr,
 ) -> None:
-    """Writes the tile's output, or leaves this part's share of it for the last part to join."""
-    sums, maximum, total = state
-    partial_sums, partial_logs, arrivals = scratch
-    row, feature = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
-    rows, count = tl.load(part + TOKENS) * GROUP, tl.load(part + SIBLINGS)
-    inside = (row < rows)[:, None] & (feature < HEAD_SIZE)
-    total = tl.where(total == 0, 1.0, total)  # a row that saw nothing keeps its maximum of FLOOR
-    result = sums / total[:, None]
-    if count == 1:
-        heads = _head_offsets(part, row, GROUP, KV_HEADS)
-        tl.store(out + heads[:, None] * HEAD_SIZE + feature, result, inside)
+    """Writes the tile's output, or this split's partial output for the last split to merge."""
+    acc, maximum, exp_sum = state
+    partial_out, partial_lse, counters = scratch
+    row, feature = tl.arange(0, ROWS), tl.arange(0, PADDED_HEAD)[None, :]
+    rows, num_splits = tl.load(split + TOKENS) * GROUP, tl.load(split + NUM_SPLITS)
+    mask = (row < rows)[:, None] & (feature < HEAD_SIZE)
+    exp_sum = tl.where(exp_sum == 0, 1.0, exp_sum)  # for a row that saw no key
+    result = acc / exp_sum[:, None]
+    if num_splits == 1:
+        heads = _head_offsets(split, row, GROUP, KV_HEADS)
+        tl.store(out + heads[:, None] * HEAD_SIZE + feature, result, mask)
     else:
-        first = tl.load(part + SCRATCH) * KV_HEADS + tl.program_id(0) % KV_HEADS
-        own = (first + tl.load(part + ORDINAL) * KV_HEADS) * ROWS + row
-        tl.store(partial_sums + own[:, None] * WIDTH + feature, result, inside)
-        tl.store(partial_logs + own, maximum + tl.log2(total), row < rows)
-        tl.debug_barrier()  # one thread counts for the program, so all must have stored by then
-        if tl.atomic_add(arrivals + first, 1, sem="acq_rel") == count - 1:
-            tl.store(arrivals + first, 0)  # for the next layer
-            for first_row in range(0, rows, JOIN_ROWS):
-                some = first_row + tl.arange(0, JOIN_ROWS)
-                joined = _join(
-                    partial_sums, partial_logs, first * ROWS + some, some < rows, count,
-                    KV_HEADS * ROWS, HEAD_SIZE, WIDTH, JOIN_PARTS,
+        first = tl.load(split + SCRATCH) * KV_HEADS + tl.program_id(0) % KV_HEADS
+        own_rows = (first + tl.load(split + SPLIT_INDEX) * KV_HEADS) * ROWS + row
+        tl.store(partial_out + own_rows[:, None] * PADDED_HEAD + feature, result, mask)
+        tl.store(partial_lse + own_rows, maximum + tl.log2(exp_sum), row < rows)
+        tl.debug_barrier()  # all threads must have stored before one adds to the counter
+        if tl.atomic_add(counters + first, 1, sem="acq_rel") == num_splits - 1:
+            tl.store(counters + first, 0)  # for the next layer
+            for first_row in range(0, rows, MERGE_ROWS):
+                merge_row = first_row + tl.arange(0, MERGE_ROWS)
+                merged = _merge_splits(
+                    partial_out, partial_lse, first * ROWS + merge_row, merge_row < rows,
+                    num_splits, KV_HEADS * ROWS, HEAD_SIZE, PADDED_HEAD, MERGE_SPLITS,
                 )  # fmt: skip
-                places = _head_offsets(part, some, GROUP, KV_HEADS)[:, None] * HEAD_SIZE + feature
-                tl.store(out + places, joined, (some < rows)[:, None] & (feature < HEAD_SIZE))
+                offsets = (
+                    _head_offsets(split, merge_row, GROUP, KV_HEADS)[:, None] * HEAD_SIZE + feature
+                )
+                tl.store(out + offsets, merged, (merge_row < rows)[:, None] & (feature < HEAD_SIZE))
 
 
 @triton.jit
-def _join(
-    partial_sums: tl.tensor,
-    partial_logs: tl.tensor,
+def _merge_splits(
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
     rows: tl.tensor,
     live: tl.tensor,
-    count: tl.tensor,
+    num_splits: tl.tensor,
     STRIDE: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PARTS: tl.constexpr,
+    PADDED_HEAD: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> tl.tensor:
-    """Goes in order of position, so the bits do not depend on which part finished last."""
-    feature = tl.arange(0, WIDTH)[None, None, :]
-    sums = tl.zeros((rows.shape[0], WIDTH), tl.float32)
-    maximum, total = tl.full(rows.shape, FLOOR, tl.float32), tl.zeros(rows.shape, tl.float32)
-    for first in range(0, count, PARTS):
-        ordinal = first + tl.arange(0, PARTS)[None, :]
-        place, present = rows[:, None] + ordinal * STRIDE, live[:, None] & (ordinal < count)
-        # Past the multiprocessor's own cache, which others' writes do not update.
-        logs = tl.load(partial_logs + place, present, FLOOR, cache_modifier=".cg")
-        inside = present[:, :, None] & (feature < HEAD_SIZE)
-        places = partial_sums + place[:, :, None] * WIDTH + feature
-        results = tl.load(places, inside, 0.0, cache_modifier=".cg")
-        raised = tl.maximum(maximum, tl.max(logs, 1))
-        weights, fade = tl.exp2(logs - raised[:, None]), tl.exp2(maximum - raised)
-        sums = sums * fade[:, None] + tl.sum(results * weights[:, :, None], 1)
-        total = total * fade + tl.sum(weights, 1)
-        maximum = raised
-    return sums / total[:, None]
+    """Merges the splits' partial outputs, weighted by their log-sum-exps.
+
+    It goes in order of position, so the bits do not depend on which split finished last.
+    """
+    feature = tl.arange(0, PADDED_HEAD)[None, None, :]
+    acc = tl.zeros((rows.shape[0], PADDED_HEAD), tl.float32)
+    maximum, exp_sum = tl.full(rows.shape, MIN_SCORE, tl.float32), tl.zeros(rows.shape, tl.float32)
+    for first in range(0, num_splits, SPLITS):
+        index = first + tl.arange(0, SPLITS)[None, :]
+        partial_row, valid = rows[:, None] + index * STRIDE, live[:, None] & (index < num_splits)
+        # ".cg" bypasses the L1 cache, which other programs' writes do not update.
+        lse = tl.load(partial_lse + partial_row, valid, MIN_SCORE, cache_modifier=".cg")
+        mask = valid[:, :, None] & (feature < HEAD_SIZE)
+        pointers = partial_out + partial_row[:, :, None] * PADDED_HEAD + feature
+        results = tl.load(pointers, mask, 0.0, cache_modifier=".cg")
+        new_max = tl.maximum(maximum, tl.max(lse, 1))
+        weights, alpha = tl.exp2(lse - new_max[:, None]), tl.exp2(maximum - new_max)
+        acc = acc * alpha[:, None] + tl.sum(results * weights[:, :, None], 1)
+        exp_sum = exp_sum * alpha + tl.sum(weights, 1)
+        maximum = new_max
+    return acc / exp_sum[:, None]
 
 
 @triton.jit(do_not_specialize=["capacity"])
@@ -183,10 +194,10 @@ def attend_prompts(
     key_stride: tl.tensor,
     value_stride: tl.tensor,
     capacity: tl.tensor,
-    partial_sums: tl.tensor,
-    partial_logs: tl.tensor,
-    arrivals: tl.tensor,
-    parts: tl.tensor,
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
+    counters: tl.tensor,
+    splits: tl.tensor,
     blocks: tl.tensor,
     scale: tl.tensor,
     GROUP: tl.constexpr,
@@ -197,54 +208,54 @@ def attend_prompts(
     SOFTCAP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    JOIN_ROWS: tl.constexpr,
-    JOIN_PARTS: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PADDED_HEAD: tl.constexpr,
+    MERGE_ROWS: tl.constexpr,
+    MERGE_SPLITS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    """Replaces rotated `queries` with their outputs.
+    """Prefill attention: replaces the rotated `queries` with their outputs.
 
-    With a BLOCK_SIZE they are causal. With none, `keys` and `values` are the step's own rows and a
-    part's whole range is seen, as an encoder needs. If the grid is shorter than the list of
-    `capacity` parts, programs take several.
+    With a BLOCK_SIZE it is causal and reads the paged cache. With 0, `keys` and `values` are the
+    step's own rows and every query sees its split's whole range, as an encoder needs. If the grid
+    is shorter than the list of `capacity` splits, each program takes several.
     """
-    await_inputs(DEPENDENT)
+    pdl_wait(USE_PDL)
     index, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    row, feature = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
-    tokens = tl.load(parts + index * FIELDS + TOKENS)
+    row, feature = tl.arange(0, ROWS), tl.arange(0, PADDED_HEAD)[None, :]
+    tokens = tl.load(splits + index * NUM_FIELDS + TOKENS)
     while tokens > 0:
-        part = parts + index * FIELDS
-        start, end = tl.load(part + START), tl.load(part + END)
-        places = _head_offsets(part, row, GROUP, KV_HEADS)[:, None] * HEAD_SIZE + feature
-        inside = (row < tokens * GROUP)[:, None] & (feature < HEAD_SIZE)
-        query = tl.load(queries + places, inside, 0.0)
+        split = splits + index * NUM_FIELDS
+        start, end = tl.load(split + START), tl.load(split + END)
+        offsets = _head_offsets(split, row, GROUP, KV_HEADS)[:, None] * HEAD_SIZE + feature
+        mask = (row < tokens * GROUP)[:, None] & (feature < HEAD_SIZE)
+        query = tl.load(queries + offsets, mask, 0.0)
 
-        cache = keys, values, key_stride, value_stride, blocks + tl.load(part + TABLE), kv_head
+        cache = keys, values, key_stride, value_stride, blocks + tl.load(split + TABLE), kv_head
         state = (
-            tl.zeros((ROWS, WIDTH), tl.float32),
-            tl.full((ROWS,), FLOOR, tl.float32),
+            tl.zeros((ROWS, PADDED_HEAD), tl.float32),
+            tl.full((ROWS,), MIN_SCORE, tl.float32),
             tl.zeros((ROWS,), tl.float32),
         )
-        position = tl.load(part + POSITION) if BLOCK_SIZE else end
-        last_seen = position + row // GROUP
+        position = tl.load(split + POSITION) if BLOCK_SIZE else end
+        last_visible = position + row // GROUP
         if not WINDOW:
-            seen_by_all = tl.maximum(tl.minimum(position + 1, end) - start, 0)
-            clear = start + seen_by_all // COLUMNS * COLUMNS
-            state = _fold_range(
-                state, query, cache, start, clear, last_seen, scale,
-                KV_HEADS, HEAD_SIZE, BLOCK_SIZE, WINDOW, SOFTCAP, False, COLUMNS, WIDTH,
+            visible_to_all = tl.maximum(tl.minimum(position + 1, end) - start, 0)
+            unmasked_end = start + visible_to_all // COLUMNS * COLUMNS
+            state = _attend_range(
+                state, query, cache, start, unmasked_end, last_visible, scale,
+                KV_HEADS, HEAD_SIZE, BLOCK_SIZE, WINDOW, SOFTCAP, False, COLUMNS, PADDED_HEAD,
             )  # fmt: skip
-            start = clear
-        state = _fold_range(
-            state, query, cache, start, end, last_seen, scale,
-            KV_HEADS, HEAD_SIZE, BLOCK_SIZE, WINDOW, SOFTCAP, True, COLUMNS, WIDTH,
+            start = unmasked_end
+        state = _attend_range(
+            state, query, cache, start, end, last_visible, scale,
+            KV_HEADS, HEAD_SIZE, BLOCK_SIZE, WINDOW, SOFTCAP, True, COLUMNS, PADDED_HEAD,
         )  # fmt: skip
-        _finish(
-            state, queries, (partial_sums, partial_logs, arrivals), part,
-            GROUP, KV_HEADS, HEAD_SIZE, ROWS, WIDTH, JOIN_ROWS, JOIN_PARTS,
+        _store_or_merge(
+            state, queries, (partial_out, partial_lse, counters), split,
+            GROUP, KV_HEADS, HEAD_SIZE, ROWS, PADDED_HEAD, MERGE_ROWS, MERGE_SPLITS,
         )  # fmt: skip
         index += tl.num_programs(0) // KV_HEADS
-        tokens = tl.load(parts + index * FIELDS + TOKENS, index < capacity, 0)
+        tokens = tl.load(splits + index * NUM_FIELDS + TOKENS, index < capacity, 0)
 
 
 @triton.jit
@@ -255,23 +266,23 @@ def _load_rotated(
     norm: tl.tensor,
     eps: tl.tensor,
     HEAD_SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    PADDED_HEAD: tl.constexpr,
     NORM: tl.constexpr,
 ) -> tl.tensor:
-    """One token's heads after QK-norm and rope, in their own type. `heads` points at each."""
+    """Loads one token's heads, from a pointer to each, and applies QK-norm and rope."""
     HALF: tl.constexpr = HEAD_SIZE // 2
-    feature = tl.arange(0, WIDTH)[None, :]
-    real, partner = feature < HEAD_SIZE, (feature + HALF) % HEAD_SIZE
-    stored = tl.load(heads[:, None] + feature, live[:, None] & real, 0.0)
+    feature = tl.arange(0, PADDED_HEAD)[None, :]
+    in_head, partner = feature < HEAD_SIZE, (feature + HALF) % HEAD_SIZE
+    stored = tl.load(heads[:, None] + feature, live[:, None] & in_head, 0.0)
     own = stored.to(tl.float32)
-    other = tl.load(heads[:, None] + partner, live[:, None] & real, 0.0).to(tl.float32)
+    other = tl.load(heads[:, None] + partner, live[:, None] & in_head, 0.0).to(tl.float32)
     if NORM:
         scale = tl.rsqrt(tl.sum(own * own, 1) / HEAD_SIZE + eps)[:, None]
-        own *= scale * tl.load(norm + feature, real, 0.0)
+        own *= scale * tl.load(norm + feature, in_head, 0.0)
         other *= scale * tl.load(norm + partner)
     cos, sin = tl.load(angles + feature % HALF), tl.load(angles + HALF + feature % HALF)
     rotated = own * cos + other * tl.where(feature < HALF, -sin, sin)
-    return tl.where(live[:, None] & real, rotated, 0.0).to(stored.dtype)
+    return tl.where(live[:, None] & in_head, rotated, 0.0).to(stored.dtype)
 
 
 @triton.jit
@@ -289,10 +300,10 @@ def attend_tokens(
     q_norm: tl.tensor,
     k_norm: tl.tensor,
     eps: tl.tensor,
-    partial_sums: tl.tensor,
-    partial_logs: tl.tensor,
-    arrivals: tl.tensor,
-    parts: tl.tensor,
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
+    counters: tl.tensor,
+    splits: tl.tensor,
     blocks: tl.tensor,
     scale: tl.tensor,
     GROUP: tl.constexpr,
@@ -303,48 +314,48 @@ def attend_tokens(
     NORM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    JOIN_ROWS: tl.constexpr,
-    JOIN_PARTS: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PADDED_HEAD: tl.constexpr,
+    MERGE_ROWS: tl.constexpr,
+    MERGE_SPLITS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    """All of attention for tiles of one token: QK-norm, rope, the KV write and the sum.
+    """Decode attention, fused with QK-norm, rope and the KV write, for tiles of one token.
 
-    Parts cover the positions before the token. The first part adds the token itself from registers,
-    so no program reads a key that another writes.
+    Splits cover the positions before the token. The first split adds the token itself from
+    registers, so no program reads a key that another writes.
     """
-    await_inputs(DEPENDENT)
-    part, kv_head = parts + tl.program_id(0) // KV_HEADS * FIELDS, tl.program_id(0) % KV_HEADS
-    if tl.load(part + TOKENS) == 0:
+    pdl_wait(USE_PDL)
+    split, kv_head = splits + tl.program_id(0) // KV_HEADS * NUM_FIELDS, tl.program_id(0) % KV_HEADS
+    if tl.load(split + TOKENS) == 0:
         return
-    token, position = tl.load(part + FIRST_TOKEN).to(tl.int64), tl.load(part + POSITION)
-    row, feature = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+    token, position = tl.load(split + FIRST_TOKEN).to(tl.int64), tl.load(split + POSITION)
+    row, feature = tl.arange(0, ROWS), tl.arange(0, PADDED_HEAD)[None, :]
     angles, one = rope_table + position.to(tl.int64) * HEAD_SIZE, tl.arange(0, 1)
     q_heads = q + token * q_stride + (kv_head * GROUP + row) * HEAD_SIZE
-    query = _load_rotated(q_heads, row < GROUP, angles, q_norm, eps, HEAD_SIZE, WIDTH, NORM)
+    query = _load_rotated(q_heads, row < GROUP, angles, q_norm, eps, HEAD_SIZE, PADDED_HEAD, NORM)
     k_head = k + token * k_stride + (kv_head + one) * HEAD_SIZE
-    key = _load_rotated(k_head, one == 0, angles, k_norm, eps, HEAD_SIZE, WIDTH, NORM)
+    key = _load_rotated(k_head, one == 0, angles, k_norm, eps, HEAD_SIZE, PADDED_HEAD, NORM)
     value = tl.load(v + token * v_stride + kv_head * HEAD_SIZE + feature, feature < HEAD_SIZE, 0.0)
 
-    is_first, slot = tl.load(part + ORDINAL) == 0, tl.load(part + KV_SLOT)
+    is_first, slot = tl.load(split + SPLIT_INDEX) == 0, tl.load(split + KV_SLOT)
     block, offset = slot // BLOCK_SIZE, slot % BLOCK_SIZE
-    place = cache_offsets(block, kv_head, offset, KV_HEADS, BLOCK_SIZE, HEAD_SIZE) + feature
-    tl.store(keys + place, key, is_first & (slot >= 0) & (feature < HEAD_SIZE))
-    tl.store(values + place, value, is_first & (slot >= 0) & (feature < HEAD_SIZE))
+    slot_offsets = cache_offsets(block, kv_head, offset, KV_HEADS, BLOCK_SIZE, HEAD_SIZE) + feature
+    tl.store(keys + slot_offsets, key, is_first & (slot >= 0) & (feature < HEAD_SIZE))
+    tl.store(values + slot_offsets, value, is_first & (slot >= 0) & (feature < HEAD_SIZE))
 
-    score = _scaled(tl.sum(query.to(tl.float32) * key.to(tl.float32), 1), scale, SOFTCAP)
+    score = _scale_scores(tl.sum(query.to(tl.float32) * key.to(tl.float32), 1), scale, SOFTCAP)
     state = (
-        tl.zeros((ROWS, WIDTH), tl.float32) + tl.where(is_first, value.to(tl.float32), 0.0),
-        tl.where(is_first, score, FLOOR),
+        tl.zeros((ROWS, PADDED_HEAD), tl.float32) + tl.where(is_first, value.to(tl.float32), 0.0),
+        tl.where(is_first, score, MIN_SCORE),
         tl.zeros((ROWS,), tl.float32) + tl.where(is_first, 1.0, 0.0),
     )
-    cache = keys, values, k_stride, v_stride, blocks + tl.load(part + TABLE), kv_head
-    start, end = tl.load(part + START), tl.load(part + END)
-    state = _fold_range(
+    cache = keys, values, k_stride, v_stride, blocks + tl.load(split + TABLE), kv_head
+    start, end = tl.load(split + START), tl.load(split + END)
+    state = _attend_range(
         state, query, cache, start, end, tl.zeros((ROWS,), tl.int32) + position, scale,
-        KV_HEADS, HEAD_SIZE, BLOCK_SIZE, 0, SOFTCAP, True, COLUMNS, WIDTH,
+        KV_HEADS, HEAD_SIZE, BLOCK_SIZE, 0, SOFTCAP, True, COLUMNS, PADDED_HEAD,
     )  # fmt: skip
-    _finish(
-        state, out, (partial_sums, partial_logs, arrivals), part,
-        GROUP, KV_HEADS, HEAD_SIZE, ROWS, WIDTH, JOIN_ROWS, JOIN_PARTS,
+    _store_or_merge(
+        state, out, (partial_out, partial_lse, counters), split,
+        GROUP, KV_HEADS, HEAD_SIZE, ROWS, PADDED_HEAD, MERGE_ROWS, MERGE_SPLITS,
     )  # fmt: skip

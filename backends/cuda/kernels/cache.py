@@ -1,9 +1,9 @@
-"""QK-norm, rope and the KV write, in one launch."""
+"""The kernel that applies QK-norm and rope and writes the KV cache, in one launch."""
 
 import triton
 import triton.language as tl
 
-from ferrule.backends.cuda.kernels.launch import await_inputs
+from ferrule.backends.cuda.kernels.pdl import pdl_wait
 
 
 @triton.jit
@@ -15,12 +15,12 @@ def cache_offsets(
     BLOCK_SIZE: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """Into [blocks, KV_HEADS, BLOCK_SIZE, HEAD_SIZE], which may hold over 2**31 values."""
+    """Returns int64 offsets into a cache of [blocks, KV_HEADS, BLOCK_SIZE, HEAD_SIZE]."""
     return ((block.to(tl.int64) * KV_HEADS + head) * BLOCK_SIZE + offset) * HEAD_SIZE
 
 
 @triton.jit
-def _move_heads(
+def _copy_heads(
     targets: tl.tensor,
     sources: tl.tensor,
     angles: tl.tensor,
@@ -28,27 +28,27 @@ def _move_heads(
     eps: tl.tensor,
     live: tl.tensor,
     HALF: tl.constexpr,
-    WIDTH: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
     NORM: tl.constexpr,
     ROTATE: tl.constexpr,
 ) -> None:
-    """The first three hold a pointer for each head."""
-    feature = tl.arange(0, WIDTH)[None, :]
-    inside = live[:, None] & (feature < HALF)
-    first = tl.load(sources[:, None] + feature, inside, 0.0).to(tl.float32)
-    second = tl.load(sources[:, None] + HALF + feature, inside, 0.0).to(tl.float32)
+    """Copies heads, with optional norm and rope. The first three hold a pointer for each head."""
+    feature = tl.arange(0, PADDED_HALF)[None, :]
+    mask = live[:, None] & (feature < HALF)
+    first = tl.load(sources[:, None] + feature, mask, 0.0).to(tl.float32)
+    second = tl.load(sources[:, None] + HALF + feature, mask, 0.0).to(tl.float32)
     if NORM:
         scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
         first *= scale * tl.load(norm + feature, feature < HALF, 0.0)
         second *= scale * tl.load(norm + HALF + feature, feature < HALF, 0.0)
     if ROTATE:
-        cos = tl.load(angles[:, None] + feature, inside, 0.0)
-        sin = tl.load(angles[:, None] + HALF + feature, inside, 0.0)
-        turned = first * cos - second * sin
+        cos = tl.load(angles[:, None] + feature, mask, 0.0)
+        sin = tl.load(angles[:, None] + HALF + feature, mask, 0.0)
+        rotated = first * cos - second * sin
         second = second * cos + first * sin
-        first = turned
-    tl.store(targets[:, None] + feature, first, inside)
-    tl.store(targets[:, None] + HALF + feature, second, inside)
+        first = rotated
+    tl.store(targets[:, None] + feature, first, mask)
+    tl.store(targets[:, None] + HALF + feature, second, mask)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -75,11 +75,14 @@ def rotate_and_cache(
     BLOCK_SIZE: tl.constexpr,
     NORM: tl.constexpr,
     ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    """A program moves ROWS heads: of q, k or v, as the grid's second axis says."""
-    await_inputs(DEPENDENT)
+    """Writes rotated q to `queries`, and rotated k and plain v to the cache.
+
+    A program handles ROWS heads: of q, k or v, as the grid's second axis says.
+    """
+    pdl_wait(USE_PDL)
     HALF: tl.constexpr = HEAD_SIZE // 2
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     if tl.program_id(1) == 0:
@@ -88,17 +91,39 @@ def rotate_and_cache(
         angles = rope_table + tl.load(positions + token, live, 0).to(tl.int64) * HEAD_SIZE
         targets = queries + row.to(tl.int64) * HEAD_SIZE
         sources = q + token * q_stride + head * HEAD_SIZE
-        _move_heads(targets, sources, angles, q_norm, eps, live, HALF, WIDTH, NORM, True)
+        _copy_heads(targets, sources, angles, q_norm, eps, live, HALF, PADDED_HALF, NORM, True)
     elif tl.program_id(0) * ROWS < tokens * KV_HEADS:
         token, head = (row // KV_HEADS).to(tl.int64), row % KV_HEADS
         slot = tl.load(kv_slots + token, token < tokens, -1)
         live = slot >= 0  # padding writes nothing
         angles = rope_table + tl.load(positions + token, live, 0).to(tl.int64) * HEAD_SIZE
         block, offset = slot // BLOCK_SIZE, slot % BLOCK_SIZE
-        place = cache_offsets(block, head, offset, KV_HEADS, BLOCK_SIZE, HEAD_SIZE)
+        slot_offsets = cache_offsets(block, head, offset, KV_HEADS, BLOCK_SIZE, HEAD_SIZE)
         if tl.program_id(1) == 1:
             sources = k + token * k_stride + head * HEAD_SIZE
-            _move_heads(keys + place, sources, angles, k_norm, eps, live, HALF, WIDTH, NORM, True)
+            _copy_heads(
+                keys + slot_offsets,
+                sources,
+                angles,
+                k_norm,
+                eps,
+                live,
+                HALF,
+                PADDED_HALF,
+                NORM,
+                True,
+            )
         else:
             sources = v + token * v_stride + head * HEAD_SIZE
-            _move_heads(values + place, sources, angles, v, eps, live, HALF, WIDTH, False, False)
+            _copy_heads(
+                values + slot_offsets,
+                sources,
+                angles,
+                v,
+                eps,
+                live,
+                HALF,
+                PADDED_HALF,
+                False,
+                False,
+            )

@@ -1,7 +1,8 @@
-"""`python -m` this with a chip and cases: compiles their kernels, and prints each as JSON.
+"""Compiles the CUDA kernels for a chip with no GPU, and prints facts about each as JSON.
 
+Run it as `python -m tests.backends.cuda.compile_only CHIP CASE...`, with Triton's interpreter off.
 Launches go through Triton's own binder, so each variant is compiled from the arguments that the
-backend really passes. Run it with Triton's interpreter off.
+backend really passes.
 """
 
 import json
@@ -17,14 +18,16 @@ from triton.backends.compiler import GPUTarget
 
 from ferrule.backends import sdk
 from ferrule.backends.cuda.device import CudaDevice
-from ferrule.backends.cuda.op import cautious_twin
 from ferrule.backends.cuda.ops import ATTENTIONS, list_ops
+from ferrule.backends.cuda.triton_op import cautious_variant
 from ferrule.backends.runner.op_table import OpTable
 from ferrule.core.request import Request
-from tests.backends.cuda.shapes_only import ShapesOnly, open_shape
+from tests.backends.cuda.meta_runtime import MetaRuntime, open_shape
 
 
-class Compiler(ShapesOnly):
+class CompilingRuntime(MetaRuntime):
+    """Compiles each kernel that is launched, for `chip`, and runs nothing."""
+
     def __init__(self, chip):
         self.is_amd = chip.startswith("gfx")
         super().__init__(0 if self.is_amd else int(chip))
@@ -44,6 +47,7 @@ class Compiler(ShapesOnly):
 
 
 def serve(runtime, shape, **options):
+    """Serves many sizes of request on a model shape, and checks that warmup compiled it all."""
     with open_shape(runtime, shape, **options) as engine:
         warm = set(runtime.variants)
         for index, length in enumerate([1, 16, 17, 8000, 2000, *range(1, 300)]):
@@ -57,17 +61,17 @@ def serve(runtime, shape, **options):
         assert set(runtime.variants) == warm, "a kernel was compiled after warmup"
 
 
-def table(runtime, dtype="bfloat16", quantization=None):
-    """On AMD, the ops with cautious tiles."""
+def op_table(runtime, dtype="bfloat16", quantization=None):
+    """Returns the backend's op table. For AMD it has the cautious variants."""
     offered = [*list_ops(quantized=bool(quantization)), *ATTENTIONS]
     if runtime.is_amd:
-        offered = [cautious_twin(op) for op in offered if op.name == "triton"]
+        offered = [cautious_variant(op) for op in offered if op.name == "triton"]
     precision = sdk.Precision(dtype, dtype, dtype, quantization, float32_logits=True)
     return OpTable(CudaDevice(runtime), precision, offered)
 
 
 def attend(runtime, dtype, head_size, **extras):
-    ops, heads = table(runtime, dtype), {"head_size": head_size, "scale": 1}
+    ops, heads = op_table(runtime, dtype), {"head_size": head_size, "scale": 1}
     device = ops.device
     spec = sdk.AttentionSpec(num_heads=8, num_kv_heads=2, block_size=16, **heads, **extras)
     op = ops.get(sdk.Attention, spec)
@@ -77,39 +81,40 @@ def attend(runtime, dtype, head_size, **extras):
     op(sdk.AttentionParams(device.zeros((2, head_size), "float32")), q, k, k, op.allocate(1), meta)
     if dtype == "float16":
         ops.get(sdk.PackedAttention, sdk.PackedAttentionSpec(num_heads=8, **heads))(
-            q, q, q, meta.prompts
+            q, q, q, meta.prefill
         )
 
 
 def attention(runtime):
+    """Compiles attention at the usual head size."""
     attend(runtime, "bfloat16", 128)
 
 
-def corners(runtime):
-    """Of the tile table, which none of the shapes reaches."""
+def wide_heads(runtime):
+    """Compiles attention at the head sizes and types that none of the model shapes has."""
     attend(runtime, "float32", 256)
     attend(runtime, "bfloat16", 256, softcap=50.0, window=4096)
     attend(runtime, "float16", 80)
 
 
-def products(runtime):
-    """Experts as Qwen3-30B-A3B has them, and int8, each at every size that has its own kernels."""
-    ops = table(runtime)
+def moe_and_int8(runtime):
+    """Compiles Qwen3-30B-A3B's MoE layer, and int8, at each size that has its own kernels."""
+    ops = op_table(runtime)
     zeros = ops.device.zeros
     sizes = {"hidden_size": 2048, "intermediate_size": 768, "num_experts": 128, "top_k": 8}
     op = ops.get(sdk.Experts, sdk.ExpertsSpec(activation="silu", renormalize=True, **sizes))
     params = [zeros(shape, "bfloat16") for shape in ((128, 2, 768, 2048), (128, 2048, 768))]
     for rows in (1, 8192):
         op(params, *(zeros((rows, width), "bfloat16") for width in (2048, 128)))
-    op = table(runtime, quantization="int8").get(sdk.Linear, sdk.LinearSpec(4096, (1024,)))
+    op = op_table(runtime, quantization="int8").get(sdk.Linear, sdk.LinearSpec(4096, (1024,)))
     params = op.pack([np.zeros((1024, 4096), np.float16)])
     for rows in (1, 256, 8192):
         op(params, zeros((rows, 4096), "bfloat16"))
 
 
-def others(runtime):
-    """One variant of each kernel that the cases above leave out, at Llama-3.1-8B's sizes."""
-    ops, vocab = table(runtime), 128256
+def remaining_kernels(runtime):
+    """Compiles each kernel that the other cases leave out, at Llama-3.1-8B's sizes."""
+    ops, vocab = op_table(runtime), 128256
     zeros = ops.device.zeros
     x, ids = zeros((1, 4096), "bfloat16"), zeros((1,), "int32")
     logits = zeros((1, vocab), "float32")
@@ -117,19 +122,22 @@ def others(runtime):
     ops.get(sdk.GatedActivation, "gelu_tanh")(x, x)
     ops.get(sdk.FillTokens)(ids, ids)
     ops.get(sdk.Logprobs, sdk.LogprobsSpec(vocab, 20))(logits, ids, ids)
-    knob = zeros((1,), "float32")
-    rows = sdk.SamplingRows(ids, ids, ids, knob, knob, knob, knob, ids, knob, knob)
+    setting = zeros((1,), "float32")
+    rows = sdk.SamplingRows(
+        ids, ids, ids, setting, setting, setting, setting, ids, setting, setting
+    )
     ops.get(sdk.Sampler, vocab)(logits, rows, sdk.SlotState(ids, ids, logits))
     none = np.zeros(0, np.int32)
     masks = sdk.SparseRows(np.zeros(1, np.int32), np.zeros((1, 4008), np.int32), none, none, none)
     ops.get(sdk.PutSparseRows, vocab)(logits, masks)
-    # Its cautious twin is cuBLAS, so AMD compiles the usual one.
+    # The cautious variant is cuBLAS, so AMD compiles the usual one.
     usual = OpTable(ops.device, ops.precision, list_ops(quantized=False))
     mlp = usual.get(sdk.GatedMLP, sdk.GatedMLPSpec(4096, 1024, "silu"))
     mlp(mlp.pack([np.zeros((1024, 4096), np.float16)] * 2 + [np.zeros((4096, 1024), "f2")]), x)
 
 
 def describe(compiled, constants):
+    """Returns a compiled kernel's use of shared memory, registers, tensor cores and pipelining."""
     found = {"name": compiled.name, "constants": constants, "shared": compiled.metadata.shared}
     if "amdgcn" in compiled.asm:
         return found | {"tensor_cores": "v_mfma" in compiled.asm["amdgcn"]}
@@ -151,8 +159,10 @@ def describe(compiled, constants):
 
 
 if __name__ == "__main__":
-    runtime = Compiler(sys.argv[1])
-    cases = {case.__name__: case for case in (attention, corners, products, others)}
+    runtime = CompilingRuntime(sys.argv[1])
+    cases = {
+        case.__name__: case for case in (attention, wide_heads, moe_and_int8, remaining_kernels)
+    }
     for name in sys.argv[2:]:
         if name in cases:
             cases[name](runtime)

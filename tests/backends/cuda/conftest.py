@@ -1,4 +1,4 @@
-"""These tests run on the emulated GPU, or with TRITON_INTERPRET=0 on a real one."""
+"""Provides the CUDA device: the emulated GPU, or with TRITON_INTERPRET=0 a real one."""
 
 from contextlib import closing
 

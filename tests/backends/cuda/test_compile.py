@@ -1,4 +1,4 @@
-"""Every kernel builds for each chip and fits it, and its code is what the design counts on."""
+"""Tests that every kernel compiles for real chips, fits them, and uses them as designed."""
 
 import json
 import os
@@ -12,10 +12,11 @@ import pytest
 from ferrule.backends.cuda import kernels
 
 pytestmark = pytest.mark.slow
+extended = pytest.mark.extended
 
 SHARED_KIB = {"80": 163, "89": 99, "90": 227, "100": 227, "gfx942": 64}
 SOURCE = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
-KERNELS = set(re.findall(r"^def (\w+)\([^)]*\) -> None", SOURCE, re.M)) - {"await_inputs"}
+KERNELS = set(re.findall(r"^def (\w+)\([^)]*\) -> None", SOURCE, re.M)) - {"pdl_wait"}
 KERNELS = {name for name in KERNELS if not name.startswith("_")}
 
 
@@ -31,30 +32,42 @@ def named(variants, *prefixes):
     return [variant for variant in variants if variant["name"].startswith(prefixes)]
 
 
-@pytest.mark.parametrize("chip", SHARED_KIB)
+@pytest.mark.parametrize(
+    "chip",
+    # CI has the H100, and the NVIDIA chip with the least shared memory and no dependent launch.
+    ["90", "89", *(pytest.param(chip, marks=extended) for chip in ("80", "100", "gfx942"))],
+)
 def test_every_kernel(chip):
-    variants = compile_for(chip, "attention", "products", "others")
+    variants = compile_for(chip, "attention", "moe_and_int8", "remaining_kernels")
     assert {variant["name"] for variant in variants} == KERNELS
-    products = named(variants, "attend_", "multiply_groups", "multiply_int8")
-    assert all(variant["tensor_cores"] for variant in products)
+    matmuls = named(variants, "attend_", "multiply_groups", "multiply_int8")
+    assert all(variant["tensor_cores"] for variant in matmuls)
     if chip != "gfx942":
-        assert [variant for variant in products if not variant["copies_ahead"]] == []
+        assert [variant for variant in matmuls if not variant["copies_ahead"]] == []
         # One wait, before any load, store, branch or return.
         assert {tuple(variant["waits"]) for variant in variants} == {(0,) * (int(chip) >= 90)}
     if chip in ("89", "90"):
         assert [variant for variant in variants if variant["spilled"]] == []
 
 
-def test_real_shapes_serve_with_what_warmup_compiled():
-    variants = compile_for("90", "llama-3.1-8b", "qwen3-0.6b", "eager-int8")
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "qwen3-0.6b",
+        *(pytest.param(each, marks=extended) for each in ("llama-3.1-8b", "eager-int8")),
+    ],
+)
+def test_real_shapes_serve_with_what_warmup_compiled(shape):
+    variants = compile_for("90", shape)
     assert [variant for variant in variants if variant["spilled"]] == []
-    assert [variant["copies_ahead"] > 0 for variant in named(variants, "attend_")] == [True] * 6
+    assert [variant["copies_ahead"] > 0 for variant in named(variants, "attend_")] == [True] * 2
     prompts = named(variants, "attend_prompts")
     assert all(variant["tensor_cores"] == ["wgmma.mma_async"] for variant in prompts)
 
 
+@extended
 @pytest.mark.parametrize("chip", ["80", "89"])
 def test_the_widest_heads_fit_the_chips_with_least_shared_memory(chip):
-    attention = named(compile_for(chip, "corners"), "attend_")
+    attention = named(compile_for(chip, "wide_heads"), "attend_")
     assert len(attention) == 7
     assert [variant["copies_ahead"] > 0 for variant in attention[2:]] == [True] * 5  # in 16 bits

@@ -1,4 +1,4 @@
-"""The real driver's bookkeeping, on a stand-in for `torch.cuda` that notes each call."""
+"""Tests the real driver's bookkeeping of streams, graphs and memory, on a mock `torch.cuda`."""
 
 import gc
 import weakref
@@ -15,6 +15,8 @@ MIB = 2**20
 
 
 class FakeCuda:
+    """A mock of `torch.cuda`, in which every call raises once `error` is set."""
+
     def __init__(self):
         self.error, self.pinned, self.graphs = None, set(), []
         self.free, self.held = 900 * MIB, 0
@@ -76,7 +78,7 @@ def cuda(monkeypatch):
 
 
 def test_no_graph_dies_before_the_others_of_its_pool(cuda):
-    pool = driver.Driver(0).create_graph_pool()
+    pool = driver.DriverRuntime(0).create_graph_pool()
     pool.capture(list)
     with pytest.raises(ZeroDivisionError):
         pool.capture(lambda: 1 / 0)
@@ -89,21 +91,21 @@ def test_no_graph_dies_before_the_others_of_its_pool(cuda):
 
 
 def test_a_throwaway_graph_never_shares_a_stream_with_one_in_use(cuda):
-    runtime = driver.Driver(0)
+    runtime = driver.DriverRuntime(0)
     serving = runtime.create_graph_pool()
-    taken = serving.rehearse(lambda: cuda.current)
-    others = {runtime.create_graph_pool().rehearse(lambda: cuda.current) for _ in range(70)}
+    taken = serving.warm_up(lambda: cuda.current)
+    others = {runtime.create_graph_pool().warm_up(lambda: cuda.current) for _ in range(70)}
     assert (taken in others, len(others)) == (False, 31)
 
 
 def test_memory_that_is_not_torchs_is_counted_from_the_start(cuda):
-    runtime = driver.Driver(0)
+    runtime = driver.DriverRuntime(0)
     cuda.free, cuda.held = 600 * MIB, 200 * MIB
     assert runtime.memory().overhead == 100 * MIB
 
 
 def test_after_a_fault_it_says_so_and_still_closes(cuda):
-    runtime = driver.Driver(0)
+    runtime = driver.DriverRuntime(0)
     assert (runtime.pinned(MIB).data_ptr() in cuda.pinned, runtime.fault()) == (True, None)
     cuda.error = "CUDA error: an illegal memory access was encountered\nSearch for ..."
     assert runtime.fault() == "CUDA error: an illegal memory access was encountered"
@@ -113,5 +115,5 @@ def test_after_a_fault_it_says_so_and_still_closes(cuda):
 
 
 def test_a_driver_that_is_never_closed_unpins_its_memory(cuda):
-    driver.Driver(0).pinned(MIB)
+    driver.DriverRuntime(0).pinned(MIB)
     assert cuda.pinned == set()

@@ -1,4 +1,4 @@
-"""Whole engines on the CUDA backend."""
+"""Tests whole engines on the CUDA backend, and its probe of the machine."""
 
 import sys
 from pathlib import Path
@@ -43,9 +43,9 @@ def test_graphs_and_overlap_match_transformers_and_compile_nothing(engine, model
 
 
 @pytest.mark.slow
-def test_a_seed_gives_the_tokens_that_the_plain_ops_give(engine, model):
-    knobs = {"top_k": 40, "top_p": 0.9, "frequency_penalty": 2, "logit_bias": {7: 5}}
-    params = SamplingParams(seed=1, max_tokens=6, min_tokens=6, **knobs)
+def test_a_seed_gives_the_same_tokens_as_the_portable_ops(engine, model):
+    settings = {"top_k": 40, "top_p": 0.9, "frequency_penalty": 2, "logit_bias": {7: 5}}
+    params = SamplingParams(seed=1, max_tokens=6, min_tokens=6, **settings)
     with open_engine(model, device="portable") as plain:
         assert generate(engine, [[4, 5]], params) == generate(plain, [[4, 5]], params)
 
@@ -54,8 +54,8 @@ def test_a_seed_gives_the_tokens_that_the_plain_ops_give(engine, model):
 def test_a_steady_step_uploads_once_and_waits_only_for_the_step_before(engine, monkeypatch):
     runtime, log = engine.executor._device.runtime, []
 
-    def noting(name, copy):
-        def noted(*tensors):
+    def logged(name, copy):
+        def copy_and_log(*tensors):
             event, label = copy(*tensors), f"{name} {sum(e.startswith(name) for e in log)}"
             log.append(label)
 
@@ -65,10 +65,10 @@ def test_a_steady_step_uploads_once_and_waits_only_for_the_step_before(engine, m
 
             return SimpleNamespace(query=event.query, synchronize=synchronize)
 
-        return noted
+        return copy_and_log
 
-    monkeypatch.setattr(runtime, "copy_in", noting("up", runtime.copy_in))
-    monkeypatch.setattr(runtime, "copy_out", noting("down", runtime.copy_out))
+    monkeypatch.setattr(runtime, "copy_in", logged("up", runtime.copy_in))
+    monkeypatch.setattr(runtime, "copy_out", logged("down", runtime.copy_out))
     monkeypatch.setattr(runtime, "launch", None)
     engine.add(Request(-1, [3], greedy(3)))
     while engine.has_work:
@@ -110,7 +110,7 @@ def test_running_out_of_memory_names_the_flag(model):
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    """Stands in for torch's view of a machine with an H100."""
+    """Mocks torch's view of a machine with an H100 and a complete Triton toolchain."""
     gpu = SimpleNamespace(name="H100", major=9, minor=0, total_memory=80 * 2**30)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)

@@ -1,4 +1,4 @@
-"""The Triton kernels against the plain ops in float32."""
+"""Tests the Triton kernels against the portable ops in float32."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from ferrule.backends import sdk
 from ferrule.backends.cuda.attention import TritonAttention
 from ferrule.backends.cuda.int8 import TritonInt8Linear
 from ferrule.backends.cuda.ops import list_ops
-from ferrule.backends.cuda.parts import Splitting
+from ferrule.backends.cuda.split_kv import SplitPolicy
 from ferrule.backends.sdk_torch import TorchDevice
 from tests.backends.cuda.conftest import DTYPES
 from tests.support.ops import PLAIN, all_in, as_int8, attend, get_op, normal, quick, sample
@@ -82,7 +82,7 @@ def test_a_decode_step_of_uneven_lengths(device, features):
 
 @pytest.mark.parametrize("window", [None, 1030])
 def test_a_short_chunk_after_a_long_context_is_split(device, window):
-    """Its first rows see nothing of its last part."""
+    """Splits a prefill chunk so that its first rows see nothing of its last split."""
     spec = attention_spec(group=1, window=window)
     check_attention(device, spec, [(1100, 100), (300, 1)], "float16")
 
@@ -93,8 +93,10 @@ def test_many_short_prompts_share_programs(device):
     )
 
 
-def test_more_parts_than_one_turn_of_the_join_takes(device, monkeypatch):
-    monkeypatch.setattr(TritonAttention, "_splitting", lambda *_, **__: Splitting(99, 16, 16, 99))
+def test_more_splits_than_one_merge_iteration_takes(device, monkeypatch):
+    monkeypatch.setattr(
+        TritonAttention, "_split_policy", lambda *_, **__: SplitPolicy(99, 16, 16, 99)
+    )
     check_attention(device, attention_spec(group=5, head_size=128), [(150, 1), (40, 30)], "float16")
 
 
@@ -119,8 +121,8 @@ def test_the_encoder_form_sees_whole_sequences(device, dtype):
     op, sizes = get_op(device, sdk.Attention, spec, TRITON, all_in(dtype)), [4 * 48, 96, 96]
     qkv = normal(sum(lengths), sum(sizes))
     shape = sdk.StepShape(sum(lengths), len(lengths), 1, decode_only=False)
-    tiles = device.upload(op.prepare_uncached(np.cumsum([0, *lengths]), shape))
-    actual = op.attend_uncached(*device.store(qkv.numpy(), dtype).split(sizes, 1), tiles)
+    tiles = device.upload(op.prepare_packed(np.cumsum([0, *lengths]), shape))
+    actual = op.attend_packed(*device.store(qkv.numpy(), dtype).split(sizes, 1), tiles)
     for out, rows in zip(actual.float().cpu().split(lengths), qkv.split(lengths), strict=True):
         heads = (x.unflatten(1, (-1, 48)).transpose(0, 1) for x in rows.split(sizes, 1))
         expected = torch.nn.functional.scaled_dot_product_attention(*heads, enable_gqa=True)
@@ -179,9 +181,9 @@ def test_broken_logits_still_give_valid_tokens(device, temperature):
 
 @pytest.mark.parametrize("top_k", [3, 70, 200, 9000])
 def test_the_best_tokens_may_share_a_few_groups(device, top_k):
-    logits, knobs = normal(4, 9000), {"top_k": top_k, "top_p": 0.8, "temperature": 3.0}
+    logits, sampling = normal(4, 9000), {"top_k": top_k, "top_p": 0.8, "temperature": 3.0}
     logits[:, 4090:4200] += 4
-    assert sample(device, TRITON, logits, **knobs) == sample(HOST, PLAIN, logits, **knobs)
+    assert sample(device, TRITON, logits, **sampling) == sample(HOST, PLAIN, logits, **sampling)
 
 
 def test_a_chunk_may_have_fewer_tokens_than_are_listed(device):

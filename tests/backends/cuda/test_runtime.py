@@ -1,4 +1,4 @@
-"""Copies and graphs, and that the emulated GPU is as strict as a real one."""
+"""Tests CUDA copies and graphs, and that the emulator is as strict as a real GPU."""
 
 import numpy as np
 import pytest
@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 
 from ferrule.backends import sdk
-from ferrule.backends.cuda.device import pad_lazily
+from ferrule.backends.cuda.device import pad_uninitialized
 from ferrule.backends.cuda.graphs import CudaCapturer
-from ferrule.backends.cuda.kernels.rows import fill_tokens
+from ferrule.backends.cuda.kernels.rowwise import fill_tokens
 from tests.backends.cuda.conftest import EMULATED
 
 emulated_only = pytest.mark.skipif(not EMULATED, reason="a real GPU's answer is undefined")
@@ -37,7 +37,7 @@ def test_only_the_filled_start_of_a_large_input_is_uploaded(device, monkeypatch)
     monkeypatch.setattr(
         device.runtime, "copy_in", lambda *two: sizes.append(len(two[1])) or copy_in(*two)
     )
-    first, second = (pad_lazily(np.arange(n, dtype=np.int32), 10**5) for n in (9, 5))
+    first, second = (pad_uninitialized(np.arange(n, dtype=np.int32), 10**5) for n in (9, 5))
     landed = device.download(device.upload((first, numbers(1), second, numbers(7)))).wait()
     assert [len(array) for array in landed] == [10**5, 4, 10**5, 4]
     np.testing.assert_equal((landed[0][:9], landed[2][:5]), (np.arange(9), np.arange(5)))
@@ -112,7 +112,7 @@ def test_capturing_runs_nothing(device):
         lambda device, x: device.runtime.copy_out(x, x),
         lambda device, x: device.memory(),
         lambda device, x: device.runtime.launch(
-            fill_tokens, (1,), x, x, x, 4, WIDTH=8, DEPENDENT=False
+            fill_tokens, (1,), x, x, x, 4, WIDTH=8, USE_PDL=False
         ),
     ],
 )

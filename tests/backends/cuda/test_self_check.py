@@ -1,4 +1,4 @@
-"""The self-check and `ferrule tune` on the CUDA backend, with kernels that are broken."""
+"""Tests the CUDA backend's self-check and `ferrule tune`, with deliberately broken kernels."""
 
 import json
 import logging
@@ -7,15 +7,14 @@ from contextlib import contextmanager
 import pytest
 import triton
 import triton.language as tl
-from typer.testing import CliRunner
 
 from ferrule.backends import sdk
 from ferrule.backends.cuda import tuning
-from ferrule.backends.cuda.op import TritonOp
 from ferrule.backends.cuda.tiles import Tiles, read_table, write_table
-from ferrule.cli import app
+from ferrule.backends.cuda.triton_op import TritonOp
 from tests.backends.cuda.conftest import DEVICE, EMULATED
 from tests.support.checkpoints import save_tiny_model
+from tests.support.cli import run_cli
 from tests.support.engines import Reference, generate, greedy, open_engine, random_prompts
 
 pytestmark = pytest.mark.slow
@@ -43,7 +42,7 @@ def start(model, self_check=True, dtype="float32", **options):
 
 @contextmanager
 def miscompiled(kernel_name, change):
-    """`change(op, constants)` edits the constants that the kernel is built with."""
+    """Breaks a kernel: `change(op, constants)` edits the constants that it is launched with."""
     launch = TritonOp.launch
 
     def broken(op, kernel, grid, *arguments, **constants):
@@ -130,7 +129,7 @@ def test_tuning_refuses_a_wrong_candidate_and_the_backend_reads_the_rest(model, 
         miscompiled("attend_prompts", wrong_by_default),
     ):
         arguments = ["tune", str(model), "--device", DEVICE, "--dtype=float16", *FLAGS]
-        lines = CliRunner().invoke(app, arguments, catch_exceptions=False).output.splitlines()
+        lines = run_cli(*arguments).output.splitlines()
     assert sum("rows=16 columns=32" in line and "refused" in line for line in lines) == 4
     with open(lines[-1].removeprefix("the table is in ")) as file:
         table = json.load(file)
@@ -152,7 +151,7 @@ def test_tuning_goes_on_past_a_candidate_that_faults(tiny_llama):
 
     arguments = ["tune", str(tiny_llama), "--device", DEVICE, *FLAGS]
     with miscompiled("score_chunks", fault):
-        first, second = (CliRunner().invoke(app, arguments) for _ in range(2))
+        first, second = (run_cli(*arguments, catch=Exception) for _ in range(2))
     assert "columns=2048 warps=4: refused, RuntimeError: CUDA error" in first.output
     assert str(first.exception).endswith("run this again to go on")
     assert (second.exit_code, second.output.count("chosen")) == (0, 1)
@@ -160,7 +159,7 @@ def test_tuning_goes_on_past_a_candidate_that_faults(tiny_llama):
 
 def test_a_device_with_nothing_to_tune_says_so(model):
     with pytest.raises(sdk.ConfigError, match="'portable' has nothing to tune"):
-        CliRunner().invoke(app, ["tune", str(model), "--device=portable"], catch_exceptions=False)
+        run_cli("tune", model, "--device=portable")
 
 
 VERSION_1 = """{"version": 1, "chip": "H100", "tiles": {"k": {"rows": 16, "columns": 64, "depth": 1,

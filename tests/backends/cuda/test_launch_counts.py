@@ -1,4 +1,4 @@
-"""Counts that stand in for speed, at real shapes on an H100 that runs nothing."""
+"""Tests counts that predict speed, such as launches and uploads, on a mock H100."""
 
 import heapq
 from collections import Counter
@@ -13,10 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ferrule.backends import sdk
 from ferrule.backends.cuda.device import CudaDevice
 from ferrule.backends.cuda.ops import ATTENTIONS, list_ops
-from ferrule.backends.cuda.parts import Part
+from ferrule.backends.cuda.split_kv import Splits
 from ferrule.backends.runner.warmup import FixedMask
 from ferrule.core.request import Request
-from tests.backends.cuda.shapes_only import ShapesOnly, open_shape
+from tests.backends.cuda.meta_runtime import MetaRuntime, open_shape
 from tests.support.engines import generate, greedy
 from tests.support.ops import all_in, get_op, quick
 
@@ -25,7 +25,7 @@ RESIDENT_PROGRAMS = 2 * 132
 
 
 class TorchKernels(TorchDispatchMode):
-    """The calls of torch that would launch a kernel."""
+    """Records the names of the torch calls that would launch a kernel."""
 
     def __init__(self):
         super().__init__()
@@ -44,8 +44,8 @@ def op_on(runtime, kind, spec, dtype="bfloat16", quantization=None):
     return get_op(CudaDevice(runtime), kind, spec, offered, precision)
 
 
-def parts_of(sequences, kv_heads=8, window=None):
-    """For each sequence's (cached, new) tokens: the parts of single tokens, and of prompts."""
+def splits_of(sequences, kv_heads=8, window=None):
+    """Returns the decode splits and the prefill splits for sequences of (cached, new) tokens."""
     heads = {"num_heads": 4 * kv_heads, "num_kv_heads": kv_heads, "head_size": 128}
     spec = sdk.AttentionSpec(**heads, scale=1, block_size=16, window=window)
     cached, new = np.array(sequences, np.int32).T
@@ -53,22 +53,25 @@ def parts_of(sequences, kv_heads=8, window=None):
     tables = np.zeros((len(new), -(-max(cached + new) // 16)), np.int32)
     layout = sdk.PagedMeta(positions, positions, np.cumsum([0, *new]), cached + new, tables)
     shape = sdk.StepShape(len(positions), len(new), tables.shape[1], max(new) == 1)
-    meta = op_on(ShapesOnly(), sdk.Attention, spec).prepare(sdk.AttentionBatch(shape, layout))
-    works = [work for work in (meta.singles, meta.prompts) if work]
-    for work in works:
-        parts = Part(*work.parts.T)
-        assert (kv_heads * (parts.scratch + parts.siblings) <= len(work.arrivals))[
-            parts.siblings > 1
+    meta = op_on(MetaRuntime(), sdk.Attention, spec).prepare(sdk.AttentionBatch(shape, layout))
+    work_lists = [work for work in (meta.decode, meta.prefill) if work]
+    for work in work_lists:
+        splits = Splits(*work.splits.T)
+        assert (kv_heads * (splits.scratch_offset + splits.num_splits) <= len(work.counters))[
+            splits.num_splits > 1
         ].all()
-    return [Part(*work.parts[work.parts[:, 1] > 0].T) for work in works]
+    return [Splits(*work.splits[work.splits[:, 1] > 0].T) for work in work_lists]
 
 
-def finish_over_ideal(parts, kv_heads=8):
-    """Programs start in order, each as soon as a place is free, and take as long as their keys."""
-    lengths, places = (parts.end - parts.start).repeat(kv_heads), [0] * RESIDENT_PROGRAMS
+def finish_over_ideal(splits, kv_heads=8):
+    """Returns when the last program finishes, relative to a perfectly even division of the keys.
+
+    Programs start in order, each as soon as there is room, and take as long as they have keys.
+    """
+    lengths, finish_times = (splits.end - splits.start).repeat(kv_heads), [0] * RESIDENT_PROGRAMS
     for length in lengths.tolist():
-        heapq.heapreplace(places, places[0] + length)
-    return max(places) / (lengths.sum() / RESIDENT_PROGRAMS)
+        heapq.heapreplace(finish_times, finish_times[0] + length)
+    return max(finish_times) / (lengths.sum() / RESIDENT_PROGRAMS)
 
 
 @pytest.mark.parametrize(
@@ -76,15 +79,15 @@ def finish_over_ideal(parts, kv_heads=8):
     [[32767, *range(100, 1030, 30)], [32767, *[16] * 255], [131071], [2048] * 64, [4000] * 17],
     ids=lambda lengths: f"{lengths[0]} among {len(lengths)}",
 )
-def test_no_program_holds_up_a_decode_step(lengths):
-    (parts,) = parts_of([(length, 1) for length in lengths])
-    assert finish_over_ideal(parts) <= 1.15
+def test_decode_splits_are_balanced_across_programs(lengths):
+    (splits,) = splits_of([(length, 1) for length in lengths])
+    assert finish_over_ideal(splits) <= 1.15
 
 
 def test_a_short_chunk_after_a_long_context_is_spread_out():
-    singles, prompts = parts_of([(32000, 20), (32000, 1)])
-    assert max(prompts.end - prompts.start) <= 2048
-    assert max(singles.end - singles.start) <= 256
+    decode, prefill = splits_of([(32000, 20), (32000, 1)])
+    assert max(prefill.end - prefill.start) <= 2048
+    assert max(decode.end - decode.start) <= 256
 
 
 @quick
@@ -100,16 +103,16 @@ def test_a_short_chunk_after_a_long_context_is_spread_out():
     kv_heads=st.sampled_from([1, 8, 64]),
     window=st.sampled_from([None, 1, 3000]),
 )
-def test_parts_cover_each_query_and_key_once(sequences, kv_heads, window):
+def test_splits_cover_each_query_and_key_once(sequences, kv_heads, window):
     tiles = {}
-    for parts in parts_of(sequences, kv_heads, window):
-        for row in map(Part._make, zip(*parts, strict=True)):
-            tiles.setdefault((row.first_token, row.tokens, row.position), []).append(row)
+    for splits in splits_of(sequences, kv_heads, window):
+        for row in map(Splits._make, zip(*splits, strict=True)):
+            tiles.setdefault((row.first_token, row.num_tokens, row.position), []).append(row)
     tokens = sorted(first + each for first, count, _ in tiles for each in range(count))
     assert tokens == list(range(sum(new for _, new in sequences)))
     for (_, count, position), rows in tiles.items():
-        rows.sort(key=lambda row: row.ordinal)
-        assert [(row.ordinal, row.siblings) for row in rows] == [
+        rows.sort(key=lambda row: row.split_index)
+        assert [(row.split_index, row.num_splits) for row in rows] == [
             (i, len(rows)) for i in range(len(rows))
         ]
         assert [row.start for row in rows[1:]] == [row.end for row in rows[:-1]]
@@ -121,7 +124,7 @@ def test_parts_cover_each_query_and_key_once(sequences, kv_heads, window):
 @pytest.mark.parametrize("architecture", [89, 90])
 def test_one_stream_takes_seven_launches_a_layer(architecture):
     def decode_step(layers):
-        runtime = ShapesOnly(architecture)
+        runtime = MetaRuntime(architecture)
         with open_shape(runtime, "qwen3-0.6b", layers, enforce_eager=True) as engine:
             engine.add(Request(0, [1] * 5000, greedy(9)))
             engine.step()
@@ -142,7 +145,7 @@ def test_one_stream_takes_seven_launches_a_layer(architecture):
 
 @pytest.fixture(scope="module")
 def served():
-    runtime = ShapesOnly()
+    runtime = MetaRuntime()
     with open_shape(runtime, "smollm2-135m", max_position_embeddings=131072) as engine:
         yield engine, runtime
 
@@ -192,13 +195,13 @@ def test_bytes_and_launches_of_a_full_batch(served):
 
 def test_a_lone_prompt_in_a_bucket_starts_few_idle_programs():
     spec = sdk.AttentionSpec(num_heads=16, num_kv_heads=8, head_size=128, scale=1, block_size=16)
-    op = op_on(runtime := ShapesOnly(), sdk.Attention, spec)
+    op = op_on(runtime := MetaRuntime(), sdk.Attention, spec)
     layout = sdk.PagedMeta(*(np.zeros(shape, np.int32) for shape in (0, 0, 1, 0, (0, 0))))
     batch = sdk.AttentionBatch(sdk.StepShape(512, 256, 2560, decode_only=False), layout)
     q, k = (op.device.zeros((512, width), "bfloat16") for width in (2048, 1024))
     op(sdk.AttentionParams(q), q, k, k, op.allocate(1), op.device.upload(op.prepare(batch)))
-    (prompts,) = (each for each in runtime.launches if each.name == "attend_prompts")
-    assert prompts.grid[0] <= 3 * 132
+    (prefill,) = (each for each in runtime.launches if each.name == "attend_prompts")
+    assert prefill.grid[0] <= 3 * 132
 
 
 def kernels_of(runtime, call):
@@ -218,26 +221,28 @@ def kernels_of(runtime, call):
         (89, "bfloat16", 8192, "multiply_groups"),
     ],
 )
-def test_experts_use_torchs_product_where_it_needs_no_host(architecture, dtype, rows, product):
+def test_moe_uses_grouped_mm_where_it_needs_no_host_sync(architecture, dtype, rows, product):
     sizes = {"hidden_size": 2048, "intermediate_size": 768, "num_experts": 128, "top_k": 8}
     spec = sdk.ExpertsSpec(activation="silu", renormalize=True, **sizes)
-    op = op_on(runtime := ShapesOnly(architecture), sdk.Experts, spec, dtype)
+    op = op_on(runtime := MetaRuntime(architecture), sdk.Experts, spec, dtype)
     shapes = (128, 2, 768, 2048), (128, 2048, 768), (rows, 2048), (rows, 128)
     *params, x, logits = (op.device.zeros(shape, dtype) for shape in shapes)
     assert kernels_of(runtime, lambda: op(params, x, logits))[product] == 2
 
 
 @pytest.mark.parametrize(
-    ("rows", "kernels"), [(256, {"multiply_int8": 1}), (257, {"widen_int8": 1, "mm": 1})]
+    ("rows", "kernels"), [(256, {"multiply_int8": 1}), (257, {"dequantize_int8": 1, "mm": 1})]
 )
-def test_int8_prompts_use_the_dense_product(rows, kernels):
-    op = op_on(runtime := ShapesOnly(), sdk.Linear, sdk.LinearSpec(256, (64,)), quantization="int8")
+def test_int8_prefill_dequantizes_and_uses_cublas(rows, kernels):
+    op = op_on(
+        runtime := MetaRuntime(), sdk.Linear, sdk.LinearSpec(256, (64,)), quantization="int8"
+    )
     params, x = op.pack([np.ones((64, 256), np.float16)]), op.device.zeros((rows, 256), "bfloat16")
     assert kernels_of(runtime, lambda: op(params, x)) == kernels
 
 
 def test_a_row_of_logits_is_spread_over_programs():
-    device = CudaDevice(runtime := ShapesOnly())
+    device = CudaDevice(runtime := MetaRuntime())
     logits, ids = torch.empty((1, 151936), device="meta"), device.zeros((1,), "int32")
     offered, rows = list_ops(quantized=False), sdk.SamplingRows(*[ids] * 10)
     sampler = get_op(device, sdk.Sampler, 151936, offered, all_in("bfloat16"))

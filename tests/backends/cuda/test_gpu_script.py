@@ -1,4 +1,4 @@
-"""`ci/gpu.sh`, on the emulated GPU."""
+"""Tests `ci/gpu.sh` by running its steps on the emulated GPU."""
 
 import json
 import os
@@ -10,8 +10,8 @@ from zipfile import ZipFile
 
 import pytest
 
+from ci.gpu.offline_install import PYPROJECT, install_missing
 from ci.gpu.run import PARTS, schedule
-from ci.gpu.site import PYPROJECT, install_missing
 
 pytestmark = pytest.mark.slow
 
@@ -36,7 +36,7 @@ def test_a_dry_run_records_each_step(tmp_path):
 
 
 def test_every_other_step_gives_its_figures(tmp_path):
-    """In one process, since each would spend longer importing than working."""
+    """Runs the steps in one process, since each would spend longer importing than working."""
     names = [name for part in PARTS.values() for name in part] + ["throughput-transformers"]
     names = [name for name in names if name not in ("tests", "conformance", "fault")]
     command = [sys.executable, "-m", "ci.gpu.steps", "dry", tmp_path, *names]

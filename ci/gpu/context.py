@@ -1,4 +1,4 @@
-"""The sizes that the GPU steps run at, and how they report."""
+"""What each GPU step is given: its sizes, its models, and a way to report figures."""
 
 import json
 from contextlib import closing
@@ -28,41 +28,44 @@ _TINY_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_s
 
 
 @dataclass(frozen=True)
-class Scale:
-    is_dry: bool
+class StepContext:
+    """Gives a step real model shapes on the GPU or, in a dry run, tiny ones on the emulator."""
+
+    dry_run: bool
     results: Path
     _scratch: TemporaryDirectory[str] = field(default_factory=TemporaryDirectory)
 
     def pick(self, full: Any, dry: Any) -> Any:
-        return dry if self.is_dry else full
+        """Returns the value for a real run or for a dry run."""
+        return dry if self.dry_run else full
 
     @property
     def device(self) -> str:
-        return "cuda-emulated" if self.is_dry else "cuda"
+        return "cuda-emulated" if self.dry_run else "cuda"
 
     @property
     def repeats(self) -> int:
-        return 1 if self.is_dry else 20
+        return 1 if self.dry_run else 20
 
     @property
     def options(self) -> dict[str, Any]:
         small = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "gpu_memory_utilization": 0.03}
-        return {"device": self.device} | (small if self.is_dry else {})
+        return {"device": self.device} | (small if self.dry_run else {})
 
-    def folder(self, shape: str, **changes: Any) -> Path:
-        """A new one, with the shape's `config.json`."""
+    def model_folder(self, shape: str, **changes: Any) -> Path:
+        """Creates a model folder with the `config.json` of `shape`, plus `changes`."""
         config = json.loads(
             Path(__file__).with_name("shapes").joinpath(shape, "config.json").read_text()
         )
         config |= changes
-        if self.is_dry:
+        if self.dry_run:
             config |= _TINY | (_TINY_EXPERTS if "num_experts" in config else {})
         folder = Path(mkdtemp(dir=self._scratch.name))
         (folder / "config.json").write_text(json.dumps(config))
         return folder
 
     def config(self, folder: Path, **options: Any) -> sdk.EngineConfig:
-        """With seeded random weights, unless the options say otherwise."""
+        """Returns an engine config, with seeded random weights unless `options` say otherwise."""
         options = {"load_format": "dummy"} | self.options | options
         return resolve_config(EngineOptions(model=str(folder), **options))
 
@@ -76,5 +79,5 @@ def open_device(config: sdk.EngineConfig) -> tuple[CudaDevice, sdk.Precision]:
 
 
 def report(figure: str, value: object, **target: float) -> None:
-    """`target` is `at_least` or `at_most`. A missed target is a result, and fails no step."""
+    """Prints one figure as JSON. `target` is `at_least` or `at_most`; missing it fails no step."""
     print(json.dumps({"figure": figure, "value": value, **target}), flush=True)

@@ -1,4 +1,4 @@
-"""The base of every op that has Triton kernels: how it gets its tiles, and how it launches."""
+"""The base class of the ops that have Triton kernels, and their cautious fallback variants."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -17,21 +17,23 @@ _UNTILED = Tiles()
 
 
 class TritonOp(Op[SpecT, Tensor]):
+    """An op with Triton kernels: looks up their tiles, and launches them."""
+
     name = "triton"
     is_cautious: ClassVar[bool] = False
-    """It asks little of the compiler and the chip: small tiles, and nothing runs ahead."""
+    """Whether this is the fallback variant: small tiles, and no pipelining, split-KV or PDL."""
     device: CudaDevice
 
     def __init__(self, spec: SpecT, ops: Ops[Tensor]) -> None:
         super().__init__(spec, ops)
         self.runtime = self.device.runtime
         self.candidates: dict[str, Sequence[Tiles]] = {}
-        """What `ferrule tune` tries, by the tile table's key."""
+        """The tiles that `ferrule tune` tries, by their key in the tile table."""
 
     def choose_tiles(
         self, kernel: str, shape: str, candidates: Sequence[Tiles], cautious: Tiles | None = None
     ) -> Tiles:
-        """Those tuned for this kernel and shape, or else the first candidate."""
+        """Returns the tiles tuned for this kernel and shape, or else the first candidate."""
         if self.is_cautious:
             return cautious or replace(candidates[0], stages=1)
         key = f"{kernel}: {self.precision.activations}, {shape}"
@@ -46,15 +48,15 @@ class TritonOp(Op[SpecT, Tensor]):
         tiles: Tiles = _UNTILED,
         **constants: Any,
     ) -> None:
-        is_dependent = self.device.dependent_launch and not self.is_cautious
-        constants.update(DEPENDENT=is_dependent, num_warps=tiles.warps, num_stages=tiles.stages)
-        if is_dependent:
+        use_pdl = self.device.dependent_launch and not self.is_cautious
+        constants.update(USE_PDL=use_pdl, num_warps=tiles.warps, num_stages=tiles.stages)
+        if use_pdl:
             constants["launch_pdl"] = True
         self.runtime.launch(kernel, grid, *arguments, **constants)
 
 
 @cache
-def cautious_twin(op: type) -> Any:
-    """The op that is next in line if the `TritonOp` class `op` fails the self-check."""
+def cautious_variant(op: type) -> Any:
+    """Returns the subclass of a `TritonOp` that is tried next if `op` fails the self-check."""
     members = {"name": "triton-cautious", "priority": -5, "is_cautious": True}
     return type(f"Cautious{op.__name__}", (op,), members | {"__module__": op.__module__})

@@ -1,4 +1,4 @@
-"""Engines of real shapes on a GPU that runs nothing: its tensors live on torch's meta device."""
+"""Opens engines of real model shapes on torch's meta device, where nothing is computed."""
 
 import json
 from contextlib import closing
@@ -16,16 +16,18 @@ SHAPES = Path(__file__).parents[3] / "ci/gpu/shapes"
 DONE = SimpleNamespace(query=lambda: True, synchronize=lambda: None)
 
 
-class NoGraphs(GraphPool):
-    def rehearse(self, work):
+class NoOpGraphPool(GraphPool):
+    """A graph pool whose replays do nothing."""
+
+    def warm_up(self, work):
         return work()
 
     def capture(self, work):
         return lambda: None
 
 
-class ShapesOnly(Runtime):
-    """Keeps count of launches and uploads."""
+class MetaRuntime(Runtime):
+    """A `Runtime` that runs nothing, and logs its launches and the sizes of its uploads."""
 
     def __init__(self, architecture=90):
         self.chip = Chip(f"sm_{architecture}", architecture, 132)
@@ -52,7 +54,7 @@ class ShapesOnly(Runtime):
         return DONE
 
     def create_graph_pool(self):
-        return NoGraphs()
+        return NoOpGraphPool()
 
     def memory(self):
         return sdk.MemoryReading(80 * 2**30, 80 * 2**30, 0, 0)
@@ -65,6 +67,8 @@ class ShapesOnly(Runtime):
 
 
 def open_shape(runtime, shape, layers=1, max_position_embeddings=None, **options):
+    """Opens an engine on `runtime` for one of the model shapes in `ci/gpu/shapes`."""
+
     class Backend(CudaBackend):
         name = "shapes-only"
         probe = classmethod(lambda cls: sdk.Probe(True, ""))

@@ -1,4 +1,4 @@
-"""How long `ferrule serve` takes to answer."""
+"""The GPU step that measures how long `ferrule serve` takes to become healthy."""
 
 import os
 import socket
@@ -11,15 +11,15 @@ from time import perf_counter, sleep
 import transformers
 from tokenizers import Tokenizer, models
 
-from ci.gpu.scale import Scale, report
+from ci.gpu.context import StepContext, report
 
 
-def start_up(scale: Scale) -> None:
-    """From the command to a healthy server, with the caches empty and then filled."""
-    folder = scale.folder("qwen3-0.6b")
+def startup(context: StepContext) -> None:
+    """Times the command until `/health` answers, with the caches empty and then filled."""
+    folder = context.model_folder("qwen3-0.6b")
     words = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    flags = [f"--{name}={value}" for name, value in scale.options.items()]
+    flags = [f"--{name}={value}" for name, value in context.options.items()]
     caches = {"TRITON_CACHE_DIR": f"{folder}/kernels", "FERRULE_CACHE_DIR": f"{folder}/cache"}
     for cache in ("empty", "filled"):
         arguments = [str(folder), "--load-format=dummy", *flags]
@@ -31,14 +31,14 @@ def _seconds_to_serve(arguments: list[str], environment: dict[str, str]) -> floa
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     command = [sys.executable, "-m", "ferrule", "serve", *arguments, "--port", str(port)]
-    began = perf_counter()
+    start = perf_counter()
     with subprocess.Popen(command, env=environment) as server:
         try:
             while not _is_healthy(port):
                 if server.poll() is not None:
                     raise SystemExit("the server did not start")
                 sleep(0.05)
-            return perf_counter() - began
+            return perf_counter() - start
         finally:
             server.terminate()
 

@@ -1,12 +1,12 @@
-"""The ops that work row by row."""
+"""The ops that treat each row separately: norms, gated activations and filling in tokens."""
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from ferrule.backends.cuda.kernels import rows as kernels
-from ferrule.backends.cuda.op import TritonOp
+from ferrule.backends.cuda.kernels import rowwise as kernels
 from ferrule.backends.cuda.tiles import Tiles
+from ferrule.backends.cuda.triton_op import TritonOp
 from ferrule.backends.sdk import (
     Activation,
     AddRMSNorm,
@@ -18,15 +18,17 @@ from ferrule.backends.sdk import (
 )
 
 _VALUES_PER_PROGRAM = 1024
-_NORMS = Tiles(warps=4), Tiles(warps=8), Tiles(warps=16)
-_GATES = Tiles(columns=1024), Tiles(columns=2048), Tiles(columns=4096, warps=8)
+_NORM_TILES = Tiles(warps=4), Tiles(warps=8), Tiles(warps=16)
+_GATE_TILES = Tiles(columns=1024), Tiles(columns=2048), Tiles(columns=4096, warps=8)
 
 
-class _Norm(TritonOp[NormSpec]):
+class _RMSNormBase(TritonOp[NormSpec]):
+    """Launches the RMS norm kernel, with or without the residual add."""
+
     def __init__(self, spec: NormSpec, ops: Ops[Tensor]) -> None:
         super().__init__(spec, ops)
         self._width: int = next_power_of_2(spec.size)
-        candidates = sorted(_NORMS, key=lambda tiles: abs(512 * tiles.warps - self._width))
+        candidates = sorted(_NORM_TILES, key=lambda tiles: abs(512 * tiles.warps - self._width))
         self._tiles = self.choose_tiles(self.kind, str(spec.size), candidates)
 
     def _normalise(
@@ -35,36 +37,42 @@ class _Norm(TritonOp[NormSpec]):
         size, empty = self.spec.size, self.runtime.empty
         out = empty(x.shape, x.dtype)
         total, added = (out, x) if residual is None else (empty(x.shape, x.dtype), residual)
-        runs, runs_per_program = x.numel() // size, max(1, _VALUES_PER_PROGRAM // self._width)
+        groups, groups_per_program = x.numel() // size, max(1, _VALUES_PER_PROGRAM // self._width)
         self.launch(
             kernels.rms_norm,
-            (cdiv(runs, runs_per_program),),
-            *(out, total, x, added, weight, runs),
+            (cdiv(groups, groups_per_program),),
+            *(out, total, x, added, weight, groups),
             *(x.stride(0), added.stride(0), float(self.spec.eps)),
             tiles=self._tiles,
             SIZE=size,
-            RUNS_PER_ROW=x.shape[1] // size,
+            GROUPS_PER_ROW=x.shape[1] // size,
             ADD=residual is not None,
-            RUNS=runs_per_program,
+            GROUPS=groups_per_program,
             WIDTH=self._width,
         )
         return out, total
 
 
-class TritonRMSNorm(_Norm, RMSNorm[Tensor]):
+class TritonRMSNorm(_RMSNormBase, RMSNorm[Tensor]):
+    """RMS norm in one launch."""
+
     def __call__(self, weight: Tensor, x: Tensor) -> Tensor:
         return self._normalise(weight, x, None)[0]
 
 
-class TritonAddRMSNorm(_Norm, AddRMSNorm[Tensor]):
+class TritonAddRMSNorm(_RMSNormBase, AddRMSNorm[Tensor]):
+    """The residual add and RMS norm in one launch."""
+
     def __call__(self, weight: Tensor, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         return self._normalise(weight, x, residual)
 
 
 class TritonGatedActivation(TritonOp[Activation], GatedActivation[Tensor]):
+    """`activation(gate) * up` in one launch, for SiLU and tanh GELU."""
+
     def __init__(self, spec: Activation, ops: Ops[Tensor]) -> None:
         super().__init__(spec, ops)
-        self._tiles = self.choose_tiles("gate_times", spec, _GATES)
+        self._tiles = self.choose_tiles("gate_times", spec, _GATE_TILES)
 
     @classmethod
     def why_unsupported(cls, spec: Activation, ops: Ops[Tensor]) -> str | None:
@@ -87,6 +95,8 @@ class TritonGatedActivation(TritonOp[Activation], GatedActivation[Tensor]):
 
 
 class TritonFillTokens(TritonOp[None], FillTokens[Tensor]):
+    """Replaces placeholder ids with the last sampled tokens, which never leave the device."""
+
     def __call__(self, token_ids: Tensor, last_tokens: Tensor) -> Tensor:
         count, out = len(token_ids), self.runtime.empty(token_ids.shape, torch.int32)
         grid, arguments = (cdiv(count, 256),), (out, token_ids, last_tokens, count)

@@ -1,4 +1,4 @@
-"""The mixture of experts: route, group, two grouped products and a weighted sum."""
+"""The MoE op: routing, sorting by expert, two grouped matmuls and a weighted sum."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from ferrule.backends.cuda.kernels import experts as kernels
-from ferrule.backends.cuda.kernels.rows import ACTIVATIONS
-from ferrule.backends.cuda.op import TritonOp
+from ferrule.backends.cuda.kernels import moe as kernels
+from ferrule.backends.cuda.kernels.rowwise import ACTIVATIONS
 from ferrule.backends.cuda.tiles import Tiles
+from ferrule.backends.cuda.triton_op import TritonOp
 from ferrule.backends.sdk import (
     ConfigError,
     Experts,
@@ -23,36 +23,40 @@ from ferrule.backends.sdk import (
 )
 from ferrule.backends.sdk_torch import to_tensor
 
-CROWD = 16
-"""A step with more rows than this for each expert is bound by products, and not by memory."""
-_WIDTH = 1024
+CROWDED_ROWS = 16
+"""The rows per expert above which a step is "crowded": bound by compute, not by memory."""
+_VALUES_PER_PROGRAM = 1024
 _SPARSE = Tiles(16, 64, 64, 4, 3), Tiles(16, 32, 128, 4, 3), Tiles(16, 64, 128, 4, 2)
 _CROWDED = Tiles(64, 64, 64, 4, 3), Tiles(64, 128, 64, 4, 2), Tiles(128, 64, 64, 8, 3)
 _FLOAT32 = Tiles(16, 64, 16, 4, 3), Tiles(16, 32, 32, 4, 3)
-_GROUPED_PRODUCT_CHIPS = 90, 100
-"""On others, and in any type but bfloat16, torch reads the groups' sizes on the host."""
+_GROUPED_MM_CHIPS = 90, 100
+"""The chips on which torch's bfloat16 `grouped_mm` needs no host sync. Other types always do."""
 
 
 class _Routing(NamedTuple):
-    shares: Tensor
-    """[choices]: each one's weight."""
-    places: Tensor
-    """[choices]: where each stands once they are sorted by expert."""
-    sources: Tensor
-    """[choices]: the row at each place."""
-    ends: Tensor
-    """[experts]: where each one's places end."""
+    """A step's choices of experts. A choice is one of a row's `top_k`, in row-major order."""
+
+    topk_weights: Tensor
+    """The router's weight for each choice, `[choices]`."""
+    sorted_indices: Tensor
+    """The index of each choice once they are sorted by expert, `[choices]`."""
+    source_rows: Tensor
+    """The input row of each sorted choice, `[choices]`."""
+    expert_ends: Tensor
+    """Where each expert's sorted choices end, `[experts]`."""
 
 
 class TritonExperts(TritonOp[ExpertsSpec], Experts[Tensor]):
+    """An MoE layer that routes and sorts on the device, so that CUDA graphs can hold it."""
+
     def __init__(self, spec: ExpertsSpec, ops: Ops[Tensor]) -> None:
         super().__init__(spec, ops)
         if self.precision.quantization:  # they are nearly all of such a model
             raise ConfigError("--quantization: this device cannot quantise a mixture of experts")
         dtype, hidden, inner = self.precision.activations, spec.hidden_size, spec.intermediate_size
-        self._has_grouped_product = (
+        self._has_grouped_mm = (
             dtype == "bfloat16"
-            and self.runtime.chip.architecture in _GROUPED_PRODUCT_CHIPS
+            and self.runtime.chip.architecture in _GROUPED_MM_CHIPS
             and hidden % 8 == inner % 8 == 0  # it wants rows aligned to 16 bytes
             and spec.num_experts < 1024
             and not self.is_cautious
@@ -60,7 +64,7 @@ class TritonExperts(TritonOp[ExpertsSpec], Experts[Tensor]):
         sparse, crowded = (_FLOAT32, _FLOAT32) if dtype == "float32" else (_SPARSE, _CROWDED)
         shape = f"{spec.num_experts} experts of {hidden} x {inner}"
         self._sparse = self.choose_tiles("multiply_groups", shape, sparse)
-        if self._has_grouped_product:
+        if self._has_grouped_mm:
             self._activation: GatedActivation[Tensor] = ops.get(GatedActivation, spec.activation)
         else:
             self._crowded = self.choose_tiles("multiply_groups, crowded", shape, crowded)
@@ -83,59 +87,68 @@ class TritonExperts(TritonOp[ExpertsSpec], Experts[Tensor]):
         spec, (gate_ups, downs) = self.spec, params
         routing = self._route(router_logits)
         # Warmup meets both cases: it runs the smallest step and the largest.
-        is_crowded = len(routing.places) > CROWD * spec.num_experts
-        if is_crowded and self._has_grouped_product:
-            multiply = partial(torch.nn.functional.grouped_mm, offs=routing.ends)
-            both = multiply(x.index_select(0, routing.sources), gate_ups.flatten(1, 2).mT)
-            results = multiply(self._activation(*both.chunk(2, 1)), downs.mT)
+        is_crowded = len(routing.sorted_indices) > CROWDED_ROWS * spec.num_experts
+        if is_crowded and self._has_grouped_mm:
+            multiply = partial(torch.nn.functional.grouped_mm, offs=routing.expert_ends)
+            gate_up = multiply(x.index_select(0, routing.source_rows), gate_ups.flatten(1, 2).mT)
+            results = multiply(self._activation(*gate_up.chunk(2, 1)), downs.mT)
         else:
             tiles = self._crowded if is_crowded else self._sparse
-            inner = self._multiply(x, gate_ups, routing, tiles, spec.activation)
-            results = self._multiply(inner, downs, routing, tiles)
+            inner = self._grouped_matmul(x, gate_ups, routing, tiles, spec.activation)
+            results = self._grouped_matmul(inner, downs, routing, tiles)
         out = self.runtime.empty(x.shape, x.dtype)
         self.launch(
             kernels.sum_choices,
-            (len(x), cdiv(spec.hidden_size, _WIDTH)),
-            *(out, results, routing.places, routing.shares),
+            (len(x), cdiv(spec.hidden_size, _VALUES_PER_PROGRAM)),
+            *(out, results, routing.sorted_indices, routing.topk_weights),
             SIZE=spec.hidden_size,
             TOP_K=spec.top_k,
-            WIDTH=_WIDTH,
+            WIDTH=_VALUES_PER_PROGRAM,
         )
         return out
 
     def _route(self, logits: Tensor) -> _Routing:
         spec, empty, choices = self.spec, self.runtime.empty, len(logits) * self.spec.top_k
-        experts, sources, places = (empty((choices,), torch.int32) for _ in range(3))
-        shares, ends = empty((choices,), torch.float32), empty((spec.num_experts,), torch.int32)
+        experts, source_rows, sorted_indices = (empty((choices,), torch.int32) for _ in range(3))
+        topk_weights, expert_ends = (
+            empty((choices,), torch.float32),
+            empty((spec.num_experts,), torch.int32),
+        )
         width = next_power_of_2(spec.num_experts)
-        rows = max(1, _WIDTH // 2 // width)
+        rows = max(1, _VALUES_PER_PROGRAM // 2 // width)
         self.launch(
             kernels.route,
             (cdiv(len(logits), rows),),
-            *(experts, shares, logits, logits.stride(0), len(logits)),
+            *(experts, topk_weights, logits, logits.stride(0), len(logits)),
             EXPERTS=spec.num_experts,
             TOP_K=spec.top_k,
             RENORMALIZE=spec.renormalize,
             ROWS=rows,
             WIDTH=width,
         )
-        arguments = sources, places, ends, experts, choices
-        self.launch(kernels.group, (spec.num_experts,), *arguments, TOP_K=spec.top_k, WIDTH=_WIDTH)
-        return _Routing(shares, places, sources, ends)
+        arguments = source_rows, sorted_indices, expert_ends, experts, choices
+        self.launch(
+            kernels.sort_by_expert,
+            (spec.num_experts,),
+            *arguments,
+            TOP_K=spec.top_k,
+            WIDTH=_VALUES_PER_PROGRAM,
+        )
+        return _Routing(topk_weights, sorted_indices, source_rows, expert_ends)
 
-    def _multiply(
-        self, x: Tensor, weights: Tensor, routing: _Routing, tiles: Tiles, gate: str = ""
+    def _grouped_matmul(
+        self, x: Tensor, weights: Tensor, routing: _Routing, tiles: Tiles, activation: str = ""
     ) -> Tensor:
         outputs, inputs = weights.shape[-2:]
-        out = self.runtime.empty((len(routing.places), outputs), x.dtype)
+        out = self.runtime.empty((len(routing.sorted_indices), outputs), x.dtype)
         self.launch(
             kernels.multiply_groups,
             (cdiv(outputs, tiles.columns), self.spec.num_experts),
-            *(out, x, x.stride(0), weights, routing.sources, routing.ends),
+            *(out, x, x.stride(0), weights, routing.source_rows, routing.expert_ends),
             tiles=tiles,
             INPUTS=inputs,
             OUTPUTS=outputs,
-            GATE=gate,
+            GATE=activation,
             ROWS=tiles.rows,
             COLUMNS=tiles.columns,
             DEPTH=tiles.depth,
