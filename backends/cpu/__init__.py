@@ -1,4 +1,4 @@
-"""The tuned CPU backend: native kernels, and graphs that replay them in one call."""
+"""The CPU backend: native C++ kernels, and graphs that replay them in one call."""
 
 from typing import Any
 
@@ -15,9 +15,9 @@ def ferrule_register_backends() -> list[type[Backend]]:
 def ferrule_register_ops(backend: Backend) -> list[type[Op[Any, Any]]]:
     if not (isinstance(backend, CpuBackend) and backend.instruction_set):
         return []
-    from ferrule.backends.cpu import attention, linear, rows, sampler
+    from ferrule.backends.cpu import attention, linear, rowwise, sampler
 
-    return [*linear.OPS, *rows.OPS, *sampler.OPS, attention.NativePackedAttention]
+    return [*linear.OPS, *rowwise.OPS, *sampler.OPS, attention.NativePackedAttention]
 
 
 @hookimpl

@@ -1,4 +1,4 @@
-"""Memory for weights and for the values between ops."""
+"""Allocators for the CPU backend's KV cache, weights and activations."""
 
 import mmap
 import weakref
@@ -14,11 +14,11 @@ from ferrule.backends.sdk import HostArray
 from ferrule.backends.sdk_torch import map_zeros
 
 _HUGE_PAGE = 2 * 2**20
-_SMALL_START = 2**18
+_SMALL_PAGE_PREFIX = 2**18
 
 
-def map_pool(num_bytes: int) -> HostArray:
-    """Zeros whose first bytes lie before a huge page's edge, in a part that is kept small."""
+def map_kv_cache(num_bytes: int) -> HostArray:
+    """Maps zeros on huge pages, but for a prefix on small ones, so a short run commits little."""
     if num_bytes <= _HUGE_PAGE:
         return map_zeros(num_bytes)
     pages = map_zeros(num_bytes + 2 * _HUGE_PAGE, huge_pages=True)
@@ -27,55 +27,58 @@ def map_pool(num_bytes: int) -> HostArray:
     if hasattr(mmap, "MADV_NOHUGEPAGE"):
         with suppress(OSError):  # a kernel with no huge pages
             mapping.obj.madvise(mmap.MADV_NOHUGEPAGE, 0, edge)
-    return pages[edge - _SMALL_START :][:num_bytes]
+    return pages[edge - _SMALL_PAGE_PREFIX :][:num_bytes]
 
 
 class WeightArena:
-    """Lays weights end to end on huge pages: decoding reads them all for each token."""
+    """Allocates weights end to end on huge pages, since decode reads them all for each token."""
 
     _CHUNK_BYTES = 256 * 2**20
 
     def __init__(self) -> None:
-        self._rest = map_zeros(0)
+        self._remaining = map_zeros(0)
 
     def zeros(self, num_bytes: int) -> HostArray:
-        if num_bytes > len(self._rest):
+        if num_bytes > len(self._remaining):
             chunk = map_zeros(max(num_bytes, self._CHUNK_BYTES) + _HUGE_PAGE, huge_pages=True)
-            self._rest = chunk[-chunk.ctypes.data % _HUGE_PAGE :]
-        taken, self._rest = self._rest[:num_bytes], self._rest[num_bytes + -num_bytes % 64 :]
+            self._remaining = chunk[-chunk.ctypes.data % _HUGE_PAGE :]
+        taken, self._remaining = (
+            self._remaining[:num_bytes],
+            self._remaining[num_bytes + -num_bytes % 64 :],
+        )
         return taken
 
 
-class Arena:
-    """Lends slabs as tensors, and takes each back when its last view is dropped.
+class ActivationArena:
+    """Allocates tensors from reusable slabs. A slab is free again when its last view is dropped.
 
-    Slabs are never unmapped: a recorded address stays valid, and a step meets no page fault.
+    Slabs are never unmapped, so a recorded address stays valid and a step meets no page fault.
     """
 
     def __init__(self) -> None:
         self._slabs: dict[int, HostArray] = {}  # by address
         self._free: list[tuple[int, int]] = []  # (bytes, address), sorted
-        self._loans: dict[int, weakref.ref[HostArray]] = {}
-        self._returned: list[int] = []
+        self._in_use: dict[int, weakref.ref[HostArray]] = {}
+        self._released: list[int] = []
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        while self._returned:
-            address = self._returned.pop()
+        while self._released:
+            address = self._released.pop()
             insort(self._free, (len(self._slabs[address]), address))
         num_bytes = prod(shape) * dtype.itemsize
         index = bisect_left(self._free, (num_bytes, 0))
         address = self._free.pop(index)[1] if index < len(self._free) else self._grow(num_bytes)
-        loan = self._slabs[address][:num_bytes]
+        view = self._slabs[address][:num_bytes]
         # The callback can run on any thread, at any time, so it only appends.
-        returned = self._returned
-        self._loans[address] = weakref.ref(loan, lambda _: returned.append(address))
-        return torch.frombuffer(loan, dtype=dtype).view(shape)
+        released = self._released
+        self._in_use[address] = weakref.ref(view, lambda _: released.append(address))
+        return torch.frombuffer(view, dtype=dtype).view(shape)
 
     def owns(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() in self._slabs
 
     def alias(self, tensor: Tensor) -> Tensor:
-        """The same memory, without keeping its slab on loan. A tensor from elsewhere is kept."""
+        """Returns a view of `tensor` that does not keep its slab in use. Others pass unchanged."""
         if not self.owns(tensor):
             return tensor
         slab = self._slabs[tensor.untyped_storage().data_ptr()]

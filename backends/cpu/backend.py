@@ -1,4 +1,4 @@
-"""`--device cpu`."""
+"""The `cpu` backend: its options, its choice of precision and its graph buckets."""
 
 import logging
 from collections.abc import Sequence
@@ -32,11 +32,20 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _FASTER_IN_INT16 = "avx512", "avx2"
-"""Not avx512bw: with no VNNI, a product and its addition take as long as two float FMAs."""
+"""The instruction sets on which int16 matmuls beat float ones.
+
+avx512bw is not one: with no VNNI, a multiply and its addition take as long as two float FMAs.
+"""
 _MIXED_TOKENS = 64, 512
-"""Native ops skip padded rows, so two buckets do. Beside a longer step, Python's time is small."""
+"""The token counts of the mixed buckets.
+
+Two suffice, since native ops skip padded rows. In a longer step, Python's overhead is small.
+"""
 _MIXED_CONTEXT = 8192
-"""Block tables are padded and copied whole, which at 128,000 tokens is megabytes a step."""
+"""The longest context that a mixed bucket holds.
+
+Block tables are padded and copied whole, which at 128,000 tokens is megabytes a step.
+"""
 _NOT_BUILT = (
     "the native CPU kernels were not built, so the slower torch ops are used; "
     "install a C++ compiler and reinstall Ferrule to get them"
@@ -44,13 +53,17 @@ _NOT_BUILT = (
 
 
 class CpuOptions(BackendOptions):
+    """The keys of `--backend-option` for `--device cpu`."""
+
     threads: int | None = Field(default=None, ge=1, le=1024)
-    """Of each worker. Default: its share of the physical cores that this process may use."""
+    """The threads of each worker. By default, the workers divide the usable physical cores."""
     instruction_set: str | None = None
-    """Default: the best that the processor has."""
+    """The build of the kernels to use. By default, the best that the processor has."""
 
 
 class CpuBackend(RunnerBackend):
+    """Runs models on the CPU with batch-invariant native kernels."""
+
     name = "cpu"
     contract_version = 1
     runtime = "torch"
@@ -67,7 +80,7 @@ class CpuBackend(RunnerBackend):
 
     @cached_property
     def instruction_set(self) -> str | None:
-        """None if there are no native kernels."""
+        """The instruction set of the kernels in use, or None if no native kernels were built."""
         usable, wanted = usable_instruction_sets(), self.options.instruction_set
         if wanted is not None and wanted not in usable:
             raise ConfigError(
@@ -89,14 +102,17 @@ class CpuBackend(RunnerBackend):
         if self.instruction_set is None:
             return Precision("float32", "float32", "float32")
         precision = super().precision()
-        integers = precision.quantization
-        # int16 is up to twice as fast, and `balance.py` keeps it finer than bfloat16. It has no
-        # such margin over float16.
-        is_open = self.config.dtype == "auto" and precision.weights == "bfloat16"
-        if is_open and self.instruction_set in _FASTER_IN_INT16:
-            integers = integers or "int16"
+        quantization = precision.quantization
+        # int16 is up to twice as fast, and `channel_scales.py` keeps it more precise than bfloat16.
+        # It has no such margin over float16.
+        is_auto_bfloat16 = self.config.dtype == "auto" and precision.weights == "bfloat16"
+        if is_auto_bfloat16 and self.instruction_set in _FASTER_IN_INT16:
+            quantization = quantization or "int16"
         return replace(
-            precision, activations="float32", quantization=integers, quantizes_inputs=bool(integers)
+            precision,
+            activations="float32",
+            quantization=quantization,
+            quantizes_inputs=bool(quantization),
         )
 
     def buckets(self, settings: Settings) -> Sequence[StepShape]:

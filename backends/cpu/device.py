@@ -1,4 +1,4 @@
-"""Host memory and the native threads. Tensors here are only handles: torch computes nothing."""
+"""The CPU `Device`: host memory and native threads. It uses torch tensors only as handles."""
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ferrule.backends.cpu.arena import Arena, WeightArena, map_pool
+from ferrule.backends.cpu.arena import ActivationArena, WeightArena, map_kv_cache
 from ferrule.backends.cpu.library import Library
-from ferrule.backends.cpu.peaks import measure_peaks
+from ferrule.backends.cpu.roofline import measure_peaks
 from ferrule.backends.sdk import Download, DType, HostArray, Op, Peaks, Precision, Tree, map_leaves
 from ferrule.backends.sdk_torch import TorchDevice, to_numpy, to_tensor, torch_dtype
 
@@ -20,28 +20,29 @@ SpecT = TypeVar("SpecT", bound=Hashable)
 
 @dataclass(slots=True)
 class Recording:
-    """Encoded kernel calls, with whatever the capturer puts between them."""
+    """A graph being captured: encoded kernel calls, and any Python ops between them."""
 
-    arena: Arena
-    steps: list[Any] = field(default_factory=list)
+    arena: ActivationArena
+    calls: list[Any] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
-    """All that the calls point to, kept alive for as long as they may be replayed."""
+    """The tensors that the calls point to, kept alive for as long as they may be replayed."""
 
 
-def mirror(array: HostArray) -> Tensor:
-    """A tensor over `array` that remembers it. Each call into torch costs a step dearly."""
+def tensor_over(array: HostArray) -> Tensor:
+    """Returns a tensor over `array` that remembers it, so `host_view` needs no slow torch call."""
     tensor = to_tensor(array)
-    vars(tensor)["mirrored"] = array
+    vars(tensor)["host_array"] = array
     return tensor
 
 
 def host_view(tensor: Tensor) -> HostArray:
-    array: HostArray | None = getattr(tensor, "mirrored", None)
+    """Returns the NumPy array over a tensor's memory."""
+    array: HostArray | None = getattr(tensor, "host_array", None)
     return to_numpy(tensor) if array is None else array
 
 
 @dataclass(slots=True)
-class _Copied(Download):
+class _FinishedDownload(Download):
     tree: Tree
 
     def wait(self) -> Tree:
@@ -49,12 +50,14 @@ class _Copied(Download):
 
 
 class CpuDevice(TorchDevice):
+    """Launches native kernels on a thread pool, or records them while a graph is captured."""
+
     def __init__(self, library: Library) -> None:
         super().__init__("cpu")
         self.library = library
         self.recording: Recording | None = None
         self._weights = WeightArena()
-        self._eager_arena = Arena()
+        self._eager_arena = ActivationArena()
         self._uploaded: list[tuple[Tensor, HostArray]] = []
 
     def describe(self) -> str:
@@ -65,40 +68,43 @@ class CpuDevice(TorchDevice):
         to_numpy(tensor)[...] = array  # torch would wake its own threads, which then spin
         return tensor
 
-    def pool_zeros(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
-        """For KV. All but its start is on huge pages, so a short run still takes little memory."""
+    def kv_cache_zeros(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        """Allocates a KV cache. Only its start avoids huge pages, to keep a short run small."""
         num_bytes = prod(shape) * torch_dtype(dtype).itemsize
-        return self.adopt(map_pool(num_bytes)).view(torch_dtype(dtype)).view(shape)
+        return self.adopt(map_kv_cache(num_bytes)).view(torch_dtype(dtype)).view(shape)
 
     def upload(self, tree: Tree) -> Tree:
-        """Into the last upload's tensors where they fit, as they do from one decode to the next."""
-        spare, self._uploaded = iter(self._uploaded), []
+        """Copies inputs, into the last upload's tensors where they fit, as between decodes."""
+        previous_upload, self._uploaded = iter(self._uploaded), []
 
-        def place(array: HostArray) -> Tensor:
-            tensor, buffer = next(spare, (None, array))
+        def upload_one(array: HostArray) -> Tensor:
+            tensor, buffer = next(previous_upload, (None, array))
             if tensor is not None and buffer.shape == array.shape and buffer.dtype is array.dtype:
                 buffer[...] = array
             else:
                 buffer = array.copy()
-                tensor = mirror(buffer)
+                tensor = tensor_over(buffer)
             self._uploaded.append((tensor, buffer))
             return tensor
 
-        return map_leaves(place, tree)
+        return map_leaves(upload_one, tree)
 
     def download(self, tree: Tree) -> Download:
-        return _Copied(map_leaves(lambda tensor: host_view(tensor).copy(), tree))
+        return _FinishedDownload(map_leaves(lambda tensor: host_view(tensor).copy(), tree))
 
-    def weight_bytes(self, num_bytes: int) -> Tensor:
-        """Zeros for a packed matrix."""
+    def allocate_weights(self, num_bytes: int) -> Tensor:
+        """Allocates zeroed bytes for a packed matrix."""
         return self.adopt(self._weights.zeros(num_bytes))
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """For an op's result."""
+        """Allocates an uninitialised tensor for an op's result."""
         return (self.recording.arena if self.recording else self._eager_arena).empty(shape, dtype)
 
     def launch(self, kernel: str, *arguments: Tensor | int | float | None) -> None:
-        """A tensor is passed as its address, so it must be contiguous or come through `matrix`."""
+        """Runs a native kernel, or records it. Arguments follow the fields of its C++ struct.
+
+        A tensor is passed as its address, so it must be contiguous or come through `matrix_args`.
+        """
         words = tuple(
             value.data_ptr() if isinstance(value, Tensor) else 0 if value is None else value
             for value in arguments
@@ -107,7 +113,7 @@ class CpuDevice(TorchDevice):
         if self.recording is None:
             self.library.run(call)
             return
-        self.recording.steps.append(call)
+        self.recording.calls.append(call)
         self.recording.tensors += [
             value
             for value in arguments
@@ -129,19 +135,19 @@ class CpuDevice(TorchDevice):
 
     def close(self) -> None:
         self.library.close()
-        self._weights, self._eager_arena = WeightArena(), Arena()
+        self._weights, self._eager_arena = WeightArena(), ActivationArena()
         self._uploaded = []
 
 
-class Native(Op[SpecT, Tensor]):
-    """Marks an op whose calls do nothing but `device.empty` and `device.launch`."""
+class NativeOp(Op[SpecT, Tensor]):
+    """The base of the ops that a graph can record: they only call `empty` and `launch`."""
 
     name = "native"
     device: CpuDevice
 
 
-def matrix(tensor: Tensor) -> tuple[Tensor, int, int, int]:
-    """The arguments for a kernel's `Matrix`."""
+def matrix_args(tensor: Tensor) -> tuple[Tensor, int, int, int]:
+    """Returns the kernel arguments for a C++ `Matrix`: address, rows, columns and row stride."""
     (rows, columns), (row_stride, column_stride) = tensor.shape, tensor.stride()
     if tensor.itemsize != 4 or (column_stride != 1 and columns > 1):
         found = f"{tensor.dtype} with strides {tensor.stride()}"

@@ -1,4 +1,4 @@
-"""Graphs as recorded kernel calls. Replaying a run of them is one native call."""
+"""CPU graphs: recorded sequences of kernel calls, each replayed in one native call."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,8 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ferrule.backends.cpu.arena import Arena
-from ferrule.backends.cpu.device import CpuDevice, Native, Recording, host_view, matrix, mirror
+from ferrule.backends.cpu.arena import ActivationArena
+from ferrule.backends.cpu.device import (
+    CpuDevice,
+    NativeOp,
+    Recording,
+    host_view,
+    matrix_args,
+    tensor_over,
+)
 from ferrule.backends.sdk import (
     BackendError,
     Graph,
@@ -26,13 +33,13 @@ from ferrule.backends.sdk_torch import to_numpy
 
 
 @dataclass(frozen=True, slots=True)
-class _PythonStep:
-    """Calls an op again, and copies its results to where the recorded kernels look for them."""
+class _PythonCall:
+    """A recorded call of a Python op. Its results are copied to where later kernels read them."""
 
     op: Callable[..., Tree]
     arguments: tuple[Tree, ...]
     buffers: list[Tensor | None]
-    """None for a result that is state, which the op changes in place."""
+    """The destination of each result, or None for state, which the op changes in place."""
 
     def run(self) -> None:
         for buffer, result in zip(self.buffers, leaves(self.op(*self.arguments)), strict=True):
@@ -41,7 +48,7 @@ class _PythonStep:
 
 
 class _PythonOp:
-    """Stands in for an op that is not native. A recording is split at each of its calls."""
+    """Wraps an op that is not native, so that a recording calls back into Python for it."""
 
     def __init__(self, op: Any, device: CpuDevice) -> None:
         self._op = op
@@ -52,7 +59,7 @@ class _PythonOp:
 
     def __call__(self, *arguments: Tree) -> Tree:
         recording = self._device.recording
-        with self._device.recording_into(None):  # native ops that it calls are its own business
+        with self._device.recording_into(None):  # native ops that it calls run directly
             results = self._op(*arguments)
         if recording is None:
             # Its strides are its own choice, and native ops need dense rows.
@@ -71,7 +78,7 @@ class _PythonOp:
             return buffer
 
         results = map_leaves(into_buffer, results)
-        recording.steps.append(_PythonStep(self._op, map_leaves(arena.alias, arguments), buffers))
+        recording.calls.append(_PythonCall(self._op, map_leaves(arena.alias, arguments), buffers))
         return results
 
 
@@ -80,6 +87,8 @@ def _with_dense_rows(tensor: Tensor) -> Tensor:
 
 
 class CpuGraph(Graph):
+    """A captured function: programs of native calls, with Python calls between them."""
+
     def __init__(
         self, device: CpuDevice, recording: Recording, inputs: Tree, outputs: Tree
     ) -> None:
@@ -87,37 +96,37 @@ class CpuGraph(Graph):
         self._kept_alive = recording.arena, recording.tensors
         self._inputs = [host_view(leaf) for leaf in leaves(inputs)]
         self._outputs = outputs
-        self._steps: list[bytes | _PythonStep] = []
-        for is_native, group in groupby(recording.steps, lambda step: isinstance(step, bytes)):
-            steps = list(group)
-            self._steps += [b"".join(steps)] if is_native else steps
+        self._calls: list[bytes | _PythonCall] = []
+        for is_native, group in groupby(recording.calls, lambda call: isinstance(call, bytes)):
+            calls = list(group)
+            self._calls += [b"".join(calls)] if is_native else calls
 
     def run(self, params: Tree, state: Tree, inputs: Tree, live_rows: int) -> tuple[Tree, Tree]:
         for buffer, leaf in zip(self._inputs, leaves(inputs), strict=True):
             buffer[...] = host_view(leaf)
-        for step in self._steps:
-            if isinstance(step, bytes):
-                self._library.run(step, live_rows)
+        for call in self._calls:
+            if isinstance(call, bytes):
+                self._library.run(call, live_rows)
             else:
-                step.run()
+                call.run()
         return self._outputs, state
 
 
 class CpuCapturer(GraphCapturer):
-    """All graphs share one arena for intermediates, so inputs and outputs get buffers apart."""
+    """Records CPU graphs. They share one activation arena, with inputs and outputs outside it."""
 
     replays_host_reads = True
 
     def __init__(self, device: CpuDevice) -> None:
         self._device = device
-        self._arena = Arena()
+        self._arena = ActivationArena()
         self.has_python_ops = False
 
     def estimate(self, keys: Sequence[GraphKey], step_bytes: int) -> int:
         return step_bytes
 
     def adapt(self, op: OpT) -> OpT:
-        if isinstance(op, Native) or op.composite:
+        if isinstance(op, NativeOp) or op.composite:
             return op
         self.has_python_ops = True
         return cast(OpT, _PythonOp(op, self._device))
@@ -126,7 +135,7 @@ class CpuCapturer(GraphCapturer):
         self, key: GraphKey, function: StepFunction, params: Tree, state: Tree, inputs: Tree
     ) -> Graph:
         recording = Recording(self._arena)
-        inputs = map_leaves(lambda leaf: mirror(host_view(leaf).copy()), inputs)
+        inputs = map_leaves(lambda leaf: tensor_over(host_view(leaf).copy()), inputs)
         with self._device.recording_into(recording):
             outputs, new_state = function(params, state, inputs)
             outputs = map_leaves(self._copy_out, outputs)
@@ -135,7 +144,7 @@ class CpuCapturer(GraphCapturer):
         return CpuGraph(self._device, recording, inputs, outputs)
 
     def _copy_out(self, output: Tensor) -> Tensor:
-        kept = torch.empty(output.shape, dtype=output.dtype)
-        rows = (tensor if tensor.ndim == 2 else tensor[None] for tensor in (kept, output))
-        self._device.launch("take_rows", *(word for row in rows for word in matrix(row)), None)
-        return mirror(to_numpy(kept))
+        static_output = torch.empty(output.shape, dtype=output.dtype)
+        rows = (tensor if tensor.ndim == 2 else tensor[None] for tensor in (static_output, output))
+        self._device.launch("take_rows", *(word for row in rows for word in matrix_args(row)), None)
+        return tensor_over(to_numpy(static_output))

@@ -1,4 +1,4 @@
-"""Loads the native library and runs programs of kernel calls on its threads."""
+"""Loads the native library through ctypes, and runs programs of kernel calls on its threads."""
 
 import ctypes
 import struct
@@ -7,14 +7,14 @@ from pathlib import Path
 
 from ferrule.backends.sdk import BackendError
 
-FLOAT_TYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3, "int16": 4}
+DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3, "int16": 4}
 ACTIVATIONS = "identity", "silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"
-"""In the order of their codes."""
+"""The native activations, in the order of the C++ enum."""
 ALL_ROWS = 2**62
 _ENTRY_POINTS = "open_pool", "close_pool", "run", "lanes", "packed_bytes"
 
 
-def _stale(name: str) -> BackendError:
+def _stale_build_error(name: str) -> BackendError:
     return BackendError(f"the native {name} is from another build; reinstall Ferrule")
 
 
@@ -27,7 +27,7 @@ def _load(instruction_set: str) -> ctypes.CDLL | None:
 
 
 def usable_instruction_sets() -> list[str]:
-    """Those that were built and that this processor runs, best first."""
+    """Returns the instruction sets that were built and that this processor runs, best first."""
     baseline = _load("baseline")
     if baseline is None:
         return []
@@ -43,7 +43,7 @@ class Library:
         if native is None:
             raise BackendError(f"the {instruction_set} kernels cannot be loaded")
         if missing := [name for name in _ENTRY_POINTS if not hasattr(native, f"ferrule_{name}")]:
-            raise _stale(missing[0])
+            raise _stale_build_error(missing[0])
         native.ferrule_open_pool.restype = ctypes.c_void_p
         native.ferrule_run.restype = ctypes.c_bool
         native.ferrule_run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_int64] * 2]
@@ -61,23 +61,26 @@ class Library:
         self.close.atexit = False  # a daemon thread may be in the middle of a program
 
     def packed_bytes(self, dtype: str, depth: int, panels: int) -> int:
-        return int(self._native.ferrule_packed_bytes(FLOAT_TYPE_CODES[dtype], depth, panels))
+        return int(self._native.ferrule_packed_bytes(DTYPE_CODES[dtype], depth, panels))
 
     def encode(self, kernel: str, arguments: tuple[int | float, ...]) -> bytes:
-        """A call, to be run or joined into a program. Arguments follow the kernel's C++ fields."""
+        """Encodes a kernel call as bytes, which can be run or concatenated into a program.
+
+        `arguments` follow the fields of the kernel's C++ struct.
+        """
         if kernel not in self._layouts:
             codes = "".join("d" if isinstance(value, float) else "q" for value in arguments)
             if not hasattr(self._native, f"ferrule_{kernel}"):
-                raise _stale(kernel)
+                raise _stale_build_error(kernel)
             argument_bytes = ctypes.c_int64.in_dll(self._native, f"ferrule_{kernel}")
             if argument_bytes.value != 8 * len(arguments):
-                raise _stale(kernel)
+                raise _stale_build_error(kernel)
             self._layouts[kernel] = ctypes.addressof(argument_bytes), struct.Struct(f"q{codes}")
         address, layout = self._layouts[kernel]
         return layout.pack(address, *arguments)
 
     def run(self, program: bytes, live_rows: int = ALL_ROWS) -> None:
-        """Runs without the GIL."""
+        """Runs encoded calls without the GIL. Kernels may skip rows from `live_rows` on."""
         if not self.close.alive:
             raise BackendError("the engine is closed")
         if not self._native.ferrule_run(self._pool, program, len(program), live_rows):

@@ -6,24 +6,24 @@
 enum class Activation : int64_t { identity, silu, gelu, gelu_tanh, relu, tanh, sigmoid };
 
 INLINE Vec times_sigmoid(Vec factor, Vec x) {
-    Vec small = exp_of_negative(smaller(x, -x));
+    Vec small = exp_nonpositive(smaller(x, -x));
     return (x < 0.f ? factor * small : factor) / (1.f + small);
 }
 
 INLINE Vec tanh_of(Vec x) {
-    Vec small = exp_of_negative(2.f * smaller(x, -x)), square = x * x;
+    Vec small = exp_nonpositive(2.f * smaller(x, -x)), square = x * x;
     Vec far = (1.f - small) / (1.f + small);
     Vec near = x + x * square * mul_add(square, splat(2.f / 15), splat(-1.f / 3));
     return square < 0.005f ? near : x < 0.f ? -far : far;  // 1 - small would lose a small x
 }
 
-// With the tail of the normal distribution from Abramowitz and Stegun, 7.1.26.
+// Exact GELU, with the normal distribution's tail from Abramowitz and Stegun, 7.1.26.
 INLINE Vec gelu(Vec x) {
     Vec t = 1.f / mul_add(larger(x, -x), splat(0.3275911f * 0.70710678f), splat(1));
     Vec series = splat(1.061405429f / 2);
     constexpr float TERMS[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
     UNROLL for (float term : TERMS) series = mul_add(series, t, splat(term / 2));
-    Vec tail = series * t * exp_of_negative(-0.5f * x * x);
+    Vec tail = series * t * exp_nonpositive(-0.5f * x * x);
     return x * (x < 0.f ? tail : 1.f - tail);
 }
 

@@ -4,11 +4,11 @@
 #include "kernel.h"
 #include "norm.h"
 #include "rope.h"
-#include "segment.h"
+#include "attention_segment.h"
 
 namespace {
 
-constexpr int MOST_HEAD_SIZE = 512;
+constexpr int MAX_HEAD_SIZE = 512;
 // Query rows that share one pass over a segment.
 constexpr int TASK_ROWS = 48;
 
@@ -23,14 +23,14 @@ struct Task {
 struct Attention {
     Matrix out, q, k, v;
     void* cache;  // pages, as [block][kv_head][block_size / STRIP]
-    FloatType cache_type;
+    DType cache_type;
     const float *rope_table, *q_norm, *k_norm;  // each may be null
     const int32_t *positions, *kv_slots, *query_starts, *lengths, *block_tables;
     int64_t sequences, table_width, block_size, head_size, window;
     double scale, norm_eps, softcap;
 
-    void run(Pool& pool) const {
-        if (cache_type == FloatType::float32) run_with<float>(pool);
+    void run(ThreadPool& pool) const {
+        if (cache_type == DType::float32) run_with<float>(pool);
         else run_with<Half>(pool);
     }
 
@@ -40,7 +40,7 @@ struct Attention {
     int64_t state_size() const { return head_size + STRIP; }
 
     template <class Cached>
-    void run_with(Pool& pool) const {
+    void run_with(ThreadPool& pool) const {
         float* queries = pool.shared_scratch.floats(tokens() * q.columns);
         for_each_row(pool, tokens(), q.columns + STRIP * k.columns,
                      [&](int64_t token, int) { prepare_token<Cached>(token, queries); });
@@ -52,8 +52,8 @@ struct Attention {
             return task.segments.end - task.segments.begin > 1;
         });
         if (is_long && pool.threads() > 1 && int64_t(tasks.size()) < 4 * pool.threads())
-            attend_split<Cached>(pool, tasks, queries);
-        else attend_whole<Cached>(pool, tasks, queries);
+            attend_split_kv<Cached>(pool, tasks, queries);
+        else attend_unsplit<Cached>(pool, tasks, queries);
     }
 
     template <class Cached>
@@ -64,7 +64,7 @@ struct Attention {
 
     void prepare_head(float* __restrict to, const float* head, const float* norm, int position,
                       float factor) const {
-        float normalised[MOST_HEAD_SIZE];
+        float normalised[MAX_HEAD_SIZE];
         if (norm) {
             rms_norm(normalised, head, norm, head_size, norm_eps);
             head = normalised;
@@ -84,15 +84,15 @@ struct Attention {
                              q[token] + (kv_head * heads + head) * size, q_norm, positions[token],
                              scale);
 
-            float key[MOST_HEAD_SIZE];
-            Cached narrowed[MOST_HEAD_SIZE], *keys = page<Cached>(block, kv_head, offset);
+            float key[MAX_HEAD_SIZE];
+            Cached narrowed[MAX_HEAD_SIZE], *keys = page<Cached>(block, kv_head, offset);
             Cached* value = keys + (STRIP + offset % STRIP) * size;
             prepare_head(key, k[token] + kv_head * size, k_norm, positions[token], 1);
             if constexpr (std::is_same_v<Cached, Half>) {
                 PageScales& scales = *scales_of(keys, size);
-                scales.keys[offset % STRIP] = narrow_vector(narrowed, key, size);
+                scales.keys[offset % STRIP] = encode_vector(narrowed, key, size);
                 scales.values[offset % STRIP] =
-                    narrow_vector(value, v[token] + kv_head * size, size);
+                    encode_vector(value, v[token] + kv_head * size, size);
             } else {
                 std::copy_n(key, size, narrowed);
                 std::copy_n(v[token] + kv_head * size, size, value);
@@ -101,7 +101,7 @@ struct Attention {
         }
     }
 
-    Span seen_by(int64_t row) const {
+    Span visible_to(int64_t row) const {
         int end = positions[row / group()] + 1;
         return {int(window ? std::max<int64_t>(0, end - window) : 0), end};
     }
@@ -114,8 +114,8 @@ struct Attention {
             int64_t end = int64_t(query_starts[sequence + 1]) * group();
             for (; end > begin; end -= TASK_ROWS) {
                 int64_t first = std::max(begin, end - TASK_ROWS);
-                Span segments{seen_by(first).begin / SEGMENT,
-                              int(ceil_div(seen_by(end - 1).end, SEGMENT))};
+                Span segments{visible_to(first).begin / SEGMENT,
+                              int(ceil_div(visible_to(end - 1).end, SEGMENT))};
                 for (int kv_head = 0; kv_head < kv_heads(); kv_head++)
                     tasks.push_back({sequence, kv_head, first, int(end - first), segments});
             }
@@ -124,7 +124,7 @@ struct Attention {
     }
 
     template <class Cached>
-    void attend_segment(const Task& task, int index, const float* queries, float* parts) const {
+    void attend_segment(const Task& task, int index, const float* queries, float* partials) const {
         const int32_t* table = block_tables + task.sequence * table_width;
         int start = index * SEGMENT, last = lengths[task.sequence] - 1, size = block_size;
         Segment<Cached> segment;
@@ -141,15 +141,15 @@ struct Attention {
                 __builtin_prefetch(next->keys);
                 __builtin_prefetch(next->values);
             }
-            if (is_mixed) return attend_widened(task, start, segment, queries, parts);
+            if (is_mixed) return attend_widened(task, start, segment, queries, partials);
         }
-        attend_tiles(task, start, segment, queries, parts);
+        attend_tiles(task, start, segment, queries, partials);
     }
 
-    // Rare, and slower. Widening is exact, so the bits are those of the usual path.
+    // The slow, rare path for bfloat16 vectors. Widening is exact, so the bits do not change.
     __attribute__((noinline)) void attend_widened(const Task& task, int start,
                                                   const Segment<Half>& narrow, const float* queries,
-                                                  float* parts) const {
+                                                  float* partials) const {
         const int64_t length = page_length<float>(head_size);
         thread_local std::vector<float> copies;
         copies.resize(SEGMENT_PAGES * length);
@@ -160,95 +160,100 @@ struct Attention {
             wide.pages[i] = wide.pages[SEGMENT_PAGES + i] = &copies[i * length];
             wide.scales[i] = &scales[i];
         }
-        attend_tiles(task, start, wide, queries, parts);
+        attend_tiles(task, start, wide, queries, partials);
     }
 
     template <class Cached>
     void attend_tiles(const Task& task, int start, Segment<Cached>& segment, const float* queries,
-                      float* parts) const {
+                      float* partials) const {
         segment.head_size = head_size;
         segment.softcap = softcap;
         queries += (task.kv_head * tokens() * group() + task.first_row) * head_size;
         int64_t tiles = ceil_div(task.rows, QUERY_ROWS);
         for (int64_t tile = 0; tile < tiles; tile++) {
-            Share rows(task.rows, tiles, tile);
-            Span seen[QUERY_ROWS];
+            Partition rows(task.rows, tiles, tile);
+            Span visible[QUERY_ROWS];
             for (int row = 0; row < rows.size(); row++) {
-                Span span = seen_by(task.first_row + rows.begin + row);
-                seen[row] = {std::max(span.begin - start, 0), std::min(span.end - start, SEGMENT)};
+                Span span = visible_to(task.first_row + rows.begin + row);
+                visible[row] = {std::max(span.begin - start, 0),
+                                std::min(span.end - start, SEGMENT)};
             }
             with_constant<QUERY_ROWS>(rows.size(), [&](auto ROWS) {
-                segment.template attend<ROWS>(queries + rows.begin * head_size, seen,
-                                              parts + rows.begin * state_size(), tile == 0);
+                segment.template attend<ROWS>(queries + rows.begin * head_size, visible,
+                                              partials + rows.begin * state_size(), tile == 0);
             });
         }
     }
 
-    // Folds the parts that `parts_of(segment)` gives into `states`, and writes the task's output.
-    template <class PartsOf>
-    void fold(const Task& task, float* states, const PartsOf& parts_of) const {
+    // Merges the states that `partials_of(segment)` gives, and writes the task's output.
+    template <class PartialsOf>
+    void merge(const Task& task, float* states, const PartialsOf& partials_of) const {
         const int64_t stride = state_size(), size = head_size, heads = group();
         for (int row = 0; row < task.rows; row++) start_softmax(states + row * stride, size);
         for (int segment = task.segments.begin; segment < task.segments.end; segment++) {
-            float* parts = parts_of(segment);
+            float* partials = partials_of(segment);
             for (int row = 0; row < task.rows; row++)
-                fold_softmax(states + row * stride, parts + row * stride, size);
+                merge_softmax(states + row * stride, partials + row * stride, size);
         }
         for (int row = 0; row < task.rows; row++) {
             int64_t token = (task.first_row + row) / heads, head = (task.first_row + row) % heads;
             float *state = states + row * stride;
             float *to = out[token] + (task.kv_head * heads + head) * size;
-            float share = 1 / softmax_of(state, size).total;
-            for (int64_t i = 0; i < size; i += LANES) store(to + i, load(state + i) * share);
+            float inverse = 1 / softmax_of(state, size).total;
+            for (int64_t i = 0; i < size; i += LANES) store(to + i, load(state + i) * inverse);
         }
     }
 
     template <class Cached>
-    void attend_whole(Pool& pool, const std::vector<Task>& tasks, const float* queries) const {
+    void attend_unsplit(ThreadPool& pool, const std::vector<Task>& tasks,
+                        const float* queries) const {
         int64_t size = TASK_ROWS * state_size();
         float* scratch = pool.thread_scratch.floats(pool.threads() * 2 * size);
         pool.for_each(tasks.size(), [&](int64_t index, int thread) {
-            float *states = scratch + thread * 2 * size, *parts = states + size;
-            fold(tasks[index], states, [&](int segment) {
-                attend_segment<Cached>(tasks[index], segment, queries, parts);
-                return parts;
+            float *states = scratch + thread * 2 * size, *partials = states + size;
+            merge(tasks[index], states, [&](int segment) {
+                attend_segment<Cached>(tasks[index], segment, queries, partials);
+                return partials;
             });
         });
     }
 
-    // Too few tasks to fill the threads: they share out the segments, and fold them afterwards.
+    // Split-KV, for too few tasks to fill the threads: they divide the segments, then merge them.
     template <class Cached>
-    void attend_split(Pool& pool, const std::vector<Task>& tasks, const float* queries) const {
-        struct Piece {
+    void attend_split_kv(ThreadPool& pool, const std::vector<Task>& tasks,
+                         const float* queries) const {
+        struct Split {
             const Task* task;
             int segment;
             int64_t offset;
         };
-        std::vector<Piece> pieces;
-        std::vector<int64_t> first_pieces;
+        std::vector<Split> splits;
+        std::vector<int64_t> first_splits;
         int64_t floats = 0, size = TASK_ROWS * state_size();
         for (const Task& task : tasks) {
-            first_pieces.push_back(pieces.size());
+            first_splits.push_back(splits.size());
             for (int segment = task.segments.begin; segment < task.segments.end; segment++) {
-                pieces.push_back({&task, segment, floats});
+                splits.push_back({&task, segment, floats});
                 floats += task.rows * state_size();
             }
         }
-        float* parts = pool.partial_scratch.floats(floats);
+        float* partials = pool.partial_scratch.floats(floats);
         float* scratch = pool.thread_scratch.floats(pool.threads() * size);
-        // In runs, so that what a segment prefetches for the next is in the right core's cache.
-        int64_t runs = std::min<int64_t>(pieces.size(), 4 * pool.threads());
+        // Consecutive splits stay on one thread, so that each one's prefetch serves the next.
+        int64_t runs = std::min<int64_t>(splits.size(), 4 * pool.threads());
         pool.for_each(runs, [&](int64_t run, int) {
-            Share share(pieces.size(), runs, run);
-            for (int64_t index = share.begin; index < share.end; index++) {
-                const Piece& piece = pieces[index];
-                attend_segment<Cached>(*piece.task, piece.segment, queries, parts + piece.offset);
+            Partition range(splits.size(), runs, run);
+            for (int64_t index = range.begin; index < range.end; index++) {
+                const Split& split = splits[index];
+                attend_segment<Cached>(*split.task, split.segment, queries,
+                                       partials + split.offset);
             }
         });
         for_each_row(pool, tasks.size(), floats / tasks.size(), [&](int64_t index, int thread) {
             const Task& task = tasks[index];
-            fold(task, scratch + thread * size, [&](int segment) {
-                return parts + pieces[first_pieces[index] + segment - task.segments.begin].offset;
+            merge(task, scratch + thread * size, [&](int segment) {
+                return partials +
+                       splits[first_splits[index] + segment - task.segments.begin].offset;
             });
         });
     }

@@ -1,4 +1,4 @@
-// How a kernel is declared, and the argument types that kernels share.
+// The calling convention of kernels, and the argument types that they share.
 //
 // A kernel is a struct of 8-byte arguments with a `run` method. Python passes the arguments in the
 // order of the fields. No result may depend on the number of rows or threads: every sum has one
@@ -8,19 +8,19 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "pool.h"
+#include "thread_pool.h"
 #include "simd.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 struct Kernel {
     int64_t argument_bytes;
-    void (*run)(const void* arguments, Pool& pool);
+    void (*run)(const void* arguments, ThreadPool& pool);
 };
 
 #define EXPORT_KERNEL(name, Arguments)                                   \
     EXPORT const Kernel ferrule_##name = {                               \
-        sizeof(Arguments), [](const void* arguments, Pool& pool) {       \
+        sizeof(Arguments), [](const void* arguments, ThreadPool& pool) {       \
             static_cast<const Arguments*>(arguments)->run(pool);         \
         }}
 
@@ -29,35 +29,35 @@ struct Matrix {
     int64_t rows, columns, stride;
 
     float* operator[](int64_t row) const { return data + row * stride; }
-    int64_t live_rows(const Pool& pool) const { return std::min(rows, pool.live_rows); }
+    int64_t live_rows(const ThreadPool& pool) const { return std::min(rows, pool.live_rows); }
 };
 
-// Only weights are ever held as scaled integers.
-enum class FloatType : int64_t { float32, float16, bfloat16, int8, int16 };
+// Matches DTYPE_CODES in library.py. Only weights are ever stored as integers.
+enum class DType : int64_t { float32, float16, bfloat16, int8, int16 };
 
 // Calls `body` with a value of the C++ type for `type`.
 template <class Body>
-INLINE void with_type(FloatType type, const Body& body) {
-    if (type == FloatType::float32) body(float{});
-    else if (type == FloatType::float16) body(Half{});
+INLINE void with_type(DType type, const Body& body) {
+    if (type == DType::float32) body(float{});
+    else if (type == DType::float16) body(Half{});
     else body(BFloat{});
 }
 
-// Calls `body` with `count`, from 1 to MOST, as a compile-time constant.
-template <int MOST, class Body>
+// Calls `body` with `count`, from 1 to MAX, as a compile-time constant.
+template <int MAX, class Body>
 INLINE void with_constant(int64_t count, const Body& body) {
-    if (count == MOST) body(std::integral_constant<int, MOST>{});
-    else if constexpr (MOST > 1) with_constant<MOST - 1>(count, body);
+    if (count == MAX) body(std::integral_constant<int, MAX>{});
+    else if constexpr (MAX > 1) with_constant<MAX - 1>(count, body);
 }
 
 // Calls `body(row, thread)` for each row, on several threads if there are enough values for that.
 template <class Body>
-void for_each_row(Pool& pool, int64_t rows, int64_t values_per_row, const Body& body) {
+void for_each_row(ThreadPool& pool, int64_t rows, int64_t values_per_row, const Body& body) {
     constexpr int64_t VALUES_PER_TASK = 8192;
     int64_t tasks = ceil_div(rows * values_per_row, VALUES_PER_TASK);
     tasks = std::min({tasks, rows, int64_t(4) * pool.threads()});
-    pool.for_each_in_runs(tasks, [&](int64_t task, int thread) {
-        Share share(rows, tasks, task);
-        for (int64_t row = share.begin; row < share.end; row++) body(row, thread);
+    pool.for_each_queued(tasks, [&](int64_t task, int thread) {
+        Partition range(rows, tasks, task);
+        for (int64_t row = range.begin; row < range.end; row++) body(row, thread);
     });
 }

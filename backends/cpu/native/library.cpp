@@ -7,7 +7,8 @@
 #include <cpuid.h>
 #endif
 
-// Best first. Asked of the baseline build, the only one that is safe to load without knowing.
+// Lists the processor's instruction sets, best first. Python asks the baseline build, which is the
+// only one that is always safe to load.
 EXPORT const char* ferrule_instruction_sets() {
 #if defined(__x86_64__)
     unsigned a, b, features = 0, d;
@@ -27,19 +28,19 @@ EXPORT const char* ferrule_instruction_sets() {
 
 EXPORT int ferrule_lanes() { return LANES; }
 
-EXPORT Pool* ferrule_open_pool(int threads) {
+EXPORT ThreadPool* ferrule_open_pool(int threads) {
     try {
-        return new Pool(threads);
+        return new ThreadPool(threads);
     } catch (const std::exception&) {
         return nullptr;
     }
 }
 
-EXPORT void ferrule_close_pool(Pool* pool) { delete pool; }
+EXPORT void ferrule_close_pool(ThreadPool* pool) { delete pool; }
 
-// A program is a run of calls: the address of a `Kernel`, then its arguments.
+// Runs a program: a sequence of calls, each the address of a `Kernel` and then its arguments.
 // Returns false if scratch memory ran out.
-EXPORT bool ferrule_run(Pool* pool, const char* program, int64_t bytes, int64_t live_rows) {
+EXPORT bool ferrule_run(ThreadPool* pool, const char* program, int64_t bytes, int64_t live_rows) {
     pool->live_rows = live_rows;
     try {
         for (const char* call = program; call < program + bytes;) {

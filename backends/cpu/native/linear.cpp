@@ -1,136 +1,139 @@
-// Matrix products against packed weights: how they are cut into tasks, blocks and tiles.
+// The matmul by packed weights: how it is cut into tasks, cache blocks and microkernel tiles.
 #include "linear.h"
 
-#include "integer_tiles.h"
+#include "integer_microkernel.h"
 
 namespace {
 
 // A block of activations stays in a 512 KiB L2 cache. Longer rows are cut into slices.
 constexpr int64_t BLOCK_ROWS = 120, SLICE_BYTES = 3200;
-// Bounds the sums that wait from one slice to the next.
+// Bounds the partial sums that are carried from one slice to the next.
 constexpr int64_t SLICED_OUTPUTS = 128;
-// Bounds the gathered copy of the activations.
-constexpr int64_t ROWS_AT_ONCE = 1024;
+// Bounds the packed copy of the activations.
+constexpr int64_t ROWS_PER_PASS = 1024;
 
-template <class Step>
-struct Product : Linear {
-    using Inputs = typename Tiles<Step>::Inputs;
-    static constexpr int TILE_ROWS = Tiles<Step>::MOST_ROWS;
-    static constexpr int BEAT_LINES = ceil_div(Step::BEAT_BYTES, CACHE_LINE);
+template <class KBlock>
+struct Matmul : Linear {
+    using Inputs = typename Microkernel<KBlock>::Inputs;
+    static constexpr int TILE_ROWS = Microkernel<KBlock>::MAX_ROWS;
+    static constexpr int ITER_LINES = ceil_div(KBlock::ITER_BYTES, CACHE_LINE);
     static constexpr int BLOCK_TILES = BLOCK_ROWS / TILE_ROWS;
 
-    // Some tiles of gathered rows.
+    // A cache block: some tiles of packed activation rows.
     struct Block {
         const Inputs* inputs;
-        int64_t first_row;  // of all that were gathered; `starts` count from there
+        int64_t first_row;  // of all that were packed; `starts` count from there
         int64_t index, tiles = 0, starts[BLOCK_TILES + 1] = {};
     };
 
     const int64_t panels = out.columns / (gated ? LANES : PANEL);
-    const int64_t steps = ceil_div(x.columns, Step::DEPTH);
-    const int64_t slices = ceil_div(steps, SLICE_BYTES / sizeof(Inputs));
-    const int64_t panel_size = panel_bytes<Step>(x.columns);
+    const int64_t kblocks = ceil_div(x.columns, KBlock::DEPTH);
+    const int64_t slices = ceil_div(kblocks, SLICE_BYTES / sizeof(Inputs));
+    const int64_t panel_size = panel_bytes<KBlock>(x.columns);
 
-    void run(Pool& pool) const {
-        int64_t rows = x.live_rows(pool), passes = ceil_div(rows, ROWS_AT_ONCE);
+    void run(ThreadPool& pool) const {
+        int64_t rows = x.live_rows(pool), passes = ceil_div(rows, ROWS_PER_PASS);
         if (rows > 0 && rows <= TILE_ROWS)
-            return with_constant<TILE_ROWS>(rows, [&](auto ROWS) { stream<ROWS>(pool); });
-        for (int64_t pass = 0; pass < passes; pass++) multiply(pool, Share(rows, passes, pass));
+            return with_constant<TILE_ROWS>(rows,
+                                            [&](auto ROWS) { multiply_few_rows<ROWS>(pool); });
+        for (int64_t pass = 0; pass < passes; pass++) multiply(pool, Partition(rows, passes, pass));
     }
 
-    const Step* panel(int64_t index) const {
-        return moved(weights->panels<const Step>(x.columns), index * panel_size);
+    const KBlock* panel(int64_t index) const {
+        return add_bytes(weights->panels<const KBlock>(x.columns), index * panel_size);
     }
 
     static Inputs* inputs_in(Scratch& scratch, int64_t count) {
         return reinterpret_cast<Inputs*>(scratch.floats(count * sizeof(Inputs) / sizeof(float)));
     }
 
-    // One tile of rows: each weight is read once, and memory sets the pace.
+    // The memory-bound case: all rows fit one tile, so each weight is read once.
     template <int ROWS>
-    void stream(Pool& pool) const {
+    void multiply_few_rows(ThreadPool& pool) const {
         constexpr int AHEAD_BYTES = LANES == 16 ? 4096 : 1024;
         // With few rows of narrow vectors, several panels at once keep enough chains in flight to
         // hide their latency. The panels of a group lie far apart, so that each starts where one of
         // the group before it ended. Given several long runs, the hardware prefetches best unaided.
-        constexpr int MOST = LANES == 16 ? 1 : std::clamp(TILE_ROWS / ROWS, 1, 4);
-        constexpr int PREFETCHES = MOST > 2 ? 0 : BEAT_LINES;
-        const int64_t groups = ceil_div(panels, MOST), copy = round_up(ROWS * steps, CACHE_LINE);
+        constexpr int MAX = LANES == 16 ? 1 : std::clamp(TILE_ROWS / ROWS, 1, 4);
+        constexpr int PREFETCHES = MAX > 2 ? 0 : ITER_LINES;
+        const int64_t groups = ceil_div(panels, MAX), copy = round_up(ROWS * kblocks, CACHE_LINE);
         Inputs* copies = inputs_in(pool.thread_scratch, pool.threads() * copy);
-        pool.for_each_run(groups, [&](Run& run, int thread) {
+        pool.with_queues(groups, [&](WorkQueue& queue, int thread) {
             Inputs* inputs = copies + thread * copy;
-            gather(inputs, 0, ROWS);
-            for (int64_t first; run.take(first);) {
+            pack_inputs(inputs, 0, ROWS);
+            for (int64_t first; queue.take(first);) {
                 int64_t count = ceil_div(panels - first, groups);
-                Vec sums[2 * ROWS * MOST];
+                Vec sums[2 * ROWS * MAX];
                 auto ahead = reinterpret_cast<const char*>(panel(first)) + AHEAD_BYTES;
-                Tile<Step> tile{inputs, panel(first),     x.columns, groups * panel_size,
-                                ahead,  Step::BEAT_BYTES, sums,      false};
-                with_constant<MOST>(count, [&](auto PANELS) {
-                    Tiles<Step>::template multiply<ROWS, PANELS, PREFETCHES>(tile);
+                Tile<KBlock> tile{inputs, panel(first), x.columns, groups * panel_size,
+                                  ahead, KBlock::ITER_BYTES, sums, false};
+                with_constant<MAX>(count, [&](auto PANELS) {
+                    Microkernel<KBlock>::template multiply<ROWS, PANELS, PREFETCHES>(tile);
                 });
                 for (int64_t p = 0; p < count; p++)
-                    finish(sums + p * ROWS * 2, 0, ROWS, first + p * groups);
+                    epilogue(sums + p * ROWS * 2, 0, ROWS, first + p * groups);
             }
         });
     }
 
-    // Several tiles of rows, gathered once. A task is a block of tiles against a few panels.
-    void multiply(Pool& pool, Share rows) const {
+    // The compute-bound case. Rows are packed once, and a task is a block against a few panels.
+    void multiply(ThreadPool& pool, Partition rows) const {
         const int64_t tiles = ceil_div(rows.size(), TILE_ROWS);
-        Inputs* inputs = inputs_in(pool.shared_scratch, rows.size() * steps);
-        pool.for_each_in_runs(tiles, [&](int64_t index, int) {
-            Share tile(rows.size(), tiles, index);
-            gather(inputs + tile.begin * steps, rows.begin + tile.begin, tile.size());
+        Inputs* inputs = inputs_in(pool.shared_scratch, rows.size() * kblocks);
+        pool.for_each_queued(tiles, [&](int64_t index, int) {
+            Partition tile(rows.size(), tiles, index);
+            pack_inputs(inputs + tile.begin * kblocks, rows.begin + tile.begin, tile.size());
         });
 
         const int64_t blocks = ceil_div(tiles, BLOCK_TILES);
-        const int64_t most_panels = slices > 1 ? SLICED_OUTPUTS / PANEL : 1;
+        const int64_t max_panels = slices > 1 ? SLICED_OUTPUTS / PANEL : 1;
         const int64_t task_panels =
-            std::clamp<int64_t>(panels * blocks / (8 * pool.threads()), 1, most_panels);
+            std::clamp<int64_t>(panels * blocks / (8 * pool.threads()), 1, max_panels);
         const int64_t columns = ceil_div(panels, task_panels);
-        const int64_t waiting = SLICED_OUTPUTS * BLOCK_ROWS;
-        float* scratch = pool.thread_scratch.floats(pool.threads() * waiting);
-        pool.for_each_run(blocks * columns, [&](Run& run, int thread) {
+        const int64_t partials = SLICED_OUTPUTS * BLOCK_ROWS;
+        float* scratch = pool.thread_scratch.floats(pool.threads() * partials);
+        pool.with_queues(blocks * columns, [&](WorkQueue& queue, int thread) {
             Block block{inputs, rows.begin, -1};
-            for (int64_t task; run.take(task);) {
+            for (int64_t task; queue.take(task);) {
                 if (block.index != task / columns) {
-                    Share own(tiles, blocks, block.index = task / columns);
-                    block.tiles = own.size();
+                    Partition range(tiles, blocks, block.index = task / columns);
+                    block.tiles = range.size();
                     for (int64_t t = 0; t <= block.tiles; t++)
-                        block.starts[t] = Share(rows.size(), tiles, own.begin + t).begin;
+                        block.starts[t] = Partition(rows.size(), tiles, range.begin + t).begin;
                 }
-                auto sums = reinterpret_cast<Vec*>(scratch + thread * waiting);
+                auto sums = reinterpret_cast<Vec*>(scratch + thread * partials);
                 for (int64_t slice = 0; slice < slices; slice++)
-                    multiply_slice(block, Share(panels, columns, task % columns),
-                                   Share(steps, slices, slice), sums);
+                    multiply_slice(block, Partition(panels, columns, task % columns),
+                                   Partition(kblocks, slices, slice), sums);
             }
         });
     }
 
-    void multiply_slice(const Block& block, Share some, Share part, Vec* waiting) const {
-        Tile<Step> tile{};
-        tile.depth = std::min(part.end * Step::DEPTH, x.columns) - part.begin * Step::DEPTH;
-        tile.prefetch_step = ceil_div(Step::BEAT_BYTES, block.tiles);
-        tile.resume = part.begin > 0;
-        tile.sums = waiting;
-        const int64_t prefetch_share = panel_bytes<Step>(tile.depth) / block.tiles;
-        const bool is_last = part.end == steps;
-        for (int64_t index = some.begin; index < some.end; index++) {
-            tile.weights = panel(index) + part.begin;
+    void multiply_slice(const Block& block, Partition group, Partition k_range,
+                        Vec* partials) const {
+        Tile<KBlock> tile{};
+        tile.depth =
+            std::min(k_range.end * KBlock::DEPTH, x.columns) - k_range.begin * KBlock::DEPTH;
+        tile.prefetch_step = ceil_div(KBlock::ITER_BYTES, block.tiles);
+        tile.resume = k_range.begin > 0;
+        tile.sums = partials;
+        const int64_t prefetch_bytes = panel_bytes<KBlock>(tile.depth) / block.tiles;
+        const bool is_last = k_range.end == kblocks;
+        for (int64_t index = group.begin; index < group.end; index++) {
+            tile.weights = panel(index) + k_range.begin;
             // Between them, the tiles prefetch the weights that come next.
-            const Step* next = index + 1 < some.end ? panel(index + 1) + part.begin
-                               : is_last            ? panel(some.end)
-                                                    : panel(some.begin) + part.end;
+            const KBlock* next = index + 1 < group.end ? panel(index + 1) + k_range.begin
+                               : is_last            ? panel(group.end)
+                                                    : panel(group.begin) + k_range.end;
             tile.prefetch = reinterpret_cast<const char*>(next);
-            for (int64_t t = 0; t < block.tiles; t++, tile.prefetch += prefetch_share) {
+            for (int64_t t = 0; t < block.tiles; t++, tile.prefetch += prefetch_bytes) {
                 int64_t first = block.starts[t], rows = block.starts[t + 1] - first;
-                tile.x = block.inputs + first * steps + part.begin * rows;
+                tile.x = block.inputs + first * kblocks + k_range.begin * rows;
                 if (is_last) prefetch_outputs(block.first_row + first, rows, index);
                 with_constant<TILE_ROWS>(rows, [&](auto ROWS) {
-                    Tiles<Step>::template multiply<ROWS, 1, ceil_div(BEAT_LINES, 2)>(tile);
+                    Microkernel<KBlock>::template multiply<ROWS, 1, ceil_div(ITER_LINES, 2)>(tile);
                 });
-                if (is_last) finish(tile.sums, block.first_row + first, rows, index);
+                if (is_last) epilogue(tile.sums, block.first_row + first, rows, index);
                 if (slices > 1) tile.sums += 2 * rows;
             }
         }
@@ -143,17 +146,17 @@ struct Product : Linear {
         }
     }
 
-    // Puts a tile's activations in the form and the order in which its loops read them.
-    void gather(Inputs* to, int64_t first_row, int64_t rows) const {
+    // Packs a tile's activations in the form and the order in which the microkernel reads them.
+    void pack_inputs(Inputs* to, int64_t first_row, int64_t rows) const {
         for (int64_t row = 0; row < rows; row++) {
             const float* from = x[first_row + row];
-            for_each_step<Step>(x.columns, [&](int64_t step, int64_t first, int count) {
-                to[step * rows + row].fill(from + first, weights->input_scales() + first, count);
+            for_each_kblock<KBlock>(x.columns, [&](int64_t kblock, int64_t first, int count) {
+                to[kblock * rows + row].fill(from + first, weights->input_scales() + first, count);
             });
         }
     }
 
-    void finish(const Vec* sums, int64_t first_row, int64_t rows, int64_t panel) const {
+    void epilogue(const Vec* sums, int64_t first_row, int64_t rows, int64_t panel) const {
         for (int64_t row = 0; row < rows; row++) {
             Vec low = sums[2 * row], high = sums[2 * row + 1];
             if (bias) {
@@ -173,9 +176,9 @@ struct Product : Linear {
 
 }  // namespace
 
-void Linear::run(Pool& pool) const {
-    with_step(weights->type, [&](auto kind) {
-        Product<std::decay_t<decltype(*kind)>>{*this}.run(pool);
+void Linear::run(ThreadPool& pool) const {
+    with_kblock(weights->type, [&](auto kind) {
+        Matmul<std::decay_t<decltype(*kind)>>{*this}.run(pool);
     });
 }
 

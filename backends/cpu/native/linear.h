@@ -1,3 +1,4 @@
+// The linear kernel's arguments, in a header so that the MoE kernel can call it.
 #pragma once
 
 #include "activation.h"
@@ -6,10 +7,10 @@
 struct Linear {
     Matrix out;  // its rows hold whole panels
     Matrix x;
-    const Packed* weights;
+    const PackedWeights* weights;
     const float* bias;  // in the order of the panels' outputs, or null
     Activation activation;
     int64_t gated;  // a panel is LANES gates and their ups, and gives activation(gate) * up
 
-    void run(Pool& pool) const;
+    void run(ThreadPool& pool) const;
 };

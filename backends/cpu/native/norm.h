@@ -1,3 +1,4 @@
+// RMS norm and layer norm of one row.
 #pragma once
 
 #include <cmath>

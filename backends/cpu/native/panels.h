@@ -1,20 +1,20 @@
-// The layouts of packed weights. A panel holds PANEL outputs for every input, in steps of DEPTH
-// inputs, so that a product streams it from end to end. The last step is padded with zeros.
+// The layouts of packed weights. A panel holds PANEL outputs for every input, in K blocks of DEPTH
+// inputs, so that a matmul streams it from end to end. The last K block is padded with zeros.
 #pragma once
 
 #include <cstddef>
 #include <type_traits>
 
-#include "crossed.h"
+#include "winograd.h"
 #include "kernel.h"
-#include "rounding.h"
+#include "quantize.h"
 
 constexpr int PANEL = 2 * LANES;
 
-// Where an output lies in a run of PANEL floats. A bfloat16 pair shares a 32-bit lane, so that a
+// Returns an output's index among PANEL floats. A bfloat16 pair shares a 32-bit lane, so that a
 // shift and a mask widen both.
 template <class Float>
-constexpr int place_in_panel(int output) {
+constexpr int index_in_panel(int output) {
     return std::is_same_v<Float, BFloat> ? output % LANES * 2 + output / LANES : output;
 }
 
@@ -31,18 +31,18 @@ INLINE void widen(const Float (&from)[PANEL], Vec (&halves)[2]) {
 }
 
 template <class Weight>
-struct FloatStep {
+struct FloatKBlock {
     static constexpr int DEPTH = 4;
-    // A tile's innermost loop takes this much of a panel at a time.
-    static constexpr int BEAT_BYTES = DEPTH * PANEL * sizeof(Weight);
+    // The bytes of a panel that one iteration of the microkernel's innermost loop reads.
+    static constexpr int ITER_BYTES = DEPTH * PANEL * sizeof(Weight);
 
     Weight weights[DEPTH][PANEL];
 
-    static constexpr int64_t bytes_for(int) { return sizeof(FloatStep); }
+    static constexpr int64_t bytes_for(int) { return sizeof(FloatKBlock); }
 
     INLINE void write(int output, const Weight* from, int count) {
-        int place = place_in_panel<Weight>(output);
-        UNROLL for (int k = 0; k < count; k++) weights[k][place] = from[k];
+        int index = index_in_panel<Weight>(output);
+        UNROLL for (int k = 0; k < count; k++) weights[k][index] = from[k];
     }
 
     void read(int output, float* to, const float*, int count) const {
@@ -54,97 +54,100 @@ struct FloatStep {
     }
 };
 
-// A `Group` for each output, in 32-bit words as `dot` takes them. A panel's last step is cut short.
+// A K block of integers: a `QuantGroup` for each output, in 32-bit words as `dot` takes them. A
+// panel's last K block is cut short.
 template <class Integer>
-struct IntegerStep {
-    static constexpr bool IS_BYTES = Group<Integer>::IS_BYTES;
+struct IntKBlock {
+    static constexpr bool IS_BYTES = QuantGroup<Integer>::IS_BYTES;
     static constexpr int DEPTH = GROUP, PER_WORD = 4 / sizeof(Integer), WORDS = DEPTH / PER_WORD;
-    static constexpr int BEAT_WORDS = IS_BYTES ? 4 : 3, BEAT_BYTES = BEAT_WORDS * PANEL * 4;
+    static constexpr int ITER_WORDS = IS_BYTES ? 4 : 3, ITER_BYTES = ITER_WORDS * PANEL * 4;
     static constexpr int OFFSET = IS_BYTES ? BYTE_OFFSET : 0;
-    static constexpr bool HAS_EXCESSES = !IS_BYTES && CAN_CROSS;
+    static constexpr bool HAS_CORRECTIONS = !IS_BYTES && HAS_WINOGRAD;
 
     struct Scales {
         float scales[PANEL];
     };
-    struct CrossedHead {
+    struct WinogradHeader {
         float scales[PANEL];
-        int32_t excesses[PANEL];
+        int32_t corrections[PANEL];
     };
-    std::conditional_t<HAS_EXCESSES, CrossedHead, Scales> head;
+    std::conditional_t<HAS_CORRECTIONS, WinogradHeader, Scales> header;
     int32_t words[WORDS][PANEL];
 
     static constexpr int words_for(int count) {
-        return round_up(round_up(count, TURN) / PER_WORD, BEAT_WORDS);
+        return round_up(round_up(count, ROTATION) / PER_WORD, ITER_WORDS);
     }
     static constexpr int64_t bytes_for(int count) {
-        return offsetof(IntegerStep, words) + words_for(count) * sizeof words[0];
+        return offsetof(IntKBlock, words) + words_for(count) * sizeof words[0];
     }
 
     INLINE void write(int output, const float* from, const float* inverse_scales, int count) {
-        Group<Integer> group(from, inverse_scales, count);
-        int32_t whole[WORDS + 1] = {};
-        group.round_into(whole);
-        head.scales[output] = group.scale;
-        if constexpr (HAS_EXCESSES) head.excesses[output] = crossed_excess(whole, words_for(count));
+        QuantGroup<Integer> group(from, inverse_scales, count);
+        int32_t quantized[WORDS + 1] = {};
+        group.round_into(quantized);
+        header.scales[output] = group.scale;
+        if constexpr (HAS_CORRECTIONS)
+            header.corrections[output] = winograd_correction(quantized, words_for(count));
         for (int word = 0, end = words_for(count); word < end; word++)
-            words[word][output] = whole[word] ^ OFFSET * 0x01010101u;
+            words[word][output] = quantized[word] ^ OFFSET * 0x01010101u;
     }
 
     void read(int output, float* to, const float* input_scales, int count) const {
-        Integer whole[DEPTH];
+        Integer quantized[DEPTH];
         float values[DEPTH];
         for (int word = 0; word < words_for(count); word++)
-            std::memcpy(whole + word * PER_WORD, &words[word][output], 4);
+            std::memcpy(quantized + word * PER_WORD, &words[word][output], 4);
         for (int k = 0; k < words_for(count) * PER_WORD; k++)
-            values[k] = head.scales[output] * Integer(whole[k] ^ OFFSET);
+            values[k] = header.scales[output] * Integer(quantized[k] ^ OFFSET);
         rotate_back(values, count);
         for (int k = 0; k < count; k++) to[k] = values[k] * input_scales[k];
     }
 };
 
-// A packed matrix starts with this. Then come a scale for each input, and the panels. Integer
-// weights are held divided by their input's scale, and inputs are multiplied by it before they are
-// rounded; `balance.py` says why. Floats ignore the scales.
-struct alignas(CACHE_LINE) Packed {
-    FloatType type;
+// The header of a packed matrix. A scale for each input follows it, and then the panels. Integer
+// weights are stored divided by their input's scale, and inputs are multiplied by it before they
+// are quantised; `channel_scales.py` says why. Floats ignore the scales.
+struct alignas(CACHE_LINE) PackedWeights {
+    DType type;
 
     static constexpr int64_t bytes_before_panels(int64_t depth) {
-        return sizeof(Packed) + round_up(depth, TURN) * sizeof(float);
+        return sizeof(PackedWeights) + round_up(depth, ROTATION) * sizeof(float);
     }
 
     const float* input_scales() const { return reinterpret_cast<const float*>(this + 1); }
 
-    template <class Step>
-    Step* panels(int64_t depth) const {
-        return reinterpret_cast<Step*>(uintptr_t(this) + bytes_before_panels(depth));
+    template <class KBlock>
+    KBlock* panels(int64_t depth) const {
+        return reinterpret_cast<KBlock*>(uintptr_t(this) + bytes_before_panels(depth));
     }
 };
 
-template <class Step>
+template <class KBlock>
 constexpr int64_t panel_bytes(int64_t depth) {
-    int rest = depth % Step::DEPTH;
-    return depth / Step::DEPTH * sizeof(Step) + (rest ? Step::bytes_for(rest) : 0);
+    int rest = depth % KBlock::DEPTH;
+    return depth / KBlock::DEPTH * sizeof(KBlock) + (rest ? KBlock::bytes_for(rest) : 0);
 }
 
-template <class Step>
-INLINE Step* moved(Step* step, int64_t bytes) {
-    return reinterpret_cast<Step*>(reinterpret_cast<uintptr_t>(step) + bytes);
+template <class KBlock>
+INLINE KBlock* add_bytes(KBlock* kblock, int64_t bytes) {
+    return reinterpret_cast<KBlock*>(reinterpret_cast<uintptr_t>(kblock) + bytes);
 }
 
-// Calls `body(step, first, count)` for each run of a row's `depth` inputs that shares a step.
-template <class Step, class Body>
-INLINE void for_each_step(int64_t depth, const Body& body) {
-    int64_t whole = depth / Step::DEPTH, rest = depth % Step::DEPTH;
-    for (int64_t step = 0; step < whole; step++) body(step, step * Step::DEPTH, Step::DEPTH);
-    if (rest) body(whole, depth - rest, rest);
+// Calls `body(kblock, first, count)` for each K block of a row's `depth` inputs.
+template <class KBlock, class Body>
+INLINE void for_each_kblock(int64_t depth, const Body& body) {
+    int64_t full = depth / KBlock::DEPTH, rest = depth % KBlock::DEPTH;
+    for (int64_t kblock = 0; kblock < full; kblock++)
+        body(kblock, kblock * KBlock::DEPTH, KBlock::DEPTH);
+    if (rest) body(full, depth - rest, rest);
 }
 
-// Calls `body` with a null pointer to the kind of step that `type` is packed in.
+// Calls `body` with a null pointer to the type of K block that `type` is packed in.
 template <class Body>
-INLINE void with_step(FloatType type, const Body& body) {
-    if (type == FloatType::int8) return body(static_cast<const IntegerStep<int8_t>*>(nullptr));
-    if (type == FloatType::int16) return body(static_cast<const IntegerStep<int16_t>*>(nullptr));
+INLINE void with_kblock(DType type, const Body& body) {
+    if (type == DType::int8) return body(static_cast<const IntKBlock<int8_t>*>(nullptr));
+    if (type == DType::int16) return body(static_cast<const IntKBlock<int16_t>*>(nullptr));
     with_type(type, [&](auto weight) {
-        body(static_cast<const FloatStep<decltype(weight)>*>(nullptr));
+        body(static_cast<const FloatKBlock<decltype(weight)>*>(nullptr));
     });
 }

@@ -1,8 +1,9 @@
+// Rotary position embedding of one head.
 #pragma once
 
 #include <cstdint>
 
-// Turns one head by a row of the rope table, then scales it by `factor`.
+// Rotates one head by a row of the rope table, then scales it by `factor`.
 inline void rotate(float* __restrict to, const float* head, const float* angles, int64_t size,
                    float factor) {
     int64_t half = size / 2;

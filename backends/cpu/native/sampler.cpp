@@ -1,14 +1,14 @@
-// Choosing a token from a row of logits, and scoring one. Nothing here sorts the vocabulary.
+// The sampling and logprob kernels. Nothing here sorts the vocabulary.
 #include <cmath>
 
 #include "kernel.h"
 
 namespace {
 
-constexpr float LARGEST = std::numeric_limits<float>::max();
+constexpr float FLOAT_MAX = std::numeric_limits<float>::max();
 
-// Ignores NaN.
-float largest_of(const float* values, int64_t count) {
+// Returns the largest value, ignoring NaN.
+float max_of(const float* values, int64_t count) {
     Vec maxima[4] = {splat(-INF), splat(-INF), splat(-INF), splat(-INF)};
     int64_t i = 0;
     for (; i + 4 * LANES <= count; i += 4 * LANES)
@@ -27,11 +27,12 @@ int32_t first_index_of(float wanted, const float* values, int64_t count) {
     return 0;
 }
 
-// The largest weight w such that those from w up measure at least `target`. A radix selection:
-// the bits of non-negative floats sort as the floats do. `candidates` is scratch.
+// Returns the largest weight w such that those from w up measure at least `target`: the threshold
+// of top-k or top-p. The bits of non-negative floats sort as the floats do. `candidates` is
+// scratch.
 template <class Measure>
-float edge_of(const float* weights, int64_t count, float* candidates, double target,
-              const Measure& measure) {
+float radix_select(const float* weights, int64_t count, float* candidates, double target,
+                   const Measure& measure) {
     constexpr int DIGIT_BITS = 10, DIGITS = 1 << DIGIT_BITS;  // weights up to 1 have 30 bits
     for (int shift = 2 * DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
         auto digit_of = [&](float weight) {
@@ -55,26 +56,26 @@ float edge_of(const float* weights, int64_t count, float* candidates, double tar
     return candidates[0];
 }
 
-INLINE Bits mix(Bits x) {
+INLINE Bits fmix32(Bits x) {
     x = (x ^ x >> 16) * 0x85EBCA6B;
     x = (x ^ x >> 13) * 0xC2B2AE35;
     return x ^ x >> 16;
 }
 
-// `weights` is padded with zeros to whole vectors.
-int32_t draw(const float* weights, int64_t count, float floor, const uint32_t* key) {
+// Samples among the weights from `threshold` up. `weights` is padded with zeros to whole vectors.
+int32_t gumbel_argmax(const float* weights, int64_t count, float threshold, const uint32_t* key) {
     float best = 0;
     int32_t winner = 0;
     for (int64_t i = 0; i < count; i += LANES) {
         Vec weight = load(weights + i);
-        if (!any(weight >= floor)) continue;
-        Bits noise = mix(mix(Bits(lane_indices() + int32_t(i)) ^ key[0]) + key[1]);
+        if (!any(weight >= threshold)) continue;
+        Bits noise = fmix32(fmix32(Bits(lane_indices() + int32_t(i)) ^ key[0]) + key[1]);
         // -log(1 - u) is at least u, so few tokens are worth a logarithm.
-        Vec at_most_uniform = __builtin_convertvector(Ints(noise >> 8), Vec) * 0x1.fffp-25f;
-        Ints hopeful = (weight >= floor) & (weight > best * at_most_uniform);
-        if (!any(hopeful)) continue;
+        Vec lower_bound = __builtin_convertvector(Ints(noise >> 8), Vec) * 0x1.fffp-25f;
+        Ints may_win = (weight >= threshold) & (weight > best * lower_bound);
+        if (!any(may_win)) continue;
         for (int lane = 0; lane < LANES; lane++) {
-            if (!hopeful[lane]) continue;
+            if (!may_win[lane]) continue;
             float score = weight[lane] / -std::log1p(-(noise[lane] + 0.5) * 0x1p-32);
             if (score > best) best = score, winner = i + lane;
         }
@@ -94,12 +95,12 @@ struct Sample {
     int32_t *last_tokens, *history;
     const float* bias;
 
-    void run(Pool& pool) const {
+    void run(ThreadPool& pool) const {
         int64_t rows = logits.live_rows(pool), padded = round_up(logits.columns, CACHE_LINE);
         float* scratch = pool.thread_scratch.floats(pool.threads() * 2 * padded);
         pool.for_each(rows, [&](int64_t row, int thread) {
-            float* mine = scratch + thread * 2 * padded;
-            out[row] = choose(row, mine, mine + padded);
+            float* own_scratch = scratch + thread * 2 * padded;
+            out[row] = sample_row(row, own_scratch, own_scratch + padded);
         });
         for (int64_t row = 0; row < rows; row++) {
             last_tokens[slots[row]] = out[row];
@@ -112,7 +113,7 @@ struct Sample {
         return repetition[row] != 1 || frequency[row] != 0 || presence[row] != 0;
     }
 
-    const float* adjusted(int64_t row, float* scratch) const {
+    const float* apply_penalties(int64_t row, float* scratch) const {
         const int64_t vocab = logits.columns;
         if (!biased[row] && !is_penalised(row)) return logits[row];
         std::copy_n(logits[row], vocab, scratch);
@@ -130,29 +131,31 @@ struct Sample {
         return scratch;
     }
 
-    int32_t choose(int64_t row, float* weights, float* candidates) const {
+    int32_t sample_row(int64_t row, float* weights, float* candidates) const {
         const int64_t vocab = logits.columns;
-        const float* scores = adjusted(row, weights);
-        float max = largest_of(scores, vocab);
-        if (temperature[row] == 0 || !(std::abs(max) <= LARGEST))
+        const float* scores = apply_penalties(row, weights);
+        float max = max_of(scores, vocab);
+        if (temperature[row] == 0 || !(std::abs(max) <= FLOAT_MAX))
             return first_index_of(max, scores, vocab);
 
-        float coldness = 1 / temperature[row], floor = 0;
+        // Unnormalised probabilities, in which the best token has 1.
+        float inverse_temperature = 1 / temperature[row], threshold = 0;
         for (int64_t i = 0; i < vocab; i += LANES) {
             Vec score = larger(load_first(scores + i, vocab - i, -INF), splat(-INF));
-            store(weights + i, exp_of_negative((score - max) * coldness));  // the best has 1
+            store(weights + i, exp_nonpositive((score - max) * inverse_temperature));
         }
         if (top_k[row] < vocab)
-            floor = edge_of(weights, vocab, candidates, top_k[row], [](float) { return 1.; });
+            threshold =
+                radix_select(weights, vocab, candidates, top_k[row], [](float) { return 1.; });
         if (top_p[row] < 1) {
             int64_t kept = 0;
             double mass = 0;
             for (int64_t i = 0; i < vocab; i++)
-                if (weights[i] >= floor) mass += candidates[kept++] = weights[i];
-            floor = edge_of(candidates, kept, candidates, top_p[row] * mass,
-                            [](float w) { return w; });
+                if (weights[i] >= threshold) mass += candidates[kept++] = weights[i];
+            threshold = radix_select(candidates, kept, candidates, top_p[row] * mass,
+                                     [](float w) { return w; });
         }
-        return draw(weights, vocab, std::max(floor, min_p[row]), noise_keys + 2 * row);
+        return gumbel_argmax(weights, vocab, std::max(threshold, min_p[row]), noise_keys + 2 * row);
     }
 };
 
@@ -164,24 +167,24 @@ struct Logprobs {
     Matrix logits;
     const int32_t *targets, *top_counts;
 
-    void run(Pool& pool) const {
+    void run(ThreadPool& pool) const {
         pool.for_each(logits.live_rows(pool), [&](int64_t row, int) {
             if (top_counts[row] >= 0) score(row);
         });
     }
 
     void score(int64_t row) const {
-        constexpr int64_t RUN = 64 * LANES;  // float32 sums stay short, and so stay accurate
+        constexpr int64_t CHUNK = 64 * LANES;  // float32 sums stay short, and so stay accurate
         const int64_t vocab = logits.columns;
         const float* scores = logits[row];
-        float max = largest_of(scores, vocab), target = scores[targets[row]];
+        float max = max_of(scores, vocab), target = scores[targets[row]];
         double total = 0;
         Ints likelier{};
-        for (int64_t start = 0; start < vocab; start += RUN) {
+        for (int64_t start = 0; start < vocab; start += CHUNK) {
             Vec totals{};
-            for (int64_t i = start; i < std::min(start + RUN, vocab); i += LANES) {
+            for (int64_t i = start; i < std::min(start + CHUNK, vocab); i += LANES) {
                 Vec score = load_first(scores + i, vocab - i, -INF);
-                totals += exp_of_negative(score - max);
+                totals += exp_nonpositive(score - max);
                 likelier -= score > target;
             }
             total += sum_lanes(totals);
@@ -196,22 +199,22 @@ struct Logprobs {
         for (int i = 0; i < top_counts[row]; i++) top[i] = top[i] - max - log_total;
     }
 
-    // A heap of the best so far, with the worst on top. In a tie the lower id is better.
+    // Finds the top tokens with a heap that has the worst on top. In a tie the lower id is better.
     void find_top(const float* scores, int count, int32_t* ids, float* values) const {
         if (count == 0) return;
-        auto ordinary = [&](int32_t id) { return scores[id] > -INF ? scores[id] : -INF; };
+        auto sort_key = [&](int32_t id) { return scores[id] > -INF ? scores[id] : -INF; };
         auto better = [&](int32_t a, int32_t b) {
-            return ordinary(a) != ordinary(b) ? ordinary(a) > ordinary(b) : a < b;
+            return sort_key(a) != sort_key(b) ? sort_key(a) > sort_key(b) : a < b;
         };
         for (int id = 0; id < count; id++) ids[id] = id;
         std::make_heap(ids, ids + count, better);
-        float worst = ordinary(ids[0]);
+        float worst = sort_key(ids[0]);
         for (int32_t id = count; id < logits.columns; id++) {
             if (!(scores[id] > worst)) continue;
             std::pop_heap(ids, ids + count, better);
             ids[count - 1] = id;
             std::push_heap(ids, ids + count, better);
-            worst = ordinary(ids[0]);
+            worst = sort_key(ids[0]);
         }
         std::sort_heap(ids, ids + count, better);
         for (int i = 0; i < count; i++) values[i] = scores[ids[i]];

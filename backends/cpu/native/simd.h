@@ -1,4 +1,5 @@
-// One vector type for every instruction set. They differ only here, in integers.h and in crossed.h.
+// Portable SIMD: one vector type and its operations for every instruction set. The builds differ
+// only here, in integer_dot.h and in winograd.h.
 #pragma once
 
 #include <cstdint>
@@ -54,7 +55,7 @@ INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec load(const float* from) { return read_as<Vec>(from); }
 INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
 
-// Both give `b` where `a` is NaN.
+// Lane-wise max and min. They return `b` where `a` is NaN.
 INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
 INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
@@ -91,7 +92,7 @@ INLINE Vec widen(Shorts x) {
     return Vec((magnitude >= 0x7C00 ? special : finite) | (bits & 0x8000) << 16);
 }
 
-// For finite values within float16's range. Rounds to nearest, ties to even.
+// Converts finite values within float16's range. Rounds to nearest, ties to even.
 INLINE Shorts narrow(Vec x) {
     Bits magnitude = Bits(x) & 0x7FFFFFFF;
     Bits normal = (magnitude - (112u << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
@@ -106,7 +107,7 @@ INLINE Vec load(const BFloat* from) {
     return Vec(__builtin_convertvector(read_as<Shorts>(from), Bits) << 16);
 }
 
-// Both are for finite values within the type's range, and round to nearest, ties to even.
+// Stores of 16-bit floats, for finite values in range. They round to nearest, ties to even.
 INLINE void store(Half* to, Vec x) {
     Shorts bits = narrow(x);
     std::memcpy(to, &bits, sizeof bits);
@@ -116,7 +117,7 @@ INLINE void store(BFloat* to, Vec x) {
     std::memcpy(to, &bits, sizeof bits);
 }
 
-// The first `count` values, which may be more or fewer than a vector holds, then `fill`.
+// Loads up to `count` values, and puts `fill` in the remaining lanes.
 INLINE Vec load_first(const float* from, int64_t count, float fill) {
     if (count >= LANES) return load(from);
     Vec x = splat(fill);
@@ -124,15 +125,15 @@ INLINE Vec load_first(const float* from, int64_t count, float fill) {
     return x;
 }
 
-// Each lane changes places with the one WIDTH away.
+// Swaps each lane with the one WIDTH away.
 template <int WIDTH, class Vector>
 INLINE Vector swapped(Vector x) {
-    Vector moved;
-    UNROLL for (int lane = 0; lane < LANES; lane++) moved[lane] = x[lane ^ WIDTH];
-    return moved;
+    Vector result;
+    UNROLL for (int lane = 0; lane < LANES; lane++) result[lane] = x[lane ^ WIDTH];
+    return result;
 }
 
-// By halving widths: one order on every compiler.
+// Reduces the lanes as a tree, so that every compiler uses the same order.
 template <int WIDTH = LANES / 2, class Vector, class Combine>
 INLINE auto reduce(Vector x, Combine combine) {
     if constexpr (WIDTH == 1) return combine(x, swapped<1>(x))[0];
@@ -142,14 +143,14 @@ INLINE float sum_lanes(Vec x) { return reduce(x, [](Vec a, Vec b) { return a + b
 INLINE int32_t sum_lanes(Bits x) { return reduce(x, [](Bits a, Bits b) { return a + b; }); }
 INLINE float max_lanes(Vec x) { return reduce(x, [](Vec a, Vec b) { return larger(a, b); }); }
 
-// Of values with no sign. As integers, NaN is the largest.
+// The maximum of non-negative values. It compares their bits as integers, so NaN wins.
 INLINE float max_magnitude(Vec x) {
     int32_t bits = reduce(Ints(x), [](Ints a, Ints b) { return larger(a, b); });
     return read_as<float>(&bits);
 }
 
 // e^x for x <= 0, within 2 ulp; exactly 1 at 0, and 0 below -87, where it would be subnormal.
-INLINE Vec exp_of_negative(Vec x) {
+INLINE Vec exp_nonpositive(Vec x) {
     constexpr float ROUNDER = 0x1.8p23f + 127;  // leaves the biased exponent in the low bits
     Vec shifted = mul_add(x, splat(1.44269504f), splat(ROUNDER));
     Vec twos = shifted - ROUNDER;

@@ -1,3 +1,5 @@
+"""Provides a CPU device for each instruction set that this processor runs."""
+
 from contextlib import closing
 
 import pytest

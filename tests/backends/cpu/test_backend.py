@@ -1,4 +1,4 @@
-"""Recorded graphs, options, and life without the native kernels."""
+"""Tests the CPU backend's graphs, its options, and its fallback when no kernels are built."""
 
 import ctypes
 import gc
@@ -43,14 +43,14 @@ def test_a_decode_step_is_one_native_call_for_the_body_and_one_for_the_head(
 
 
 @pytest.mark.parametrize(("length", "is_recorded"), [(3, True), (300, True), (600, False)])
-def test_a_prompt_step_is_recorded_up_to_512_tokens(tmp_path, length, is_recorded):
+def test_prefill_steps_replay_a_graph_up_to_512_tokens(tmp_path, length, is_recorded):
     model = save_tiny_model(tmp_path, max_position_embeddings=700)
     with open_engine(model, device="cpu", max_num_batched_tokens=1024) as engine:
         generate(engine, random_prompts(length), greedy(1))
         assert engine.stats().graph_replays == is_recorded
 
 
-def test_a_long_context_does_not_widen_the_tables_of_prompt_steps(tmp_path):
+def test_prefill_past_8192_positions_runs_eagerly(tmp_path):
     model = save_tiny_model(tmp_path, max_position_embeddings=32_768)
     with open_engine(model, device="cpu", max_num_batched_tokens=512) as engine:
         generate(engine, random_prompts(8192 + 3), greedy(2))
@@ -92,7 +92,7 @@ def test_the_precision_is_chosen_and_named(tmp_path, instruction_set, stored, op
     ],
     ids=lambda op: op.kind,
 )
-def test_an_op_in_python_splits_the_recording(tiny_llama, op):
+def test_a_graph_can_call_a_python_op(tiny_llama, op):
     class Plugin:
         @hookimpl
         def ferrule_register_ops(self):
@@ -112,7 +112,7 @@ def test_an_op_in_python_splits_the_recording(tiny_llama, op):
         assert [entry.logprob for entry in actual.logprobs] == pytest.approx(logprobs, abs=1e-4)
 
 
-def test_an_odd_block_size_falls_back_to_plain_attention(tiny_llama, caplog):
+def test_an_odd_block_size_falls_back_to_portable_attention(tiny_llama, caplog):
     with open_engine(tiny_llama, device="cpu", block_size=5) as engine:
         (generation,) = generate(engine, PROMPTS[:1], greedy(10, logprobs=1))
     assert Reference(tiny_llama).largest_error(PROMPTS[0], generation) < 0.01
@@ -151,7 +151,7 @@ def test_kernels_from_another_build_ask_for_a_reinstall(monkeypatch):
         Library("baseline", 1)
 
 
-def test_closing_gives_back_threads_and_weights(tiny_llama):
+def test_closing_frees_threads_and_weights(tiny_llama):
     def native_threads():
         return {thread.id for thread in psutil.Process().threads()} - {
             thread.native_id for thread in threading.enumerate()

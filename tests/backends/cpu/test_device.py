@@ -1,4 +1,4 @@
-"""Uploads reuse their tensors, and downloads are copies."""
+"""Tests that the CPU device reuses its upload tensors, and that its downloads are copies."""
 
 import weakref
 from contextlib import closing

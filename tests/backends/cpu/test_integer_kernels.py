@@ -1,4 +1,4 @@
-"""Products in int8 and int16, on each instruction set here."""
+"""Tests the int8 and int16 matmuls on each instruction set that this processor runs."""
 
 from contextlib import closing
 from unittest import mock
@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ferrule.backends import sdk
-from ferrule.backends.cpu import linear, product
+from ferrule.backends.cpu import linear, matmul
 from ferrule.backends.cpu.device import CpuDevice
 from ferrule.backends.cpu.library import Library
 from ferrule.backends.sdk_torch import to_numpy
@@ -28,7 +28,7 @@ def multiply(device, quantization, x, weight):
 
 
 def with_scales(scales):
-    return mock.patch.object(product, "typical_scales", return_value=scales.numpy())
+    return mock.patch.object(matmul, "typical_scales", return_value=scales.numpy())
 
 
 def rotation():
@@ -37,12 +37,12 @@ def rotation():
     return signs[:, None] * hadamard / 8
 
 
-def rotated_and_rounded(matrix):
+def rotated_and_rounded(matrix_args):
     def in_runs(values, length):
         padding = 0, -values.shape[-1] % length
         return torch.nn.functional.pad(values, padding).unflatten(-1, (-1, length))
 
-    groups = in_runs((in_runs(matrix, 64) @ rotation()).flatten(1), 384)
+    groups = in_runs((in_runs(matrix_args, 64) @ rotation()).flatten(1), 384)
     scales = groups.abs().amax(-1, keepdim=True) / 127
     return ((groups * (1 / scales)).nan_to_num(0).round().double() * scales).flatten(1)
 
@@ -70,7 +70,7 @@ def test_int8_linear(device, rows, depth, size):
 
 
 @pytest.mark.parametrize(("kind", "most"), [("plain", 1.45), ("positive", 1.45), ("outliers", 1)])
-def test_int8_error_beside_that_of_q8_0(device, kind, most):
+def test_int8_error_is_close_to_that_of_q8_0(device, kind, most):
     weight, x = normal(64, 768), normal(64, 768, seed=1)
     if kind == "positive":
         x = x.relu()
@@ -105,8 +105,8 @@ def test_int16_linear_is_closer_than_float16(device, rows, depth, size, scale):
 
 
 @pytest.mark.parametrize("count", [1, 2, 4, 7, 8, 9, 384])
-def test_int16_sums_and_crossed_sums_do_not_overflow(device, count):
-    """Equal values give the largest sum of products, and few of them the largest values."""
+def test_int16_plain_and_winograd_sums_do_not_overflow(device, count):
+    """Tries equal values, which give the largest sums or, when few, the largest terms."""
     ones = (torch.arange(384) < count).float()
     rotated = torch.stack([ones, -ones, ones.roll(2), -ones.roll(2)] * 3)
     sides = (rotated.view(-1, 64) @ rotation().T).view(-1, 384)
@@ -119,7 +119,7 @@ def test_int16_sums_and_crossed_sums_do_not_overflow(device, count):
 @pytest.mark.parametrize("quantization", ["int8", "int16"])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize(("rows", "depth"), [(1, 5), (7, 384), (131, 3300)])
-def test_a_value_that_is_not_finite_spoils_its_own_row(device, quantization, bad, rows, depth):
+def test_a_non_finite_input_affects_only_its_own_row(device, quantization, bad, rows, depth):
     x = normal(rows, depth, seed=1)
     x[0, -1] = bad
     out = multiply(device, quantization, x, normal(70, depth))
@@ -134,7 +134,7 @@ def test_int16_is_right_where_squares_leave_float32(device, size):
 
 
 def error_by_block(actual, exact):
-    """[inputs, blocks of 64 outputs]."""
+    """Returns the error's norm for each input row and each block of 64 outputs."""
     return (actual - exact).unflatten(1, (-1, 64)).norm(dim=2)
 
 
@@ -145,7 +145,7 @@ def error_by_block(actual, exact):
     seed=st.integers(0, 9),
 )
 def test_int16_beats_bfloat16_on_any_input_however_channels_are_scaled(device, spread, muted, seed):
-    """Some channels are huge, and one block of outputs may all but ignore just those."""
+    """Makes some channels huge, and lets one block of outputs all but ignore just those."""
     weight, x = normal(192, 450, seed=seed), normal(24, 450, seed=seed + 1)
     x[8:, [5, 400]] *= 1e4
     weight[64:128, [5, 400]] *= muted
@@ -197,7 +197,7 @@ def test_int8_keeps_its_error_when_many_channels_are_scaled_mildly(device, every
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("width", [5, 64, 384, 450])
-def test_embeddings_come_back(device, width, dtype):
+def test_quantized_embeddings_match_the_table(device, width, dtype):
     table, token_ids = normal(70, width).to(dtype), torch.tensor([69, 0, 33]).int()
     expected, rows = table[token_ids].float(), {}
     for quantization in ("int8", "int16"):

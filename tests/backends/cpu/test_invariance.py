@@ -1,4 +1,4 @@
-"""On the native path a request's logprobs are the same bits, whatever else is going on."""
+"""Tests batch invariance: a request's logprobs on the CPU are the same bits in any batch."""
 
 import pytest
 
@@ -55,7 +55,7 @@ def together(model, prompts, params, **options):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Wide enough for sums that are cut into slices, and with one windowed layer."""
+    """A model wide enough that matmuls are cut into slices, with one sliding-window layer."""
     shape = {"intermediate_size": 900, "num_attention_heads": 6, "head_dim": 48}
     window = {"use_sliding_window": True, "sliding_window": 150, "max_window_layers": 1}
     return save_tiny_model(tmp_path_factory.mktemp("wide"), "qwen3", **shape, **window)
@@ -79,7 +79,7 @@ def test_all_features_at_once(model, instruction_set, dtype):
     assert together(model, *requests(60), **EVERYTHING | options) == expected
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_real_checkpoint():
     expected = alone(SMOLLM2, *requests(40), backend_options={})
     assert together(SMOLLM2, *requests(40), **EVERYTHING | {"backend_options": {}}) == expected

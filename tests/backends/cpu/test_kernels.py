@@ -1,4 +1,4 @@
-"""The native ops against float64 and against the plain ops, on each instruction set here."""
+"""Tests the native ops against float64 and the portable ops, on each usable instruction set."""
 
 import numpy as np
 import pytest
@@ -7,14 +7,14 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ferrule.backends import sdk
-from ferrule.backends.cpu import linear, rows, sampler
+from ferrule.backends.cpu import linear, rowwise, sampler
 from ferrule.backends.cpu.attention import NativeAttention
 from ferrule.backends.cpu.library import usable_instruction_sets
 from ferrule.backends.sdk_torch import torch_dtype
 from tests.support.ops import PLAIN, attend, get_op, normal, quick, sample
 
 float_types = st.sampled_from(["float32", "float16", "bfloat16"])
-NATIVE = [*linear.OPS, *rows.OPS, *sampler.OPS, NativeAttention]
+NATIVE = [*linear.OPS, *rowwise.OPS, *sampler.OPS, NativeAttention]
 
 
 def get(device, kind, spec, offered=NATIVE, weights="float32", kv="float32"):
@@ -71,7 +71,7 @@ def test_every_finite_float16_survives_the_embedding(device):
 
 
 def through_the_cache(device, dtype, values):
-    """Each row of 16 values is the only one that its token attends to."""
+    """Writes rows of 16 values to the KV cache, and reads each back through a window of 1."""
     spec = sdk.AttentionSpec(
         num_heads=1, num_kv_heads=1, head_size=16, scale=1, block_size=16, window=1
     )
@@ -92,7 +92,7 @@ def test_a_16_bit_cache_rounds_as_float16_at_any_size(device, dtype, size):
 
 @pytest.mark.parametrize("spread", [8, 15, 16, 17, 40, 120])
 def test_the_cache_is_never_coarser_than_bfloat16(device, spread):
-    """Only some rows span this many powers of two, so that pages hold both forms."""
+    """Spreads only some rows over `spread` powers of two, so that pages mix both formats."""
     exponents = spread * normal(300, 16).clamp(-1, 1) * (torch.arange(300) % 3 == 0)[:, None]
     values = (1 + normal(300, 16, seed=1).abs() % 1) * 2**exponents
     errors = (through_the_cache(device, "bfloat16", values) / values - 1).abs()

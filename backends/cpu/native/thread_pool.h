@@ -1,4 +1,4 @@
-// The threads that kernels run on.
+// The thread pool that kernels run on, with its scratch memory and work stealing.
 #pragma once
 
 #include <atomic>
@@ -23,24 +23,24 @@ private:
     int64_t capacity_ = 0;
 };
 
-// Part `index` of `total` things that are dealt into `parts` runs of nearly one size.
-struct Share {
+// The `index`-th range when `total` items are cut into `parts` ranges of nearly equal size.
+struct Partition {
     int64_t begin, end;
 
-    Share(int64_t total, int64_t parts, int64_t index)
+    Partition(int64_t total, int64_t parts, int64_t index)
         : begin(total * index / parts), end(total * (index + 1) / parts) {}
     int64_t size() const { return end - begin; }
 };
 
-// A thread's share of a job's items. When it is through, it helps a few of its neighbours finish.
-class Run {
+// One thread's range of a job's items. When it is empty, the thread steals from a few neighbours.
+class WorkQueue {
 public:
     struct alignas(64) Cursor {
         std::atomic<int64_t> next;
         int64_t end;
     };
 
-    Run(Cursor* cursors, int64_t count, int64_t own)
+    WorkQueue(Cursor* cursors, int64_t count, int64_t own)
         : cursors_(cursors), count_(count), at_(own), left_(count < 4 ? count : 4) {}
 
     bool take(int64_t& item) {
@@ -56,12 +56,12 @@ private:
     int64_t count_, at_, left_;
 };
 
-// A kernel runs on the calling thread and hands out tasks. There is no barrier that all threads
-// must reach, so one that is asleep or has lost its core holds up nothing but a task it has begun.
-class Pool {
+// Runs a kernel's tasks on the calling thread and the workers. There is no barrier that all threads
+// must reach, so one that is asleep or has lost its core holds up only a task that it has begun.
+class ThreadPool {
 public:
-    explicit Pool(int threads);
-    ~Pool();
+    explicit ThreadPool(int threads);
+    ~ThreadPool();
 
     int threads() const { return int(workers_.size()) + 1; }
 
@@ -72,31 +72,31 @@ public:
             for (int64_t task = 0; task < tasks; task++) body(task, 0);
             return;
         }
-        share(tasks, &body, [](const void* body, int64_t task, int thread) {
+        dispatch(tasks, &body, [](const void* body, int64_t task, int thread) {
             (*static_cast<const Body*>(body))(task, thread);
         });
     }
 
-    // Calls `body(run, thread)` once for each `Run`. For items that are best done in order.
+    // Calls `body(queue, thread)` once for each `WorkQueue`, for items that are best done in order.
     template <class Body>
-    void for_each_run(int64_t items, const Body& body) {
-        int64_t runs = items < threads() ? items : threads();
-        for (int64_t index = 0; index < runs; index++) {
-            Share share(items, runs, index);
-            cursors_[index].next.store(share.begin, std::memory_order_relaxed);
-            cursors_[index].end = share.end;
+    void with_queues(int64_t items, const Body& body) {
+        int64_t queues = items < threads() ? items : threads();
+        for (int64_t index = 0; index < queues; index++) {
+            Partition range(items, queues, index);
+            cursors_[index].next.store(range.begin, std::memory_order_relaxed);
+            cursors_[index].end = range.end;
         }
-        for_each(runs, [&](int64_t index, int thread) {
-            Run run(cursors_.data(), runs, index);
-            body(run, thread);
+        for_each(queues, [&](int64_t index, int thread) {
+            WorkQueue queue(cursors_.data(), queues, index);
+            body(queue, thread);
         });
     }
 
-    // Likewise, with `body(item, thread)` for each item.
+    // Calls `body(item, thread)` for each item, handing them out as `with_queues` does.
     template <class Body>
-    void for_each_in_runs(int64_t items, const Body& body) {
-        for_each_run(items, [&](Run& run, int thread) {
-            for (int64_t item; run.take(item);) body(item, thread);
+    void for_each_queued(int64_t items, const Body& body) {
+        with_queues(items, [&](WorkQueue& queue, int thread) {
+            for (int64_t item; queue.take(item);) body(item, thread);
         });
     }
 
@@ -107,7 +107,7 @@ public:
 private:
     using Invoke = void (*)(const void* body, int64_t task, int thread);
 
-    void share(int64_t tasks, const void* body, Invoke invoke);
+    void dispatch(int64_t tasks, const void* body, Invoke invoke);
     void run_unclaimed(int thread);
     bool await_tasks();
     void stop();
@@ -122,6 +122,6 @@ private:
     bool stopping_ = false;
     std::mutex mutex_;
     std::condition_variable wake_;
-    std::vector<Run::Cursor> cursors_;
+    std::vector<WorkQueue::Cursor> cursors_;
     std::vector<std::thread> workers_;
 };

@@ -1,4 +1,4 @@
-"""Packs matrices into panels and multiplies by them. `native/panels.h` has the layout."""
+"""Packs weight matrices into panels and multiplies by them. `native/panels.h` has the layout."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, get_args
@@ -6,23 +6,28 @@ from typing import NamedTuple, get_args
 import numpy as np
 from torch import Tensor
 
-from ferrule.backends.cpu.balance import BLOCK_ROWS, int16_safe_scales, typical_scales
-from ferrule.backends.cpu.device import CpuDevice, matrix
-from ferrule.backends.cpu.library import ACTIVATIONS, FLOAT_TYPE_CODES
+from ferrule.backends.cpu.channel_scales import BLOCK_ROWS, int16_safe_scales, typical_scales
+from ferrule.backends.cpu.device import CpuDevice, matrix_args
+from ferrule.backends.cpu.library import ACTIVATIONS, DTYPE_CODES
 from ferrule.backends.sdk import Activation, FloatType, HostArray, Precision, Quantization
 from ferrule.backends.sdk_torch import to_tensor
 
-_ROWS_AT_ONCE = 1024
-"""A matrix is converted in pieces, which keeps the peak of memory low."""
+_PACK_CHUNK_ROWS = 1024
+"""The number of weight rows converted at a time, which keeps peak memory low."""
 
 
-class Packed(NamedTuple):
+class PackedWeights(NamedTuple):
+    """A matrix in the native panel layout, and its float32 bias in the same order of outputs."""
+
     panels: Tensor
     bias: Tensor | None
 
 
-class Product:
-    """Matrices that share an input, packed one after another or, if `gated`, side by side."""
+class PackedMatmul:
+    """A matmul by matrices that share an input of `depth` features, with a fused activation.
+
+    The matrices are packed one after another or, if `gated`, as interleaved gate and up columns.
+    """
 
     def __init__(
         self,
@@ -46,61 +51,59 @@ class Product:
             precision.quantization or precision.weights, depth, self._outputs // (2 * lanes)
         )
         self.columns = self._outputs // 2 if gated else self._outputs
-        """Of its result, padded to whole panels."""
+        """The number of columns in the result, padded to whole panels."""
 
     def pack_into(self, panels: Tensor, weights: Sequence[HostArray]) -> None:
         launch, gap = self._device.launch, self._lanes if self._gated else 0
         dtype, scales = self._choose_type(weights)
         scales_tensor = None if scales is None else to_tensor(scales)
-        launch("pack_header", panels, FLOAT_TYPE_CODES[dtype], scales_tensor, self._depth)
+        launch("pack_header", panels, DTYPE_CODES[dtype], scales_tensor, self._depth)
         for weight, first in zip(weights, self._first_outputs, strict=True):
             # The kernel copies floats as they are, and makes integers of any float type.
             source_type = dtype if scales is None else _kernel_type(weight)
-            for row in range(0, len(weight), _ROWS_AT_ONCE):
-                rows = np.ascontiguousarray(weight[row : row + _ROWS_AT_ONCE], source_type)
-                place = len(rows), self._depth, first + row * (1 + self._gated), gap
-                launch("pack", panels, to_tensor(rows), FLOAT_TYPE_CODES[source_type], *place)
+            for row in range(0, len(weight), _PACK_CHUNK_ROWS):
+                rows = np.ascontiguousarray(weight[row : row + _PACK_CHUNK_ROWS], source_type)
+                placement = len(rows), self._depth, first + row * (1 + self._gated), gap
+                launch("pack", panels, to_tensor(rows), DTYPE_CODES[source_type], *placement)
 
-    def pack(self, weights: Sequence[HostArray], biases: Sequence[HostArray] = ()) -> Packed:
-        panels = self._device.weight_bytes(self.num_bytes)
+    def pack(self, weights: Sequence[HostArray], biases: Sequence[HostArray] = ()) -> PackedWeights:
+        panels = self._device.allocate_weights(self.num_bytes)
         self.pack_into(panels, weights)
         if not biases:
-            return Packed(panels, None)
+            return PackedWeights(panels, None)
         packed_bias = np.zeros(self._outputs, np.float32)
         for bias, first in zip(biases, self._first_outputs, strict=True):
             rows = np.arange(len(bias))
             packed_bias[first + rows + (rows - rows % self._lanes) * self._gated] = bias
-        return Packed(panels, self._device.store(packed_bias, "float32"))
+        return PackedWeights(panels, self._device.store(packed_bias, "float32"))
 
-    def __call__(self, packed: Packed, x: Tensor) -> Tensor:
+    def __call__(self, packed: PackedWeights, x: Tensor) -> Tensor:
         out = self._device.empty(x.shape[0], self.columns)
         weights = packed.panels, packed.bias, self.activation_code, self._gated
-        self._device.launch("linear", *matrix(out), *matrix(x), *weights)
+        self._device.launch("linear", *matrix_args(out), *matrix_args(x), *weights)
         return out
 
     def _choose_type(
         self, weights: Sequence[HostArray]
     ) -> tuple[FloatType | Quantization, HostArray | None]:
-        """The type to hold these matrices in and, if it is an integer, their inputs' scales."""
-        floats, integers = self._precision.weights, self._precision.quantization
-        if integers is None:
-            return floats, None
+        """Returns the type to store these matrices in and, for an integer, their input scales."""
+        float_type, quantization = self._precision.weights, self._precision.quantization
+        if quantization is None:
+            return float_type, None
         energies = np.concatenate([column_energies(self._device, weight) for weight in weights])
-        if integers == "int8" or floats == "float32":  # floats would not fit the same room
-            return integers, typical_scales(energies)
+        if quantization == "int8" or float_type == "float32":  # floats would not fit the same room
+            return quantization, typical_scales(energies)
         scales = int16_safe_scales(energies)
-        return floats if scales is None else integers, scales
+        return float_type if scales is None else quantization, scales
 
 
 def column_energies(device: CpuDevice, weight: HostArray) -> HostArray:
-    """[blocks, inputs], as `balance.py` takes them."""
+    """Returns the `energies` that `channel_scales.py` takes, [blocks, inputs]."""
     (rows, depth), source_type = weight.shape, _kernel_type(weight)
     energies = np.zeros((max(1, rows // BLOCK_ROWS), depth))
     source = to_tensor(np.ascontiguousarray(weight, source_type))
     sizes = rows, depth, len(energies)
-    device.launch(
-        "column_energies", to_tensor(energies), source, FLOAT_TYPE_CODES[source_type], *sizes
-    )
+    device.launch("column_energies", to_tensor(energies), source, DTYPE_CODES[source_type], *sizes)
     return energies
 
 

@@ -1,28 +1,28 @@
-// Winograd's identity for 16-bit products: (x0 + w1)(x1 + w0) is x0 w0 + x1 w1, plus an excess of
-// x0 x1 and w0 w1, which each side knows beforehand. It trades a product for two additions, so that
+// Winograd's inner-product trick for int16: (x0 + w1)(x1 + w0) is x0 w0 + x1 w1, plus x0 x1 and w0
+// w1, which each side precomputes as a correction. It trades a multiply for two additions, so that
 // adders which would idle do a third of the work. Integers are exact: the bits do not change.
 #pragma once
 
-#include "integers.h"
+#include "integer_dot.h"
 
 #if defined(FERRULE_VNNI) || defined(FERRULE_AVX2)
-constexpr bool CAN_CROSS = true;
+constexpr bool HAS_WINOGRAD = true;
 
 // Intel's 512-bit adders share their ports with its multipliers. AVX2 has no fused instruction to
 // give up, so there the count of instructions stays the same.
-inline bool crossing_pays() { return LANES < 16 || __builtin_cpu_is("amd"); }
+inline bool winograd_is_faster() { return LANES < 16 || __builtin_cpu_is("amd"); }
 
 // `first` and `second` hold one word of inputs in every lane.
-INLINE Ints crossed_dot(Ints sums, Ints first, Ints second, Ints of_first, Ints of_second) {
+INLINE Ints winograd_dot(Ints sums, Ints first, Ints second, Ints of_first, Ints of_second) {
     Ints a, b;  // volatile, to keep the order that spreads the work over the ports
     asm volatile("vpaddw %2, %1, %0" : "=v"(a) : "v"(first), "v"(of_second));
     asm volatile("vpaddw %2, %1, %0" : "=v"(b) : "v"(second), "v"(of_first));
     return dot_lanes(int16_t{}, sums, a, b);
 }
 
-// One side's excess, where the first two of every three words are crossed. It may wrap.
+// Returns one side's correction, where the first two of every three words are paired. It may wrap.
 // This reads whole vectors, and one word more.
-INLINE uint32_t crossed_excess(const int32_t* words, int count) {
+INLINE uint32_t winograd_correction(const int32_t* words, int count) {
     Ints sums{}, thirds = lane_indices() % 3;
     for (int i = 0; i < count; i += LANES) {
         Ints is_first = (thirds == (3 - i % 3) % 3) & (lane_indices() < count - i);
@@ -32,10 +32,10 @@ INLINE uint32_t crossed_excess(const int32_t* words, int count) {
     return sum_lanes(Bits(sums));
 }
 #else
-constexpr bool CAN_CROSS = false;
+constexpr bool HAS_WINOGRAD = false;
 
-// Named only in branches that are compiled out.
-bool crossing_pays();
-Ints crossed_dot(Ints, Ints, Ints, Ints, Ints);
-uint32_t crossed_excess(const int32_t*, int);
+// Declared for branches that are compiled out, and never defined.
+bool winograd_is_faster();
+Ints winograd_dot(Ints, Ints, Ints, Ints, Ints);
+uint32_t winograd_correction(const int32_t*, int);
 #endif

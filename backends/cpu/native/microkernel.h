@@ -1,4 +1,4 @@
-// The innermost loops of a product: a few rows of activations against a few panels.
+// The matmul microkernel for float weights: a few rows of activations against a few panels.
 //
 // Each output is one chain of sums over the inputs, first to last, whatever tile it falls in.
 // Tiling therefore changes the speed and never the bits.
@@ -6,21 +6,21 @@
 
 #include "panels.h"
 
-template <class Step>
-struct Tiles;
+template <class KBlock>
+struct Microkernel;
 
-template <class Step>
+template <class KBlock>
 struct Tile {
-    const typename Tiles<Step>::Inputs* x;  // [steps][rows]
-    const Step* weights;
+    const typename Microkernel<KBlock>::Inputs* x;  // [K blocks][rows]
+    const KBlock* weights;
     int64_t depth, panel_stride;  // in inputs, and in bytes
-    const char* prefetch;  // moves on by `prefetch_step` bytes at each beat
+    const char* prefetch;  // advances by `prefetch_step` bytes in each iteration
     int64_t prefetch_step;
     Vec* sums;  // [panels][rows][2]
     bool resume;
 };
 
-// Into cache LEVEL. In rising order, or the hardware's own prefetcher loses the stream.
+// Prefetches into cache LEVEL, in rising order, or the hardware's prefetcher loses the stream.
 template <int LEVEL, int PANELS, int LINES>
 INLINE void prefetch_lines(const char* first, int64_t panel_stride) {
     UNROLL for (int p = 0; p < PANELS; p++)
@@ -29,22 +29,22 @@ INLINE void prefetch_lines(const char* first, int64_t panel_stride) {
 }
 
 template <class Weight>
-struct Tiles<FloatStep<Weight>> {
-    using Step = FloatStep<Weight>;
-    static constexpr int MOST_ROWS = ACCUMULATORS / 2;
+struct Microkernel<FloatKBlock<Weight>> {
+    using KBlock = FloatKBlock<Weight>;
+    static constexpr int MAX_ROWS = ACCUMULATORS / 2;
 
-    // One row's activations for one step.
+    // One row's activations for one K block.
     struct Inputs {
-        float values[Step::DEPTH];
+        float values[KBlock::DEPTH];
 
         INLINE void fill(const float* from, const float*, int count) {
-            if (count < Step::DEPTH) *this = {};
+            if (count < KBlock::DEPTH) *this = {};
             std::memcpy(values, from, count * sizeof(float));
         }
     };
 
     template <int ROWS, int PANELS, int PREFETCHES>
-    __attribute__((noinline)) static void multiply(const Tile<Step>& tile) {
+    __attribute__((noinline)) static void multiply(const Tile<KBlock>& tile) {
         Vec sums[PANELS][ROWS][2];
         UNROLL for (int i = 0; i < PANELS * ROWS * 2; i++)
             sums[i / 2 / ROWS][i / 2 % ROWS][i % 2] = tile.resume ? tile.sums[i] : Vec{};
@@ -52,13 +52,13 @@ struct Tiles<FloatStep<Weight>> {
         const Inputs* x = tile.x;
         const char* prefetch = tile.prefetch;
         const int64_t stride = tile.panel_stride, prefetch_step = tile.prefetch_step;
-        const Step* end = tile.weights + ceil_div(tile.depth, Step::DEPTH);
-        for (const Step* step = tile.weights; step < end; step++) {
+        const KBlock* end = tile.weights + ceil_div(tile.depth, KBlock::DEPTH);
+        for (const KBlock* kblock = tile.weights; kblock < end; kblock++) {
             prefetch_lines<1, PANELS, PREFETCHES>(prefetch, stride);
-            UNROLL for (int k = 0; k < Step::DEPTH; k++) {
+            UNROLL for (int k = 0; k < KBlock::DEPTH; k++) {
                 UNROLL for (int p = 0; p < PANELS; p++) {
                     Vec halves[2];
-                    widen(moved(step, p * stride)->weights[k], halves);
+                    widen(add_bytes(kblock, p * stride)->weights[k], halves);
                     UNROLL for (int row = 0; row < ROWS; row++) {
                         Vec input = splat(x[row].values[k]);
                         sums[p][row][0] = mul_add(input, halves[0], sums[p][row][0]);

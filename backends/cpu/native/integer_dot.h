@@ -1,4 +1,4 @@
-// Products of 8-bit and 16-bit integers, which many chips do several times as fast as floats.
+// Dot products of int8 and int16 values, which many chips do several times as fast as floats.
 #pragma once
 
 #include <algorithm>
@@ -11,8 +11,8 @@
 #if defined(FERRULE_VNNI)
 constexpr int BYTE_OFFSET = 128;  // the instruction wants one side unsigned
 
-// Around the intrinsics, GCC copies each sum to another register and back. The inputs are spread
-// into a register that two products share: spread from memory by each, loads set the pace on Zen 5.
+// Inline assembly, because with intrinsics GCC copies each sum to another register and back. The
+// inputs are broadcast once for two products: broadcasting from memory is load-bound on Zen 5.
 INLINE Ints dot(int8_t, Ints sums, Ints weights, int32_t inputs) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(Ints{} + inputs));
     return sums;
@@ -25,8 +25,8 @@ INLINE Ints dot(int16_t, Ints sums, Ints weights, int32_t inputs) {
     return dot_lanes(int16_t{}, sums, weights, Ints{} + inputs);
 }
 
-// What the weights' offset adds to a sum over these words of inputs, which fill whole vectors.
-INLINE uint32_t offset_excess(const int32_t* words, int count) {
+// Returns what BYTE_OFFSET adds to a sum over these input words, which fill whole vectors.
+INLINE uint32_t offset_correction(const int32_t* words, int count) {
     __m512i sums{}, offsets = _mm512_set1_epi8(char(BYTE_OFFSET));
     for (int i = 0; i < count; i += LANES)
         sums = _mm512_dpbusd_epi32(sums, offsets, read_as<__m512i>(words + i));
@@ -35,7 +35,7 @@ INLINE uint32_t offset_excess(const int32_t* words, int count) {
 #elif defined(FERRULE_AVX512) || defined(FERRULE_AVX2)
 constexpr int BYTE_OFFSET = 0;
 
-// Left free, the compiler reorders a step's integer sums, and spills the products that then wait.
+// A volatile add, or the compiler reorders the integer sums and spills the products that wait.
 template <class Products>
 INLINE Ints add_in_order(Ints sums, Products products) {
     asm volatile("vpaddd %1, %0, %0" : "+v"(sums) : "v"(products));
@@ -92,10 +92,10 @@ INLINE Ints dot(Integer, Ints sums, Ints weights, int32_t inputs) {
 #endif
 
 #if !defined(FERRULE_VNNI)
-uint32_t offset_excess(const int32_t*, int);  // named only in a branch that is compiled out
+uint32_t offset_correction(const int32_t*, int);  // named only in a branch that is compiled out
 #endif
 
-// The nearest whole numbers, which must fit. NaN gives some number.
+// Rounds to the nearest integers, which must fit, and stores them. NaN gives an arbitrary value.
 template <class Integer>
 INLINE void store_nearest(Integer* to, Vec x) {
     Ints ints = Ints(Bits(x + 0x1.8p23f) - Bits(splat(0x1.8p23f)));

@@ -1,15 +1,15 @@
-// Loops that do nothing but read or multiply-add: the limits that benchmarks compare against.
+// Kernels that only read or only multiply-add, to measure the peaks that benchmarks compare with.
 #include "kernel.h"
 
 namespace {
 
-// Each thread reads its share as `streams` interleaved runs; the best number depends on the chip.
+// Each thread reads its range as `streams` interleaved parts; the best number depends on the chip.
 struct ReadAll {
     float* sink;  // [threads]
     const char* memory;
     int64_t bytes, streams, prefetch_bytes;
 
-    void run(Pool& pool) const {
+    void run(ThreadPool& pool) const {
         int64_t length = bytes / CACHE_LINE / (pool.threads() * streams) * CACHE_LINE;
         pool.for_each(pool.threads(), [&](int64_t task, int) {
             with_constant<8>(streams, [&](auto constant) {
@@ -34,7 +34,7 @@ struct MultiplyAdd {
     float* sink;  // [threads]
     int64_t count;
 
-    void run(Pool& pool) const {
+    void run(ThreadPool& pool) const {
         pool.for_each(pool.threads(), [&](int64_t task, int) {
             Vec sums[ACCUMULATORS], factor = splat(sink[task] * 0 + 0.7f), term = factor * factor;
             UNROLL for (int i = 0; i < ACCUMULATORS; i++) sums[i] = factor * float(i);

@@ -1,9 +1,9 @@
-// The KV cache's pages. A page is STRIP positions of one head: keys as [head_size][STRIP], then
-// values as [STRIP][head_size].
+// The layout of the KV cache. A page is STRIP positions of one head: keys as [head_size][STRIP],
+// then values as [STRIP][head_size]. A cache block holds whole pages.
 //
 // A 16-bit page holds float16 numbers, and ends with a scale for each key and each value. So it has
-// bfloat16's range with three bits more precision. A vector whose sizes lie too far apart for one
-// scale is held as bfloat16 instead.
+// bfloat16's range with three bits more precision. A vector whose magnitudes lie too far apart for
+// one scale is stored as bfloat16 instead.
 #pragma once
 
 #include <algorithm>
@@ -27,9 +27,9 @@ INLINE PageScales* scales_of(const Half* page, int64_t head_size) {
     return reinterpret_cast<PageScales*>(const_cast<Half*>(page) + 2 * STRIP * head_size);
 }
 
-// Narrows one key or value, and returns its scale. That is NaN if a number is not finite, so that
-// the logits are too: an infinite key could pass unseen, as a score of minus infinity.
-INLINE float narrow_vector(Half* to, const float* from, int64_t size) {
+// Stores one key or value in 16 bits, and returns its scale. That is NaN if a number is not finite,
+// so that the logits are too: an infinite key could pass unseen, as a score of minus infinity.
+INLINE float encode_vector(Half* to, const float* from, int64_t size) {
     Ints largest{};
     Vec smallest = splat(INF);  // of those that are not zero
     for (int64_t i = 0; i < size; i += LANES) {
@@ -60,7 +60,7 @@ INLINE bool has_bfloat(const PageScales& scales) {
     return any(found);
 }
 
-// The same numbers as a float32 page, and scales that have no AS_BFLOAT.
+// Converts a 16-bit page to a float32 page, with scales that have no AS_BFLOAT.
 inline void widen_page(float* to, PageScales& to_scales, const Half* page, int64_t head_size) {
     const PageScales& scales = *scales_of(page, head_size);
     auto widen_run = [&](int64_t i, Vec its_scales) {

@@ -1,4 +1,5 @@
-#include "pool.h"
+// The thread pool's workers, which spin for a moment after each job and then sleep.
+#include "thread_pool.h"
 
 #include <chrono>
 #include <new>
@@ -7,8 +8,8 @@
 
 namespace {
 
-// Long enough to bridge the host's work between two steps. After it an idle engine uses no CPU.
-constexpr auto AWAKE_FOR = std::chrono::milliseconds(1);
+// Long enough to span Python's work between two steps. After it, an idle engine uses no CPU.
+constexpr auto SPIN_TIME = std::chrono::milliseconds(1);
 constexpr int SPINS_BEFORE_YIELD = 256;
 
 template <class Condition>
@@ -38,7 +39,7 @@ float* Scratch::floats(int64_t count) {
     return memory_.get();
 }
 
-Pool::Pool(int threads) : cursors_(threads) {
+ThreadPool::ThreadPool(int threads) : cursors_(threads) {
     try {
         for (int thread = 1; thread < threads; thread++)
             workers_.emplace_back([this, thread] {
@@ -50,9 +51,9 @@ Pool::Pool(int threads) : cursors_(threads) {
     }
 }
 
-Pool::~Pool() { stop(); }
+ThreadPool::~ThreadPool() { stop(); }
 
-void Pool::stop() {
+void ThreadPool::stop() {
     {
         std::lock_guard lock(mutex_);
         stopping_ = true;
@@ -61,7 +62,7 @@ void Pool::stop() {
     for (auto& worker : workers_) worker.join();
 }
 
-void Pool::share(int64_t tasks, const void* body, Invoke invoke) {
+void ThreadPool::dispatch(int64_t tasks, const void* body, Invoke invoke) {
     body_ = body;
     invoke_ = invoke;
     tasks_ = tasks;
@@ -75,17 +76,17 @@ void Pool::share(int64_t tasks, const void* body, Invoke invoke) {
     while (!spin_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {}
 }
 
-void Pool::run_unclaimed(int thread) {
+void ThreadPool::run_unclaimed(int thread) {
     int64_t finished = 0;
     for (int64_t left; (left = unclaimed_.fetch_sub(1, std::memory_order_acquire)) > 0; finished++)
         invoke_(body_, tasks_ - left, thread);
     if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
 }
 
-bool Pool::await_tasks() {
+bool ThreadPool::await_tasks() {
     auto has_tasks = [&] { return unclaimed_.load() > 0; };
-    auto bedtime = std::chrono::steady_clock::now() + AWAKE_FOR;
-    while (std::chrono::steady_clock::now() < bedtime)
+    auto sleep_at = std::chrono::steady_clock::now() + SPIN_TIME;
+    while (std::chrono::steady_clock::now() < sleep_at)
         if (spin_until(has_tasks)) return true;
     std::unique_lock lock(mutex_);
     sleepers_++;

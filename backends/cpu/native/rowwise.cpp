@@ -1,4 +1,4 @@
-// Kernels that work on one row at a time.
+// Kernels that treat each row separately, such as norms, rope and gathers.
 #include <cmath>
 #include <functional>
 
@@ -15,7 +15,7 @@ struct Norm {
     int64_t size;
     double eps;
 
-    void run(Pool& pool) const {
+    void run(ThreadPool& pool) const {
         for_each_row(pool, x.live_rows(pool), x.columns, [&](int64_t row, int) {
             if (bias) return layer_norm(out[row], x[row], weight, bias, size, eps);
             for (int64_t i = 0; i < x.columns; i += size)
@@ -24,13 +24,13 @@ struct Norm {
     }
 };
 
-// With no weight it only adds.
+// Adds the residual and normalises the sum. With no weight, it only adds.
 struct AddNorm {
     Matrix out, sum, x, residual;
     const float *weight, *bias;
     double eps;
 
-    void run(Pool& pool) const {
+    void run(ThreadPool& pool) const {
         for_each_row(pool, x.live_rows(pool), x.columns, [&](int64_t row, int) {
             std::transform(x[row], x[row] + x.columns, residual[row], sum[row], std::plus<float>());
             if (bias) layer_norm(out[row], sum[row], weight, bias, x.columns, eps);
@@ -44,7 +44,7 @@ struct Activate {
     Activation function;
     double inner, outer;
 
-    void run(Pool& pool) const {
+    void run(ThreadPool& pool) const {
         for_each_row(pool, x.live_rows(pool), x.columns, [&](int64_t row, int) {
             for (int64_t i = 0; i < x.columns; i += LANES) {
                 Vec scaled = load_first(x[row] + i, x.columns - i, 0) * float(inner);
@@ -62,7 +62,7 @@ struct Rope {
     const int32_t* positions;
     int64_t head_size;
 
-    void run(Pool& pool) const {
+    void run(ThreadPool& pool) const {
         for_each_row(pool, x.live_rows(pool), x.columns, [&](int64_t row, int) {
             for (int64_t i = 0; i < x.columns; i += head_size)
                 rotate(out[row] + i, x[row] + i, table + positions[row] * head_size, head_size, 1);
@@ -74,7 +74,7 @@ struct MeanRows {
     Matrix out, x;
     const int32_t *starts, *ends;
 
-    void run(Pool& pool) const {
+    void run(ThreadPool& pool) const {
         for_each_row(pool, out.rows, x.rows * x.columns / out.rows, [&](int64_t row, int) {
             float *mean = out[row], *end = mean + x.columns, count = ends[row] - starts[row];
             std::fill(mean, end, 0.f);
@@ -85,19 +85,19 @@ struct MeanRows {
     }
 };
 
-// Of any 4-byte type. With no indices it is a copy.
+// Gathers rows of any 4-byte type. With no indices, it copies.
 struct TakeRows {
     Matrix out, x;
     const int32_t* indices;
 
-    void run(Pool& pool) const {
+    void run(ThreadPool& pool) const {
         for_each_row(pool, out.rows, out.columns, [&](int64_t row, int) {
             std::memcpy(out[row], x[indices ? indices[row] : row], out.columns * sizeof(float));
         });
     }
 };
 
-// The table is of any 4-byte type, and of floats if there are masks.
+// Rewrites rows of a table of any 4-byte type. With masks, the type must be float.
 struct PutSparseRows {
     Matrix table;
     const int32_t* slots;
@@ -105,7 +105,7 @@ struct PutSparseRows {
     const int32_t *entry_slots, *entry_tokens, *entry_values;
     int64_t rows, entries;
 
-    void run(Pool& pool) const {
+    void run(ThreadPool& pool) const {
         for_each_row(pool, rows, table.columns, [&](int64_t row, int) {
             float* values = table[slots[row]];
             if (!masks) return std::fill(values, values + table.columns, 0.f);
@@ -126,7 +126,7 @@ struct FillTokens {
     const int32_t *token_ids, *last_tokens;
     int64_t count;
 
-    void run(Pool&) const {
+    void run(ThreadPool&) const {
         for (int64_t i = 0; i < count; i++)
             out[i] = token_ids[i] < 0 ? last_tokens[-1 - token_ids[i]] : token_ids[i];
     }

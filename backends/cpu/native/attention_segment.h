@@ -1,13 +1,13 @@
-// Attention of a few query rows to one segment of the KV cache.
+// Attention of a few query rows to one segment of the KV cache: split-KV at fixed positions.
 //
-// Segments start at multiples of SEGMENT, and a query's segments are folded together in order. A
-// position that a query cannot see adds an exact zero. So a query gets the same bits whichever
-// others share its tile, in prefill as in decode.
+// Segments start at multiples of SEGMENT, and a query's segments are merged in order. A position
+// that a query cannot see adds an exact zero. So a query gets the same bits whichever others share
+// its tile, in prefill as in decode.
 #pragma once
 
 #include "activation.h"
 #include "kernel.h"
-#include "pages.h"
+#include "kv_pages.h"
 
 constexpr int SEGMENT = 128, SEGMENT_PAGES = SEGMENT / STRIP;
 constexpr int QUERY_ROWS = std::min(6, ACCUMULATORS / STRIP_VECS);
@@ -17,14 +17,14 @@ constexpr int strips_for(int rows) {
     return fitting >= 4 ? 4 : fitting >= 2 ? 2 : 1;
 }
 
-// Positions `begin` to `end`.
+// The half-open range from `begin` to `end`.
 struct Span {
     int begin, end;
 
     bool empty() const { return begin >= end; }
 };
 
-// A softmax in progress is head_size weighted sums of values, then this, in one more strip.
+// An online softmax's state is head_size weighted sums of values, then this, padded to STRIP.
 struct Softmax {
     float max, total;
 };
@@ -38,14 +38,14 @@ INLINE void start_softmax(float* state, int head_size) {
     softmax_of(state, head_size) = {-INF, 0};
 }
 
-INLINE void fold_softmax(float* state, float* part, int head_size) {
-    Softmax &whole = softmax_of(state, head_size), added = softmax_of(part, head_size);
+INLINE void merge_softmax(float* state, float* partial, int head_size) {
+    Softmax &merged = softmax_of(state, head_size), added = softmax_of(partial, head_size);
     if (added.total == 0) return;
-    float max = std::max(whole.max, added.max);
-    Vec scales = exp_of_negative(Vec{whole.max - max, added.max - max});
-    whole = {max, whole.total * scales[0] + added.total * scales[1]};
+    float max = std::max(merged.max, added.max);
+    Vec scales = exp_nonpositive(Vec{merged.max - max, added.max - max});
+    merged = {max, merged.total * scales[0] + added.total * scales[1]};
     for (int i = 0; i < head_size; i += LANES)
-        store(state + i, mul_add(load(state + i), splat(scales[0]), load(part + i) * scales[1]));
+        store(state + i, mul_add(load(state + i), splat(scales[0]), load(partial + i) * scales[1]));
 }
 
 template <class Cached>
@@ -55,42 +55,42 @@ struct Segment {
     int head_size;
     float softcap;  // 0 for none
 
-    // `seen` is counted from the segment's start. `parts` gets a softmax state for each row.
-    // `cold` says that the pages are not in the cache yet.
+    // Writes a softmax state to `partials` for each row. `visible` counts from the segment's start.
+    // `prefetch` says that the pages are not yet in the processor's cache.
     template <int ROWS>
-    void attend(const float* queries, const Span* seen, float* parts, bool cold) const {
+    void attend(const float* queries, const Span* visible, float* partials, bool prefetch) const {
         constexpr int STRIPS = strips_for(ROWS);
         Span all{SEGMENT, 0};
         for (int row = 0; row < ROWS; row++) {
-            softmax_of(part(parts, row), head_size) = {-INF, 0};
-            if (seen[row].empty()) continue;
-            all = {std::min(all.begin, seen[row].begin), std::max(all.end, seen[row].end)};
+            softmax_of(partial(partials, row), head_size) = {-INF, 0};
+            if (visible[row].empty()) continue;
+            all = {std::min(all.begin, visible[row].begin), std::max(all.end, visible[row].end)};
         }
         if (all.empty()) return;
 
         alignas(CACHE_LINE) float weights[ROWS][SEGMENT];
         int first_page = all.begin / STRIP, end_page = ceil_div(all.end, STRIP), page = first_page;
         for (; page + STRIPS <= end_page; page += STRIPS)
-            score<ROWS, STRIPS>(queries, page, cold, weights);
-        for (; page < end_page; page++) score<ROWS, 1>(queries, page, cold, weights);
+            score<ROWS, STRIPS>(queries, page, prefetch, weights);
+        for (; page < end_page; page++) score<ROWS, 1>(queries, page, prefetch, weights);
         rescale<ROWS>(weights, {first_page, end_page}, &PageScales::keys);
         for (int row = 0; softcap && row < ROWS; row++)
             for (int i = first_page * STRIP; i < end_page * STRIP; i += LANES)
                 store(weights[row] + i, softcap * tanh_of(load(weights[row] + i) / softcap));
         for (int row = 0; row < ROWS; row++)
-            softmax_of(part(parts, row), head_size) =
-                exponentiate(weights[row], {first_page * STRIP, end_page * STRIP}, seen[row]);
+            softmax_of(partial(partials, row), head_size) =
+                to_weights(weights[row], {first_page * STRIP, end_page * STRIP}, visible[row]);
         rescale<ROWS>(weights, {first_page, end_page}, &PageScales::values);
 
         int feature = 0;
         for (; feature + STRIPS * STRIP <= head_size; feature += STRIPS * STRIP)
-            weigh_values<ROWS, STRIPS>(weights, all, feature, cold, parts);
+            sum_values<ROWS, STRIPS>(weights, all, feature, prefetch, partials);
         for (; feature < head_size; feature += STRIP)
-            weigh_values<ROWS, 1>(weights, all, feature, cold, parts);
+            sum_values<ROWS, 1>(weights, all, feature, prefetch, partials);
     }
 
 private:
-    float* part(float* parts, int row) const { return parts + row * (head_size + STRIP); }
+    float* partial(float* partials, int row) const { return partials + row * (head_size + STRIP); }
 
     template <int ROWS>
     INLINE void rescale(float (*weights)[SEGMENT], Span some_pages,
@@ -107,7 +107,7 @@ private:
     }
 
     template <int ROWS, int STRIPS>
-    __attribute__((noinline)) void score(const float* queries, int first_page, bool cold,
+    __attribute__((noinline)) void score(const float* queries, int first_page, bool prefetch,
                                          float (*scores)[SEGMENT]) const {
         constexpr int VECS = STRIPS * STRIP_VECS;
         const int64_t size = head_size;
@@ -118,7 +118,7 @@ private:
         }
         Vec sums[ROWS][VECS] = {};
         for (int64_t pair = 0; pair < size; pair += 2) {
-            if (cold) {
+            if (prefetch) {
                 UNROLL for (int s = 0; s < STRIPS; s++) {
                     __builtin_prefetch(keys[s] + (size + pair) * STRIP);  // the page's values
                     __builtin_prefetch(next_keys[s] + pair * STRIP);
@@ -144,24 +144,25 @@ private:
         UNROLL for (int v = 0; v < STRIP_VECS; v++) sums[v] = mul_add(factors, strip[v], sums[v]);
     }
 
-    // Scores become weights. Unseen ones are overwritten, not scaled: they may be NaN.
-    static Softmax exponentiate(float* scores, Span scored, Span seen) {
-        if (seen.empty()) {
+    // Turns scores into softmax weights. Masked ones are overwritten, not scaled: they may be NaN.
+    static Softmax to_weights(float* scores, Span scored, Span visible) {
+        if (visible.empty()) {
             std::fill(scores + scored.begin, scores + scored.end, 0.f);
             return {-INF, 0};
         }
         Vec maxima = splat(-INF), totals{};
-        if (seen.begin > scored.begin || seen.end < scored.end) {
+        if (visible.begin > scored.begin || visible.end < scored.end) {
             for (int i = scored.begin; i < scored.end; i += LANES) {
                 Ints at = lane_indices() + i;
-                store(scores + i, (at >= seen.begin) & (at < seen.end) ? load(scores + i) : maxima);
+                store(scores + i,
+                      (at >= visible.begin) & (at < visible.end) ? load(scores + i) : maxima);
             }
         }
         for (int i = scored.begin; i < scored.end; i += LANES)
             maxima = larger(load(scores + i), maxima);
         float max = max_lanes(maxima);
         for (int i = scored.begin; i < scored.end; i += LANES) {
-            Vec weights = exp_of_negative(load(scores + i) - max);
+            Vec weights = exp_nonpositive(load(scores + i) - max);
             store(scores + i, weights);
             totals += weights;
         }
@@ -169,8 +170,9 @@ private:
     }
 
     template <int ROWS, int STRIPS>
-    __attribute__((noinline)) void weigh_values(const float (*weights)[SEGMENT], Span span,
-                                                int first_feature, bool cold, float* parts) const {
+    __attribute__((noinline)) void sum_values(const float (*weights)[SEGMENT], Span span,
+                                              int first_feature, bool prefetch,
+                                              float* partials) const {
         constexpr int VECS = STRIPS * STRIP_VECS;
         const int64_t size = head_size;
         Vec sums[ROWS][VECS] = {};
@@ -182,7 +184,7 @@ private:
             const int64_t to_next_keys = pages[SEGMENT_PAGES + position / STRIP] -
                                          pages[position / STRIP] - STRIP * size;
             for (; position < page_end; position++, values += size) {
-                if (cold) {
+                if (prefetch) {
                     UNROLL for (size_t i = 0; i < STRIPS * STRIP; i += CACHE_LINE / sizeof(Cached))
                         __builtin_prefetch(values + to_next_keys + i);
                 }
@@ -197,6 +199,6 @@ private:
         }
         UNROLL for (int row = 0; row < ROWS; row++)
             UNROLL for (int v = 0; v < VECS; v++)
-                store(part(parts, row) + first_feature + v * LANES, sums[row][v]);
+                store(partial(partials, row) + first_feature + v * LANES, sums[row][v]);
     }
 };

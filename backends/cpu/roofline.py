@@ -1,4 +1,4 @@
-"""Measures how fast the native threads can read memory and multiply-add."""
+"""Measures the native threads' peak memory bandwidth and FLOP/s, for benchmarks."""
 
 from itertools import product
 from time import perf_counter
@@ -14,14 +14,14 @@ _SUSTAINED_SECONDS = 0.3
 
 
 def measure_peaks(library: Library, working_set_bytes: int) -> Peaks:
-    """Sustained rates. Reading uses the best of several patterns, so no kernel is flattered."""
+    """Measures sustained rates. Bandwidth is that of the best of several access patterns."""
     sink = np.zeros(library.threads, np.float32)
     memory = map_zeros(working_set_bytes, huge_pages=True)
     memory[:] = 1  # unwritten pages are all one page
 
     def calls_per_second(call: bytes, seconds: float) -> float:
-        began, calls = perf_counter(), 0
-        while (elapsed := perf_counter() - began) < seconds:
+        start, calls = perf_counter(), 0
+        while (elapsed := perf_counter() - start) < seconds:
             library.run(call)
             calls += 1
         return calls / elapsed

@@ -1,0 +1,121 @@
+// The matmul microkernel for int8 and int16 weights. Activations are quantised too, for each row
+// and K block, so a K block's sums are exact and only its scaling rounds.
+#pragma once
+
+#include "microkernel.h"
+
+template <class Integer>
+struct Microkernel<IntKBlock<Integer>> {
+    using KBlock = IntKBlock<Integer>;
+    // A row has two integer accumulators. Its float sums change once a K block, and stay in memory.
+    static constexpr int MAX_ROWS = LANES == 16 ? (KBlock::IS_BYTES ? 12 : 10) : REGISTERS / 4;
+
+    struct Inputs {
+        int32_t words[KBlock::WORDS];
+        float scale;
+        uint32_t correction;  // subtracted from sums, for the weights' offset or Winograd
+
+        INLINE void fill(const float* from, const float* input_scales, int count) {
+            QuantGroup<Integer> group(from, input_scales, count);
+            int used = KBlock::words_for(count);
+            std::fill(words + round_up(count, ROTATION) / KBlock::PER_WORD, words + used, 0);
+            group.round_into(words);
+            scale = group.scale;
+            if constexpr (KBlock::OFFSET) correction = offset_correction(words, used);
+            if constexpr (KBlock::HAS_CORRECTIONS) correction = winograd_correction(words, used);
+        }
+    };
+
+    template <int ROWS, int PANELS, int PREFETCHES>
+    static void multiply(Tile<KBlock> tile) {
+        constexpr bool MAY_WINOGRAD = KBlock::HAS_CORRECTIONS && ROWS >= 3;
+        bool winograd = false;
+        if constexpr (MAY_WINOGRAD) winograd = winograd_is_faster();
+        for (; tile.depth > 0; tile.depth -= KBlock::DEPTH, tile.weights++, tile.x += ROWS) {
+            Bits dots[PANELS][ROWS][2];  // unsigned, since a correction may wrap
+            if (winograd) sum_kblock<ROWS, PANELS, PREFETCHES, MAY_WINOGRAD>(tile, dots);
+            else sum_kblock<ROWS, PANELS, PREFETCHES, false>(tile, dots);
+
+            for (int i = 0; i < 2 * PANELS; i++) {
+                int p = i / 2, half = i % 2;
+                const auto& header = add_bytes(tile.weights, p * tile.panel_stride)->header;
+                Vec scales = load(header.scales + half * LANES);
+                Vec* sums = tile.sums + p * ROWS * 2 + half;
+                const Inputs* x = tile.x;
+                Bits correction{};
+                if constexpr (MAY_WINOGRAD)
+                    if (winograd) correction = read_as<Bits>(header.corrections + half * LANES);
+                for (int row = 0, resume = tile.resume; row < ROWS; row++) {
+                    Bits exact = dots[p][row][half];
+                    if (KBlock::OFFSET || winograd) exact -= correction + x[row].correction;
+                    sums[2 * row] = mul_add(__builtin_convertvector(Ints(exact), Vec),
+                                            scales * x[row].scale, resume ? sums[2 * row] : Vec{});
+                }
+            }
+            tile.resume = true;
+        }
+    }
+
+private:
+    // Not inlined, or GCC spills the sums to make room for the code that follows.
+    template <int ROWS, int PANELS, int PREFETCHES, bool WINOGRAD>
+    __attribute__((noinline)) static void sum_kblock(Tile<KBlock>& tile, Bits (*out)[ROWS][2]) {
+        constexpr int HEADER = sizeof tile.weights->header;
+        constexpr int ITER_LINES = KBlock::ITER_BYTES / CACHE_LINE;
+        const int64_t stride = tile.panel_stride, prefetch_step = tile.prefetch_step;
+        const int64_t words = KBlock::words_for(std::min<int64_t>(tile.depth, KBlock::DEPTH));
+        const KBlock* kblock = tile.weights;
+        const Inputs* x = tile.x;
+        constexpr int HEADER_PREFETCHES = ceil_div(PREFETCHES * HEADER, KBlock::ITER_BYTES);
+        prefetch_lines<2, PANELS, HEADER_PREFETCHES>(tile.prefetch, stride);
+        const char* prefetch = tile.prefetch + prefetch_step * HEADER / KBlock::ITER_BYTES;
+
+        Ints dots[PANELS][ROWS][2] = {};
+        for (int64_t word = 0; word < words;
+             word += KBlock::ITER_WORDS, prefetch += prefetch_step) {
+            prefetch_lines<2, PANELS, PREFETCHES>(prefetch, stride);
+            // A 16-bit panel and a tile's inputs do not fit the L1 cache together.
+            if constexpr (WINOGRAD && LANES == 16) {
+                auto now = reinterpret_cast<const char*>(kblock->words + word);
+                prefetch_lines<1, PANELS, ITER_LINES>(now + 4 * KBlock::ITER_BYTES, stride);
+            }
+            UNROLL for (int p = 0; p < PANELS; p++)
+                iterate<ROWS, WINOGRAD>(dots[p], add_bytes(kblock, p * stride)->words + word, x,
+                                        word);
+        }
+        tile.prefetch = prefetch;
+        UNROLL for (int i = 0; i < PANELS * ROWS * 2; i++)
+            out[i / 2 / ROWS][i / 2 % ROWS][i % 2] = Bits(dots[i / 2 / ROWS][i / 2 % ROWS][i % 2]);
+    }
+
+    template <int ROWS, bool WINOGRAD>
+    static INLINE void iterate(Ints (&dots)[ROWS][2], const int32_t (*weights)[PANEL],
+                               const Inputs* x, int64_t word) {
+        auto at = [&](int k, int half) { return read_as<Ints>(weights[k] + half * LANES); };
+        auto input = [&](int row, int k) { return Ints{} + x[row].words[word + k]; };
+        // Two Winograd words to one plain word keep adders and multipliers equally busy. With
+        // enough registers the plain one goes between them, into sums that are not being waited
+        // for.
+        constexpr bool MIXED = WINOGRAD && REGISTERS == 32;
+        if constexpr (WINOGRAD) {
+            Ints w[3][2];
+            UNROLL for (int i = 0; i < 6; i++) w[i / 2][i % 2] = at(i / 2, i % 2);
+            UNROLL for (int row = 0; row < ROWS; row++) {
+                Ints first = input(row, 0), second = input(row, 1);
+                int other_row = (row + ROWS / 2) % ROWS;
+                UNROLL for (int h = 0; h < 2; h++) {
+                    dots[row][h] = winograd_dot(dots[row][h], first, second, w[0][h], w[1][h]);
+                    Ints& other = dots[other_row][h];
+                    if (MIXED) other = dot(Integer{}, other, w[2][h], x[other_row].words[word + 2]);
+                }
+            }
+        }
+        UNROLL for (int k = MIXED ? 3 : WINOGRAD ? 2 : 0; k < KBlock::ITER_WORDS; k++) {
+            Ints low = at(k, 0), high = at(k, 1);
+            UNROLL for (int row = 0; row < ROWS; row++) {
+                dots[row][0] = dot(Integer{}, dots[row][0], low, x[row].words[word + k]);
+                dots[row][1] = dot(Integer{}, dots[row][1], high, x[row].words[word + k]);
+            }
+        }
+    }
+};

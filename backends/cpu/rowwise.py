@@ -1,0 +1,157 @@
+"""The native ops that treat each row separately, such as norms, rope and gathers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ferrule.backends.cpu.device import NativeOp, matrix_args
+from ferrule.backends.cpu.library import ACTIVATIONS
+from ferrule.backends.sdk import (
+    Activate,
+    ActivateSpec,
+    Add,
+    AddLayerNorm,
+    AddRMSNorm,
+    FillTokens,
+    LayerNorm,
+    MeanRows,
+    NormSpec,
+    Op,
+    PutSparseRows,
+    RMSNorm,
+    Rope,
+    SparseRows,
+    TakeRows,
+    map_leaves,
+)
+from ferrule.backends.sdk_torch import to_tensor
+
+
+def _norm(op: NativeOp[NormSpec], weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    out, spec = op.device.empty(*x.shape), op.spec
+    op.device.launch(
+        "norm", *matrix_args(out), *matrix_args(x), weight, bias, spec.size, float(spec.eps)
+    )
+    return out
+
+
+def _add_norm(
+    op: NativeOp[NormSpec], weight: Tensor, bias: Tensor | None, x: Tensor, residual: Tensor
+) -> tuple[Tensor, Tensor]:
+    out, total = op.device.empty(*x.shape), op.device.empty(*x.shape)
+    matrices = *matrix_args(out), *matrix_args(total), *matrix_args(x), *matrix_args(residual)
+    op.device.launch("add_norm", *matrices, weight, bias, float(op.spec.eps))
+    return out, total
+
+
+class NativeRMSNorm(NativeOp[NormSpec], RMSNorm[Tensor]):
+    """RMS norm, on the `norm` kernel with no bias."""
+
+    def __call__(self, weight: Tensor, x: Tensor) -> Tensor:
+        return _norm(self, weight, None, x)
+
+
+class NativeLayerNorm(NativeOp[NormSpec], LayerNorm[Tensor]):
+    """Layer norm, on the `norm` kernel."""
+
+    def __call__(self, weight: Tensor, bias: Tensor, x: Tensor) -> Tensor:
+        return _norm(self, weight, bias, x)
+
+
+class NativeAddRMSNorm(NativeOp[NormSpec], AddRMSNorm[Tensor]):
+    """The residual add and RMS norm in one pass."""
+
+    def __call__(self, weight: Tensor, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        return _add_norm(self, weight, None, x, residual)
+
+
+class NativeAddLayerNorm(NativeOp[NormSpec], AddLayerNorm[Tensor]):
+    """The residual add and layer norm in one pass."""
+
+    def __call__(
+        self, weight: Tensor, bias: Tensor, x: Tensor, residual: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return _add_norm(self, weight, bias, x, residual)
+
+
+class NativeAdd(NativeOp[None], Add[Tensor]):
+    """Addition, on the `add_norm` kernel with no norm."""
+
+    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
+        total = matrix_args(self.device.empty(*x.shape))
+        self.device.launch(
+            "add_norm", *total, *total, *matrix_args(x), *matrix_args(y), None, None, 0.0
+        )
+        return total[0]
+
+
+class NativeActivate(NativeOp[ActivateSpec], Activate[Tensor]):
+    """An activation function with input and output scales."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out, spec = self.device.empty(*x.shape), self.spec
+        settings = ACTIVATIONS.index(spec.function), float(spec.inner), float(spec.outer)
+        self.device.launch("activate", *matrix_args(out), *matrix_args(x), *settings)
+        return out
+
+
+class NativeRope(NativeOp[int], Rope[Tensor]):
+    """Rope on its own, for an attention op that does not fuse it."""
+
+    def __call__(self, table: Tensor, positions: Tensor, x: Tensor) -> Tensor:
+        out = self.device.empty(*x.shape)
+        self.device.launch("rope", *matrix_args(out), *matrix_args(x), table, positions, self.spec)
+        return out
+
+
+class NativeMeanRows(NativeOp[None], MeanRows[Tensor]):
+    """Mean pooling over spans of rows."""
+
+    def __call__(self, x: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+        out = self.device.empty(starts.shape[0], x.shape[1])
+        self.device.launch("mean_rows", *matrix_args(out), *matrix_args(x), starts, ends)
+        return out
+
+
+class NativeTakeRows(NativeOp[None], TakeRows[Tensor]):
+    """A gather of rows."""
+
+    def __call__(self, x: Tensor, indices: Tensor) -> Tensor:
+        out = self.device.empty(indices.shape[0], x.shape[1])
+        self.device.launch("take_rows", *matrix_args(out), *matrix_args(x), indices)
+        return out
+
+
+class NativePutSparseRows(NativeOp[int], PutSparseRows[Tensor]):
+    """Rewrites rows of the sampler's state straight from the host arrays, with no upload."""
+
+    def __call__(self, table: Tensor, rows: SparseRows) -> Tensor:
+        fields = rows.slots, rows.masks, rows.entry_slots, rows.entry_tokens, rows.entry_values
+        arrays, counts = map_leaves(to_tensor, fields), (len(rows.slots), len(rows.entry_slots))
+        self.device.launch("put_sparse_rows", *matrix_args(table), *arrays, *counts)
+        return table
+
+
+class NativeFillTokens(NativeOp[None], FillTokens[Tensor]):
+    """Replaces placeholder ids with the last sampled tokens."""
+
+    def __call__(self, token_ids: Tensor, last_tokens: Tensor) -> Tensor:
+        out = self.device.empty(*token_ids.shape, dtype=torch.int32)
+        self.device.launch("fill_tokens", out, token_ids, last_tokens, token_ids.shape[0])
+        return out
+
+
+OPS: list[type[Op[Any, Any]]] = [
+    NativeRMSNorm,
+    NativeLayerNorm,
+    NativeAddRMSNorm,
+    NativeAddLayerNorm,
+    NativeAdd,
+    NativeActivate,
+    NativeRope,
+    NativeMeanRows,
+    NativeTakeRows,
+    NativePutSparseRows,
+    NativeFillTokens,
+]
