@@ -1,4 +1,4 @@
-"""Plain torch ops: a backend for any torch device, and the fallback of the other torch backends."""
+"""The portable backend: plain torch ops for any torch device, which also serve as fallbacks."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Paged attention in plain torch, one sequence at a time: the reference to read first."""
+"""Paged attention in plain torch, one sequence at a time. It is the reference to read first."""
 
 import torch
 from torch import Tensor
@@ -7,12 +7,15 @@ from ferrule.backends.portable.ops import Portable
 from ferrule.backends.sdk import AttentionBatch, PagedMeta, Tree, UnfusedAttention
 from ferrule.backends.sdk_torch import torch_dtype
 
-_MOST_SCORES = 2**24
-"""Queries are taken in tiles with at most this many scores, so memory does not grow squared."""
+_MAX_SCORES = 2**24
+"""The most attention scores held at once. Queries are tiled, so memory is not quadratic."""
 
 
 class PortableAttention(Portable, UnfusedAttention[Tensor]):
-    """Keys and values are each `[slots, kv_heads, head_size]`, with a last slot for padding."""
+    """The reference attention, which loops over sequences on the host.
+
+    Keys and values are each `[slots, kv_heads, head_size]`, with a spare last slot for padding.
+    """
 
     reads_device = True
     extras = frozenset({"softcap"})
@@ -39,16 +42,16 @@ class PortableAttention(Portable, UnfusedAttention[Tensor]):
         out = torch.zeros_like(queries)
         starts, lengths = meta.query_starts.tolist(), meta.lengths.tolist()
         for index, length in enumerate(lengths):
-            tile_size = max(1, _MOST_SCORES // max(1, length * self.spec.num_heads))
+            tile_size = max(1, _MAX_SCORES // max(1, length * self.spec.num_heads))
             for start in range(starts[index], starts[index + 1], tile_size):
                 end = min(start + tile_size, starts[index + 1])
-                seen = length - (starts[index + 1] - end)
+                num_visible = length - (starts[index + 1] - end)
                 table = meta.block_tables[index]
-                out[start:end] = self._attend_tile(queries[start:end], kv, table, seen)
+                out[start:end] = self._attend_tile(queries[start:end], kv, table, num_visible)
         return out.flatten(1), kv
 
     def _attend_tile(self, queries: Tensor, kv: Tree, table: Tensor, length: int) -> Tensor:
-        """`queries` stand at the last positions before `length`."""
+        """Attends with `queries` that stand at the last positions before `length`."""
         spec, first_query = self.spec, length - len(queries)
         window = spec.window or length
         positions = torch.arange(max(0, first_query - window + 1), length, device=table.device)

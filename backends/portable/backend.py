@@ -1,4 +1,4 @@
-"""`--device portable`: the plain ops alone, with no graphs."""
+"""The `portable` backend, which runs the plain torch ops eagerly on any torch device."""
 
 from importlib.metadata import version
 from typing import Any
@@ -16,11 +16,15 @@ from ferrule.backends.sdk import (
 
 
 class PortableOptions(BackendOptions):
+    """The keys of `--backend-option` for `--device portable`."""
+
     torch_device: str = "cpu"
-    """Whatever `torch.device` accepts, such as "xpu:0". Several workers number theirs in turn."""
+    """The torch device, such as "xpu:0". Several workers take consecutive indices from it."""
 
 
 class PortableBackend(RunnerBackend):
+    """Runs models with plain torch ops and no graphs. It is the reference for other backends."""
+
     name = "portable"
     contract_version = 1
     runtime = "torch"
@@ -57,6 +61,6 @@ class PortableBackend(RunnerBackend):
 
     def precision(self) -> Precision:
         if self.config.dtype == "auto" and self.options.torch_device.startswith("cpu"):
-            # torch's 16-bit products are slow on most processors.
+            # torch's 16-bit matmuls are slow on most processors.
             return Precision("float32", "float32", "float32")
         return super().precision()

@@ -1,4 +1,4 @@
-"""The model's ops in plain torch. None reads a value on the host, so any graph can hold them."""
+"""The primitive ops in plain torch. None reads a value on the host, so graphs can hold them."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -35,30 +35,34 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """On a chip with AMX, torch's bfloat16 product reads past the columns of a sliced input."""
+    """`functional.linear` on a contiguous input: with AMX, torch reads past a bfloat16 slice."""
     return functional.linear(x.contiguous(), weight, bias)
 
 
 def _linear_in_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Widens the matrix a part at a time, which bounds the memory that it takes."""
+    """Multiplies in float32, converting the matrix a piece at a time to bound memory."""
     x = x.float()
-    product = torch.cat([linear(x, part.float()) for part in weight.split(8192)], 1)
-    return product if bias is None else product + bias
+    out = torch.cat([linear(x, part.float()) for part in weight.split(8192)], 1)
+    return out if bias is None else out + bias
 
 
 class Portable:
+    """A mixin that gives the portable ops their name and their fallback priority."""
+
     name = "portable"
     priority = -100
 
 
 class PortableLinear(Portable, Linear[Tensor]):
+    """The reference `Linear`, which stacks its matrices into one matmul."""
+
     def pack(self, weights: Sequence[HostArray], biases: Sequence[HostArray] = ()) -> Tree:
         return self._stack(weights), self._stack(biases) if biases else None
 
     def __call__(self, params: Tree, x: Tensor) -> tuple[Tensor, ...]:
-        is_widened = self.spec.logits and self.precision.float32_logits
-        product = _linear_in_float32(x, *params) if is_widened else linear(x, *params)
-        outputs: tuple[Tensor, ...] = product.split(self.spec.out_features, 1)
+        in_float32 = self.spec.logits and self.precision.float32_logits
+        out = _linear_in_float32(x, *params) if in_float32 else linear(x, *params)
+        outputs: tuple[Tensor, ...] = out.split(self.spec.out_features, 1)
         return outputs
 
     def _stack(self, parts: Sequence[HostArray]) -> Tensor:
@@ -69,6 +73,8 @@ class PortableLinear(Portable, Linear[Tensor]):
 
 
 class PortableEmbedding(Portable, Embedding[Tensor]):
+    """The reference `Embedding`, which can share a tied `PortableLinear`'s matrix."""
+
     def pack(self, table: HostArray) -> Tree:
         return self.device.store(table, self.precision.activations)
 
@@ -80,14 +86,18 @@ class PortableEmbedding(Portable, Embedding[Tensor]):
 
 
 class PortableRMSNorm(Portable, RMSNorm[Tensor]):
+    """The reference `RMSNorm`, computed in float32."""
+
     def __call__(self, weight: Tensor, x: Tensor) -> Tensor:
-        runs = x.float().unflatten(1, (-1, self.spec.size))
-        scale = torch.rsqrt(runs.square().mean(-1, keepdim=True) + self.spec.eps)
-        normalised: Tensor = runs * scale * weight
+        groups = x.float().unflatten(1, (-1, self.spec.size))
+        scale = torch.rsqrt(groups.square().mean(-1, keepdim=True) + self.spec.eps)
+        normalised: Tensor = groups * scale * weight
         return normalised.flatten(1).to(x.dtype)
 
 
 class PortableRope(Portable, Rope[Tensor]):
+    """The reference `Rope`, computed in float32."""
+
     def __call__(self, table: Tensor, positions: Tensor, x: Tensor) -> Tensor:
         cos, sin = table.index_select(0, positions)[:, None].chunk(2, -1)
         first, second = x.float().unflatten(1, (-1, self.spec)).chunk(2, -1)
@@ -96,16 +106,22 @@ class PortableRope(Portable, Rope[Tensor]):
 
 
 class PortableGatedActivation(Portable, GatedActivation[Tensor]):
+    """The reference `GatedActivation`."""
+
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
         return ACTIVATIONS[self.spec](gate) * up
 
 
 class PortableAdd(Portable, Add[Tensor]):
+    """The reference `Add`."""
+
     def __call__(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
 
 
 class PortableTakeRows(Portable, TakeRows[Tensor]):
+    """The reference `TakeRows`."""
+
     def __call__(self, x: Tensor, indices: Tensor) -> Tensor:
         return x.index_select(0, indices)
 

@@ -26,11 +26,15 @@ from ferrule.backends.sdk_torch import TorchDevice
 
 
 class PortableLayerNorm(Portable, LayerNorm[Tensor]):
+    """The reference `LayerNorm`, computed in float32."""
+
     def __call__(self, weight: Tensor, bias: Tensor, x: Tensor) -> Tensor:
         return functional.layer_norm(x.float(), x.shape[1:], weight, bias, self.spec.eps).type_as(x)
 
 
 class PortableActivate(Portable, Activate[Tensor]):
+    """The reference `Activate`."""
+
     def __call__(self, x: Tensor) -> Tensor:
         spec, function = self.spec, ACTIVATIONS[self.spec.function]
         if spec.inner == spec.outer == 1:
@@ -39,7 +43,7 @@ class PortableActivate(Portable, Activate[Tensor]):
 
 
 class PortableExperts(Portable, Experts[Tensor]):
-    """Runs every expert on every row, since picking rows would need their number on the host."""
+    """The reference MoE layer. An expert runs on every row, since a gather needs a host sync."""
 
     device: TorchDevice
 
@@ -52,15 +56,17 @@ class PortableExperts(Portable, Experts[Tensor]):
         best = logits.argsort(descending=True, stable=True)[:, : self.spec.top_k]
         chosen = torch.zeros_like(logits, dtype=torch.bool).scatter(1, best, True)
         competing = logits.masked_fill(~chosen, -torch.inf) if self.spec.renormalize else logits
-        shares, out = competing.softmax(1), torch.zeros_like(x, dtype=torch.float32)
+        weights, out = competing.softmax(1), torch.zeros_like(x, dtype=torch.float32)
         for index, (gate, up, down) in enumerate(params):
             if self.device.may_have(chosen[:, index]):
                 y = linear(ACTIVATIONS[self.spec.activation](linear(x, gate)) * linear(x, up), down)
-                out = torch.where(chosen[:, index, None], out + y * shares[:, index, None], out)
+                out = torch.where(chosen[:, index, None], out + y * weights[:, index, None], out)
         return out.type_as(x)
 
 
 class PortablePackedAttention(Portable, PackedAttention[Tensor]):
+    """The reference encoder attention: torch's SDPA on one sequence at a time."""
+
     reads_device = True
 
     def prepare(self, query_starts: HostArray, shape: StepShape) -> Tree:
@@ -82,16 +88,20 @@ class PortablePackedAttention(Portable, PackedAttention[Tensor]):
 
 
 class PortableMeanRows(Portable, MeanRows[Tensor]):
+    """The reference `MeanRows`, as one matmul by a mask of the spans."""
+
     def __call__(self, x: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
         rows, wide = torch.arange(len(x), device=x.device), x.float()
         inside = (starts[:, None] <= rows) & (rows < ends[:, None])
         # A row that has overflowed must spoil its own span and, though 0 * inf is NaN, no other.
-        spoiled = (inside & ~wide.isfinite().all(1)).any(1, keepdim=True)
+        has_overflow = (inside & ~wide.isfinite().all(1)).any(1, keepdim=True)
         means = inside.float() @ wide.nan_to_num(0, 0, 0) / (ends - starts)[:, None]
-        return means.masked_fill(spoiled, torch.nan).type_as(x)
+        return means.masked_fill(has_overflow, torch.nan).type_as(x)
 
 
 class PortableLocalTokens(Portable, LocalTokens[Tensor]):
+    """The reference `LocalTokens`."""
+
     def __call__(self, token_ids: Tensor) -> Tensor:
         local = token_ids - self.spec.first
         return local.masked_fill((local < 0) | (local >= self.spec.count), self.spec.count)

@@ -22,11 +22,13 @@ from ferrule.backends.sdk import (
 from ferrule.backends.sdk_torch import TorchDevice
 
 _LOW_32 = 0xFFFFFFFF
-_MASKS_AT_ONCE = 16
-"""Unpacking takes a few bytes for each bit, which no memory plan has set aside."""
+_MASK_CHUNK_ROWS = 16
+"""The masks unpacked at a time. Each bit takes a few bytes, which no memory plan reserves."""
 
 
 class PortableSampler(Portable, Sampler[Tensor]):
+    """The reference `Sampler`, which sorts each row for top-k and top-p."""
+
     device: TorchDevice
 
     def __call__(
@@ -58,14 +60,17 @@ class PortableSampler(Portable, Sampler[Tensor]):
     def _draw(self, scores: Tensor, rows: SamplingRows[Tensor]) -> Tensor:
         temperature = torch.where(rows.temperature > 0, rows.temperature, 1)[:, None]
         weights = ((scores - scores.amax(1, keepdim=True)) / temperature).exp()  # the best has 1
-        floor = rows.min_p[:, None]
+        threshold = rows.min_p[:, None]
         if self.device.may_have((rows.top_k < self.spec) | (rows.top_p < 1)):
-            floor = torch.maximum(floor, _lowest_kept(weights, rows.top_k, rows.top_p))
-        uniform = _noise(rows.noise_keys, self.spec)
-        return torch.where(weights >= floor, weights / -torch.log1p(-uniform), -1).argmax(1)
+            threshold = torch.maximum(
+                threshold, _top_k_top_p_threshold(weights, rows.top_k, rows.top_p)
+            )
+        uniform = _uniform_noise(rows.noise_keys, self.spec)
+        return torch.where(weights >= threshold, weights / -torch.log1p(-uniform), -1).argmax(1)
 
 
-def _lowest_kept(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+def _top_k_top_p_threshold(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """Returns the lowest weight in each row that top-k and top-p keep, `[rows, 1]`."""
     ordered = weights.sort(1, descending=True).values
     kth = ordered.gather(1, top_k[:, None].long() - 1)
     mass = torch.where(ordered >= kth, ordered, 0).cumsum(1)
@@ -73,20 +78,22 @@ def _lowest_kept(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     return torch.where(top_p[:, None] < 1, ordered.gather(1, last), kth)
 
 
-def _noise(keys: Tensor, vocab_size: int) -> Tensor:
-    """In int64, because torch has no shifts or products for uint32."""
+def _uniform_noise(keys: Tensor, vocab_size: int) -> Tensor:
+    """Returns the contract's `u` for each row and token, in int64 since torch lacks uint32 ops."""
 
-    def mix(x: Tensor) -> Tensor:
+    def fmix32(x: Tensor) -> Tensor:
         x = x & _LOW_32
         x = (x ^ (x >> 16)) * 0x85EBCA6B & _LOW_32
         x = (x ^ (x >> 13)) * 0xC2B2AE35 & _LOW_32
         return x ^ (x >> 16)
 
     tokens = torch.arange(vocab_size, device=keys.device)
-    return (mix(mix(tokens ^ keys[:, :1]) + keys[:, 1:]).float() + 0.5) / 2**32
+    return (fmix32(fmix32(tokens ^ keys[:, :1]) + keys[:, 1:]).float() + 0.5) / 2**32
 
 
 class PortableLogprobs(Portable, Logprobs[Tensor]):
+    """The reference `Logprobs`: a float32 log-softmax and a top-k."""
+
     def __call__(self, logits: Tensor, targets: Tensor, top_counts: Tensor) -> LogprobRows[Tensor]:
         logprobs = logits.float().log_softmax(1)
         chosen = logprobs.gather(1, targets[:, None].long())
@@ -96,17 +103,23 @@ class PortableLogprobs(Portable, Logprobs[Tensor]):
 
 
 class PortableFillTokens(Portable, FillTokens[Tensor]):
+    """The reference `FillTokens`."""
+
     def __call__(self, token_ids: Tensor, last_tokens: Tensor) -> Tensor:
         return torch.where(token_ids < 0, last_tokens[(-1 - token_ids).clamp(min=0)], token_ids)
 
 
 class PortablePutRow(Portable, PutRow[Tensor]):
+    """The reference `PutRow`."""
+
     def __call__(self, table: Tensor, index: Tensor, row: Tensor) -> Tensor:
         table[index] = row
         return table
 
 
 class PortablePutSparseRows(Portable, PutSparseRows[Tensor]):
+    """Uploads token masks as bits, and unpacks them on the device."""
+
     @classmethod
     def why_unsupported(cls, spec: int, ops: Ops[Tensor]) -> str | None:
         is_replaced = ops.get(PutRow).name not in (cls.name, Portable.name)
@@ -115,19 +128,19 @@ class PortablePutSparseRows(Portable, PutSparseRows[Tensor]):
     def __call__(self, table: Tensor, rows: SparseRows) -> Tensor:
         # Not every device takes empty arrays.
         entries = rows.entry_slots, rows.entry_tokens, rows.entry_values
-        slots, masks, landed = self.device.upload(
+        slots, masks, uploaded = self.device.upload(
             (rows.slots, rows.masks, entries if len(rows.entry_slots) else None)
         )
         if masks is None:
             table.index_fill_(0, slots.long(), 0)
         else:
             bits = 1 << torch.arange(32, dtype=torch.int32, device=table.device)
-            parts = zip(slots.split(_MASKS_AT_ONCE), masks.split(_MASKS_AT_ONCE), strict=True)
-            for some_slots, words in parts:
+            chunks = zip(slots.split(_MASK_CHUNK_ROWS), masks.split(_MASK_CHUNK_ROWS), strict=True)
+            for chunk_slots, words in chunks:
                 banned = (words[:, :, None] & bits == 0).flatten(1)[:, : self.spec]
-                table[some_slots] = torch.where(banned, -torch.inf, 0).to(table.dtype)
-        if landed is not None:
-            table[landed[:2]] = landed[2]
+                table[chunk_slots] = torch.where(banned, -torch.inf, 0).to(table.dtype)
+        if uploaded is not None:
+            table[uploaded[:2]] = uploaded[2]
         return table
 
 

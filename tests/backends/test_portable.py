@@ -1,4 +1,4 @@
-"""What the portable backend does about torch's own habits."""
+"""Tests the portable ops' workarounds for torch's quirks, and its thread count."""
 
 import pytest
 import torch
@@ -10,8 +10,8 @@ from ferrule.backends.sdk_torch import TorchDevice
 from tests.support.ops import all_in, get_op, normal
 
 
-class AmxProduct(TorchFunctionMode):
-    """Stands for torch's bfloat16 product on AMX, which reads on past a sliced row's end."""
+class AmxMatmul(TorchFunctionMode):
+    """Imitates torch's bfloat16 matmul on AMX, which reads past the end of a sliced row."""
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         result = function(*arguments, **options or {})
@@ -22,7 +22,7 @@ class AmxProduct(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("kind", [sdk.Linear, sdk.Experts])
-def test_products_do_not_read_past_a_sliced_input(kind):
+def test_matmuls_do_not_read_past_a_sliced_input(kind):
     weight, offered = normal(100, 100).numpy() / 10, [*ops.OPS, *optional.OPS]
     spec, matrices, others = sdk.LinearSpec(100, (100,)), [weight], []
     if kind is sdk.Experts:
@@ -38,13 +38,13 @@ def test_products_do_not_read_past_a_sliced_input(kind):
     op = get_op(TorchDevice("cpu"), kind, spec, offered, all_in("bfloat16"))
     params = op.pack(matrices)
     x = torch.full((17, 120), torch.nan, dtype=torch.bfloat16)[:, 8:108].copy_(normal(17, 100))
-    with AmxProduct():
+    with AmxMatmul():
         actual = op(params, x, *others)
     torch.testing.assert_close(actual, op(params, x.contiguous(), *others), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("side", [0, 1], ids=["queries", "keys"])
-def test_an_overflow_in_packed_attention_spoils_its_own_sequence(side):
+def test_nan_in_packed_attention_affects_only_its_own_sequence(side):
     spec = sdk.PackedAttentionSpec(num_heads=2, head_size=16, scale=0.25)
     op = get_op(TorchDevice("cpu"), sdk.PackedAttention, spec, optional.OPS, all_in("float32"))
     qkv = [normal(8, 32, seed=seed) for seed in range(3)]

@@ -1,4 +1,4 @@
-"""The flex plugin: an attention and a warmup task for devices that it does not own."""
+"""Tests the flex plugin, which adds an attention op and a warmup task to existing devices."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The JAX plugin: the contract holds where arrays are immutable and shapes are compiled."""
+"""Tests the JAX plugin, where arrays are immutable and every shape is compiled."""
 
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -62,7 +62,7 @@ def every_feature(seed):
 
 @contextmanager
 def compiler_events():
-    """JAX reports each trace, lowering and compilation, those behind a bare `x + y` included."""
+    """Collects JAX's trace, lowering and compile events, even those of a bare `x + y`."""
     events = []
 
     def listen(event, seconds, **details):
@@ -100,7 +100,7 @@ def test_a_missing_bucket_fails_start_up(model, monkeypatch):
         open_engine(model, **SMALLEST)
 
 
-def test_the_state_is_updated_where_it_lies(engine):
+def test_the_state_is_updated_in_place(engine):
     def state():
         launcher = engine.executor._launcher
         return leaves((launcher.kv, engine.executor._slot_state))
@@ -113,8 +113,8 @@ def test_the_state_is_updated_where_it_lies(engine):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_no_step_holds_a_copy_of_the_pool(tmp_path, dtype):
-    """A donated buffer can still be copied inside an executable, which shows as a temporary."""
+def test_no_step_holds_a_copy_of_the_kv_cache(tmp_path, dtype):
+    """Checks that no executable copies the donated KV cache, which would show as a temporary."""
     model = save_tiny_model(tmp_path, num_hidden_layers=1)
     with open_engine(model, dtype=dtype, num_kv_blocks=4096, **SMALLEST) as engine:
         launcher = engine.executor._launcher
@@ -126,7 +126,7 @@ def test_no_step_holds_a_copy_of_the_pool(tmp_path, dtype):
         assert memory.alias_size_in_bytes >= pool.nbytes > 20 * memory.temp_size_in_bytes
 
 
-def test_a_value_that_overflows_spoils_its_own_packed_sequence_and_no_other():
+def test_an_overflow_affects_only_its_own_packed_sequence():
     spec = PackedAttentionSpec(num_heads=1, head_size=2, scale=1)
     attend = optional.JaxPackedAttention(spec, SimpleNamespace(device=None, precision=None))
     ones = jax.numpy.ones((4, 2))

@@ -1,4 +1,7 @@
-"""`--attention-backend flex`. Every start-up imports this module, so it imports no torch."""
+"""A Ferrule plugin that adds `--attention-backend flex`.
+
+Every start-up imports this module, so it imports no torch.
+"""
 
 from typing import Any
 
@@ -29,5 +32,5 @@ def ferrule_register_warmup(backend: Backend) -> list[WarmupTask]:
 
 
 def _compile(context: WarmupContext) -> None:
-    """Lengths are symbolic, so one prompt compiles for all."""
+    """Compiles FlexAttention. Lengths are symbolic, so one prompt compiles it for all."""
     context.run_requests([3], num_tokens=1)

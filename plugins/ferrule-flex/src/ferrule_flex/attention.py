@@ -12,13 +12,16 @@ from ferrule.backends.sdk import PagedMeta, Tree, UnfusedAttention
 from ferrule.backends.sdk_torch import torch_dtype
 
 _COMPILER = "eager"
-"""Traces without generating code, so that start-up needs no C++ compiler and takes seconds."""
+"""The `torch.compile` backend. "eager" only traces, so it is quick and needs no C++ compiler."""
 _QUERIES_PER_CALL = 128
-"""Bounds the scores that are held at once."""
+"""The most queries in one call, which bounds the scores that are held at once."""
 
 
 class FlexAttention(UnfusedAttention[Tensor]):
-    """The pool is `[2, kv_heads, slots, head_size]`. Padding's slot, -1, is a spare at the end."""
+    """Paged attention that gathers each sequence's keys and calls FlexAttention.
+
+    The KV cache is `[2, kv_heads, slots, head_size]`. Padding's slot, -1, is a spare at the end.
+    """
 
     name = "flex"
     priority = -200  # below the portable fallback: installing this changes no default
@@ -46,22 +49,22 @@ class FlexAttention(UnfusedAttention[Tensor]):
         for index, length in enumerate(lengths):
             for start in range(starts[index], starts[index + 1], _QUERIES_PER_CALL):
                 end = min(start + _QUERIES_PER_CALL, starts[index + 1])
-                seen = length - (starts[index + 1] - end)
-                slots = self._visible_slots(meta.block_tables[index], end - start, seen)
+                num_visible = length - (starts[index + 1] - end)
+                slots = self._visible_slots(meta.block_tables[index], end - start, num_visible)
                 attended = self._attend_to(by_head(q[start:end]), *kv.index_select(2, slots))
                 by_head(out[start:end]).copy_(attended)
         return out, kv
 
     def _visible_slots(self, table: Tensor, num_queries: int, length: int) -> Tensor:
-        """Of the queries that end at `length`. No slot that may hold NaN is among them."""
+        """Returns the KV slots that the queries ending at `length` see. None is unwritten."""
         size, window = self.spec.block_size, self.spec.window or length
         first = max(0, length - num_queries - window + 1)
         positions = torch.arange(first, length, device=table.device)
         return table[positions // size] * size + positions % size
 
     def _attend_to(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Each is `[heads, tokens, head_size]`, and the queries stand at the last keys."""
-        q, k, v = (_fresh_float32(x) for x in (queries, keys, values))
+        """Attends on `[heads, tokens, head_size]` arrays. The queries align with the last keys."""
+        q, k, v = (_contiguous_batch(x) for x in (queries, keys, values))
         q *= self.spec.scale
         if q.shape[2] == 1:  # nothing to mask, and torch would compile a size of 1 apart
             out = scaled_dot_product_attention(q, k, v, scale=1, enable_gqa=True)[0]
@@ -69,29 +72,31 @@ class FlexAttention(UnfusedAttention[Tensor]):
             return out.where(q.isfinite().all() & k.isfinite().all(), torch.nan)
         for x in (q, k, v):
             torch._dynamo.mark_dynamic(x, 2)
-        lead = torch.tensor(k.shape[2] - q.shape[2], device=q.device)
+        query_offset = torch.tensor(k.shape[2] - q.shape[2], device=q.device)
         window = torch.tensor(self.spec.window or k.shape[2], device=q.device)
         compiled = _compiled(self.spec.num_heads, self.spec.num_kv_heads, self.spec.head_size)
-        return compiled(q, k, v, lead, window)[0]
+        return compiled(q, k, v, query_offset, window)[0]
 
 
-def _fresh_float32(x: Tensor) -> Tensor:
-    """A batch of one. The compiled function guards on strides, so they must not vary."""
+def _contiguous_batch(x: Tensor) -> Tensor:
+    """Copies `x` into a float32 batch of one, since the compiled function guards on strides."""
     return x.new_empty((1, *x.shape), dtype=torch.float32).copy_(x)
 
 
 @cache
 def _compiled(*head_sizes: int) -> Callable[..., Tensor]:
-    """One for each geometry, so that they do not use up one another's recompile limit."""
-    compile_apart = partial(torch.compile, isolate_recompiles=True)
-    return compile_apart(_windowed_causal, fullgraph=True, dynamic=False, backend=_COMPILER)
+    """Compiles attention for one head geometry, so that each has its own recompile limit."""
+    compile_isolated = partial(torch.compile, isolate_recompiles=True)
+    return compile_isolated(_windowed_causal, fullgraph=True, dynamic=False, backend=_COMPILER)
 
 
-def _windowed_causal(q: Tensor, k: Tensor, v: Tensor, lead: Tensor, window: Tensor) -> Tensor:
-    """`lead` keys come before the first query's own."""
+def _windowed_causal(
+    q: Tensor, k: Tensor, v: Tensor, query_offset: Tensor, window: Tensor
+) -> Tensor:
+    """Causal attention with a window. `query_offset` keys precede the first query's own."""
 
     def mask(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        distance = query + lead - key
+        distance = query + query_offset - key
         return torch.where((distance >= 0) & (distance < window), score, -torch.inf)
 
     return flex_attention(q, k, v, score_mod=mask, scale=1.0, enable_gqa=True)

@@ -1,4 +1,7 @@
-"""Ferrule on JAX. Every start-up imports this module, so JAX is imported only once it is chosen."""
+"""A Ferrule plugin that adds `--device jax`.
+
+Every start-up imports this module, so JAX is imported only once the backend is chosen.
+"""
 
 from typing import Any
 

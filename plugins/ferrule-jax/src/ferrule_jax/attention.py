@@ -1,4 +1,4 @@
-"""Paged attention for static shapes: equal tiles of queries, and a running softmax over blocks."""
+"""Paged attention for static shapes: equal tiles of queries, and an online softmax."""
 
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
@@ -17,34 +17,37 @@ from ferrule.backends.sdk import (
     UnfusedAttention,
     pad,
 )
-from ferrule_jax.ops import Jax, contract
+from ferrule_jax.ops import Jax, einsum_f32
 
 A = TypeVar("A")
 
 _KEYS_PER_PASS = 128
 _OUT_OF_RANGE = 2**31 - 1
-"""The slot of a padding token. XLA drops the write, so the pool needs no scratch block."""
+"""The KV slot of a padding token. XLA drops the write, so the cache needs no scratch block."""
 
 
 class TiledMeta(NamedTuple, Generic[A]):
-    """Each tile holds consecutive queries of one sequence. All are int32."""
+    """A step's attention metadata, as int32. A tile holds consecutive queries of one sequence."""
 
     positions: A
-    """[tokens]."""
+    """Each token's position in its sequence, `[tokens]`."""
     kv_slots: A
-    """[tokens]."""
-    places: A
-    """[tokens]: where each token stands among the flattened tiles."""
+    """Where each token's key and value are written, `[tokens]`."""
+    tiled_indices: A
+    """Each token's index in the flattened tiles, `[tokens]`."""
     tile_tokens: A
-    """[tiles, tile_size]: the inverse of `places`."""
+    """The token at each index of the tiles, `[tiles, tile_size]`."""
     tile_positions: A
-    """[tiles, tile_size]; -1, which sees nothing, for padding."""
+    """Each query's position, `[tiles, tile_size]`. Padding has -1, and so sees nothing."""
     tile_tables: A
-    """[tiles, table_width]."""
+    """The block table of each tile's sequence, `[tiles, table_width]`."""
 
 
 class JaxAttention(Jax, UnfusedAttention[Array]):
-    """The pool is `[blocks, block_size, kv_heads, 2 * head_size]`: each key beside its value."""
+    """Paged attention in `jax.numpy`.
+
+    The KV cache is `[blocks, block_size, kv_heads, 2 * head_size]`: each key beside its value.
+    """
 
     extras = frozenset({"softcap"})
 
@@ -54,9 +57,9 @@ class JaxAttention(Jax, UnfusedAttention[Array]):
 
     def allocate(self, num_blocks: int) -> Tree:
         shape = (num_blocks, self.spec.block_size, self.spec.num_kv_heads, 2 * self.spec.head_size)
-        pool = self.device.zeros(shape, self.precision.kv)
+        cache = self.device.zeros(shape, self.precision.kv)
         # XLA's CPU compiler updates a bfloat16 array by widening all of it, so keep the bare bits.
-        return pool.view(jnp.uint16) if self.precision.kv == "bfloat16" else pool
+        return cache.view(jnp.uint16) if self.precision.kv == "bfloat16" else cache
 
     def prepare(self, batch: AttentionBatch) -> TiledMeta[HostArray]:
         shape, layout = batch.shape, batch.layout
@@ -67,18 +70,18 @@ class JaxAttention(Jax, UnfusedAttention[Array]):
         counts = np.diff(layout.query_starts)
         tiles = -(-counts // tile_size)
         tokens = np.arange(len(layout.positions), dtype=np.int32)
-        first_places = (tiles.cumsum(dtype=np.int32) - tiles) * tile_size
-        places = tokens + np.repeat(first_places - layout.query_starts[:-1], counts)
+        first_indices = (tiles.cumsum(dtype=np.int32) - tiles) * tile_size
+        tiled_indices = tokens + np.repeat(first_indices - layout.query_starts[:-1], counts)
 
         def tiled(values: HostArray, fill: int) -> HostArray:
             grid = np.full((num_tiles, tile_size), fill, np.int32)
-            grid.flat[places] = values
+            grid.flat[tiled_indices] = values
             return grid
 
         return TiledMeta(
             positions=pad(layout.positions, shape.tokens),
             kv_slots=pad(layout.kv_slots, shape.tokens, fill=_OUT_OF_RANGE),
-            places=pad(places, shape.tokens),
+            tiled_indices=pad(tiled_indices, shape.tokens),
             tile_tokens=tiled(tokens, fill=0),
             tile_positions=tiled(layout.positions, fill=-1),
             tile_tables=pad(layout.block_tables.repeat(tiles, 0), num_tiles, shape.table_width),
@@ -89,12 +92,12 @@ class JaxAttention(Jax, UnfusedAttention[Array]):
         return out, kv
 
 
-@partial(jax.jit, static_argnames=("spec", "dtype"), donate_argnames="pool")
+@partial(jax.jit, static_argnames=("spec", "dtype"), donate_argnames="cache")
 def _write_and_attend(
     q: Array,
     k: Array,
     v: Array,
-    pool: Array,
+    cache: Array,
     meta: TiledMeta[Array],
     spec: AttentionSpec,
     dtype: FloatType,
@@ -102,45 +105,48 @@ def _write_and_attend(
     heads = (len(q), spec.num_kv_heads, -1)
     entries = jnp.concatenate([k.reshape(heads), v.reshape(heads)], axis=2).astype(dtype)
     blocks, offsets = jnp.divmod(meta.kv_slots, spec.block_size)
-    pool = pool.at[blocks, offsets].set(entries.view(pool.dtype), mode="drop")
+    cache = cache.at[blocks, offsets].set(entries.view(cache.dtype), mode="drop")
 
     queries = q.reshape(*heads, spec.head_size)[meta.tile_tokens]
-    out = _attend_tiles(queries, pool, meta, spec, dtype)
-    return out.reshape(-1, q.shape[1])[meta.places].astype(q.dtype), pool
+    out = _attend_tiles(queries, cache, meta, spec, dtype)
+    return out.reshape(-1, q.shape[1])[meta.tiled_indices].astype(q.dtype), cache
 
 
 def _attend_tiles(
-    queries: Array, pool: Array, meta: TiledMeta[Array], spec: AttentionSpec, dtype: FloatType
+    queries: Array, cache: Array, meta: TiledMeta[Array], spec: AttentionSpec, dtype: FloatType
 ) -> Array:
-    """Subscripts: t tile, q query, h KV head, g head of its group, k key, d feature."""
+    """Attends with each tile of queries, looping over only the blocks that are in use.
+
+    Subscripts: t tile, q query, h KV head, g head of its group, k key, d feature.
+    """
     blocks_per_pass = -(-_KEYS_PER_PASS // spec.block_size)
     last = meta.tile_positions  # [t, q]: the range of positions that each query sees
     first = jnp.maximum(last - spec.window + 1, 0) if spec.window else jnp.zeros_like(last)
     first_blocks = first[:, :1] // spec.block_size
     num_passes = (last // spec.block_size - first_blocks).max() // blocks_per_pass + 1
 
-    def one_pass(index: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        best, total, weighted = sums
+    def one_pass(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        maximum, total, acc = state
         start = first_blocks + index * blocks_per_pass
         columns = start + jnp.arange(blocks_per_pass)
-        entries = pool[jnp.take_along_axis(meta.tile_tables, columns, axis=1, mode="clip")]
+        entries = cache[jnp.take_along_axis(meta.tile_tables, columns, axis=1, mode="clip")]
         entries = lax.collapse(entries, 1, 3).view(dtype).astype(queries.dtype)
         positions = (start * spec.block_size + jnp.arange(entries.shape[1]))[:, None]
         visible = (first[..., None] <= positions) & (positions <= last[..., None])  # [t, q, k]
         # A weight of zero would not cancel the NaN that an unwritten slot may hold.
         keys, values = jnp.split(jnp.where(visible.any(1)[..., None, None], entries, 0), 2, axis=3)
 
-        scores = contract("tqhgd,tkhd->thqgk", queries, keys) * spec.scale
+        scores = einsum_f32("tqhgd,tkhd->thqgk", queries, keys) * spec.scale
         scores = spec.softcap * jnp.tanh(scores / spec.softcap) if spec.softcap else scores
         scores = jnp.where(visible[:, None, :, None], scores, -jnp.inf)
-        new_best = jnp.maximum(best, scores.max(4, keepdims=True))
-        weights, shrink = jnp.exp(scores - new_best), jnp.exp(best - new_best)
-        mixed = contract("thqgk,tkhd->thqgd", weights.astype(values.dtype), values)
-        return new_best, total * shrink + weights.sum(4, keepdims=True), weighted * shrink + mixed
+        new_max = jnp.maximum(maximum, scores.max(4, keepdims=True))
+        weights, alpha = jnp.exp(scores - new_max), jnp.exp(maximum - new_max)
+        update = einsum_f32("thqgk,tkhd->thqgd", weights.astype(values.dtype), values)
+        return new_max, total * alpha + weights.sum(4, keepdims=True), acc * alpha + update
 
-    weighted = jnp.zeros_like(queries.swapaxes(1, 2), jnp.float32)
-    total = weighted[..., :1]
-    sums = (total + np.finfo(np.float32).min, total, weighted)
-    _, total, weighted = lax.fori_loop(0, num_passes, one_pass, sums)
-    out: Array = weighted / jnp.maximum(total, 1)  # a total is 0 for padding, else at least 1
+    acc = jnp.zeros_like(queries.swapaxes(1, 2), jnp.float32)
+    total = acc[..., :1]
+    state = (total + np.finfo(np.float32).min, total, acc)
+    _, total, acc = lax.fori_loop(0, num_passes, one_pass, state)
+    out: Array = acc / jnp.maximum(total, 1)  # a total is 0 for padding, else at least 1
     return out.swapaxes(1, 2)

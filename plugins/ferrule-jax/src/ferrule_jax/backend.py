@@ -1,4 +1,4 @@
-"""`--device jax`: static shapes, and every one of them compiled before the first request."""
+"""The `jax` backend, which has static shapes and compiles them all before the first request."""
 
 from importlib.metadata import version
 from typing import Any
@@ -24,15 +24,19 @@ _SMALLEST_PROMPT_BUCKET = 32
 
 
 class JaxOptions(BackendOptions):
+    """The keys of `--backend-option` for `--device jax`."""
+
     platform: str | None = None
-    """As `jax.devices` names it, such as "cpu". Default: JAX's own choice."""
+    """The platform as `jax.devices` names it, such as "cpu". By default, JAX's own choice."""
     max_prefills: int = Field(default=4, ge=1)
-    """Most prompts that share a step."""
+    """The most prefills in one step."""
     bucket_growth: int = Field(default=4, ge=2)
-    """Each bucket is this many times the one before: less padding against less compiling."""
+    """The ratio between consecutive buckets. A lower one pads less and compiles more."""
 
 
 class JaxBackend(RunnerBackend):
+    """Runs models on a JAX device, with an XLA executable for each bucket."""
+
     name = "jax"
     contract_version = 1
     runtime = "jax"
@@ -62,7 +66,7 @@ class JaxBackend(RunnerBackend):
         return super().precision()
 
     def buckets(self, settings: Settings) -> list[StepShape]:
-        """One table width is enough: attention loops over only the blocks that are in use."""
+        """Returns decode and prefill buckets of one table width: attention skips unused blocks."""
         limits, width = settings.limits, full_table_width(settings)
         prefills = min(limits.max_prefills, limits.capacity)
         decode = self._sizes(1, limits.capacity)

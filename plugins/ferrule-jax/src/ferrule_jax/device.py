@@ -1,4 +1,4 @@
-"""One JAX device: copies to and from it, and its memory."""
+"""The `Device` for one JAX device: copies to and from it, and its memory."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -30,6 +30,8 @@ def find_devices(platform: str | None) -> list[Any]:
 
 
 class JaxDownload(Download):
+    """An asynchronous copy of JAX arrays to the host."""
+
     def __init__(self, tree: Tree) -> None:
         # Copies, because a later step may be donated the originals, which deletes them.
         self._tree = jax.device_put(tree, may_alias=False)
@@ -41,13 +43,15 @@ class JaxDownload(Download):
 
 
 class JaxDevice(Device[Array]):
+    """One JAX device. It counts compilations by listening to JAX's monitoring events."""
+
     def __init__(self, jax_device: Any) -> None:
         self._device = jax_device
         self.shares_host_memory = jax_device.platform == "cpu"
         self._compilations = 0
-        self._listening = ExitStack()
-        jax.monitoring.register_event_duration_secs_listener(self._hear)
-        self._listening.callback(jax.monitoring.unregister_event_duration_listener, self._hear)
+        self._listeners = ExitStack()
+        jax.monitoring.register_event_duration_secs_listener(self._on_event)
+        self._listeners.callback(jax.monitoring.unregister_event_duration_listener, self._on_event)
 
     def describe(self) -> str:
         return f"jax {jax.__version__} on {self._device.device_kind}"
@@ -73,7 +77,7 @@ class JaxDevice(Device[Array]):
             return MemoryReading(*total_and_free_bytes(), held, held)
         stats = self._device.memory_stats()
         total, held = stats["bytes_limit"], stats["bytes_in_use"]
-        # JAX cannot restart the peak, so it errs towards a smaller KV pool.
+        # JAX cannot restart the peak, so it errs towards a smaller KV cache.
         return MemoryReading(total, total - held, held, stats["peak_bytes_in_use"])
 
     def is_out_of_memory(self, error: Exception) -> bool:
@@ -83,7 +87,7 @@ class JaxDevice(Device[Array]):
         return self._compilations
 
     def close(self) -> None:
-        self._listening.close()
+        self._listeners.close()
 
-    def _hear(self, event: str, duration_secs: float, **details: str | int) -> None:
+    def _on_event(self, event: str, duration_secs: float, **details: str | int) -> None:
         self._compilations += event == "/jax/core/compile/backend_compile_duration"

@@ -1,4 +1,4 @@
-"""The model's ops. The arithmetic is in jitted functions, which all layers trace only once."""
+"""The primitive ops on JAX. Their arithmetic is jitted, so all layers share one trace."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -36,26 +36,28 @@ ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
 
 
 class Jax:
+    """A mixin that gives this plugin's ops their name."""
+
     name = "jax"
 
 
-def contract(subscripts: str, x: Array, y: Array) -> Array:
-    """Sums in float32. At the default precision, XLA may round float32 operands to fewer bits."""
+def einsum_f32(subscripts: str, x: Array, y: Array) -> Array:
+    """An einsum that sums in float32. At its default precision, XLA may round the operands."""
     return jnp.einsum(subscripts, x, y, precision="highest", preferred_element_type=jnp.float32)
 
 
 @partial(jax.jit, static_argnames="sizes")
 def _linear(weight: Array, bias: Array | None, x: Array, sizes: tuple[int, ...]) -> Sequence[Array]:
-    y = contract("ri,oi->ro", x, weight)
+    y = einsum_f32("ri,oi->ro", x, weight)
     y = y if bias is None else y + bias
     return jnp.split(y.astype(x.dtype), list(accumulate(sizes[:-1])), axis=1)
 
 
 @partial(jax.jit, static_argnames=("size", "eps"))
 def _rms_norm(weight: Array, x: Array, size: int, eps: float) -> Array:
-    runs = x.astype(jnp.float32).reshape(-1, size)
-    scale = jax.lax.rsqrt(jnp.square(runs).mean(1, keepdims=True) + eps)
-    return (runs * scale * weight).reshape(x.shape).astype(x.dtype)
+    groups = x.astype(jnp.float32).reshape(-1, size)
+    scale = jax.lax.rsqrt(jnp.square(groups).mean(1, keepdims=True) + eps)
+    return (groups * scale * weight).reshape(x.shape).astype(x.dtype)
 
 
 @jax.jit
@@ -77,6 +79,8 @@ def _take_rows(x: Array, indices: Array) -> Array:
 
 
 class JaxLinear(Jax, Linear[Array]):
+    """A `Linear` that stacks its matrices into one matmul."""
+
     def pack(self, weights: Sequence[HostArray], biases: Sequence[HostArray] = ()) -> Tree:
         def stack(parts: Sequence[HostArray]) -> Array:
             dtype = self.precision.weights
@@ -90,6 +94,8 @@ class JaxLinear(Jax, Linear[Array]):
 
 
 class JaxEmbedding(Jax, Embedding[Array]):
+    """An `Embedding` that can share a tied `JaxLinear`'s matrix."""
+
     def pack(self, table: HostArray) -> Tree:
         return self.device.store(table, self.precision.weights)
 
@@ -102,29 +108,39 @@ class JaxEmbedding(Jax, Embedding[Array]):
 
 
 class JaxRMSNorm(Jax, RMSNorm[Array]):
+    """`RMSNorm`, computed in float32."""
+
     def __call__(self, weight: Array, x: Array) -> Array:
         normalised: Array = _rms_norm(weight, x, self.spec.size, self.spec.eps)
         return normalised
 
 
 class JaxRope(Jax, Rope[Array]):
+    """`Rope`, computed in float32."""
+
     def __call__(self, table: Array, positions: Array, x: Array) -> Array:
         rotated: Array = _rope(table, positions, x)
         return rotated
 
 
 class JaxGatedActivation(Jax, GatedActivation[Array]):
+    """`GatedActivation`, computed in float32."""
+
     def __call__(self, gate: Array, up: Array) -> Array:
         gated: Array = _gated(gate, up, self.spec)
         return gated
 
 
 class JaxAdd(Jax, Add[Array]):
+    """`Add`, as JAX's own addition."""
+
     def __call__(self, x: Array, y: Array) -> Array:
         return x + y
 
 
 class JaxTakeRows(Jax, TakeRows[Array]):
+    """`TakeRows`, as a jitted gather."""
+
     def __call__(self, x: Array, indices: Array) -> Array:
         rows: Array = _take_rows(x, indices)
         return rows

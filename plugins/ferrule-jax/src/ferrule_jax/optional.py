@@ -20,10 +20,12 @@ from ferrule.backends.sdk import (
     Tree,
     pad,
 )
-from ferrule_jax.ops import ACTIVATIONS, Jax, contract
+from ferrule_jax.ops import ACTIVATIONS, Jax, einsum_f32
 
 
 class JaxLayerNorm(Jax, LayerNorm[Array]):
+    """`LayerNorm`, computed in float32."""
+
     def __call__(self, weight: Array, bias: Array, x: Array) -> Array:
         wide = x.astype(jnp.float32)
         scale = lax.rsqrt(wide.var(1, keepdims=True) + self.spec.eps)
@@ -31,12 +33,16 @@ class JaxLayerNorm(Jax, LayerNorm[Array]):
 
 
 class JaxActivate(Jax, Activate[Array]):
+    """`Activate`, computed in float32."""
+
     def __call__(self, x: Array) -> Array:
         spec, function = self.spec, ACTIVATIONS[self.spec.function]
         return (spec.outer * function(spec.inner * x.astype(jnp.float32))).astype(x.dtype)
 
 
 class JaxExperts(Jax, Experts[Array]):
+    """An MoE layer that sorts rows by expert and multiplies with `lax.ragged_dot`."""
+
     def pack(self, experts: Iterable[Sequence[HostArray]]) -> Tree:
         kinds = zip(*experts, strict=True)
         return tuple(self.device.store(np.stack(k).mT, self.precision.weights) for k in kinds)
@@ -44,22 +50,24 @@ class JaxExperts(Jax, Experts[Array]):
     def __call__(self, params: Tree, x: Array, router_logits: Array) -> Array:
         spec, (gate, up, down), logits = self.spec, params, router_logits.astype(jnp.float32)
         chosen = lax.top_k(logits, spec.top_k)[1]
-        shares = jnp.take_along_axis(jax.nn.softmax(logits), chosen, 1)
-        shares = shares / shares.sum(1, keepdims=True) if spec.renormalize else shares
+        topk_weights = jnp.take_along_axis(jax.nn.softmax(logits), chosen, 1)
+        topk_weights = (
+            topk_weights / topk_weights.sum(1, keepdims=True) if spec.renormalize else topk_weights
+        )
         order = chosen.ravel().argsort()
         sizes = jnp.bincount(chosen.ravel(), length=spec.num_experts)
 
-        def product(rows: Array, weights: Array) -> Array:
+        def grouped_matmul(rows: Array, weights: Array) -> Array:
             return lax.ragged_dot(rows.astype(x.dtype), weights, sizes, "highest", jnp.float32)
 
         rows = x[order // spec.top_k]
-        inner = ACTIVATIONS[spec.activation](product(rows, gate)) * product(rows, up)
-        results = product(inner, down)[order.argsort()].reshape(*chosen.shape, -1)
-        return contract("rk,rkf->rf", shares, results).astype(x.dtype)
+        inner = ACTIVATIONS[spec.activation](grouped_matmul(rows, gate)) * grouped_matmul(rows, up)
+        results = grouped_matmul(inner, down)[order.argsort()].reshape(*chosen.shape, -1)
+        return einsum_f32("rk,rkf->rf", topk_weights, results).astype(x.dtype)
 
 
 class JaxPackedAttention(Jax, PackedAttention[Array]):
-    """Scores every pair of tokens in the step, and masks those of different sequences."""
+    """Encoder attention that scores all pairs of the step's tokens, and masks other sequences."""
 
     def prepare(self, query_starts: HostArray, shape: StepShape) -> Tree:
         owners = np.arange(len(query_starts) - 1, dtype=np.int32).repeat(np.diff(query_starts))
@@ -67,16 +75,20 @@ class JaxPackedAttention(Jax, PackedAttention[Array]):
 
     def __call__(self, q: Array, k: Array, v: Array, meta: Array) -> Array:
         queries, keys, values = (x.reshape(len(x), self.spec.num_heads, -1) for x in (q, k, v))
-        scores = contract("qhd,khd->hqk", queries, keys) * self.spec.scale
+        scores = einsum_f32("qhd,khd->hqk", queries, keys) * self.spec.scale
         visible = meta[:, None] == meta
         weights = jax.nn.softmax(scores, where=visible).astype(v.dtype)
         # An overflow must spoil its own sequence and, though 0 * inf is NaN, no other.
-        spoiled = (visible & ~jnp.isfinite(v).all(1)).any(1, keepdims=True) & (meta[:, None] >= 0)
-        out = contract("hqk,khd->qhd", weights, jnp.nan_to_num(values))
-        return jnp.where(spoiled, jnp.nan, out.reshape(q.shape)).astype(q.dtype)
+        has_overflow = (visible & ~jnp.isfinite(v).all(1)).any(1, keepdims=True) & (
+            meta[:, None] >= 0
+        )
+        out = einsum_f32("hqk,khd->qhd", weights, jnp.nan_to_num(values))
+        return jnp.where(has_overflow, jnp.nan, out.reshape(q.shape)).astype(q.dtype)
 
 
 class JaxMeanRows(Jax, MeanRows[Array]):
+    """Mean pooling, as a masked sum."""
+
     def __call__(self, x: Array, starts: Array, ends: Array) -> Array:
         rows = jnp.arange(len(x))
         inside = (starts[:, None] <= rows) & (rows < ends[:, None])

@@ -31,10 +31,12 @@ from ferrule_jax.ops import Jax
 def _sample(
     logits: Array, rows: SamplingRows[Array], state: SlotState[Array]
 ) -> tuple[Array, SlotState[Array]]:
-    scores = _adjusted(logits.astype(jnp.float32), rows, state)
-    best, drawn = scores.argmax(1), rows.temperature > 0
+    scores = _apply_penalties(logits.astype(jnp.float32), rows, state)
+    best, is_random = scores.argmax(1), rows.temperature > 0
     token_ids = lax.cond(
-        drawn.any(), lambda: jnp.where(drawn, _draw(scores, rows), best), lambda: best
+        is_random.any(),
+        lambda: jnp.where(is_random, _gumbel_argmax(scores, rows), best),
+        lambda: best,
     )
     return token_ids, state._replace(
         last_tokens=state.last_tokens.at[rows.slots].set(token_ids),
@@ -42,7 +44,7 @@ def _sample(
     )
 
 
-def _adjusted(scores: Array, rows: SamplingRows[Array], state: SlotState[Array]) -> Array:
+def _apply_penalties(scores: Array, rows: SamplingRows[Array], state: SlotState[Array]) -> Array:
     scores += jnp.where(rows.biased[:, None] > 0, state.bias[rows.slots], 0)
     history, repetition = state.history[rows.slots], rows.repetition_penalty[:, None]
     repeated = jnp.where(scores > 0, scores / repetition, scores * repetition)
@@ -53,29 +55,31 @@ def _adjusted(scores: Array, rows: SamplingRows[Array], state: SlotState[Array])
     return jnp.where(jnp.isnan(scores), -jnp.inf, jnp.minimum(scores, np.finfo(np.float32).max))
 
 
-def _draw(scores: Array, rows: SamplingRows[Array]) -> Array:
+def _gumbel_argmax(scores: Array, rows: SamplingRows[Array]) -> Array:
     vocab_size = scores.shape[1]
     temperature = jnp.where(rows.temperature > 0, rows.temperature, 1)[:, None]
     weights = jnp.exp((scores - scores.max(1, keepdims=True)) / temperature)  # the best has 1
-    floor = lax.cond(  # sorting costs more than all the rest
+    threshold = lax.cond(  # sorting costs more than all the rest
         ((rows.top_k < vocab_size) | (rows.top_p < 1)).any(),
-        lambda: jnp.maximum(rows.min_p, jax.vmap(_lowest_kept)(weights, rows.top_k, rows.top_p)),
+        lambda: jnp.maximum(
+            rows.min_p, jax.vmap(_top_k_top_p_threshold)(weights, rows.top_k, rows.top_p)
+        ),
         lambda: rows.min_p,
     )
     keys = lax.bitcast_convert_type(rows.noise_keys, jnp.uint32)
-    bits = _mix(_mix(jnp.arange(vocab_size, dtype=jnp.uint32) ^ keys[:, :1]) + keys[:, 1:])
+    bits = _fmix32(_fmix32(jnp.arange(vocab_size, dtype=jnp.uint32) ^ keys[:, :1]) + keys[:, 1:])
     uniform = (bits.astype(jnp.float32) + 0.5) * 2.0**-32
-    return jnp.where(weights >= floor[:, None], weights / -jnp.log1p(-uniform), -1).argmax(1)
+    return jnp.where(weights >= threshold[:, None], weights / -jnp.log1p(-uniform), -1).argmax(1)
 
 
-def _lowest_kept(weights: Array, top_k: Array, top_p: Array) -> Array:
+def _top_k_top_p_threshold(weights: Array, top_k: Array, top_p: Array) -> Array:
     ordered = jnp.sort(weights, descending=True)
     kth = ordered[top_k - 1]
     mass = jnp.where(ordered >= kth, ordered, 0).cumsum()
     return jnp.where(top_p < 1, jnp.maximum(kth, ordered[(mass < top_p * mass[-1]).sum()]), kth)
 
 
-def _mix(x: Array) -> Array:
+def _fmix32(x: Array) -> Array:
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
     return jnp.bitwise_xor(x, x >> 16)
@@ -108,19 +112,21 @@ def _put_entries(table: Array, slots: Array, tokens: Array, values: Array) -> Ar
     return table.at[slots, tokens].set(values, mode="drop")
 
 
-def _in_pieces(
-    size: int, no_slot: int, slots: HostArray, *columns: HostArray | None
+def _fixed_size_chunks(
+    size: int, padding_slot: int, slots: HostArray, *columns: HostArray | None
 ) -> Iterator[Tree]:
-    """Pieces of one size, so that one program serves any number of rows. Padding is dropped."""
+    """Yields the columns in padded chunks of `size`, so that one program serves any length."""
 
-    def piece(start: int, column: HostArray, fill: int = 0) -> HostArray:
+    def chunk(start: int, column: HostArray, fill: int = 0) -> HostArray:
         return pad(column[start : start + size], size, *column.shape[1:], fill=fill)
 
     for start in range(0, len(slots), size):
-        yield piece(start, slots, no_slot), *map_leaves(partial(piece, start), columns)
+        yield chunk(start, slots, padding_slot), *map_leaves(partial(chunk, start), columns)
 
 
 class JaxSampler(Jax, Sampler[Array]):
+    """A `Sampler` that skips the sort and the noise when no row needs them."""
+
     def __call__(
         self, logits: Array, rows: SamplingRows[Array], state: SlotState[Array]
     ) -> tuple[Array, SlotState[Array]]:
@@ -129,25 +135,33 @@ class JaxSampler(Jax, Sampler[Array]):
 
 
 class JaxLogprobs(Jax, Logprobs[Array]):
+    """`Logprobs`, as a float32 log-softmax and a top-k."""
+
     def __call__(self, logits: Array, targets: Array, top_counts: Array) -> LogprobRows[Array]:
-        return LogprobRows(*_logprobs(logits, targets, self.spec.max_top))
+        result: LogprobRows[Array] = _logprobs(logits, targets, self.spec.max_top)
+        return result
 
 
 class JaxFillTokens(Jax, FillTokens[Array]):
+    """`FillTokens`, as a jitted gather."""
+
     def __call__(self, token_ids: Array, last_tokens: Array) -> Array:
         filled: Array = _fill_tokens(token_ids, last_tokens)
         return filled
 
 
 class JaxPutSparseRows(Jax, PutSparseRows[Array]):
-    """Runs outside the graphs. The runner's first warmup request compiles it for both tables."""
+    """Rewrites rows of the sampler's state, outside the graphs.
+
+    The runner's first warmup request compiles it for both tables.
+    """
 
     def __call__(self, table: Array, rows: SparseRows) -> Array:
         entries = rows.entry_slots, rows.entry_tokens, rows.entry_values
-        for piece in _in_pieces(8, len(table), rows.slots, rows.masks):
-            table = _reset_rows(table, *self.device.upload(piece))
-        for piece in _in_pieces(2048, len(table), *entries):
-            table = _put_entries(table, *self.device.upload(piece))
+        for chunk in _fixed_size_chunks(8, len(table), rows.slots, rows.masks):
+            table = _reset_rows(table, *self.device.upload(chunk))
+        for chunk in _fixed_size_chunks(2048, len(table), *entries):
+            table = _put_entries(table, *self.device.upload(chunk))
         return table
 
 

@@ -1,4 +1,4 @@
-"""Rehearsals with tracing forbidden, so that a late compilation fails start-up, not a deadline."""
+"""Warmup tasks that run requests with tracing forbidden, so a missed shape fails start-up."""
 
 from collections.abc import Sequence
 
@@ -12,15 +12,15 @@ def _run_without_tracing(context: WarmupContext, prompt_lengths: Sequence[int]) 
         context.run_requests(prompt_lengths)
 
 
-def _rehearse_chunked_prompt(context: WarmupContext) -> None:
+def _check_chunked_prompt(context: WarmupContext) -> None:
     _run_without_tracing(context, [context.settings.limits.max_tokens + 1])
 
 
-def _rehearse_full_batch(context: WarmupContext) -> None:
+def _check_full_batch(context: WarmupContext) -> None:
     _run_without_tracing(context, [1] * context.settings.limits.capacity)
 
 
 TASKS = [
-    WarmupTask("jax: a chunked prompt compiles nothing", _rehearse_chunked_prompt),
-    WarmupTask("jax: a full batch compiles nothing", _rehearse_full_batch),
+    WarmupTask("jax: a chunked prompt compiles nothing", _check_chunked_prompt),
+    WarmupTask("jax: a full batch compiles nothing", _check_full_batch),
 ]
