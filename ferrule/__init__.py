@@ -40,7 +40,7 @@ __all__ = [
     "TokensPrompt",
 ]
 
-# Every worker and plugin imports this package, and `LLM` would bring transformers with it.
+# Imported on first use: every worker and plugin imports this package, and `LLM` needs transformers.
 _MODULE_OF = {
     "LLM": "ferrule.llm",
     "AsyncLLM": "ferrule.async_llm",
@@ -64,7 +64,7 @@ def __getattr__(name: str) -> object:
         return import_module("importlib.metadata").version("ferrule")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'ferrule' has no attribute {name!r}")
-    with gc_paused():
+    with gc_paused():  # collections would take a sixth of the import's time
         return getattr(import_module(_MODULE_OF[name]), name)
 
 

@@ -10,22 +10,20 @@ from typing import NamedTuple
 
 from ferrule.core.request import RequestUpdate, TokenLogprobs
 from ferrule.core.sampling import SamplingParams
-from ferrule.frontend.chat.parser import Event, ReplyParser, Text
-from ferrule.frontend.chat.reader import SPACE
+from ferrule.frontend.chat.parser import Event, ResponseParser, Text
 from ferrule.frontend.chat.response_structure import ResponseStructure
+from ferrule.frontend.chat.text_cursor import WHITESPACE
 from ferrule.frontend.delta import Delta, ToolCall
-from ferrule.frontend.detokenizer import IncrementalDetokenizer, num_prefix_spaces
+from ferrule.frontend.detokenizer import IncrementalDetokenizer
 from ferrule.frontend.stops import Piece, PieceMatcher, StopMatcher, Stops
 from ferrule.frontend.tokenizer import Tokenizer
-
-_MOST_PENDING_BYTES = 3
 
 _Stop = str | int
 """A stop string, or a stop token's id."""
 
 
-class _Span(NamedTuple):
-    """The characters that a token has bytes in, counted in all that the model wrote."""
+class _TokenSpan(NamedTuple):
+    """The range of characters that a token has bytes in, within all that the model wrote."""
 
     start: int
     end: int
@@ -33,25 +31,28 @@ class _Span(NamedTuple):
     stop_token_id: int | None
 
 
-class _Answer:
-    """Ends the answer at a stop, and sends each token's logprobs along with its text."""
+class _AnswerStream:
+    """Streams the answer: the text that is neither reasoning nor a tool call.
+
+    It ends the answer at a stop, and sends each token's logprobs along with its text.
+    """
 
     def __init__(self, stops: Stops, *, keep_stop: bool, may_call: bool) -> None:
-        self.spans: deque[_Span] = deque()
-        """Tokens whose text the parser has not placed yet."""
+        self.spans: deque[_TokenSpan] = deque()
+        """The tokens whose text the parser has not yet assigned to a part of the response."""
         self._matcher = StopMatcher(stops.in_answer, keep_match=keep_stop)
         self._keep_stop = keep_stop
         self._may_call = may_call
-        self._space: list[str] = []  # ends the text so far, and is dropped if a call follows
+        self._trailing_space: list[str] = []  # dropped if a tool call follows
         self._unsent: deque[tuple[int, TokenLogprobs]] = deque()  # by offset in the answer
         self._num_chars = 0
         self._num_sent = 0
 
     def add(self, part: Text, delta: Delta, *, may_stop: bool, may_start: bool) -> _Stop | None:
-        """Returns the stop string or stop token if the answer has reached one."""
+        """Adds text to the answer, and returns the stop string or stop token that it reaches."""
         text, end, _ = part
         start, stop_token_id = end - len(text), None
-        self.pass_over(start)
+        self.skip_to(start)
         while stop_token_id is None and self.spans and self.spans[0].start < end:
             span = self.spans.popleft()
             offset = max(0, span.start - start)
@@ -64,26 +65,27 @@ class _Answer:
         self._release(safe, delta)
         return stop_token_id if stop is None else stop
 
-    def pass_over(self, end: int) -> None:
+    def skip_to(self, end: int) -> None:
         """Forgets the tokens before `end`, which are no part of the answer."""
         while self.spans and self.spans[0].end <= end:
             self.spans.popleft()
 
     def pause_for_call(self, delta: Delta) -> None:
+        """Sends the held text before a tool call, without its trailing whitespace."""
         self._release(self._matcher.flush(), delta)
-        self._space.clear()
+        self._trailing_space.clear()
         self._unsent.clear()
         self._num_chars = self._num_sent
 
     def finish(self, delta: Delta) -> None:
-        self._send("".join(self._space) + self._matcher.flush(), delta)
+        self._send("".join(self._trailing_space) + self._matcher.flush(), delta)
 
     def _release(self, text: str, delta: Delta) -> None:
-        if words := (text.rstrip(SPACE) if self._may_call else text):
-            self._send("".join(self._space) + words, delta)
-            self._space.clear()
-        if space := text[len(words) :]:
-            self._space.append(space)
+        if stripped := (text.rstrip(WHITESPACE) if self._may_call else text):
+            self._send("".join(self._trailing_space) + stripped, delta)
+            self._trailing_space.clear()
+        if space := text[len(stripped) :]:
+            self._trailing_space.append(space)
 
     def _send(self, text: str, delta: Delta) -> None:
         delta.text += text
@@ -93,7 +95,10 @@ class _Answer:
 
 
 class ChoiceProcessor:
-    """One choice's output. Its work for a token does not grow with the text or with the stops."""
+    """Detokenizes one choice, applies its stops and runs its reasoning and tool parsers.
+
+    The work for a token does not grow with the text or with the number of stops.
+    """
 
     def __init__(
         self,
@@ -105,99 +110,111 @@ class ChoiceProcessor:
         index: int = 0,
     ) -> None:
         self.index = index
-        self._tokenizer = tokenizer
         self._params = params
         self._stops = stops
         found = ((tokenizer.added_id(marker), marker) for marker in structure.markers)
         self._markers = {token_id: marker for token_id, marker in found if token_id is not None}
-        self._decoder = IncrementalDetokenizer(
-            tokenizer, skip_special_tokens=params.skip_special_tokens, kept_ids=self._markers
+        self._detokenizer = IncrementalDetokenizer(
+            tokenizer,
+            prompt_token_ids,
+            skip_special_tokens=params.skip_special_tokens,
+            kept_ids=self._markers,
+            starts_text=structure.starts_text,
         )
         keep_stop = params.include_stop_str_in_output
         self._matcher = PieceMatcher(stops.anywhere, keep_match=keep_stop)
-        self._parser = ReplyParser(structure, self._markers.values()) if structure.markers else None
-        self._answer = _Answer(stops, keep_stop=keep_stop, may_call=structure.calls is not None)
-        self._is_at_start = structure.starts_a_text
+        self._parser = (
+            ResponseParser(structure, self._markers.values()) if structure.markers else None
+        )
+        self._answer = _AnswerStream(
+            stops, keep_stop=keep_stop, may_call=structure.tool_format is not None
+        )
         self._has_calls = False
         self._num_tokens = 0
         self._num_chars = 0
-        self._num_passed_on = 0  # characters; fewer while a stop string may be under way
-        for token_id in prompt_token_ids[-_MOST_PENDING_BYTES:]:  # it may end inside a character
-            self._decoder.add(token_id)
+        self._num_parsed = 0  # characters; fewer while a stop string may be under way
 
     def feed(self, update: RequestUpdate) -> Delta:
-        """Tokens after a stop are dropped, and so is a character left unfinished."""
+        """Turns an update into a delta.
+
+        Tokens after a stop are dropped, and so is a last character that is left unfinished.
+        """
         delta = Delta(
             self.index, is_first=self._num_tokens == 0, prompt_logprobs=update.prompt_logprobs
         )
         stop: _Stop | None = None
         for position, token_id in enumerate(update.token_ids):
-            is_end = update.finish_reason == "stop" and position == len(update.token_ids) - 1
+            is_stop_token = update.finish_reason == "stop" and position == len(update.token_ids) - 1
             logprobs = None if update.logprobs is None else update.logprobs[position]
-            piece = self._spell(token_id, logprobs, delta, is_end=is_end)
+            piece = self._detokenize(token_id, logprobs, delta, is_stop_token=is_stop_token)
             if update.is_mid_grammar:
                 piece = piece._replace(is_mid_grammar=True)
             pieces, stop = self._matcher.add(piece, may_stop=self._may_stop)
-            if is_end and token_id in self._params.stop_token_ids:
+            if is_stop_token and token_id in self._params.stop_token_ids:
                 stop = token_id
-            if (in_answer := self._pass_on(pieces, delta)) is not None:
-                return self._finish(delta, update, in_answer)
+            if (answer_stop := self._parse(pieces, delta)) is not None:
+                return self._finish(delta, update, answer_stop)
             if stop is not None:
                 break
         if stop is None and update.finish_reason is None:
             return delta
-        in_answer = self._pass_on(self._matcher.flush(), delta)
-        if in_answer is None and self._parser is not None:
-            in_answer = self._apply(self._parser.end(), delta, may_start=not update.is_mid_grammar)
-        return self._finish(delta, update, stop if in_answer is None else in_answer)
+        answer_stop = self._parse(self._matcher.flush(), delta)
+        if answer_stop is None and self._parser is not None:
+            answer_stop = self._apply_events(
+                self._parser.end(), delta, may_start=not update.is_mid_grammar
+            )
+        return self._finish(delta, update, stop if answer_stop is None else answer_stop)
 
     @property
     def _may_stop(self) -> bool:
         return self._num_tokens > self._params.min_tokens
 
-    def _spell(
-        self, token_id: int, logprobs: TokenLogprobs | None, delta: Delta, *, is_end: bool
+    def _detokenize(
+        self, token_id: int, logprobs: TokenLogprobs | None, delta: Delta, *, is_stop_token: bool
     ) -> Piece:
-        """Counts the token, in `delta` too, and returns its text."""
+        """Adds a token to `delta` and returns its text."""
         start = self._num_chars
         self._num_tokens += 1
         delta.token_ids.append(token_id)
         delta.text_offsets.append(start)
         if logprobs is not None:
             delta.logprobs.append(logprobs)
-        is_left_out = is_end and not self._params.include_stop_str_in_output
-        if is_left_out or self._decoder.skips(token_id):
+        is_excluded = is_stop_token and not self._params.include_stop_str_in_output
+        if is_excluded or self._detokenizer.skips(token_id):
             return Piece(self._stops.special_tokens.get(token_id, ""), is_hidden=True)
-        text = self._decoder.add(token_id)
-        if text and self._is_at_start:
-            self._is_at_start = False
-            text = text[num_prefix_spaces(self._tokenizer, token_id, text) :]
+        text = self._detokenizer.add(token_id)
         self._num_chars += len(text)
-        end = self._num_chars + self._decoder.is_inside_character
-        is_stop = token_id in self._stops.answer_token_ids and self._may_stop
-        if end > start and (is_stop or logprobs is not None):
-            self._answer.spans.append(_Span(start, end, logprobs, token_id if is_stop else None))
+        end = self._num_chars + self._detokenizer.is_inside_character
+        ends_answer = token_id in self._stops.answer_token_ids and self._may_stop
+        if end > start and (ends_answer or logprobs is not None):
+            self._answer.spans.append(
+                _TokenSpan(start, end, logprobs, token_id if ends_answer else None)
+            )
         return Piece(text, self._markers.get(token_id))
 
-    def _pass_on(self, pieces: Iterable[Piece], delta: Delta) -> _Stop | None:
-        """Returns the stop that the answer reached, if any."""
+    def _parse(self, pieces: Iterable[Piece], delta: Delta) -> _Stop | None:
+        """Parses pieces into `delta`, and returns the stop that the answer reached, if any."""
         for text, marker, _, is_mid_grammar in pieces:
-            self._num_passed_on += len(text)
-            events: list[Event] = [Text(text, self._num_passed_on)]
+            self._num_parsed += len(text)
+            events: list[Event] = [Text(text, self._num_parsed)]
             if self._parser is not None:
                 events = self._parser.add(text, marker)
-            if (stop := self._apply(events, delta, may_start=not is_mid_grammar)) is not None:
+            if (
+                stop := self._apply_events(events, delta, may_start=not is_mid_grammar)
+            ) is not None:
                 return stop
         return None
 
-    def _apply(self, events: Iterable[Event], delta: Delta, *, may_start: bool) -> _Stop | None:
+    def _apply_events(
+        self, events: Iterable[Event], delta: Delta, *, may_start: bool
+    ) -> _Stop | None:
         for event in events:
             if isinstance(event, ToolCall):
                 self._has_calls = True
                 self._answer.pause_for_call(delta)
                 delta.add_to_call(event)
             elif event.is_reasoning:
-                self._answer.pass_over(event.end)
+                self._answer.skip_to(event.end)
                 delta.reasoning += event.text
             else:
                 stop = self._answer.add(event, delta, may_stop=self._may_stop, may_start=may_start)

@@ -61,8 +61,8 @@ class Frontend:
     async def render(self, num_entries: int, work: Callable[[], _T]) -> _T:
         """Runs `work`, which encodes a reply of that many tokens and logprobs, in a thread.
 
-        A large reply is millions of short-lived objects. So such replies go one at a time, and the
-        garbage collector, which would walk them all with the GIL held, waits until they are gone.
+        Large replies go one at a time, with the garbage collector off. Building a million logprob
+        entries takes four times as long with it on, and each collection stalls the event loop.
         """
         if num_entries <= _LARGE_REPLY_ENTRIES:
             return await asyncio.to_thread(work)

@@ -11,9 +11,9 @@ from ferrule.core.errors import InvalidRequestError
 from ferrule.core.request import RequestLimits
 from ferrule.core.sampling import SamplingParams
 from ferrule.frontend import params as frontend_params
-from ferrule.frontend.chat.grammar import reply_grammar
+from ferrule.frontend.chat.grammar import response_grammar
 from ferrule.frontend.chat.parser_config import ParserConfig
-from ferrule.frontend.chat.prompt import chat_prompt
+from ferrule.frontend.chat.renderer import ChatRenderer
 from ferrule.frontend.chat.request import ChatRequest
 from ferrule.frontend.chat.response_structure import ResponseStructure
 from ferrule.frontend.checkpoint.generation_config import load_sampling_defaults, with_defaults
@@ -65,8 +65,8 @@ class ProcessorConfig:
         defaults = load_sampling_defaults(config, text)
         logger.info(
             "text: tool calls %s, reasoning %s, sampling defaults %s",
-            parser_config.calls.name if parser_config.calls else "only when required",
-            "split from the answer" if parser_config.thinks else "not split",
+            parser_config.tool_format.name if parser_config.tool_format else "only when required",
+            "split from the answer" if parser_config.has_reasoning else "not split",
             defaults or "none",
         )
         return cls(tokenizer, parser_config, defaults, None, template_defaults)
@@ -92,6 +92,9 @@ class InputProcessor:
         self.limits = limits
         self.tasks = _SUPPORTED_TASKS[limits.task]
         self._config = config
+        self._renderer = ChatRenderer(
+            config.tokenizer, config.parser_config, config.template_defaults
+        )
 
     def require(self, task: Task) -> None:
         """Raises `InvalidRequestError` unless the model supports the task."""
@@ -114,13 +117,13 @@ class InputProcessor:
     ) -> RequestState:
         """Prepares a request that continues each of the prompts."""
         self._check_generation(params)
-        max_tokens = self._max_prompt_tokens(request_options)
+        max_model_len = self._max_prompt_tokens(request_options)
         tokenized = []
         for index, prompt in enumerate(prompts):
             try:
                 if isinstance(prompt, str):
                     prompt = self.tokenizer.encode(
-                        prompt, add_special_tokens=add_special_tokens, most_tokens=max_tokens
+                        prompt, add_special_tokens=add_special_tokens, max_model_len=max_model_len
                     )
                 tokenized.append(self._truncate_and_check(prompt, params, request_options))
             except InvalidRequestError as error:
@@ -147,7 +150,7 @@ class InputProcessor:
             self._config.parser_config,
             is_structured=structured_outputs is not None,
         )
-        grammar = reply_grammar(chat, structure, structured_outputs, self.tokenizer)
+        grammar = response_grammar(chat, structure, structured_outputs, self.tokenizer)
         # A grammar leaves the reasoning free, so a call made there would escape it.
         structure = replace(structure, may_call_in_reasoning=grammar is None)
         return RequestState(self.tokenizer, [prompt], params, request_options, structure, grammar)
@@ -177,12 +180,9 @@ class InputProcessor:
             queries, documents, params, request_options, self.limits
         )
 
-    def render(self, chat: ChatRequest, max_tokens: int | None = None) -> TokenizedPrompt:
+    def render(self, chat: ChatRequest, max_model_len: int | None = None) -> TokenizedPrompt:
         """Applies the chat template and tokenizes the result."""
-        config = self._config
-        return chat_prompt(
-            chat, self.tokenizer, config.parser_config, max_tokens, config.template_defaults
-        )
+        return self._renderer.render(chat, max_model_len)
 
     def decode(self, token_ids: list[int]) -> str:
         """Checks a client's token ids and returns their text."""

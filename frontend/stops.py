@@ -15,36 +15,40 @@ class StopPrefix:
     setting up costs almost nothing, and all choices of a request share them.
     """
 
-    __slots__ = ("_fallback", "_longer", "_unreached", "length", "match")
+    __slots__ = ("_children", "_fallback", "_unbuilt", "length", "match")
 
     def __init__(
         self, stops: Iterable[str], length: int = 0, fallback: "StopPrefix | None" = None
     ) -> None:
-        """`stops` share this prefix. `fallback` is the longest shorter prefix that ends it."""
+        """Makes the state for the first `length` characters, which all of `stops` share.
+
+        `fallback` is the failure link: the longest shorter prefix that this one ends with.
+        """
         self.length = length
         self.match: str | None = None if fallback is None else fallback.match
         """The longest stop string that ends here."""
         self._fallback = fallback
-        self._longer: dict[str, StopPrefix] = {}
-        self._unreached: dict[str, list[str]] = {}
+        self._children: dict[str, StopPrefix] = {}
+        self._unbuilt: dict[str, list[str]] = {}
         for stop in stops:
             if len(stop) == length:
                 self.match = stop
             else:
-                self._unreached.setdefault(stop[length], []).append(stop)
+                self._unbuilt.setdefault(stop[length], []).append(stop)
 
     def after(self, character: str) -> "StopPrefix":
+        """Returns the state that the next character leads to."""
         prefix, parents = self, []
-        while (found := prefix._longer.get(character)) is None:
-            if character in prefix._unreached:
+        while (found := prefix._children.get(character)) is None:
+            if character in prefix._unbuilt:
                 parents.append(prefix)
             if prefix._fallback is None:
                 found = prefix
                 break
             prefix = prefix._fallback
         for parent in reversed(parents):  # shortest first: each is the fallback of the next
-            found = StopPrefix(parent._unreached.pop(character), parent.length + 1, found)
-            parent._longer[character] = found
+            found = StopPrefix(parent._unbuilt.pop(character), parent.length + 1, found)
+            parent._children[character] = found
         return found
 
 
@@ -73,7 +77,7 @@ class Stops:
         # A grammar cannot end inside reasoning or a call, and the engine knows where it can.
         token_ids = params.stop_token_ids if markers and not has_grammar else ()
         self.answer_token_ids = frozenset(i for i in token_ids if _is_text(i, tokenizer))
-        """Stop tokens that the engine must not act on, since it cannot tell where the answer is."""
+        """The stop tokens that only the frontend applies: the engine cannot find the answer."""
 
 
 def _special_tokens_in(stops: Sequence[str], tokenizer: Tokenizer) -> dict[int, str]:
@@ -90,7 +94,7 @@ def _is_text(token_id: int, tokenizer: Tokenizer) -> bool:
 
 
 class StopMatcher:
-    """Passes one choice's text on, less any end of it that may yet grow into a stop string."""
+    """Finds stop strings in one choice's text, holding back a suffix that may become one."""
 
     def __init__(self, start: StopPrefix | None, *, keep_match: bool) -> None:
         self._start = self._prefix = start
@@ -101,9 +105,10 @@ class StopMatcher:
     def add(
         self, piece: str, *, may_stop: bool = True, may_start: bool = True
     ) -> tuple[str, str | None]:
-        """The text that is safe to send, and the stop string if `piece` completed one.
+        """Returns the text that is safe to send, and the stop string if `piece` completed one.
 
-        A match counts if the piece that it ends in `may_stop`, and that it begins in `may_start`.
+        A match counts only if it begins in a piece that was added with `may_start`, and ends in one
+        that was added with `may_stop`.
         """
         if (prefix := self._prefix) is None:
             return piece, None
@@ -118,22 +123,22 @@ class StopMatcher:
         return text[:safe], None
 
     def flush(self) -> str:
-        """The text that was held. No later match reaches back past this."""
+        """Returns the text that was held back. No later match can begin in it."""
         held = self._held
         self._prefix, self._held, self._may_start = self._start, "", b""
         return held
 
 
 class Piece(NamedTuple):
-    """One token's text."""
+    """The text of one token, on its way through the stop matchers and the parser."""
 
     text: str
     marker: str | None = None
-    """Set if the token is a marker, which then ends `text`."""
+    """The parser's marker that the token stands for, if any. `text` then ends with it."""
     is_hidden: bool = False
-    """A special token that stop strings see and clients do not."""
+    """Whether it is a special token that stop strings see and clients do not."""
     is_mid_grammar: bool = False
-    """The grammar cannot end here, so a stop string that begins here would break the format."""
+    """Whether the grammar cannot end here, so that no stop string may begin here."""
 
 
 class PieceMatcher:
@@ -146,27 +151,30 @@ class PieceMatcher:
         self._num_safe = 0  # characters at the start of `_held`
 
     def add(self, piece: Piece, *, may_stop: bool) -> tuple[list[Piece], str | None]:
-        """The visible pieces that are safe to send, and the stop string if one is complete."""
+        """Returns the visible pieces that are safe to send, and any stop string just completed."""
         self._held.append(piece)
         safe, stop = self._matcher.add(piece.text, may_stop=may_stop)
         self._num_safe += len(safe)
-        pieces = [each for each in self._take(cuts=stop is not None) if not each.is_hidden]
+        pieces = [
+            each for each in self._pop_safe(split_last=stop is not None) if not each.is_hidden
+        ]
         if stop is not None:
             if self._keep_match:
                 self._num_safe = len(stop)
-                pieces += self._take(cuts=True)
+                pieces += self._pop_safe(split_last=True)
             self._held.clear()
         return pieces, stop
 
     def flush(self) -> list[Piece]:
         return [piece for piece in self._held if not piece.is_hidden]
 
-    def _take(self, *, cuts: bool) -> list[Piece]:
+    def _pop_safe(self, *, split_last: bool) -> list[Piece]:
+        """Removes the held pieces that are safe; with `split_last`, also the safe part of one."""
         held, pieces = self._held, []
         while held and len(held[0].text) <= self._num_safe:
             pieces.append(held.popleft())
             self._num_safe -= len(pieces[-1].text)
-        if cuts and (length := self._num_safe):
+        if split_last and (length := self._num_safe):
             cut = held[0]._replace(marker=None)
             pieces.append(cut._replace(text=cut.text[:length]))
             held[0], self._num_safe = cut._replace(text=cut.text[length:]), 0

@@ -7,7 +7,10 @@ from ferrule.core.config import EngineConfig, ModelSpec
 from ferrule.core.errors import InvalidRequestError
 from ferrule.core.request import RequestLimits
 from ferrule.frontend.checkpoint.files import open_checkpoint
-from ferrule.frontend.checkpoint.sentence_text import check_text_settings, model_settings
+from ferrule.frontend.checkpoint.sentence_transformers_config import (
+    check_text_settings,
+    model_settings,
+)
 from ferrule.frontend.options import TextOptions
 from ferrule.frontend.params import RequestOptions
 from ferrule.frontend.pooling.request import SIMILARITIES, PoolingParams, PoolingRequest
@@ -43,7 +46,6 @@ class PoolingInputProcessor:
     def load(cls, config: EngineConfig, text: TextOptions, tokenizer: Tokenizer) -> Self:
         """Reads the checkpoint's sentence-transformers settings."""
         files = open_checkpoint(config.model, config.revision, config.download_dir)
-        files.find("config.json")  # on the Hub, the first file asked for must exist
         check_text_settings(files, config.spec.task, has_template=bool(tokenizer.template_text()))
         stored = str(model_settings(files).get("similarity_fn_name"))
         return cls(

@@ -1,3 +1,5 @@
+"""Tests the streams of `AsyncLLM`, all on one engine process."""
+
 import asyncio
 import json
 from contextlib import aclosing
@@ -7,8 +9,9 @@ import pytest
 
 from ferrule import LLM, AsyncLLM, FerruleError, SamplingParams
 from ferrule.core.errors import InvalidRequestError
+from ferrule.sampling_params import RequestOutputKind
 from tests.support.engines import greedy
-from tests.support.scripted_chat import TOOLS, named, save_talker
+from tests.support.scripted_chat import TOOLS, named, save_chat_model
 from tests.support.servers import has_exited
 
 pytestmark = [pytest.mark.slow, pytest.mark.anyio]
@@ -24,13 +27,20 @@ def anyio_backend():
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return save_talker(tmp_path_factory.mktemp("talker"), max_position_embeddings=2**18)
+    return save_chat_model(tmp_path_factory.mktemp("chat"), max_position_embeddings=2**18)
 
 
 @pytest.fixture(scope="module")
-async def llm(model):
+async def llm_and_process(model):
+    others = set(psutil.Process().children())
     async with AsyncLLM(model, **OPTIONS) as llm:
-        yield llm
+        (process,) = set(psutil.Process().children()) - others
+        yield llm, process
+
+
+@pytest.fixture
+def llm(llm_and_process):
+    return llm_and_process[0]
 
 
 async def collect(stream):
@@ -119,8 +129,6 @@ async def test_a_request_keeps_what_it_was_submitted_with(llm):
 
 
 async def test_a_call_in_vllms_form_streams_everything_so_far(llm):
-    from ferrule.sampling_params import RequestOutputKind
-
     params = SamplingParams(n=2, max_tokens=3, logit_bias={3: 100}, logprobs=0, prompt_logprobs=0)
     outputs = await collect(llm.generate("Hi", params, request_id="mine"))
     assert [sum(len(sample.text) for sample in o.outputs) for o in outputs] == [1, 2, 3, 4, 5, 6]
@@ -139,13 +147,13 @@ async def test_another_event_loop_is_refused(llm):
         await asyncio.to_thread(asyncio.run, llm.stats())
 
 
-async def test_closing_fails_open_streams_and_ends_the_engine(model):
-    others = set(psutil.Process().children())
-    async with AsyncLLM(model, **OPTIONS) as llm:
-        (engine,) = set(psutil.Process().children()) - others
+async def test_closing_fails_open_streams_and_ends_the_engine(llm_and_process):
+    """Closes the shared engine, so it must stay the last test of this file."""
+    llm, process = llm_and_process
+    async with llm:
         stream = llm.generate("Hi", ENDLESS)
         await anext(stream)
-    assert has_exited(engine)
+    assert has_exited(process)
     for late in (stream, llm.generate("Hi")):
         with pytest.raises(FerruleError, match="closed"):
             await collect(late)

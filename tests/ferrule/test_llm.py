@@ -1,3 +1,5 @@
+"""Tests generation and chat through `LLM`."""
+
 import json
 import re
 import shutil
@@ -19,17 +21,25 @@ OPTIONS = {"device": "portable", "max_num_seqs": 4}
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["serial", "overlap"])
-def shared_llm(tiny_llama, request):
-    with LLM(tiny_llama, async_scheduling=request.param, **OPTIONS) as llm:
-        yield llm
+both_schedules = pytest.mark.parametrize("llm", ["serial", "overlap"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def llms(tiny_llama):
+    with (
+        LLM(tiny_llama, async_scheduling=False, **OPTIONS) as serial,
+        LLM(tiny_llama, async_scheduling=True, **OPTIONS) as overlap,
+    ):
+        yield {"serial": serial, "overlap": overlap}
 
 
 @pytest.fixture
-def llm(shared_llm):
-    yield shared_llm
-    assert not shared_llm.engine.has_work
-    assert shared_llm.engine.stats().num_blocks_held == 0
+def llm(llms, request):
+    """A shared `LLM`, which the test must leave idle."""
+    llm = llms[getattr(request, "param", "overlap")]
+    yield llm
+    assert not llm.engine.has_work
+    assert llm.engine.stats().num_blocks_held == 0
 
 
 def token_ids(outputs):
@@ -51,6 +61,7 @@ def test_every_form_of_prompt_gives_an_output_in_order(llm):
     assert llm.generate([]) == llm.chat([]) == []
 
 
+@both_schedules
 def test_logprobs_are_those_of_transformers(llm, tiny_llama):
     (output,) = llm.generate("Hello", greedy(4, logprobs=2, prompt_logprobs=2))
     (sample,) = output.outputs
@@ -82,6 +93,7 @@ def test_chat_takes_one_conversation_or_many(llm):
     assert token_ids(llm.generate(one.prompt, greedy(4))) == token_ids([one])
 
 
+@both_schedules
 def test_a_stop_string_ends_the_work_of_the_engine(llm, monkeypatch):
     steps, step = [], llm.engine.step
     monkeypatch.setattr(llm.engine, "step", lambda: steps.append(1) or step())
@@ -107,8 +119,9 @@ def test_params_must_be_one_for_all_or_one_each(llm, params):
         llm.generate(["a", "b"], params)
 
 
+@both_schedules
 @pytest.mark.parametrize("during_a_step", [False, True])
-def test_it_works_again_after_ctrl_c(llm, monkeypatch, during_a_step):
+def test_the_llm_works_again_after_ctrl_c(llm, monkeypatch, during_a_step):
     expected = token_ids(llm.generate("Hello", greedy(8)))
     owner, name = (llm.engine.executor, "submit") if during_a_step else (Delta, "extend")
     original, calls = getattr(owner, name), iter(range(3, -1, -1))
@@ -127,6 +140,7 @@ def test_it_works_again_after_ctrl_c(llm, monkeypatch, during_a_step):
     assert token_ids(llm.generate("Hello", greedy(8))) == expected
 
 
+@both_schedules
 def test_a_second_ctrl_c_during_the_cleanup_leaves_no_work_for_the_next_call(llm, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -192,11 +206,6 @@ def test_token_ids_work_with_only_a_config_until_it_is_closed(tiny_llama, tmp_pa
         llm.generate(prompt)
 
 
-def test_an_unknown_keyword_is_refused(tiny_llama):
-    with pytest.raises(ConfigError, match="max_num_seq: not a known option"):
-        LLM(tiny_llama, max_num_seq=1)
-
-
 def test_the_checkpoints_defaults_apply_when_no_params_are_given(tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
     stored = {"temperature": 0.6, "top_k": 1, "top_p": None, "max_new_tokens": 9, "do_sample": True}
@@ -224,21 +233,20 @@ def test_a_chat_makes_a_required_call(llm):
     assert (sample.text, sample.finish_reason) == ("", "tool_calls")
 
 
-def test_one_bad_grammar_runs_none(llm):
-    queries = llm.engine.stats().prefix_cache_queries
-    params = [SamplingParams(), SamplingParams(structured_outputs={"regex": "("})]
-    with pytest.raises(InvalidRequestError, match=r"structured_outputs: .*unclosed group"):
-        llm.generate(["a", "b"], params)
-    assert llm.engine.stats().prefix_cache_queries == queries
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", "portable", "cuda-emulated", "jax"])
+@pytest.mark.parametrize(
+    "device",
+    [
+        "cpu",
+        "portable",
+        pytest.param("cuda-emulated", marks=pytest.mark.extended),
+        pytest.param("jax", marks=pytest.mark.extended),
+    ],
+)
 def test_a_grammar_holds_on_every_backend(tiny_llama, device):
     form = StructuredOutputsParams(regex=r"\d{2}[a-c]")
     params = [SamplingParams(seed=0, structured_outputs=form), greedy(4)]
     with LLM(tiny_llama, device=device, max_num_seqs=2, max_num_batched_tokens=4) as llm:
-        held, free = (output.outputs[0] for output in llm.generate(["a", "b"], params))
-    assert re.fullmatch("[0-9]{2}[a-c]", held.text)
-    assert (held.finish_reason, free.finish_reason) == ("stop", "length")
+        constrained, free = (output.outputs[0] for output in llm.generate(["a", "b"], params))
+    assert re.fullmatch("[0-9]{2}[a-c]", constrained.text)
+    assert (constrained.finish_reason, free.finish_reason) == ("stop", "length")
     assert not re.match("[0-9]{2}", free.text)

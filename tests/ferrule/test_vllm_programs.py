@@ -1,4 +1,4 @@
-"""What programs that were written for vLLM's `LLM` do."""
+"""Tests that `LLM` takes the calls of programs that were written for vLLM."""
 
 import pickle
 import shutil
@@ -10,7 +10,7 @@ from ferrule import LLM, SamplingParams
 from ferrule.core.errors import ConfigError, InvalidRequestError
 from tests.support.engines import greedy
 from tests.support.fake_hub import hub  # noqa: F401
-from tests.support.pooling_checkpoints import module_files, save_pooler
+from tests.support.pooling_checkpoints import module_files, save_pooling_model
 
 OPTIONS = {"device": "portable", "max_num_seqs": 4}
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -27,13 +27,14 @@ def llm(tiny_llama):
 def embedder(tmp_path_factory):
     """A decoder that pools its last token, so that it has a prefix cache."""
     folder = tmp_path_factory.mktemp("embedder")
-    folder = save_pooler(folder, "llama", files=module_files("lasttoken"))
+    folder = save_pooling_model(folder, "llama", files=module_files("lasttoken"))
     with LLM(folder, block_size=4, **OPTIONS) as llm:
         yield llm
 
 
 @pytest.fixture
 def folder(tiny_llama, tmp_path):
+    """The checkpoint that the `hub` fixture serves."""
     return shutil.copytree(tiny_llama, tmp_path / "model")
 
 
@@ -222,15 +223,15 @@ def test_all_refused_keywords_are_listed_at_once():
 
 
 def test_a_task_is_accepted_only_if_it_is_the_checkpoints(tiny_llama, embedder):
-    pooler = embedder.engine.config.model
-    with LLM(pooler, runner="pooling", convert="embed", task="score", **OPTIONS) as llm:
+    pooling_model = embedder.engine.config.model
+    with LLM(pooling_model, runner="pooling", convert="embed", task="score", **OPTIONS) as llm:
         assert llm.embed("a")[0].outputs.hidden_size == 64
     for model, name, value in [
         (tiny_llama, "runner", "pooling"),
         (tiny_llama, "convert", "embed"),
         (tiny_llama, "task", "embed"),
-        (pooler, "runner", "generate"),
-        (pooler, "convert", "classify"),
+        (pooling_model, "runner", "generate"),
+        (pooling_model, "convert", "classify"),
     ]:
         with pytest.raises(ConfigError, match=f"^--{name} {value}: .* never converted"):
             LLM(model, **{name: value}, **OPTIONS)

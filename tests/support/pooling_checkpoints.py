@@ -1,4 +1,4 @@
-"""The real checkpoints, and small ones whose tokenizer knows case and spaces."""
+"""Pooling checkpoints for tests: two real ones, and tiny ones with a byte tokenizer."""
 
 import json
 
@@ -16,7 +16,7 @@ DOCUMENTS = [
     "",
     "  Äpfel und 梨 [SEP] are fruit.\n",
 ]
-FRAMES = {
+_POST_PROCESSORS = {
     "bert": {"single": "<start> $A <end>", "pair": "<start> $A <end> $B:1 <end>:1"},
     "roberta": {"single": "<start> $A <end>", "pair": "<start> $A <end> <end> $B <end>"},
     "last": {"single": "$A <end>", "pair": "$A <end> $B <end>"},
@@ -24,17 +24,21 @@ FRAMES = {
 
 
 def words(number):
-    """That many tokens of the real checkpoints."""
+    """Returns a text that the real checkpoints read as `number` tokens."""
     known = "the old river runs past a small town in winter every day".split()  # noqa: SIM905
     return " ".join(known[index * index % 11 + index % 2] for index in range(number))
 
 
-def save_pooler(folder, family="bert", frame="bert", *, head="", files=None, **tokenizer_settings):
-    """It reads 24 tokens, one a byte. `files` maps names to JSON."""
+def save_pooling_model(
+    folder, family="bert", template="bert", *, head="", files=None, **tokenizer_settings
+):
+    """Saves a tiny pooling model that reads 24 tokens. `files` maps more file names to JSON."""
     save_tiny_model(folder, family, head=head, num_labels=1, max_position_embeddings=64)
     backend = Tokenizer.from_file(str(folder / "tokenizer.json"))
     special = [("<start>", 1), ("<end>", 2)]
-    backend.post_processor = processors.TemplateProcessing(**FRAMES[frame], special_tokens=special)
+    backend.post_processor = processors.TemplateProcessing(
+        **_POST_PROCESSORS[template], special_tokens=special
+    )
     (folder / "chat_template.jinja").unlink()
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend,
@@ -50,6 +54,7 @@ def save_pooler(folder, family="bert", frame="bert", *, head="", files=None, **t
 
 
 def module_files(mode="mean", *, normalize=False):
+    """Returns the files that make a checkpoint a sentence-transformers model."""
     modules = [("", "Transformer"), ("1_Pooling", "Pooling"), ("2_Normalize", "Normalize")]
     return {
         "modules.json": [

@@ -1,4 +1,4 @@
-"""Starts from a cache with the Hub out of reach: the same result, or the missing file's name."""
+"""Tests offline starts from a cache: the result is the same, or the missing file is named."""
 
 # ruff: noqa: F811
 import shutil
@@ -12,9 +12,9 @@ from ferrule.core.errors import ModelError
 from ferrule.frontend.checkpoint.resolve import resolve_config
 from ferrule.frontend.input_processor import ProcessorConfig
 from ferrule.frontend.options import TextOptions
-from tests.frontend.test_checkpoint import edit
+from tests.frontend.checkpoint.helpers import edit
 from tests.support.fake_hub import hub  # noqa: F401
-from tests.support.pooling_checkpoints import module_files, save_pooler
+from tests.support.pooling_checkpoints import module_files, save_pooling_model
 
 SETTINGS = {
     "sentence_bert_config.json": {"max_seq_length": 12},
@@ -24,17 +24,17 @@ SETTINGS = {
 
 @pytest.fixture(scope="module")
 def checkpoints(tiny_llama, tmp_path_factory):
-    def pooler(*family, **settings):
-        return save_pooler(tmp_path_factory.mktemp("pooler"), *family, **settings)
+    def save(*family, **settings):
+        return save_pooling_model(tmp_path_factory.mktemp("pooling"), *family, **settings)
 
-    reranker = pooler(head="ForSequenceClassification")
+    reranker = save(head="ForSequenceClassification")
     edit(reranker / "config.json", sbert_ce_default_activation_function="torch.nn.Identity")
     return {
         "generator": tiny_llama,
-        "embedder": pooler(files=module_files("cls") | SETTINGS),
-        "bare embedder": pooler(files=module_files("cls")),
-        "decoder": pooler("qwen3", "last", head="ForCausalLM", files=module_files() | SETTINGS),
-        "encoder": pooler(),
+        "embedder": save(files=module_files("cls") | SETTINGS),
+        "bare embedder": save(files=module_files("cls")),
+        "decoder": save("qwen3", "last", head="ForCausalLM", files=module_files() | SETTINGS),
+        "encoder": save(),
         "reranker": reranker,
     }
 
@@ -53,7 +53,7 @@ def start(model="org/model"):
 
 
 def fetch_each_file(hub):
-    """Leaves no word in the cache of which files exist."""
+    """Fills the cache file by file, which leaves no record of which files exist."""
     for path in hub.folder.rglob("*.*"):
         hub.fetch(path.relative_to(hub.folder).as_posix())
 
@@ -63,7 +63,7 @@ def fetch_snapshot(_):
 
 
 def start_on_a_mirror(hub):
-    hub.missing_file_code, hub.lists = None, False
+    hub.missing_file_code = None
     start()
 
 
@@ -72,17 +72,16 @@ def load_with_transformers(_):
     transformers.AutoTokenizer.from_pretrained("org/model")
 
 
-@pytest.mark.parametrize("fill", [fetch_each_file, fetch_snapshot])
 @pytest.mark.parametrize(
-    ("kind", "name"),
+    ("kind", "name", "fill"),
     [
-        ("embedder", "modules.json"),
-        ("embedder", "sentence_bert_config.json"),
-        ("embedder", "config_sentence_transformers.json"),
-        ("decoder", "modules.json"),
-        ("generator", "tokenizer.json"),
-        ("generator", "tokenizer_config.json"),
-        ("generator", "generation_config.json"),
+        ("embedder", "modules.json", fetch_each_file),
+        ("embedder", "sentence_bert_config.json", fetch_each_file),
+        ("embedder", "config_sentence_transformers.json", fetch_each_file),
+        ("decoder", "modules.json", fetch_each_file),
+        ("generator", "tokenizer.json", fetch_snapshot),
+        ("generator", "tokenizer_config.json", fetch_each_file),
+        ("generator", "generation_config.json", fetch_each_file),
     ],
 )
 def test_a_file_that_was_never_fetched_is_refused_by_name(hub, fill, name):

@@ -1,4 +1,4 @@
-"""One bad input among many: it is named, and the work of the others is kept."""
+"""Tests that `LLM` names a bad input among many, and keeps the work of the others."""
 
 import logging
 from contextlib import nullcontext
@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from ferrule import LLM, FerruleError, SamplingParams
 from ferrule.frontend.structured_output.compiler import GrammarCompiler
 from tests.support.engines import greedy
-from tests.support.pooling_checkpoints import module_files, save_pooler
+from tests.support.pooling_checkpoints import module_files, save_pooling_model
 
 OPTIONS = {"device": "portable", "max_num_seqs": 4}
 NEVER = 'never: never "c"'
@@ -31,8 +31,8 @@ def llm(shared_llm):
 
 @pytest.fixture(scope="module")
 def embedder(tmp_path_factory):
-    """Its weights are finite, and a text with a "!" overflows."""
-    folder = save_pooler(tmp_path_factory.mktemp("embedder"), files=module_files())
+    """An embedding model with finite weights, on which a text with a "!" overflows."""
+    folder = save_pooling_model(tmp_path_factory.mktemp("embedder"), files=module_files())
     weights = load_file(folder / "model.safetensors")
     (name,) = (name for name in weights if "word_embeddings" in name)
     weights[name][3, ::2], weights[name][3, 1::2] = 3e38, -3e38

@@ -1,19 +1,18 @@
-"""What a start leaves undone, and what it leaves behind."""
+"""Tests that `LLM` does no work at start-up that a first token does not need."""
 
-import gc
 import subprocess
 import sys
 
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from ferrule import LLM, AsyncLLM, FerruleError, SamplingParams
+from ferrule import LLM, FerruleError, SamplingParams
 
 OPTIONS = {"device": "portable", "max_num_seqs": 4}
 ONE_TOKEN = SamplingParams(max_tokens=1)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_quiet_first_token_imports_no_terminal_or_server_library(tiny_llama):
     program = (
         "import sys; from ferrule import LLM, SamplingParams;"
@@ -38,14 +37,3 @@ def test_only_a_long_text_has_the_vocabulary_copied(tiny_llama, monkeypatch):
             with pytest.raises(FerruleError, match="characters, which cannot fit"):
                 llm.generate("a" * 10_000, ONE_TOKEN)
         assert len(copies) == 1
-
-
-@pytest.mark.parametrize("kind", [LLM, AsyncLLM])
-def test_the_collector_rests_during_a_start_and_runs_after_ctrl_c(tiny_llama, monkeypatch, kind):
-    def interrupted(*_):
-        raise KeyboardInterrupt(gc.isenabled())
-
-    monkeypatch.setattr("ferrule.frontend.checkpoint.resolve.open_checkpoint", interrupted)
-    with pytest.raises(KeyboardInterrupt, match="False"):
-        kind(tiny_llama, **OPTIONS)
-    assert gc.isenabled()

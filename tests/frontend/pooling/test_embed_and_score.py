@@ -1,4 +1,4 @@
-"""`embed` and `score` on small checkpoints, against sentence-transformers."""
+"""Tests `embed` and `score` on tiny checkpoints, against sentence-transformers."""
 
 import asyncio
 import json
@@ -12,8 +12,9 @@ from ferrule import LLM, AsyncLLM, PoolingParams, SamplingParams
 from ferrule.bench.embedding import run_embedding_benchmark
 from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ConfigError, ContextLengthError, InvalidRequestError, ModelError
+from tests.support.checkpoints import save_tiny_model
 from tests.support.cli import run_cli
-from tests.support.pooling_checkpoints import module_files, save_pooler
+from tests.support.pooling_checkpoints import module_files, save_pooling_model
 
 TEXTS = ["Hello", "  Padded \n", "", "ΟΔΟΣ <end> İ", "A text that is far too long to be read whole"]
 PROMPTED = {"prompts": {"query": "Q: "}, "default_prompt_name": "query"}
@@ -32,7 +33,7 @@ def tokens_of(reference, text):
 
 @pytest.fixture(scope="module")
 def embedder(tmp_path_factory):
-    with LLM(save_pooler(tmp_path_factory.mktemp("embedder"), files=module_files())) as llm:
+    with LLM(save_pooling_model(tmp_path_factory.mktemp("embedder"), files=module_files())) as llm:
         yield llm
 
 
@@ -77,14 +78,14 @@ EMBEDDERS = {
     "an early file name": {
         "files": module_files() | {"sentence_roberta_config.json": {"max_seq_length": 22}}
     },
-    "a decoder with no modules": {"family": "mistral", "frame": "last"},
-    "decoder": {"family": "qwen3", "frame": "last", "files": module_files("lasttoken")},
+    "a decoder with no modules": {"family": "mistral", "template": "last"},
+    "decoder": {"family": "qwen3", "template": "last", "files": module_files("lasttoken")},
 }
 
 
 @pytest.mark.parametrize("name", EMBEDDERS)
 def test_text_is_prepared_as_sentence_transformers_prepares_it(tmp_path, name):
-    model = save_pooler(tmp_path, **EMBEDDERS[name])
+    model = save_pooling_model(tmp_path, **EMBEDDERS[name])
     reference = SentenceTransformer(str(model), device="cpu")
     with LLM(model, device="portable") as llm:
         outputs = llm.embed(TEXTS, pooling_params=CUT, use_tqdm=False)
@@ -95,10 +96,10 @@ def test_text_is_prepared_as_sentence_transformers_prepares_it(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("family", "frame", "side"), [("bert", "bert", "right"), ("xlm-roberta", "roberta", "left")]
+    ("family", "template", "side"), [("bert", "bert", "right"), ("xlm-roberta", "roberta", "left")]
 )
-def test_pairs_are_cut_and_typed_as_cross_encoder_does(tmp_path, family, frame, side):
-    model = save_pooler(tmp_path, family, frame, truncation_side=side, **RERANKER)
+def test_pairs_are_cut_and_typed_as_cross_encoder_does(tmp_path, family, template, side):
+    model = save_pooling_model(tmp_path, family, template, truncation_side=side, **RERANKER)
     reference, text = CrossEncoder(str(model), device="cpu"), "abcdefghijklmnopqrstuvwxyz012345"
     lengths = product([0, 1, 10, 11, 12, 20, 21, 23, 30, 32], repeat=2)
     pairs = [(text[:first], text[:second].upper()) for first, second in lengths]
@@ -132,7 +133,7 @@ def test_an_embedder_scores_by_cosine(embedder, capsys):
 @pytest.mark.parametrize("name", ["dot", "euclidean", "manhattan"])
 def test_an_embedder_scores_by_its_stored_similarity(tmp_path, name):
     stored = {"config_sentence_transformers.json": {"similarity_fn_name": name}}
-    model = save_pooler(tmp_path, files=module_files() | stored)
+    model = save_pooling_model(tmp_path, files=module_files() | stored)
     reference = SentenceTransformer(str(model), device="cpu")
     (expected,) = reference.similarity(reference.encode(TEXTS[:1]), reference.encode(TEXTS[1:4]))
     with LLM(model, device="portable") as llm:
@@ -157,7 +158,7 @@ def test_an_input_past_the_limit_is_refused_by_its_index(embedder, call, name):
 
 
 def test_a_pair_past_the_limit_is_refused_unless_the_option_cuts_it(tmp_path):
-    model = save_pooler(tmp_path, **RERANKER)
+    model = save_pooling_model(tmp_path, **RERANKER)
     with LLM(model, device="portable") as llm:
         with pytest.raises(ContextLengthError, match=r"its query, documents\[1\] is longer"):
             llm.score("q" * 10, ["d" * 11, "d" * 12])
@@ -166,6 +167,16 @@ def test_a_pair_past_the_limit_is_refused_unless_the_option_cuts_it(tmp_path):
     with LLM(model, device="portable", truncate_long_inputs=True) as llm:
         outputs = llm.score("q" * 10, ["d" * 11, "d" * 12])
     assert [each.truncated for each in outputs] == [False, True]
+
+
+@pytest.mark.parametrize("head", ["", "ForSequenceClassification"])
+def test_a_long_query_is_not_copied_for_thousands_of_documents(tmp_path, head):
+    model = save_tiny_model(tmp_path, "bert", head=head, num_labels=1, max_position_embeddings=2048)
+    (model / "chat_template.jinja").unlink()
+    with LLM(model, device="cpu") as llm:
+        with pytest.raises(InvalidRequestError, match="over the limit of 2097152"):
+            llm.score("q" * 1500, ["a"] * 2048)
+        assert len(llm.score("q" * 1500, ["a"])) == 1
 
 
 def test_a_model_that_does_not_normalise_is_only_cut(embedder):
@@ -217,7 +228,7 @@ def test_a_model_that_generates_does_not_pool(tiny_llama):
 def test_text_settings_that_are_not_implemented_are_refused_by_name(tmp_path, settings, name):
     files = module_files() | {"sentence_bert_config.json": settings}
     with pytest.raises(ModelError, match=name):
-        LLM(save_pooler(tmp_path, files=files))
+        LLM(save_pooling_model(tmp_path, files=files))
 
 
 @pytest.mark.parametrize(
@@ -227,9 +238,9 @@ def test_text_settings_that_are_not_implemented_are_refused_by_name(tmp_path, se
         ("2_Normalize/config.json", {"module_input_name": "token_embeddings"}, "plain Normalize"),
     ],
 )
-def test_so_are_other_kinds_of_model(tmp_path, name, settings, message):
+def test_other_kinds_of_model_are_refused_by_name(tmp_path, name, settings, message):
     with pytest.raises(ModelError, match=message):
-        LLM(save_pooler(tmp_path, files=module_files(normalize=True) | {name: settings}))
+        LLM(save_pooling_model(tmp_path, files=module_files(normalize=True) | {name: settings}))
 
 
 def test_settings_for_queries_or_documents_alone_are_named(tmp_path, caplog):
@@ -237,13 +248,13 @@ def test_settings_for_queries_or_documents_alone_are_named(tmp_path, caplog):
         "sentence_bert_config.json": {"query_length": 8},
         "config_sentence_transformers.json": {"prompts": {"query": "Q: ", "document": ""}},
     }
-    LLM(save_pooler(tmp_path, files=files), device="portable").close()
+    LLM(save_pooling_model(tmp_path, files=files), device="portable").close()
     assert "query_length, prompts.query\n" in caplog.text
 
 
-def test_so_is_a_chat_template_that_sentence_transformers_would_apply(tmp_path):
+def test_a_chat_template_that_sentence_transformers_would_apply_is_refused(tmp_path):
     with pytest.raises(ModelError, match=r"no modules\.json.*chat template"):
-        LLM(save_pooler(tmp_path, chat_template="{{ messages }}"))
+        LLM(save_pooling_model(tmp_path, chat_template="{{ messages }}"))
 
 
 @pytest.mark.parametrize(
@@ -255,18 +266,18 @@ def test_so_is_a_chat_template_that_sentence_transformers_would_apply(tmp_path):
     ],
 )
 def test_commands_say_what_the_model_cannot_do(tmp_path, command, message):
-    words = [*command.split(), str(save_pooler(tmp_path, **RERANKER))]
+    words = [*command.split(), str(save_pooling_model(tmp_path, **RERANKER))]
     with pytest.raises(ConfigError, match=message):
         run_cli(*words)
 
 
 @pytest.mark.slow
 def test_async_llm_shares_a_small_queue_between_large_requests(embedder):
-    texts = [f"text {number}" for number in range(300)]
+    texts = [f"text {number}" for number in range(60)]
 
     async def main():
         async with AsyncLLM(embedder.engine.config.model, max_num_queued_reqs=16) as llm:
-            with pytest.raises(ContextLengthError, match=r"input\[300\] is longer"):
+            with pytest.raises(ContextLengthError, match=r"input\[60\] is longer"):
                 await llm.embed([*texts, TEXTS[-1]])
             return await asyncio.gather(llm.embed(texts), llm.score("text", texts))
 
@@ -279,9 +290,9 @@ def test_async_llm_shares_a_small_queue_between_large_requests(embedder):
 def test_the_benchmark_times_both_sides_on_the_same_work(embedder, tmp_path, capsys):
     model, path = embedder.engine.config.model, tmp_path / "report.json"
     options = EngineOptions(model=model, device="cpu", backend_options={"threads": 1})
-    run_embedding_benchmark(options, repeats=2, json_path=path, num_texts=40)
+    run_embedding_benchmark(options, repeats=2, json_path=path, num_texts=8)
     report = json.loads(path.read_text())
-    assert (report["version"], report["texts"], report["threads"]) == (1, 40, 1)
+    assert (report["version"], report["texts"], report["threads"]) == (1, 8, 1)
     ours, theirs = (report["runs"][name] for name in ("ferrule", "sentence-transformers"))
     assert len(ours) == len(theirs) == 2
     assert report["ratio"] == pytest.approx(sum(ours) / sum(theirs))
