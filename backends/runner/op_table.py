@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, cast
 
 from ferrule.core.contract.attention import Attention, AttentionSpec
+from ferrule.core.contract.collective_ops import AllGather, AllReduce
 from ferrule.core.contract.collectives import Collectives
 from ferrule.core.contract.device import A, Device, Precision
-from ferrule.core.contract.exchange import AllGather, AllReduce
 from ferrule.core.contract.fused import COMPOSED_OPS
 from ferrule.core.contract.graphs import GraphCapturer
 from ferrule.core.contract.ops import Op, Ops, OpT

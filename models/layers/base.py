@@ -15,8 +15,8 @@ from typing import Generic, NamedTuple
 from ferrule.core.config import ModelSpec
 from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.backend import Settings
+from ferrule.core.contract.collective_ops import AllReduce
 from ferrule.core.contract.device import A, HostArray
-from ferrule.core.contract.exchange import AllReduce
 from ferrule.core.contract.model import TokenBatch
 from ferrule.core.contract.ops import Ops
 from ferrule.core.errors import ModelError

@@ -5,8 +5,8 @@ from typing import Any, Generic
 
 import numpy as np
 
+from ferrule.core.contract.collective_ops import AllGather
 from ferrule.core.contract.device import A, HostArray
-from ferrule.core.contract.exchange import AllGather
 from ferrule.core.contract.ops import Embedding, EmbeddingSpec, Linear, LinearSpec
 from ferrule.core.contract.optional import Activate, ActivateSpec, LocalTokens, TokenRange
 from ferrule.core.tree import Tree
