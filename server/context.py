@@ -40,7 +40,7 @@ class ServerContext:
         self, request: Request, body_type: type[_Body], handler: Callable[[_Body], _T]
     ) -> _T:
         """Reads the request's body, then parses it and calls `handler` in a worker thread."""
-        self.frontend.check_room()
+        self.frontend.check_capacity()
         content = await read_body(request, self.options)
 
         def parse_and_handle() -> _T:

@@ -165,17 +165,14 @@ class GenerationRequest(SamplingRequest):
     def _limit_reply(
         self, request_state: RequestState, input_processor: InputProcessor, limits: HttpOptions
     ) -> None:
-        with request_state.preparing():
-            limit_reply(
-                request_state,
-                limits,
-                input_processor.limits.max_model_len,
-                echoed_tokens=self._num_echoed_tokens(request_state),
-                is_stream=self.stream,
-                has_max_tokens=bool(
-                    {"max_tokens", "max_completion_tokens"} & self.model_fields_set
-                ),
-            )
+        limit_reply(
+            request_state,
+            limits,
+            input_processor.limits.max_model_len,
+            echoed_tokens=self._num_echoed_tokens(request_state),
+            is_stream=self.stream,
+            has_max_tokens=bool({"max_tokens", "max_completion_tokens"} & self.model_fields_set),
+        )
 
     def _num_echoed_tokens(self, request_state: RequestState) -> int:
         return request_state.num_prompt_tokens if self.echo or self.return_token_ids else 0

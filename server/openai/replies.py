@@ -206,7 +206,7 @@ class ChatReply(Reply):
         """
         if not self._has_sent_roles:
             self._has_sent_roles = True
-            for index in range(self.request_state.num_choices):
+            for index in range(self.request_state.num_sequences):
                 choice = self._choice(Delta(index, is_first=False))
                 choice["delta"] = {"role": "assistant", "content": ""}
                 yield self._chunk([choice]) | ({} if index else self._top_level_fields(deltas[0]))

@@ -46,7 +46,7 @@ def limit_reply(
     )
     if params.n * sum(lengths) <= budget:
         return
-    per_choice = budget // request_state.num_choices
+    per_choice = budget // request_state.num_sequences
     if has_max_tokens or per_choice < max(_MIN_IMPLIED_MAX_TOKENS, params.min_tokens):
         raise _too_large(
             field, excess, f"lower n, set max_tokens to at most {per_choice}, or stream it"

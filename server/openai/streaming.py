@@ -48,7 +48,7 @@ class GenerationResponse(Response):
             await cancel_on_disconnect(receive, self._respond(output_queue, scope, receive, send))
 
     async def _respond(
-        self, output_queue: OutputQueue, scope: Scope, receive: Receive, send: Send
+        self, output_queue: OutputQueue[Delta], scope: Scope, receive: Receive, send: Send
     ) -> None:
         try:
             send_reply = self._send_stream if self._reply.body.stream else self._send_whole
@@ -65,8 +65,8 @@ class GenerationResponse(Response):
             else:
                 await failure.response()(scope, receive, send)
 
-    async def _send_whole(self, output_queue: OutputQueue, send: Send) -> None:
-        choices = [Delta(index) for index in range(self._reply.request_state.num_choices)]
+    async def _send_whole(self, output_queue: OutputQueue[Delta], send: Send) -> None:
+        choices = [Delta(index) for index in range(self._reply.request_state.num_sequences)]
         async for deltas in output_queue:
             for delta in deltas:
                 choices[delta.index].extend(delta)
@@ -82,7 +82,7 @@ class GenerationResponse(Response):
         )
         await send({"type": "http.response.body", "body": await _send_buffered(send, pieces)})
 
-    async def _send_stream(self, output_queue: OutputQueue, send: Send) -> None:
+    async def _send_stream(self, output_queue: OutputQueue[Delta], send: Send) -> None:
         """Sends server-sent events. The status waits for output, so a bad grammar gets a 400."""
         async for deltas in output_queue:
             unsent = b""

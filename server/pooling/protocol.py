@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from ferrule.core.errors import InvalidRequestError
 from ferrule.frontend.input_processor import InputProcessor
 from ferrule.frontend.params import RequestOptions
-from ferrule.frontend.pooling.request import Pooled, Pooling, PoolingParams
+from ferrule.frontend.pooling.request import PoolingParams, PoolingRequest, PoolingResult
 from ferrule.frontend.tokenizer import TokenizedPrompt
 from ferrule.server.base_request import BaseRequest, ListOf, request_fields
 from ferrule.server.json_encoding import Json
@@ -31,11 +31,11 @@ class BasePoolingRequest(_WithOptions):
     """The base of the pooling routes' bodies, with a field for each request option."""
 
     @abstractmethod
-    def prepare(self, input_processor: InputProcessor) -> Pooling:
+    def prepare(self, input_processor: InputProcessor) -> PoolingRequest:
         """Validates and tokenizes the inputs."""
 
     @abstractmethod
-    def reply(self, results: list[Pooled]) -> Json:
+    def reply(self, results: list[PoolingResult]) -> Json:
         """Renders the reply from each input's result."""
 
     def _settings(self) -> tuple[PoolingParams, RequestOptions]:
@@ -44,7 +44,7 @@ class BasePoolingRequest(_WithOptions):
         )
         return PoolingParams(**self.values_for(PoolingParams)), request_options
 
-    def _envelope(self, kind: str, results: list[Pooled], /, **fields: Any) -> Json:
+    def _envelope(self, kind: str, results: list[PoolingResult], /, **fields: Any) -> Json:
         tokens = sum(len(result.token_ids) for result in results)
         return {
             "id": f"{kind}-{uuid4().hex}",
@@ -64,7 +64,7 @@ class EmbeddingRequest(BasePoolingRequest):
     dimensions: int | None = None
     add_special_tokens: bool = True
 
-    def prepare(self, input_processor: InputProcessor) -> Pooling:
+    def prepare(self, input_processor: InputProcessor) -> PoolingRequest:
         is_single = isinstance(self.input, str) or (self.input and type(self.input[0]) is int)
         inputs = cast("list[str | list[int]]", [self.input] if is_single else self.input)
         return input_processor.embedding(
@@ -76,14 +76,14 @@ class EmbeddingRequest(BasePoolingRequest):
             add_special_tokens=self.add_special_tokens,
         )
 
-    def reply(self, results: list[Pooled]) -> Json:
+    def reply(self, results: list[PoolingResult]) -> Json:
         data = [
             {"object": "embedding", "index": index, "embedding": self._encode_vector(result)}
             for index, result in enumerate(results)
         ]
         return self._envelope("embd", results, data=data)
 
-    def _encode_vector(self, result: Pooled) -> str | msgspec.Raw:
+    def _encode_vector(self, result: PoolingResult) -> str | msgspec.Raw:
         if self.encoding_format == "base64":
             return b64encode(result.values.astype("<f4").tobytes()).decode()
         # Row by row: one call for millions of numbers would hold the GIL, and so the event loop.
@@ -101,7 +101,7 @@ class ScoreRequest(BasePoolingRequest):
     text_2: _Texts | None = None
     data_2: _Texts | None = None
 
-    def prepare(self, input_processor: InputProcessor) -> Pooling:
+    def prepare(self, input_processor: InputProcessor) -> PoolingRequest:
         queries, documents = (
             _check_count([texts] if isinstance(texts := getattr(self, name), str) else texts, side)
             for side, name in self._client_names().items()
@@ -113,7 +113,7 @@ class ScoreRequest(BasePoolingRequest):
         self._client_names()  # raises here, since it is next called while an error is handled
         return ignored
 
-    def reply(self, results: list[Pooled]) -> Json:
+    def reply(self, results: list[PoolingResult]) -> Json:
         data = [
             {"object": "score", "index": index, "score": result.values.item()}
             for index, result in enumerate(results)
@@ -148,12 +148,12 @@ class RerankRequest(BasePoolingRequest):
     top_n: Annotated[int, Field(ge=0)] = 0
     return_documents: bool = True
 
-    def prepare(self, input_processor: InputProcessor) -> Pooling:
+    def prepare(self, input_processor: InputProcessor) -> PoolingRequest:
         documents = _check_count(self.documents, "documents")
         texts = [each if isinstance(each, str) else each.text for each in documents]
         return input_processor.scoring([self.query], texts, *self._settings())
 
-    def reply(self, results: list[Pooled]) -> Json:
+    def reply(self, results: list[PoolingResult]) -> Json:
         scores = [result.values.item() for result in results]
         ranking = []
         for index in sorted(range(len(scores)), key=lambda i: -scores[i])[: self.top_n or None]:

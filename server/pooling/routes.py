@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from ferrule.core.errors import FerruleError
 from ferrule.frontend.dispatcher import Dispatcher
 from ferrule.frontend.pooling.batching import run_pooling
-from ferrule.frontend.pooling.request import Pooling
+from ferrule.frontend.pooling.request import PoolingRequest
 from ferrule.server.context import ServerContext
 from ferrule.server.disconnect import cancel_on_disconnect
 from ferrule.server.errors import ApiError
@@ -52,7 +52,9 @@ def create_router(context: ServerContext) -> APIRouter:
 class _PoolingResponse(Response):
     """A response that runs its inputs through the engine while its client is connected."""
 
-    def __init__(self, dispatcher: Dispatcher, body: BasePoolingRequest, prepared: Pooling) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, body: BasePoolingRequest, prepared: PoolingRequest
+    ) -> None:
         super().__init__()
         self._dispatcher = dispatcher
         self._request_body = body

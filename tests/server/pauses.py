@@ -1,4 +1,4 @@
-"""The soak's heavy inputs, each beside a live stream: `python -m tests.server.pauses [MODEL]`.
+"""Measures how heavy inputs delay a live stream: `python -m tests.server.pauses [MODEL]`.
 
 It reports the stream's longest pause, the slowest answer of `/health`, the most CPU time that the
 HTTP process used during one such answer, and that process's growth. The CPU time shows how long the
@@ -29,7 +29,7 @@ _LONGEST_REQUEST_SECONDS = 3600
 
 
 class Sender:
-    """Sends the heavy inputs, at `scale` times their size. Each method returns what came of it."""
+    """Sends the heavy inputs at `scale` times their size. Each method returns the outcome."""
 
     def __init__(self, server, scale):
         self.server = server
@@ -41,7 +41,7 @@ class Sender:
         return max(2, int(size * self.scale))
 
     def post(self, path, body, **headers):
-        """The reply is not parsed: that would hold this process's GIL, and look like a pause."""
+        """Posts a body. Parsing the reply would hold this process's GIL, and look like a pause."""
         with self.server.http.stream(
             "POST",
             path,
@@ -52,13 +52,13 @@ class Sender:
             size = sum(map(len, response.iter_raw()))
         return f"{response.status_code}" + (f", {size / 1e6:.0f} MB" if size > 1e6 else "")
 
-    def filled(self, path, field, item, size=8_000_000, **fields):
+    def post_repeated(self, path, field, item, size=8_000_000, **fields):
         items = f"{item}," * (self.scaled(size) // (len(item) + 1))
         rest = "".join(f", {json.dumps(k)}: {json.dumps(v)}" for k, v in fields.items())
         return self.post(path, f'{{"{field}": [{items}{item}]{rest}}}')
 
-    def behind(self, first, **fields):
-        """A short request while `first` is in the engine."""
+    def short_request_behind(self, first, **fields):
+        """Times a short request while `first` is in the engine."""
         before = self.server.stats()["prefix_cache_queries"]
         with self.server.send_unread(first):
             wait_until(lambda: self.server.stats()["prefix_cache_queries"] > before)
@@ -67,7 +67,7 @@ class Sender:
             return f"{status} after {time.monotonic() - began:.2f} s"
 
     def many_samples(self, **fields):
-        return self.behind(
+        return self.short_request_behind(
             SHORT | {"n": self.scaled(128), "max_tokens": self.scaled(200)}, **fields
         )
 
@@ -131,7 +131,7 @@ HEAVY_INPUTS = {
     "nothing": lambda s: time.sleep(2 * s.scale) or "",
     "n: 128, then two tokens at priority -100": lambda s: s.many_samples(priority=-100),
     "n: 128, then two tokens at equal priority": Sender.many_samples,
-    "a prompt of 2,000 tokens, then a short one": lambda s: s.behind(
+    "a prompt of 2,000 tokens, then a short one": lambda s: s.short_request_behind(
         SHORT | {"prompt": [s.letter] * s.scaled(2000)}
     ),
     "a grammar of 20,000 newlines and one rule": lambda s: s.grammar(
@@ -144,19 +144,19 @@ HEAVY_INPUTS = {
         s.scaled(128), s.scaled(390)
     ),
     "4,000 prompts with long lists of stops and biases": Sender.long_lists,
-    "8 MB of [] in metadata": lambda s: s.filled(COMPLETIONS, "metadata", "[]", **SHORT),
-    "as many [] as are allowed": lambda s: s.filled(
+    "8 MB of [] in metadata": lambda s: s.post_repeated(COMPLETIONS, "metadata", "[]", **SHORT),
+    "as many [] as are allowed": lambda s: s.post_repeated(
         COMPLETIONS, "metadata", "[]", 786_000, **SHORT
     ),
-    "8 MB of floats": lambda s: s.filled(COMPLETIONS, "metadata", "1e-99", **SHORT),
-    "8 MB of token ids as a prompt, cut to 100": lambda s: s.filled(
+    "8 MB of floats": lambda s: s.post_repeated(COMPLETIONS, "metadata", "1e-99", **SHORT),
+    "8 MB of token ids as a prompt, cut to 100": lambda s: s.post_repeated(
         COMPLETIONS, "prompt", "5", truncate_prompt_tokens=100
     ),
-    "8 MB of token ids to detokenize": lambda s: s.filled("/detokenize", "tokens", "5"),
+    "8 MB of token ids to detokenize": lambda s: s.post_repeated("/detokenize", "tokens", "5"),
     "8 MB of text to tokenize": lambda s: s.post(
         "/tokenize", {"prompt": "1 " * s.scaled(4_000_000), "return_token_strs": True}
     ),
-    "50,000 messages": lambda s: s.filled(
+    "50,000 messages": lambda s: s.post_repeated(
         "/tokenize", "messages", '{"role":"user","content":"a"}', 1_500_000
     ),
     "a body in 200,000 chunks of one byte": Sender.tiny_chunks,

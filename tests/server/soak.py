@@ -18,11 +18,11 @@ import psutil
 
 from tests.server import pauses
 from tests.support.checkpoints import save_tiny_model
-from tests.support.servers import PATIENCE, run_server, wait_until
+from tests.support.servers import TIMEOUT, run_server, wait_until
 
 ROUNDS = 5
-MOST_GROWTH_MIB = 16
-"""Of all processes together, from the end of the first round to the end of the last."""
+MAX_GROWTH_MIB = 16
+"""The memory that all processes may gain between the ends of the first and last rounds."""
 
 KINDS = ["stream"] * 7 + ["whole"] * 5 + ["grammar"] * 2 + ["leave early", "leave midway"] * 2
 KINDS += ["bad field", "bad grammar"]
@@ -88,7 +88,7 @@ async def run_round(server, kinds, num_clients, random):
         async with aiohttp.ClientSession(
             server.url,
             headers={"Authorization": f"Bearer {server.api_key}"},
-            timeout=aiohttp.ClientTimeout(PATIENCE),
+            timeout=aiohttp.ClientTimeout(TIMEOUT),
         ) as session:
             for kind, seed in work:
                 await send(session, server, kind, Random(seed))
@@ -97,8 +97,20 @@ async def run_round(server, kinds, num_clients, random):
     await asyncio.gather(*(client() for _ in range(num_clients)))
 
 
+def count_outcomes(server):
+    metrics, outcomes = server.metrics(), ("completed", "failed", "aborted")
+    return Counter({o: int(metrics[f"ferrule:requests_ended_total {o}"]) for o in outcomes})
+
+
+def check_outcomes(sent, ended):
+    """Checks the server's counts of ended requests against the kinds that were sent."""
+    assert ended["completed"] == sent["stream"] + sent["whole"] + sent["grammar"]
+    assert ended["failed"] == sent["bad grammar"]  # the other refusals are never queued
+    assert 0 <= ended["aborted"] - sent["leave midway"] <= sent["leave early"]
+
+
 def soak(folder, num_requests, num_clients):
-    """Raises `AssertionError` at the first fault, and otherwise returns the figures."""
+    """Runs the soak on a new server and returns its figures. A fault raises `AssertionError`."""
     kinds, random = KINDS * (num_requests // ROUNDS // len(KINDS)), Random(0)
     model = save_tiny_model(folder, max_position_embeddings=4096)
     with run_server(model, *FLAGS, api_key="key", env=TIGHT_MALLOC) as server:
@@ -110,22 +122,16 @@ def soak(folder, num_requests, num_clients):
             wait_until(lambda: frontend.num_fds() <= open_files and server.load() == 0)
             processes = [frontend, *frontend.children(recursive=True)]
             memory.append(round(sum(each.memory_info().rss for each in processes) / 2**20, 1))
-        metrics, stats = server.metrics(), server.stats()
+        ended, stats = count_outcomes(server), server.stats()
         assert "Traceback" not in server.log
 
     sent = Counter(kinds * ROUNDS)
-    ended = {
-        outcome: int(metrics[f"ferrule:requests_ended_total {outcome}"])
-        for outcome in ("completed", "failed", "aborted")
-    }
-    assert ended["completed"] == sent["stream"] + sent["whole"] + sent["grammar"]
-    assert ended["failed"] == sent["bad grammar"]  # the other refusals are never queued
-    assert 0 <= ended["aborted"] - sent["leave midway"] <= sent["leave early"]
+    check_outcomes(sent, ended)
     assert stats["num_blocks_held"] == 0
-    assert memory[-1] - memory[0] < MOST_GROWTH_MIB, memory
+    assert memory[-1] - memory[0] < MAX_GROWTH_MIB, memory
     return {
         "sent": dict(sent),
-        "ended": ended,
+        "ended": dict(ended),
         "preemptions": stats["preemptions"],
         "resident MiB after each round": memory,
         "seconds": round(time.monotonic() - began),

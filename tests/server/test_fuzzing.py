@@ -1,4 +1,4 @@
-"""schemathesis, from the server's own OpenAPI description. FUZZ_EXAMPLES makes the runs longer."""
+"""Fuzzes the server with schemathesis, from its OpenAPI schema. FUZZ_EXAMPLES sets the length."""
 
 import json
 import os
@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 from ferrule import SamplingParams
-from tests.support.scripted_chat import TOOLS, VOCAB_SIZE, named, save_talker
-from tests.support.servers import PATIENCE, run_server
+from tests.support.scripted_chat import TOOLS, VOCAB_SIZE, named, save_chat_model
+from tests.support.servers import TIMEOUT, run_server
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 TEXT = {"type": "string", "minLength": 1, "maxLength": 12}
 TOKENS = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": VOCAB_SIZE - 1}}
@@ -54,8 +54,8 @@ LEFT_OUT |= {"functions", "function_call"}  # they clash with tools
 
 
 @pytest.fixture(scope="module")
-def target(tmp_path_factory):
-    model = save_talker(tmp_path_factory.mktemp("fuzzed"), max_position_embeddings=600)
+def fuzzed(tmp_path_factory):
+    model = save_chat_model(tmp_path_factory.mktemp("fuzzed"), max_position_embeddings=600)
     with run_server(model, "--max-n", 4) as server:
         yield server
 
@@ -66,7 +66,7 @@ def fuzz(server, description, folder, *flags):
     command += ["--url", server.url, "--checks", "not_a_server_error", "--seed", "0"]
     command += ["--max-examples", os.environ.get("FUZZ_EXAMPLES", "40"), "--no-color"]
     command += ["--suppress-health-check", "all", "--generation-database", "none"]
-    command += ["--request-timeout", str(PATIENCE)]
+    command += ["--request-timeout", str(TIMEOUT)]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     print(done.stdout)
     assert done.returncode == 0, done.stderr
@@ -74,15 +74,15 @@ def fuzz(server, description, folder, *flags):
     assert "Traceback" not in server.log
 
 
-def test_no_request_gets_a_5xx(target, tmp_path):
-    description = target.http.get("/openapi.json").json()
+def test_no_request_gets_a_5xx(fuzzed, tmp_path):
+    description = fuzzed.http.get("/openapi.json").json()
     aliases = ["--exclude-path-regex", "^/(rerank|v2/rerank|score)$"]
-    fuzz(target, description, tmp_path, "--phases", "examples,coverage,fuzzing", *aliases)
+    fuzz(fuzzed, description, tmp_path, "--phases", "examples,coverage,fuzzing", *aliases)
 
 
-def test_nor_does_one_that_is_plausible_enough_to_reach_the_engine(target, tmp_path):
-    """From the description as it is, nearly all requests name a model that is not served."""
-    description = target.http.get("/openapi.json").json()
+def test_no_request_that_reaches_the_engine_gets_a_5xx(fuzzed, tmp_path):
+    """Narrows the schema to plausible values, since most random requests name an unknown model."""
+    description = fuzzed.http.get("/openapi.json").json()
     for path in description["paths"].values():
         if body := path.get("post", {}).get("requestBody"):
             schema = body["content"]["application/json"]["schema"]
@@ -92,8 +92,8 @@ def test_nor_does_one_that_is_plausible_enough_to_reach_the_engine(target, tmp_p
                 for name, field in schema["properties"].items()
                 if name not in LEFT_OUT
             }
-    pooling = ["--exclude-path-regex", "embeddings|rerank|score"]  # tests/pooling has their models
-    fuzz(target, description, tmp_path, "--phases", "fuzzing", "--mode", "positive", *pooling)
-    answered = Counter(re.findall(r'"POST (\S+) HTTP/1.1" 200', target.log))
+    pooling = ["--exclude-path-regex", "embeddings|rerank|score"]  # fuzzed in pooling/
+    fuzz(fuzzed, description, tmp_path, "--phases", "fuzzing", "--mode", "positive", *pooling)
+    answered = Counter(re.findall(r'"POST (\S+) HTTP/1.1" 200', fuzzed.log))
     print(answered)
     assert min(answered["/v1/completions"], answered["/v1/chat/completions"]) >= 10

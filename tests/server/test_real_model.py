@@ -71,7 +71,7 @@ def test_it_answers_in_a_schema_and_in_a_call(real):
 
 
 def test_lm_evaluation_harness_reads_the_scores_of_transformers(real):
-    """Its `local-completions` request, and its way of reading the reply."""
+    """Sends the harness's `local-completions` request, and reads the reply as the harness does."""
     encode, reference = (
         transformers.AutoTokenizer.from_pretrained(SMOLLM2).encode,
         Reference(SMOLLM2),
@@ -82,12 +82,12 @@ def test_lm_evaluation_harness_reads_the_scores_of_transformers(real):
     reply = real.http.post(
         "/v1/completions", json=body | {"logprobs": 1, "seed": 1234, "echo": True}
     )
-    verdicts = []
+    is_greedy = []
     for choice, prompt in zip(reply.json()["choices"], prompts, strict=True):
         scores = choice["logprobs"]["token_logprobs"][len(context) : -1]
         tops = choice["logprobs"]["top_logprobs"][len(context) : -1]
         rows = reference.logprobs(prompt)[len(context) - 1 : -1]
         expected = [float(row[i]) for row, i in zip(rows, prompt[len(context) :], strict=True)]
         assert scores == pytest.approx(expected, abs=0.02)  # the KV is float16
-        verdicts.append(all(s == max(top.values()) for s, top in zip(scores, tops, strict=True)))
-    assert verdicts == [True, False, False]
+        is_greedy.append(all(s == max(top.values()) for s, top in zip(scores, tops, strict=True)))
+    assert is_greedy == [True, False, False]

@@ -1,4 +1,7 @@
-"""Real `ferrule serve` processes on loopback."""
+"""Starts real `ferrule serve` processes on loopback.
+
+A start costs several seconds of CPU time, so prefer the fixtures in `shared_servers.py`.
+"""
 
 import json
 import os
@@ -9,22 +12,25 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import httpx
-import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 FERRULE = [sys.executable, "-m", "ferrule"]
-PATIENCE = 120
-"""Seconds after which something is taken to hang."""
+TIMEOUT = 120
+"""The seconds after which a wait counts as a hang."""
+PATIENCE = TIMEOUT  # BRIDGE
 ENDLESS = {"prompt": "Hi", "max_tokens": 2**17, "ignore_eos": True}
+"""A completion request that only an abort ends, on a model with a long enough context."""
 _COMMON_LABELS = ("model_name", "engine")
 
 
 def error_of(response, status=400):
+    """Checks that the response is an OpenAI error with this status, and returns the error."""
     assert response.status_code == status, response.text[:300]
     assert response.headers["content-type"] == "application/json"
     error = response.json()["error"]
@@ -33,7 +39,7 @@ def error_of(response, status=400):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (outcome := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.02)
@@ -41,7 +47,7 @@ def wait_until(condition):
 
 
 def has_exited(process):
-    """An orphan stays a zombie where nothing reaps it, as in many containers."""
+    """Whether the process has ended. A zombie has: many containers never reap orphans."""
     try:
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -49,6 +55,8 @@ def has_exited(process):
 
 
 class Server:
+    """A server process with its log, an httpx client (`http`) and an OpenAI one (`client`)."""
+
     def __init__(self, process, log_path, temp_folder, api_key):
         self.api_key = api_key
         self.process = process
@@ -72,20 +80,25 @@ class Server:
         self.url = wait_until(url)[1]
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         self.http = httpx.Client(
-            base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False
+            base_url=self.url, headers=headers, timeout=TIMEOUT, trust_env=False
         )
-        self.client = openai.OpenAI(
+
+    @cached_property
+    def client(self):
+        import openai  # it takes a second, and many users of this file never need it
+
+        return openai.OpenAI(
             base_url=f"{self.url}/v1",
             api_key=self.api_key or "unused",
             max_retries=0,
-            http_client=openai.DefaultHttpxClient(timeout=PATIENCE, trust_env=False),
+            http_client=openai.DefaultHttpxClient(timeout=TIMEOUT, trust_env=False),
         )
 
     def stats(self):
         return self.http.get("/stats").json()
 
     def metrics(self):
-        """Each sample by its name, followed by the values of labels of its own."""
+        """Returns each sample's value, keyed by its name and its uncommon labels' values."""
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         return {
             " ".join([name, *(v for k, v in labels.items() if k not in _COMMON_LABELS)]): value
@@ -94,10 +107,10 @@ class Server:
         }
 
     def connect(self):
-        return socket.create_connection(("127.0.0.1", urlsplit(self.url).port), PATIENCE)
+        return socket.create_connection(("127.0.0.1", urlsplit(self.url).port), TIMEOUT)
 
     def send_unread(self, body, length=None):
-        """A connection that has sent a completion request, and reads only if told to."""
+        """Sends a completion request on a raw socket, and returns the socket unread."""
         connection, content = self.connect(), json.dumps(body)
         connection.sendall(
             "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
@@ -107,6 +120,7 @@ class Server:
         return connection
 
     def load(self):
+        """Returns the engine's requests plus its held KV blocks, which is 0 when it is idle."""
         stats = self.stats()
         return stats["num_running"] + stats["num_waiting"] + stats["num_blocks_held"]
 
@@ -116,7 +130,10 @@ class Server:
 
 @contextmanager
 def run_server(model, *flags, wait=True, api_key=None, env=None):
-    """`api_key` is what the clients send; `flags` or `env` must tell the server."""
+    """Runs a server until the block ends.
+
+    `api_key` is only what the clients send. Give it to the server in `flags` or `env`.
+    """
     inherited = {name: value for name, value in os.environ.items() if "_API_KEY" not in name}
     with tempfile.TemporaryDirectory() as folder:
         log_path, temp_folder = Path(folder, "log"), Path(folder, "tmp")
@@ -126,7 +143,7 @@ def run_server(model, *flags, wait=True, api_key=None, env=None):
                 [*FERRULE, "serve", str(model), "--port", "0", *map(str, flags)],
                 stdout=log,
                 stderr=log,
-                # torch's threads would fight the front and the test for the cores.
+                # torch's threads would compete with the frontend and the test for the cores.
                 env=inherited | {"TMPDIR": str(temp_folder), "OMP_NUM_THREADS": "1"} | (env or {}),
             )
         server = Server(process, log_path, temp_folder, api_key)
@@ -140,3 +157,19 @@ def run_server(model, *flags, wait=True, api_key=None, env=None):
                 process.wait(10)
             process.kill()
             process.wait()
+
+
+def checked_after_test(server):
+    """Yields a shared server to one test, and then checks that it is idle and logged no crash."""
+    log_start = len(server.log)
+    yield server
+    server.wait_until_idle()
+    assert "Traceback" not in server.log[log_start:]
+
+
+def read_to_end(connection):
+    received = bytearray()
+    with suppress(ConnectionError):
+        while data := connection.recv(2**16):
+            received += data
+    return received

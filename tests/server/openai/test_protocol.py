@@ -17,7 +17,7 @@ from ferrule.server.options import HttpOptions
 from ferrule.server.pooling.protocol import EmbeddingRequest
 from ferrule.server.unknown_fields import MAX_LOGGED_NAMES, IgnoredFieldLogger
 from tests.support.chat_templates import HELLO, QWEN, prepared
-from tests.support.scripted_chat import ID_OF, TOOLS, Actor, named
+from tests.support.scripted_chat import ID_OF, TOOLS, ScriptedModel, named
 from tests.support.servers import error_of
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -119,7 +119,7 @@ REFUSED_PARTS = ["image_url", "input_audio", "file"]
 
 
 def paths_in_type(kind, path=()):
-    """A path to each key. An object's `type` or `role` tells the members of a union apart."""
+    """Returns the path to each key. An object's `type` or `role` tells a union's members apart."""
     if not is_typeddict(kind):
         return {found for member in get_args(kind) for found in paths_in_type(member, path)}
     hints = get_type_hints(kind)
@@ -148,8 +148,8 @@ def paths_in_value(value, path=()):
         (EmbeddingCreateParams, SERVED_EMBEDDING),
     ],
 )
-def test_each_field_of_the_openai_package_is_judged_below(kind, served):
-    """When a new version of the package fails this, decide what its new field should do."""
+def test_each_field_of_the_openai_package_is_served_or_refused(kind, served):
+    """A new field in the package fails this test until it is listed as served or refused."""
     refused = {*REFUSED_PARTS, *REFUSED_FIELDS}
     assert not {
         path for path in paths_in_type(kind) - paths_in_value(served) if refused.isdisjoint(path)
@@ -279,13 +279,13 @@ def test_a_custom_tools_regex_is_enforced_and_its_lark_is_not_promised(guarded):
     ],
 )
 def test_an_ordinary_chat_is_within_the_limits_of_a_reply(byte_tokenizer, fields, max_tokens):
-    reply = prepared(Actor(byte_tokenizer.source, QWEN, context=2**17), **fields)
+    reply = prepared(ScriptedModel(byte_tokenizer.source, QWEN, context=2**17), **fields)
     assert reply.request_state.params.max_tokens == max_tokens
 
 
-def test_so_is_a_batch_to_score_and_a_flag_moves_the_limit(byte_tokenizer):
-    input_processor = Actor(byte_tokenizer.source, context=2**17).input_processor
+def test_a_batch_to_score_is_within_the_limits_until_a_flag_lowers_them(byte_tokenizer):
+    input_processor = ScriptedModel(byte_tokenizer.source, context=2**17).input_processor
     body = CompletionRequest(prompt=[[5] * 4096] * 64, echo=True, logprobs=1, max_tokens=1)
-    assert body.prepare(input_processor, HttpOptions(), 4096).num_choices == 64
+    assert body.prepare(input_processor, HttpOptions(), 4096).num_sequences == 64
     with pytest.raises(InvalidRequestError, match="more than 500000 logprobs"):
         body.prepare(input_processor, HttpOptions(max_reply_logprobs=500_000), 4096)

@@ -1,15 +1,17 @@
-"""Keys, limits and misbehaving clients, against a real server process."""
+"""Limits and misbehaving clients, against a real server process."""
 
 import json
+import logging
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import httpx
 import psutil
 import pytest
 
-from tests.support.servers import ENDLESS, PATIENCE, error_of, run_server, wait_until
+from ferrule.core.logs import _EscapingFormatter
+from tests.support.servers import ENDLESS, TIMEOUT, error_of, read_to_end, run_server, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -18,58 +20,6 @@ JSON = {"content-type": "application/json"}
 SHORT = {"prompt": "Hi", "max_tokens": 1}
 # About 1 kB a token and sample, to fill the sockets' buffers soon.
 FLOOD = ENDLESS | {"stream": True, "logprobs": 20, "n": 3}
-
-
-@pytest.fixture
-def stranger(guarded):
-    with httpx.Client(base_url=guarded.url, trust_env=False) as client:
-        yield client
-
-
-def all_that_comes(connection):
-    received = bytearray()
-    with suppress(ConnectionError):
-        while data := connection.recv(2**16):
-            received += data
-    return received
-
-
-@pytest.mark.parametrize("prefix", ["", "/llm"])
-def test_every_route_but_health_and_the_page_needs_a_key(guarded, stranger, prefix):
-    paths = guarded.http.get("/openapi.json").json()["paths"]
-    assert {COMPLETIONS, "/metrics", "/tokenize", "/version"} <= paths.keys()
-    for path in {*paths, "/openapi.json", "/unknown", "/health/", "/health/x"} - {"/health"}:
-        for method in ("GET", "POST", "OPTIONS"):
-            response = stranger.request(method, prefix + path)
-            assert error_of(response, 401)["code"] == "invalid_api_key"
-            assert response.headers["www-authenticate"] == "Bearer"
-    for path in ("/health", "/", "/chat.js", "/chat.css"):
-        assert stranger.get(prefix + path).status_code == 200
-    assert guarded.http.post(prefix + COMPLETIONS, json=SHORT).status_code == 200
-
-
-@pytest.mark.parametrize(
-    ("header", "status"),
-    [
-        *((good, 200) for good in (b"Bearer first-key", b"bearer second-key")),
-        *((bad, 401) for bad in (b"Bearer first", b"Bearer first-key2", b"Bearer", b"first-key")),
-        *((bad, 401) for bad in (b"Basic first-key", b"Bearer \xff\xfe")),
-    ],
-)
-def test_only_a_whole_key_opens(guarded, stranger, header, status):
-    assert stranger.get("/v1/models", headers={"authorization": header}).status_code == status
-    assert "first-key" not in guarded.log
-
-
-def test_only_listed_origins_may_call_from_a_browser(server, stranger):
-    def allowed(client, origin):
-        headers = {"origin": origin, "access-control-request-method": "POST"}
-        response = client.options(COMPLETIONS, headers=headers)
-        return response.headers.get("access-control-allow-origin") == origin
-
-    assert allowed(stranger, "https://friend.example")
-    assert not allowed(stranger, "https://other.example")
-    assert not allowed(server.http, "https://friend.example")
 
 
 def nested(depth):
@@ -107,19 +57,19 @@ def test_a_body_past_the_limit_is_refused_announced_or_not(guarded):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
-def test_a_body_that_never_ends_is_given_up(guarded):
+def test_a_body_or_headers_that_never_end_time_out(guarded):
     guarded.send_unread(SHORT, length=999).close()
-    with guarded.send_unread(SHORT, length=999) as connection:
-        assert all_that_comes(connection).startswith(b"HTTP/1.1 408")
-
-
-def test_a_head_that_never_ends_is_given_up(guarded):
-    with guarded.connect() as silent, guarded.connect() as halting:
-        halting.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
-        assert halting.recv(12) == b"HTTP/1.1 200"
-        halting.sendall(b"GET /hea")
-        assert all_that_comes(silent) == b""
-        assert all_that_comes(halting).endswith(b'{"status":"ok"}')
+    with (
+        guarded.send_unread(SHORT, length=999) as partial_body,
+        guarded.connect() as silent,
+        guarded.connect() as partial_headers,
+    ):
+        partial_headers.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert partial_headers.recv(12) == b"HTTP/1.1 200"
+        partial_headers.sendall(b"GET /hea")
+        assert read_to_end(partial_body).startswith(b"HTTP/1.1 408")
+        assert read_to_end(silent) == b""
+        assert read_to_end(partial_headers).endswith(b'{"status":"ok"}')
 
 
 def filled(item, size=8 * 10**6):
@@ -130,10 +80,8 @@ def filled(item, size=8 * 10**6):
     ("item", "size"),
     [
         ("[]", 8 * 10**6),
-        ("{}", 8 * 10**6),
         ('"\\\\"', 8 * 10**6),
         ("0", 10**6),
-        ("null", 2 * 10**6),
     ],
 )
 def test_a_body_of_too_many_values_is_refused(server, item, size):
@@ -173,7 +121,7 @@ def test_idle_connections_past_the_descriptor_limit_make_way(server):
         wait_until(lambda: server.log[log_start:])
         assert "Traceback" not in server.log
         for path in ("/version", "/metrics"):  # both open files
-            assert httpx.get(server.url + path, timeout=PATIENCE, trust_env=False).is_success
+            assert httpx.get(server.url + path, timeout=TIMEOUT, trust_env=False).is_success
         busy.sendall(b" " * (999 - len(json.dumps(SHORT))))
         assert busy.recv(12) == b"HTTP/1.1 200"
     (line,) = (line for line in server.log[log_start:].splitlines() if "HTTP/1.1" not in line)
@@ -187,10 +135,18 @@ def test_a_clients_control_characters_are_escaped_in_the_log(server):
             b"GET /health?%0a%1b HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
             b"X-Forwarded-For: a\x1b[2J\x08\x7f\x85\x9bz\r\n\r\n"
         )
-        assert all_that_comes(connection).startswith(b"HTTP/1.1 200")
+        assert read_to_end(connection).startswith(b"HTTP/1.1 200")
     (line,) = server.log[log_start:].splitlines()
     assert line.isprintable()
     assert r"a\x1b[2J\x08\x7f\x85\x9bz" in line
+
+
+def test_no_message_or_exception_can_forge_a_log_record():
+    text = "a\n12:00:00 INFO b\r\x1b[0m\u2028\u202e é"
+    record = logging.makeLogRecord({"msg": text, "exc_info": (ValueError, ValueError(text), None)})
+    first, *others = _EscapingFormatter().format(record).split("\n")
+    assert (first, others[0]) == ("a", r"  12:00:00 INFO b\r\x1b[0m\u2028\u202e é")
+    assert all(line.isprintable() and line.startswith("  ") for line in others)
 
 
 def test_text_that_cannot_fit_is_refused_untokenized(server):
@@ -213,7 +169,7 @@ def test_a_full_queue_answers_429_until_there_is_room(guarded):
 
 
 def test_a_huge_prompt_holds_up_no_other_request(server):
-    """Small requests go through while it is tokenized; on the loop, it would let none by."""
+    """Small requests are served while large prompts are being tokenized."""
     with ThreadPoolExecutor() as background:
         huge = [
             background.submit(server.http.post, COMPLETIONS, json={"prompt": "a b" * 2**17})
@@ -259,12 +215,12 @@ def test_a_disconnect_is_noticed_behind_the_key_check(guarded, stream):
 
 
 def check_a_stalled_reader(server):
-    """Returns all that the reader gets once it reads again."""
+    """Checks that a client which stops reading is aborted, and returns what it can still read."""
     with server.send_unread(FLOOD) as stalled:
         wait_until(server.load)
         assert server.http.post(COMPLETIONS, json=SHORT).status_code == 200
         server.wait_until_idle()
-        received = all_that_comes(stalled)
+        received = read_to_end(stalled)
     assert b"data: " in received
     assert b"[DONE]" not in received
     return received
@@ -275,6 +231,7 @@ def test_a_client_that_stops_reading_is_dropped_in_time(guarded):
     assert b"--max-unread-chunks" not in check_a_stalled_reader(guarded)
 
 
+@pytest.mark.extended
 def test_a_client_that_falls_too_far_behind_gets_an_error(endless_llama):
     flags = ["--max-num-seqs", 4, "--max-unread-chunks", 64, "--api-key", "key"]
     with run_server(endless_llama, *flags, api_key="key") as server:

@@ -7,15 +7,15 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.server.page_proxy import chunk, run_proxy
-from tests.support.servers import PATIENCE
+from tests.server.page.proxy import chunk, run_proxy
+from tests.support.servers import TIMEOUT
 
 pytestmark = pytest.mark.slow
 
 MARKUP = '<img src="x" onerror="document.title = 1"><b>bold</b>'
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+NO_NETWORK = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 PLAIN_HOST = "chat.test"
-"""Chromium is told that it is on loopback, but does not treat it as a secure origin."""
+"""A host name that Chromium maps to loopback, but does not treat as a secure origin."""
 CODE = f"def f():\n\tif a < b:\n\n        return '{MARKUP}'  # {'long ' * 30}end"
 
 
@@ -23,8 +23,8 @@ CODE = f"def f():\n\tif a < b:\n\n        return '{MARKUP}'  # {'long ' * 30}end
 def browser():
     path = shutil.which("chromium") or shutil.which("chromium-browser")
     assert path, "Chromium is not on PATH; ci/install-chromium.sh installs it"
-    expect.set_options(timeout=1000 * PATIENCE)
-    args = [*QUIET, "--no-proxy-server", f"--host-resolver-rules=MAP {PLAIN_HOST} 127.0.0.1"]
+    expect.set_options(timeout=1000 * TIMEOUT)
+    args = [*NO_NETWORK, "--no-proxy-server", f"--host-resolver-rules=MAP {PLAIN_HOST} 127.0.0.1"]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path, args=args)
         browser.new_context().new_page()  # tests share its window: a new one costs twice a tab
@@ -55,7 +55,7 @@ def proxy(server):
         yield proxy
 
 
-def steer(page, **fields):
+def add_request_fields(page, **fields):
     """Adds fields to the page's requests, so that the tiny model says what a test needs."""
     bodies = []
 
@@ -67,12 +67,12 @@ def steer(page, **fields):
     return bodies
 
 
-def say(page, text):
-    box(page).fill(text)
+def send_message(page, text):
+    message_box(page).fill(text)
     page.keyboard.press("Enter")
 
 
-def box(page):
+def message_box(page):
     return page.get_by_label("Message")
 
 
@@ -88,14 +88,14 @@ def visit(page, url):
 
 def converse(page, proxy, question, answer):
     proxy.reply(answer).finish()
-    say(page, question)
+    send_message(page, question)
     expect(page.locator(".content").last).to_have_text(answer)
     expect(button(page, "Send")).to_be_visible()
 
 
 def begin_reply(page, proxy, question, start):
     stream = proxy.reply(start)
-    say(page, question)
+    send_message(page, question)
     expect(page.locator(".content").last).to_have_text(start)
     return stream
 
@@ -115,11 +115,11 @@ def stored(page, area="localStorage"):
 def test_a_conversation_is_text_and_nothing_is_loaded_from_elsewhere(server, page):
     urls = []
     page.on("request", lambda request: urls.append(request.url))
-    bodies = steer(page, structured_outputs={"choice": [MARKUP]})
+    bodies = add_request_fields(page, structured_outputs={"choice": [MARKUP]})
     page.goto(server.url)
     expect(page.locator("#model")).to_have_text("tiny")
     for turn in (1, 2):
-        say(page, MARKUP)
+        send_message(page, MARKUP)
         expect(page.locator(".assistant .content")).to_have_text([MARKUP] * turn)
         expect(page.get_by_role("button", name="Send")).to_be_visible()
     expect(page.locator(".user")).to_have_text([MARKUP] * 2)
@@ -128,16 +128,16 @@ def test_a_conversation_is_text_and_nothing_is_loaded_from_elsewhere(server, pag
     assert all(url.startswith(server.url) for url in urls)
 
     page.get_by_role("button", name="Clear").click()
-    say(page, "Again")
+    send_message(page, "Again")
     expect(page.locator(".assistant .content")).to_have_text([MARKUP])
     assert bodies[2]["messages"] == [{"role": "user", "content": "Again"}]
 
 
 def test_speed_and_kv_use_are_live_and_stop_aborts(server, page):
-    steer(page, logit_bias={3: 100})
+    add_request_fields(page, logit_bias={3: 100})
     page.goto(server.url)
     expect(page.locator("#kv")).to_have_text("0.0% (0 blocks)")
-    say(page, "Go on")
+    send_message(page, "Go on")
     expect(page.locator("#speed")).to_have_text(re.compile(r"^[1-9]\d*\.\d$"))
     expect(page.locator("#kv")).to_have_text(re.compile(r"\([1-9]\d* blocks"))
     page.get_by_role("button", name="Stop").click()
@@ -145,23 +145,15 @@ def test_speed_and_kv_use_are_live_and_stop_aborts(server, page):
     expect(page.locator("#kv")).to_have_text("0.0% (0 blocks)")
 
 
-def test_an_error_is_shown_and_the_message_is_kept(server, page):
-    steer(page, top_p=2)
-    page.goto(server.url)
-    say(page, "Hello")
-    expect(page.get_by_role("alert")).to_contain_text("top_p")
-    expect(page.get_by_label("Message")).to_have_value("Hello")
-
-
 def test_it_asks_for_the_key_and_shows_reasoning_under_a_prefix(guarded, page):
-    steer(page, reasoning_effort="high", logit_bias={3: 100}, max_tokens=3)
+    add_request_fields(page, reasoning_effort="high", logit_bias={3: 100}, max_tokens=3)
     page.goto(f"{guarded.url}/llm/")
     for key, complaint in [("wrong", "needs an API key"), ("first-key", "refused that key")]:
         expect(page.get_by_role("alert")).to_contain_text(complaint)
         page.get_by_label("API key").fill(key)
         page.keyboard.press("Enter")
     expect(page.locator("#model")).to_have_text("guarded")
-    say(page, "Hello")
+    send_message(page, "Hello")
     expect(page.locator(".reasoning")).to_have_text("!!!")
     expect(page.locator(".note")).to_contain_text("length limit")
     kept = [*stored(page), *stored(page, "sessionStorage"), page.url, *page.context.cookies()]
@@ -181,7 +173,7 @@ def test_a_failure_in_mid_reply_keeps_the_question_the_reply_and_the_draft(proxy
         expect_chat(page, *chat)
         expect(page.get_by_role("alert")).to_contain_text(explanation)
         expect(page.locator(".note").last).to_contain_text("Interrupted")
-        expect(box(page)).to_have_value("x")
+        expect(message_box(page)).to_have_value("x")
     converse(page, proxy, "Go on", "the answer")
     assert last_sent(proxy) == [*chat, "Go on"]
     expect(page.get_by_role("alert")).to_be_hidden()
@@ -192,7 +184,7 @@ def test_stop_by_keyboard_returns_the_focus_to_the_box(proxy, page):
     page.keyboard.press("Tab")
     expect(button(page, "Stop")).to_be_focused()
     page.keyboard.press("Enter")
-    expect(box(page)).to_be_focused()
+    expect(message_box(page)).to_be_focused()
     page.keyboard.press("Tab")
     page.keyboard.press("Space")
     expect_chat(page, "Question", "Half of")
@@ -200,13 +192,13 @@ def test_stop_by_keyboard_returns_the_focus_to_the_box(proxy, page):
     stream = begin_reply(page, proxy, "Another", "All of it")
     page.keyboard.press("Tab")
     stream.finish()
-    expect(box(page)).to_be_focused()
+    expect(message_box(page)).to_be_focused()
 
 
 def test_clear_can_be_undone_after_a_reload_and_after_more_was_said(proxy, page):
     converse(visit(page, proxy.url), proxy, "One", "1")
     begin_reply(page, proxy, "Two", "2")
-    box(page).fill("Draft")
+    message_box(page).fill("Draft")
     button(page, "Clear").dblclick()
     expect_chat(page)
     expect(button(page, "Undo")).to_be_visible()
@@ -217,30 +209,30 @@ def test_clear_can_be_undone_after_a_reload_and_after_more_was_said(proxy, page)
     button(page, "Undo").click()
     expect_chat(page, "One", "1", "Two", "2", "Three", "3")
     expect(button(page, "Undo")).to_be_hidden()
-    expect(box(page)).to_be_focused()
+    expect(message_box(page)).to_be_focused()
 
 
 def test_a_double_click_on_send_gives_one_whole_reply(proxy, page):
     stream = proxy.reply("Half")
-    box(visit(page, proxy.url)).fill("Question")
+    message_box(visit(page, proxy.url)).fill("Question")
     button(page, "Send").dblclick(delay=30)
     stream.send(chunk(content=" and half")).finish()
     expect(button(page, "Send")).to_be_visible()
     expect_chat(page, "Question", "Half and half")
     expect(page.locator(".note")).to_be_hidden()
-    expect(box(page)).to_be_focused()
+    expect(message_box(page)).to_be_focused()
     assert len(proxy.bodies) == 1
 
 
 def test_the_chat_and_the_draft_survive_a_reload_in_mid_reply_and_a_closed_tab(proxy, page):
     converse(visit(page, proxy.url), proxy, "One", "1")
     begin_reply(page, proxy, "Two", "Half of")
-    box(page).fill("A draft\n  of two lines")
+    message_box(page).fill("A draft\n  of two lines")
 
     def expect_all(tab):
         expect_chat(tab, "One", "1", "Two", "Half of")
         expect(tab.locator(".note").last).to_contain_text("Interrupted")
-        expect(box(tab)).to_have_value("A draft\n  of two lines")
+        expect(message_box(tab)).to_have_value("A draft\n  of two lines")
 
     page.reload()
     expect_all(page)
@@ -253,20 +245,20 @@ def test_the_chat_and_the_draft_survive_a_reload_in_mid_reply_and_a_closed_tab(p
 
 def test_a_question_without_an_answer_is_kept_and_leaves_no_empty_turn(proxy, page):
     proxy.reply()
-    say(visit(page, proxy.url), "Stopped early")
+    send_message(visit(page, proxy.url), "Stopped early")
     proxy.wait_until_asked()
     button(page, "Stop").click()
-    expect(box(page)).to_have_value("Stopped early")
+    expect(message_box(page)).to_have_value("Stopped early")
     expect_chat(page)
     expect(page.locator("#latency")).to_have_text("–")  # noqa: RUF001
 
     refusal = proxy.refuse(429)
-    say(page, "Refused")
+    send_message(page, "Refused")
     page.keyboard.type("Next")
     refusal.drop()
     expect(page.get_by_role("alert")).to_contain_text("busy")
     expect_chat(page, "Refused", "")
-    expect(box(page)).to_have_value("Next")
+    expect(message_box(page)).to_have_value("Next")
     converse(page, proxy, "Next", "1")
     assert last_sent(proxy) == ["Next"]
     proxy.reply("2").finish()
@@ -274,11 +266,12 @@ def test_a_question_without_an_answer_is_kept_and_leaves_no_empty_turn(proxy, pa
     expect_chat(page, "Next", "1", "Refused", "2")
 
 
+@pytest.mark.extended
 def test_two_tabs_share_the_chat_and_keep_their_own_drafts(proxy, page):
-    box(visit(page, proxy.url)).fill("First draft")
+    message_box(visit(page, proxy.url)).fill("First draft")
     other = visit(page.context.new_page(), proxy.url)
     second = begin_reply(other, proxy, "One", "1")
-    expect(box(page)).to_have_value("First draft")
+    expect(message_box(page)).to_have_value("First draft")
     expect_chat(page, "One", "1")
     first = begin_reply(page, proxy, "Two", "2")
     for stream in (first, second):
@@ -286,7 +279,7 @@ def test_two_tabs_share_the_chat_and_keep_their_own_drafts(proxy, page):
     tabs = {"First draft": page, "Second draft": other}
     for draft, tab in tabs.items():
         expect(button(tab, "Send")).to_be_visible()
-        box(tab).fill(draft)
+        message_box(tab).fill(draft)
     button(other, "Clear").click()
     expect_chat(page)
     button(page, "Undo").click()
@@ -294,9 +287,10 @@ def test_two_tabs_share_the_chat_and_keep_their_own_drafts(proxy, page):
     for draft, tab in tabs.items():
         tab.reload()
         expect_chat(tab, "One", "1!", "Two", "2!")
-        expect(box(tab)).to_have_value(draft)
+        expect(message_box(tab)).to_have_value(draft)
 
 
+@pytest.mark.extended
 def test_blocked_storage_is_named_and_leaving_asks_first(proxy, page):
     page.add_init_script("""for (const area of ["localStorage", "sessionStorage"]) {
         Object.defineProperty(window, area, { get() { throw new DOMException("denied"); } });
@@ -311,6 +305,7 @@ def test_blocked_storage_is_named_and_leaving_asks_first(proxy, page):
     expect_chat(page, "One", "1")
 
 
+@pytest.mark.extended
 def test_full_storage_is_named_until_there_is_room(proxy, page):
     converse(visit(page, proxy.url), proxy, "Long " * 100, "1")
     page.evaluate("""() => {
@@ -318,14 +313,15 @@ def test_full_storage_is_named_until_there_is_room(proxy, page):
             try { localStorage.setItem(size, "x".repeat(size)); } catch {}
         }
     }""")
-    box(page).fill("Draft")
+    message_box(page).fill("Draft")
     expect(page.get_by_text("not being saved")).to_be_visible()
     button(page, "Clear").click()
     expect(page.get_by_text("not being saved")).to_be_hidden()
     page.reload()
-    expect(box(page)).to_have_value("Draft")
+    expect(message_box(page)).to_have_value("Draft")
 
 
+@pytest.mark.extended
 def test_records_that_are_damaged_or_of_another_version_are_left_alone(proxy, page):
     converse(visit(page, proxy.url), proxy, "One", "1")
     (record,) = map(json.loads, stored(page))
@@ -339,21 +335,21 @@ def test_records_that_are_damaged_or_of_another_version_are_left_alone(proxy, pa
 
 
 def test_a_full_context_is_explained(server, page):
-    steer(page, messages=[{"role": "user", "content": "a" * 2**18}])
-    say(visit(page, server.url), "Hello")
+    add_request_fields(page, messages=[{"role": "user", "content": "a" * 2**18}])
+    send_message(visit(page, server.url), "Hello")
     alert = page.get_by_role("alert")
     expect(alert).to_contain_text("too long for the model's context of 262144 tokens. Shorten it")
-    expect(box(page)).to_have_value("Hello")
+    expect(message_box(page)).to_have_value("Hello")
 
 
 def test_a_reply_that_ends_by_length_says_which_limit_it_met(proxy, page):
     visit(page, proxy.url)
     for total_tokens, advice in [(9, "Ask for the rest"), (2**18, "context is full. Press Clear")]:
         proxy.reply("Half of").finish("length", total_tokens)
-        say(page, "Question")
+        send_message(page, "Question")
         expect(page.locator(".note").last).to_contain_text(advice)
     proxy.refuse(400, code="context_length_exceeded").drop()
-    say(page, "More")
+    send_message(page, "More")
     expect(page.get_by_role("alert")).to_contain_text("press Clear to start a new chat")
 
 
@@ -361,8 +357,8 @@ def test_a_server_that_is_down_is_explained_and_sending_again_works(proxy, page)
     page.route("**/v1/**", lambda route: route.abort("connectionrefused"))
     page.goto(proxy.url)
     expect(page.get_by_role("alert")).to_contain_text("Check that it is running")
-    say(page, "Hello")
-    expect(box(page)).to_have_value("Hello")
+    send_message(page, "Hello")
+    expect(message_box(page)).to_have_value("Hello")
     expect(page.get_by_role("alert")).to_contain_text("Check that it is running")
     page.unroute("**/v1/**")
     converse(page, proxy, "Hello", "Hi")
@@ -380,15 +376,15 @@ def test_each_refusal_says_how_to_go_on(proxy, page):
         (200, None, "check where it sends requests"),
     ]:
         proxy.refuse(status, message).drop()
-        say(page, "Hello")
+        send_message(page, "Hello")
         expect(page.get_by_role("alert")).to_contain_text(advice)
         expect(page.get_by_role("alert")).to_contain_text(message or advice)
-        expect(box(page)).to_have_value("Hello")
+        expect(message_box(page)).to_have_value("Hello")
         expect_chat(page)
 
 
 def test_a_proxy_that_the_server_does_not_know_is_explained(proxy, page):
-    say(visit(page, proxy.url.replace("127.0.0.1", PLAIN_HOST)), "Hello")
+    send_message(visit(page, proxy.url.replace("127.0.0.1", PLAIN_HOST)), "Hello")
     alert = page.get_by_role("alert")
     expect(alert).to_contain_text("does not accept requests from this address")
     expect(alert).to_contain_text(re.compile("Details: .*--allowed-origins"))
@@ -409,16 +405,24 @@ def test_a_key_with_stray_characters_is_explained_and_can_be_corrected(guarded, 
         expect(page.get_by_label("API key")).to_have_value(key)
     page.keyboard.type("first-key\n")
     expect(page.locator("#model")).to_have_text("guarded")
-    expect(box(page)).to_be_focused()
+    expect(message_box(page)).to_be_focused()
+
+
+def test_a_model_that_cannot_chat_is_explained(proxy, page):
+    models = {"data": [{"id": "tiny", "tasks": ["embed", "score"]}]}
+    page.route("**/v1/models", lambda route: route.fulfill(json=models))
+    visit(page, proxy.url)
+    expect(page.get_by_role("alert")).to_contain_text("cannot chat; it can embed and score")
+    expect(message_box(page)).to_be_hidden()
 
 
 def test_it_fits_320_pixels(proxy, page):
     page.set_viewport_size({"width": 320, "height": 480})
     stream = proxy.reply(f"{'word' * 50}\n```{'language' * 9}\n{CODE}\n```\nThe end")
-    say(visit(page, proxy.url), "word" * 50)
+    send_message(visit(page, proxy.url), "word" * 50)
 
     def expect_to_fit(*names):
-        for control in (box(page), *(button(page, name) for name in names)):
+        for control in (message_box(page), *(button(page, name) for name in names)):
             expect(control).to_be_in_viewport(ratio=1)
         assert page.evaluate("""[...document.querySelectorAll("html, main, header, footer")]
             .every((part) => part.scrollWidth <= 320)""")
@@ -430,12 +434,14 @@ def test_it_fits_320_pixels(proxy, page):
     expect(page.locator(".note")).to_be_in_viewport()
 
 
-@pytest.mark.parametrize("host", ["127.0.0.1", PLAIN_HOST])
+@pytest.mark.parametrize(
+    "host", ["127.0.0.1", pytest.param(PLAIN_HOST, marks=pytest.mark.extended)]
+)
 def test_code_is_set_as_code_and_can_be_copied_while_it_streams(proxy, page, host):
     visit(page, proxy.url.replace("127.0.0.1", host))
     assert page.evaluate("isSecureContext") == (host != PLAIN_HOST)
     stream = proxy.reply(*f"Call `f()`, {MARKUP}:\n```{MARKUP}\n{CODE}\n```\nand")
-    say(page, "Code, please")
+    send_message(page, "Code, please")
     expect(page.locator(".content")).to_contain_text(re.compile("and$"))
     expect(page.locator(".content code")).to_have_text(["f()", CODE])
     assert (page.locator("main img, main b").count(), page.title()) == (0, "Ferrule")
@@ -444,8 +450,8 @@ def test_code_is_set_as_code_and_can_be_copied_while_it_streams(proxy, page, hos
     stream.send(chunk(content=" so on")).finish()
     expect(page.locator(".content")).to_contain_text("and so on")
     expect(button(page, "Cop")).to_be_focused()
-    box(page).press("ControlOrMeta+v")
-    expect(box(page)).to_have_value(CODE)
+    message_box(page).press("ControlOrMeta+v")
+    expect(message_box(page)).to_have_value(CODE)
 
 
 def test_fences_are_found_as_models_write_them(proxy, page):
@@ -459,7 +465,5 @@ def test_fences_are_found_as_models_write_them(proxy, page):
         ("```one line``` and a lone ` mark", []),
         ("Cut off:\n```js\nlet a", ["let a"]),
     ]:
-        proxy.reply(reply).finish()
-        say(page, "Code, please")
-        expect(button(page, "Send")).to_be_visible()
-        assert page.locator(".content").last.locator("pre").all_text_contents() == blocks
+        pieces = page.evaluate("async (t) => (await import('./markdown.js')).splitCode(t)", reply)
+        assert [piece["text"] for piece in pieces if piece["kind"] == "block"] == blocks

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from queue import SimpleQueue
 
-from tests.support.servers import PATIENCE, wait_until
+from tests.support.servers import TIMEOUT, wait_until
 
 
 def chunk(finish_reason=None, total_tokens=2, **delta):
@@ -18,7 +18,7 @@ def chunk(finish_reason=None, total_tokens=2, **delta):
 
 
 class Script:
-    """One response, whose connection stays open until the test finishes or drops it."""
+    """A scripted response, whose connection stays open until the test finishes or drops it."""
 
     def __init__(self, status, media_type):
         self.status, self.media_type = status, media_type
@@ -38,6 +38,8 @@ class Script:
 
 
 class Proxy(ThreadingHTTPServer):
+    """Answers POST requests from `scripts`, in order, and forwards all other requests."""
+
     request_queue_size = 32
 
     def __init__(self, upstream):
@@ -46,7 +48,7 @@ class Proxy(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.scripts = []
         self.bodies = []
-        """Of the requests that have been given a script."""
+        """The JSON bodies of the requests that got a scripted response."""
 
     def reply(self, *pieces):
         self.scripts.append(Script(200, "text/event-stream"))
@@ -54,7 +56,7 @@ class Proxy(ThreadingHTTPServer):
         return self.scripts[-1].send(opening, *(chunk(content=piece) for piece in pieces))
 
     def refuse(self, status, message="refused", code=None):
-        """Without a message, the body is a proxy's HTML."""
+        """Scripts an error response. Without a message, its body is HTML, like a proxy's."""
         script = Script(status, "application/json" if message else "text/html")
         error = json.dumps({"error": {"message": message, "code": code}})
         script.pieces.put(error if message else "<h1>Gateway</h1>")
@@ -76,7 +78,7 @@ class _Handler(BaseHTTPRequestHandler):
             return
         script = proxy.scripts[len(proxy.bodies)]
         proxy.bodies.append(json.loads(body))
-        pieces = iter(lambda: script.pieces.get(timeout=PATIENCE), None)
+        pieces = iter(lambda: script.pieces.get(timeout=TIMEOUT), None)
         self._answer(script.status, {"Content-Type": script.media_type}, map(str.encode, pieces))
 
     def _forward(self, body):

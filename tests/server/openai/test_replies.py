@@ -1,4 +1,4 @@
-"""What clients get for the exact tokens that a model writes."""
+"""The replies that clients get for the exact tokens that a scripted model writes."""
 
 import sys
 from itertools import count
@@ -17,7 +17,7 @@ from ferrule.frontend.params import RequestOptions, SamplingParams
 from ferrule.frontend.tokenizer import TokenizedPrompt
 from ferrule.server.openai.protocol import ChatCompletionRequest
 from ferrule.server.openai.replies import ChatReply
-from tests.support.scripted_chat import Actor, add_markers, calls_of, joined, named
+from tests.support.scripted_chat import ScriptedModel, add_markers, calls_of, joined, named
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [named("f"), named("g")]
@@ -30,7 +30,7 @@ CONTINUED = {"add_generation_prompt": False, "continue_final_message": True}
 
 @pytest.fixture(scope="module")
 def qwen(tiny_llama):
-    return Actor(add_markers(transformers.AutoTokenizer.from_pretrained(tiny_llama)))
+    return ScriptedModel(add_markers(transformers.AutoTokenizer.from_pretrained(tiny_llama)))
 
 
 @pytest.fixture(scope="module")
@@ -41,12 +41,12 @@ def mistral(tiny_llama):
     template = """{{ tools }}{% for message in messages %}{{ message.content }}
     {% for call in message.tool_calls %}[TOOL_CALLS]f[CALL_ID]{{ call.id }}[ARGS]{}{% endfor %}
     {% endfor %}"""
-    return Actor(source, template)
+    return ScriptedModel(source, template)
 
 
 @pytest.fixture(scope="module", params=["metaspace", "strip"])
 def llama_2(request):
-    """SentencePiece with either of its decoders, BOS before each text and a context of 256."""
+    """A SentencePiece model with either decoder, BOS before each text and a context of 256."""
     pieces = ["<unk>", "<s>", "</s>", "▁Yes", "▁no", "▁", *"abcdefHi"]
     model = tokenizers.models.Unigram([(piece, -1.0) for piece in pieces], 0)
     backend, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
@@ -57,35 +57,37 @@ def llama_2(request):
     source = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, unk_token="<unk>", bos_token="<s>", eos_token="</s>"
     )
-    return Actor(source, "<s>{% for m in messages %}{{ m.content }}{% endfor %}", context=256)
+    return ScriptedModel(
+        source, "<s>{% for m in messages %}{{ m.content }}{% endfor %}", context=256
+    )
 
 
-def cut(actor, prompt, most, max_tokens=16):
+def truncate(model, prompt, most, max_tokens=16):
     params, request_options = (
         SamplingParams(max_tokens=max_tokens),
         RequestOptions(truncate_prompt_tokens=most),
     )
-    return actor.input_processor.completion([prompt], params, request_options).prompts[0].token_ids
+    return model.input_processor.completion([prompt], params, request_options).prompts[0].token_ids
 
 
 @pytest.mark.parametrize("max_tokens", [0, 16, 255, 1000, None])
 def test_a_prompt_that_fits_is_never_cut(llama_2, max_tokens):
     for length in (5, 250, 256 if max_tokens == 0 else 255):
-        assert cut(llama_2, TokenizedPrompt([3] * length), -1, max_tokens) == [3] * length
+        assert truncate(llama_2, TokenizedPrompt([3] * length), -1, max_tokens) == [3] * length
 
 
 @pytest.mark.parametrize(("max_tokens", "length"), [(0, 256), (None, 255), (16, 240), (1000, 128)])
 def test_a_prompt_that_does_not_fit_leaves_up_to_half_the_context(llama_2, max_tokens, length):
-    token_ids = cut(llama_2, "Yes " * 300 + "no", -1, max_tokens)
+    token_ids = truncate(llama_2, "Yes " * 300 + "no", -1, max_tokens)
     assert token_ids == [1, *[3] * (length - 2), 4]
 
 
 def test_a_cut_keeps_bos(llama_2, qwen):
-    assert cut(llama_2, "Yes Yes no no", 3) == [1, 4, 4]
-    assert cut(llama_2, TokenizedPrompt([3, 3, 4]), 2) == [3, 4]
-    assert cut(qwen, "<start>abc", 2) == qwen.ids("<start>c")  # as a template writes it
+    assert truncate(llama_2, "Yes Yes no no", 3) == [1, 4, 4]
+    assert truncate(llama_2, TokenizedPrompt([3, 3, 4]), 2) == [3, 4]
+    assert truncate(qwen, "<start>abc", 2) == qwen.ids("<start>c")  # as a template writes it
     with pytest.raises(InvalidRequestError, match="no tokens"):
-        cut(llama_2, "Yes", 0)
+        truncate(llama_2, "Yes", 0)
 
 
 @pytest.mark.parametrize("length", [300, 300_000])
@@ -160,8 +162,8 @@ def test_a_stop_string_counts_only_where_the_grammar_may_end(qwen):
     assert (joined(deltas).text, deltas[-1].stop_reason) == ("a.bc", ".")
 
 
-def lines_run_by(work):
-    """A measure of Python's work that does not depend on the machine."""
+def count_lines_run(work):
+    """Counts the Python lines that `work` runs, a cost that does not depend on the machine."""
     lines, previous = count(), sys.gettrace()
 
     def trace(*_):
@@ -179,7 +181,7 @@ def lines_run_by(work):
 def test_stop_strings_that_nearly_match_cost_little(qwen):
     def work(stops, script, n):
         request_state, token_ids = qwen.chat(stop=stops, n=n), qwen.ids(script)
-        return lines_run_by(lambda: qwen.play(request_state, token_ids))
+        return count_lines_run(lambda: qwen.run_script(request_state, token_ids))
 
     stops = ["a" * 480 + "b" * extra + "c" for extra in range(32)]
     script = ("a" * 200 + "x") * 2
@@ -222,9 +224,11 @@ def test_talk_of_a_call_stays_reasoning(qwen, thought):
 
 
 def test_a_call_inside_reasoning_cannot_escape_a_grammar(tiny_llama):
-    actor = Actor(transformers.AutoTokenizer.from_pretrained(tiny_llama))  # markers are text
-    assert calls_of(actor.reply(f"<think>{G}", tools=TOOLS)) == [CALL_G]
-    assert calls_of(actor.reply(f"<think>{G}", tools=TOOLS, tool_choice=named("f"))) == []
+    model = ScriptedModel(
+        transformers.AutoTokenizer.from_pretrained(tiny_llama)
+    )  # markers are text
+    assert calls_of(model.reply(f"<think>{G}", tools=TOOLS)) == [CALL_G]
+    assert calls_of(model.reply(f"<think>{G}", tools=TOOLS, tool_choice=named("f"))) == []
 
 
 def test_only_the_real_token_is_a_marker(qwen):
@@ -242,13 +246,13 @@ def test_continued_reasoning_keeps_its_first_space(qwen):
     assert (reply.reasoning, reply.text) == (" see.", "Yes")
 
 
-def rendered(actor, script, **fields):
-    """The choices of a whole reply, and the chunks of the same reply streamed."""
+def rendered(model, script, **fields):
+    """Returns the choices of a whole reply, and the chunks of the same reply streamed."""
 
     def start(stream):
         body = ChatCompletionRequest(model="m", messages=HI, logprobs=True, stream=stream)
-        request_state = actor.chat(logprobs=0, **fields)
-        return ChatReply(body, request_state), actor.play(request_state, script)
+        request_state = model.chat(logprobs=0, **fields)
+        return ChatReply(body, request_state), model.run_script(request_state, script)
 
     reply, choices = start(stream=False)
     whole = reply.whole(list(map(joined, choices)))["choices"]
@@ -257,8 +261,8 @@ def rendered(actor, script, **fields):
     return whole, chunks
 
 
-def scored_bytes(actor, script, **fields):
-    whole, chunks = rendered(actor, script, **fields)
+def scored_bytes(model, script, **fields):
+    whole, chunks = rendered(model, script, **fields)
     entries = whole[0]["logprobs"]["content"]
     assert [e for chunk in chunks for e in chunk["choices"][0]["logprobs"]["content"]] == entries
     return b"".join(bytes(entry["bytes"]) for entry in entries), whole[0]["message"]["content"]
@@ -323,7 +327,7 @@ def test_a_first_space_stays_where_it_is_part_of_the_text(llama_2, qwen):
     assert llama_2.reply([3], messages=messages, **CONTINUED).text == " Yes"
     assert llama_2.reply([3], structured_outputs={"choice": [" Yes"]}).text == " Yes"
     completion = llama_2.input_processor.completion(["a"], SamplingParams(), RequestOptions())
-    assert joined(llama_2.play(completion, [3])[0]).text == " Yes"
+    assert joined(llama_2.run_script(completion, [3])[0]).text == " Yes"
     assert qwen.reply(" Yes").text == " Yes"
 
 

@@ -1,4 +1,4 @@
-"""The real checkpoints behind real servers, against sentence-transformers."""
+"""The pooling routes with real checkpoints, compared with sentence-transformers."""
 
 import base64
 import json
@@ -8,14 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import openai
 import pytest
-from playwright.sync_api import expect
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from tests.server.conftest import left_clean
 from tests.server.test_fuzzing import SMALL, TEXT, an_object, fuzz
-from tests.server.test_page import browser, page  # noqa: F401
 from tests.support.pooling_checkpoints import DOCUMENTS, MINILM, MS_MARCO, QUERY, words
-from tests.support.servers import error_of, run_server, wait_until
+from tests.support.servers import checked_after_test, error_of, run_server, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -47,12 +44,12 @@ def shared_reranker():
 
 @pytest.fixture
 def embedder(shared_embedder):
-    yield from left_clean(shared_embedder)
+    yield from checked_after_test(shared_embedder)
 
 
 @pytest.fixture
 def reranker(shared_reranker):
-    yield from left_clean(shared_reranker)
+    yield from checked_after_test(shared_reranker)
 
 
 def embed(server, inputs, **fields):
@@ -244,12 +241,7 @@ def test_the_wrong_task_gets_a_400_that_says_what_the_model_can_do(embedder, rer
     assert [model.tasks for model in reranker.client.models.list()] == [["score"]]
 
 
-def test_the_chat_page_says_so_too(embedder, page):  # noqa: F811
-    page.goto(embedder.url)
-    expect(page.get_by_role("alert")).to_contain_text("cannot chat; it can embed and score")
-    expect(page.get_by_label("Message")).to_be_hidden()
-
-
+@pytest.mark.extended
 def test_no_plausible_request_gets_a_5xx(embedder, reranker, tmp_path):
     texts = {"type": "array", "items": TEXT, "minItems": 1, "maxItems": 3}
     documents = texts | {"items": {"anyOf": [TEXT, an_object(text=TEXT)]}}

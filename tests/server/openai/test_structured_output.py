@@ -1,4 +1,4 @@
-"""Formats, tools and reasoning, with the `openai` client against a real server process."""
+"""Structured output, tools and reasoning, with the `openai` client against a real server."""
 
 import json
 import re
@@ -24,7 +24,7 @@ def chat(server, *, extra=None, **fields):
 
 
 def streamed(server, **fields):
-    """The reply as the client's own accumulator joins it."""
+    """Streams a chat, and returns the reply as the `openai` package joins it."""
     with server.client.chat.completions.stream(**REQUEST | fields) as stream:
         return stream.get_final_completion()
 
@@ -84,7 +84,7 @@ def test_json_object(guarded):
 
 
 @pytest.mark.parametrize(
-    ("form", "pattern"),
+    ("structure", "pattern"),
     [
         ({"regex": r"\d{3}/[é😀]"}, "[0-9]{3}/[é😀]"),
         ({"choice": ['a"b', "a|b\n", "😀"]}, 'a"b|a\\|b\n|😀'),
@@ -93,9 +93,9 @@ def test_json_object(guarded):
         ({"grammar": 'root ::= "x" digit\ndigit ::= [0-9]'}, "x[0-9]"),
     ],
 )
-def test_each_sample_of_each_prompt_has_the_form(server, form, pattern):
+def test_each_sample_of_each_prompt_has_the_structure(server, structure, pattern):
     reply = server.client.completions.create(
-        model="tiny", prompt=["a", "b"], n=3, seed=0, extra_body={"structured_outputs": form}
+        model="tiny", prompt=["a", "b"], n=3, seed=0, extra_body={"structured_outputs": structure}
     )
     for choice in reply.choices:
         assert re.fullmatch(pattern, choice.text)
@@ -103,20 +103,20 @@ def test_each_sample_of_each_prompt_has_the_form(server, form, pattern):
 
 
 @pytest.mark.parametrize("setting", [{"ignore_eos": True}, {"min_tokens": 5}])
-def test_nothing_pushes_the_output_past_its_form(guarded, setting):
+def test_nothing_pushes_the_output_past_its_structure(guarded, setting):
     reply = chat(guarded, max_tokens=6, extra={"structured_outputs": {"regex": "ab"}} | setting)
     assert reply.choices[0].message.content == "ab"
 
 
 def test_a_grammar_that_fails_midway_ends_only_its_own_stream(guarded):
     # After "ab", no text can match.
-    form = {"grammar": 'start: "a" "b" never\nnever: never "c"'}
+    structure = {"grammar": 'start: "a" "b" never\nnever: never "c"'}
     with chat(guarded, stream=True, max_tokens=2**17, extra={"ignore_eos": True}) as other:
-        failing = chat(guarded, stream=True, extra={"structured_outputs": form})
+        failing = chat(guarded, stream=True, extra={"structured_outputs": structure})
         with pytest.raises(openai.APIError, match="structured_outputs: it cannot be followed"):
             list(failing)
         with pytest.raises(openai.BadRequestError, match="cannot be followed"):
-            chat(guarded, extra={"structured_outputs": form})
+            chat(guarded, extra={"structured_outputs": structure})
         assert guarded.stats()["num_running"] == 1
         assert next(other).choices[0].finish_reason is None
 

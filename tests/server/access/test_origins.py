@@ -50,8 +50,8 @@ def app_with(is_loopback=True, **options):
     return create_app(Mock(), HttpOptions(**options), ["model"], is_loopback=is_loopback)
 
 
-def verdict(app, host="localhost:8000", **headers):
-    """The code of the refusal, or None. The route needs no engine."""
+def error_code(app, host="localhost:8000", **headers):
+    """Calls a route that needs no engine, and returns the error's code, or None for a 200."""
 
     async def get():
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
@@ -65,55 +65,57 @@ def verdict(app, host="localhost:8000", **headers):
 def test_only_loopbacks_names_are_known_by_default():
     local = ["localhost", "LocalHost.:1", "a.localhost", "127.8.9.1:80", "[::1]:8000", "0.0.0.0:1"]
     for host in [*local, "[::ffff:127.0.0.1]"]:
-        assert verdict(app_with(), host) is None, host
+        assert error_code(app_with(), host) is None, host
     lookalikes = ["localhost.example", "127.0.0.1.example", "notlocalhost", "a@localhost"]
     for host in [*lookalikes, "localhost/x", "localhost:x", "[::1", "192.0.2.1", "*"]:
-        assert verdict(app_with(), host) == "host_not_allowed", host
+        assert error_code(app_with(), host) == "host_not_allowed", host
 
 
 def test_only_the_same_name_and_port_are_the_same_origin():
     for host in ("localhost:8000", "[::1]:8000", "127.0.0.1"):
-        assert verdict(app_with(), host, origin=f"http://{host}") is None
+        assert error_code(app_with(), host, origin=f"http://{host}") is None
     others = ["http://localhost:3000", "http://localhost", "http://127.0.0.1:8000", "null", ""]
     for origin in [*others, "http://localhost:8000.example", "app://localhost:8000"]:
-        assert verdict(app_with(), origin=origin) == "origin_not_allowed", origin
+        assert error_code(app_with(), origin=origin) == "origin_not_allowed", origin
 
 
-def test_a_browsers_own_word_counts():
-    assert verdict(app_with(), sec_fetch_site="none") is None
-    assert verdict(app_with(), sec_fetch_site="cross-site", sec_fetch_dest="document") is None
-    assert verdict(app_with(), sec_fetch_site="same-site", sec_fetch_dest="iframe")
+def test_sec_fetch_site_is_trusted_over_the_origin():
+    assert error_code(app_with(), sec_fetch_site="none") is None
+    assert error_code(app_with(), sec_fetch_site="cross-site", sec_fetch_dest="document") is None
+    assert error_code(app_with(), sec_fetch_site="same-site", sec_fetch_dest="iframe")
     tunnelled = {"origin": "http://localhost:9000", "sec_fetch_site": "same-origin"}
-    assert verdict(app_with(), **tunnelled) is None
+    assert error_code(app_with(), **tunnelled) is None
 
 
 def test_a_named_proxy_works_whatever_it_does_to_the_host():
     app = app_with(allowed_hosts=("https://LLM.example/", "*.lab.example", "localhost:9000"))
     for host in ("llm.example:8443", "llm.example", "127.0.0.1:8000"):
-        assert verdict(app, host, origin="https://llm.example:8443") is None
-    assert verdict(app, "gpu.lab.example", origin="http://gpu.lab.example") is None
-    assert verdict(app, origin="http://localhost:9000") is None
-    assert verdict(app, "lab.example") == verdict(app, "xllm.example") == "host_not_allowed"
+        assert error_code(app, host, origin="https://llm.example:8443") is None
+    assert error_code(app, "gpu.lab.example", origin="http://gpu.lab.example") is None
+    assert error_code(app, origin="http://localhost:9000") is None
+    assert error_code(app, "lab.example") == error_code(app, "xllm.example") == "host_not_allowed"
     for origin in (FOREIGN, "https://llm.example:3000", "http://localhost:3000"):
-        assert verdict(app, "llm.example:8443", origin=origin) == "origin_not_allowed"
+        assert error_code(app, "llm.example:8443", origin=origin) == "origin_not_allowed"
 
 
 def test_each_flag_opens_only_what_it_names():
     friendly = app_with(allowed_origins=("https://Friend.example:443/",))
-    assert verdict(friendly, origin="https://friend.example", sec_fetch_site="cross-site") is None
-    assert verdict(friendly, origin="http://friend.example") == "origin_not_allowed"
+    assert (
+        error_code(friendly, origin="https://friend.example", sec_fetch_site="cross-site") is None
+    )
+    assert error_code(friendly, origin="http://friend.example") == "origin_not_allowed"
     any_host, any_origin = app_with(allowed_hosts=("*",)), app_with(allowed_origins=("*",))
-    assert verdict(any_host, "other.example") is verdict(any_origin, origin=FOREIGN) is None
-    assert verdict(any_host, origin=FOREIGN) == "origin_not_allowed"
-    assert verdict(any_origin, "other.example") == "host_not_allowed"
+    assert error_code(any_host, "other.example") is error_code(any_origin, origin=FOREIGN) is None
+    assert error_code(any_host, origin=FOREIGN) == "origin_not_allowed"
+    assert error_code(any_origin, "other.example") == "host_not_allowed"
 
 
 def test_other_interfaces_take_any_name_unless_some_are_listed():
     public = app_with(is_loopback=False)
-    assert verdict(public, "service:8000") is None
-    assert verdict(public, "service:8000", origin=FOREIGN) == "origin_not_allowed"
+    assert error_code(public, "service:8000") is None
+    assert error_code(public, "service:8000", origin=FOREIGN) == "origin_not_allowed"
     listed = app_with(is_loopback=False, api_key=("key",), allowed_hosts=("llm.example",))
-    assert verdict(listed, "service:8000", authorization="Bearer key") == "host_not_allowed"
+    assert error_code(listed, "service:8000", authorization="Bearer key") == "host_not_allowed"
 
 
 @pytest.mark.parametrize("host", ["a.example,b.example", "a.example/llm", "::1", "a*.example"])
