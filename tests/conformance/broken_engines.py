@@ -1,4 +1,4 @@
-"""Graphs, backends and whole executors, each with one mistake that no single op shows."""
+"""Broken graphs, backends and executors, each with one mistake that no single op shows."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -111,8 +111,8 @@ class OutputsShareAPool(StaticGraph):
         return map_leaves(into_pool, outputs), state
 
 
-class HungryCapturer(StaticCapturer):
-    """Each graph keeps 2 MiB, as the estimate says."""
+class WorkspaceCapturer(StaticCapturer):
+    """A correct capturer whose graphs each keep 2 MiB, as its estimate says."""
 
     def estimate(self, keys, step_bytes):
         return len(keys) * 2**21
@@ -124,13 +124,13 @@ class HungryCapturer(StaticCapturer):
 
 
 @caught_by("graphs.memory-budget")
-class GraphMemoryIsLeftOut(HungryCapturer):
+class GraphMemoryIsLeftOut(WorkspaceCapturer):
     def estimate(self, keys, step_bytes):
         return 0
 
 
 @caught_by("graphs.memory-budget")
-class GraphMemoryIsFarOverestimated(HungryCapturer):
+class GraphMemoryIsFarOverestimated(WorkspaceCapturer):
     def estimate(self, keys, step_bytes):
         return 10 * super().estimate(keys, step_bytes)
 
@@ -149,7 +149,7 @@ class UploadsAreKeptAlive(HostDevice):
         return self.in_flight[-1]
 
 
-def _admitting(plan, change):
+def _map_admissions(plan, change):
     return replace(plan, admitted=tuple(map(change, plan.admitted)))
 
 
@@ -162,7 +162,7 @@ class MasksAreIgnored(WholeExecutor):
 @caught_by("sampling.seeds")
 class NoiseDependsOnTheSlot(WholeExecutor):
     def submit(self, plan):
-        return super().submit(_admitting(plan, lambda a: replace(a, seed=a.seed ^ a.slot)))
+        return super().submit(_map_admissions(plan, lambda a: replace(a, seed=a.seed ^ a.slot)))
 
 
 @caught_by("sampling.held-results")
@@ -208,7 +208,7 @@ class CachedBlocksAreTakenForNew(WholeExecutor):
                 admission, block_ids=(*range(9, 9 + count), *admission.block_ids[count:])
             )
 
-        return super().submit(_admitting(plan, unshared))
+        return super().submit(_map_admissions(plan, unshared))
 
 
 @caught_by("engine.llama.preemption")
@@ -217,7 +217,7 @@ class ResumedOutputIsTakenForPrompt(WholeExecutor):
         def as_prompt(admission):
             return replace(admission, num_prompt_tokens=len(admission.token_ids))
 
-        return super().submit(_admitting(plan, as_prompt))
+        return super().submit(_map_admissions(plan, as_prompt))
 
 
 @caught_by("ops.non-finite-logits")
@@ -260,7 +260,7 @@ class PoolIsRoundedDown(WholeExecutor):
 @caught_by("pooling.bert.rows")
 class TokenTypesAreIgnored(WholeExecutor):
     def submit(self, plan):
-        return super().submit(_admitting(plan, lambda a: replace(a, second_segment=None)))
+        return super().submit(_map_admissions(plan, lambda a: replace(a, second_segment=None)))
 
 
 @caught_by("pooling.bert.held-results")
@@ -284,7 +284,7 @@ class EncoderGetsAPool(WholeExecutor):
 
 
 class UnfinishedPromptsArePooled(WholeExecutor):
-    """Only the full profile has a model that pools a chunked prompt."""
+    """Returns a row for a prompt's early chunks, which only the full profile can catch."""
 
     def submit(self, plan):
         output = super().submit(plan).result()

@@ -1,4 +1,4 @@
-"""Devices, ops and attentions, each with one mistake that a port is likely to make."""
+"""Broken devices, ops and attentions, each with one mistake that a port is likely to make."""
 
 from dataclasses import replace
 from time import monotonic

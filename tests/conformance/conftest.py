@@ -1,3 +1,5 @@
+"""Fixtures for the tests that run the conformance suite in process."""
+
 import gc
 
 import pytest
@@ -5,7 +7,7 @@ import pytest
 
 @pytest.fixture(scope="module", autouse=True)
 def _quick_collections():
-    """The suite collects garbage after each engine; that need not walk all of transformers."""
+    """Freezes existing objects, so that the suite's `gc.collect` calls skip transformers."""
     gc.freeze()
     yield
     gc.unfreeze()

@@ -1,4 +1,4 @@
-"""A sound backend with graphs, made of the portable parts, and ways to give it one fault."""
+"""A correct backend with graphs, built from the portable ops, and helpers to plant faults."""
 
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ FAULTS = {}
 
 
 class StaticGraph(Graph):
-    """Runs the function again on static inputs, into outputs of its own."""
+    """Imitates graph replay by copying inputs to static buffers and calling the function."""
 
     def __init__(self, capturer, key, function, inputs):
         self.capturer, self.key, self.function = capturer, key, function
@@ -60,7 +60,7 @@ class HostDevice(TorchDevice):
 
 
 class Accelerator(HostDevice):
-    """Poses as a device with 512 MiB of its own."""
+    """A CPU device that poses as an accelerator with 512 MiB of its own memory."""
 
     total = 512 * 2**20
 
@@ -86,6 +86,8 @@ class Accelerator(HostDevice):
 
 
 class SoundBackend(PortableBackend):
+    """The fault-free backend that the broken ones derive from."""
+
     name = NAME
     device_class = HostDevice
     capturer_class = StaticCapturer
@@ -99,7 +101,7 @@ class SoundBackend(PortableBackend):
 
 
 class WholeExecutor(Executor):
-    """Stands for a runtime that the suite cannot see into."""
+    """Hides the shared runner, to stand for a backend that brings its own executor."""
 
     def __init__(self, inner):
         self.inner = inner
@@ -149,6 +151,8 @@ class Fault:
 
 
 def caught_by(check):
+    """Registers a class as a planted fault that the named check must catch."""
+
     def register(part):
         FAULTS[part.__name__] = Fault(part, check)
         return part
@@ -157,7 +161,7 @@ def caught_by(check):
 
 
 def plugins_with(part):
-    """The installed plugins, and a device that is sound but for `part`."""
+    """Returns the installed plugins plus a backend whose only non-standard piece is `part`."""
 
     def variant(base, **members):
         return type(base.__name__, (base,), members)

@@ -1,44 +1,45 @@
-"""Each broken backend is caught, and the first check that fails is the one meant for it."""
+"""Each planted fault is caught by the check that it names, and the same parts pass without it."""
 
 import pytest
 
-from ferrule.backends.sdk import Graph, GraphCapturer
-from ferrule.conformance import Status, Suite, check_names, run_conformance
+from ferrule.conformance import Status, check_names, run_conformance
 from tests.conformance import broken_engines, broken_ops, broken_precision  # noqa: F401
 from tests.conformance.faults import FAULTS, NAME, SoundBackend, WholeExecutor, plugins_with
-
-pytestmark = pytest.mark.slow
 
 TIERS = ["ops", "attention", "graphs", "memory", "sampling", "engine", "pooling", "precision"]
 
 
-def first_failure(part):
-    with Suite(NAME, plugins=plugins_with(part), profile="small") as suite:
-        # The first two tiers run no graph.
-        tiers = TIERS[2:] if issubclass(part, Graph | GraphCapturer) else TIERS
-        results = map(suite.run_check, check_names(tiers))
-        return next((result for result in results if result.status is Status.FAILED), None)
+def run(part, only):
+    return run_conformance(NAME, plugins=plugins_with(part), profile="small", only=only)
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_the_first_failure_is_the_check_meant_for_the_fault(name):
-    failed = first_failure(FAULTS[name].part)
-    assert failed is not None
-    assert failed.name == FAULTS[name].caught_by, failed.explain()
-    assert failed.failure.traceback is None, failed.explain()
+def test_the_named_check_catches_the_fault(name):
+    (result,) = run(FAULTS[name].part, FAULTS[name].caught_by).results
+    assert result.status is Status.FAILED, result.explain()
+    assert result.failure.traceback is None, result.explain()
 
 
-@pytest.mark.parametrize("part", [SoundBackend, broken_engines.HungryCapturer])
+@pytest.mark.extended
+@pytest.mark.parametrize("name", FAULTS)
+def test_no_earlier_check_fails_for_the_fault(name):
+    """A vendor is told to fix the first failure, so that one must name the cause."""
+    names = check_names(TIERS)
+    report = run(FAULTS[name].part, names[: names.index(FAULTS[name].caught_by) + 1])
+    assert [result.name for result in report.failures] == [FAULTS[name].caught_by]
+
+
+@pytest.mark.parametrize("part", [SoundBackend, broken_engines.WorkspaceCapturer])
 def test_without_a_fault_the_same_parts_pass(part):
-    report = run_conformance(NAME, plugins=plugins_with(part), profile="small", only=TIERS)
+    report = run(part, TIERS)
     assert report.passed, report.summary()
     assert report["graphs.outputs-last"].status is Status.PASSED
     has_own_memory = part is not SoundBackend
     assert (report["graphs.memory-budget"].status is Status.PASSED) == has_own_memory
 
 
-def test_a_backend_with_its_own_executor_is_judged_through_the_engine():
-    report = run_conformance(NAME, plugins=plugins_with(WholeExecutor), profile="small", only=TIERS)
+def test_a_backend_with_its_own_executor_is_checked_through_the_engine():
+    report = run(WholeExecutor, TIERS)
     assert report.passed, report.summary()
     assert report["ops.linear"].status is Status.NOT_APPLICABLE
     assert report["graphs.padding"].status is Status.NOT_CLAIMED
@@ -52,7 +53,7 @@ def test_a_row_for_an_unfinished_prompt_is_caught():
 
 
 def test_a_failure_names_the_rule_the_smallest_case_both_values_and_a_cause():
-    failed = first_failure(broken_ops.EpsilonOutsideTheRoot)
+    (failed,) = run(broken_ops.EpsilonOutsideTheRoot, "ops.rms-norm").failures
     assert failed.failure.case == "dtype float32; 3 x 38; runs of 38"
     assert failed.failure.expected.startswith("result 0[2, 0] = ")
     assert failed.failure.actual.endswith("values are off")

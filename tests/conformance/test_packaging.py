@@ -1,4 +1,4 @@
-"""Tier 1 on plugins that are written to a file, each with one bad habit."""
+"""The packaging tier catches each mistake in a plugin that is written to a file."""
 
 import sys
 from importlib import import_module
@@ -32,7 +32,7 @@ class Acme(sdk.RunnerBackend):
 def ferrule_register_backends():
     return [Acme]
 """
-HABITS = {
+MISTAKES = {
     "none": (None, {}),
     "version by name": ("contract-version", {"version": "sdk.CONTRACT_VERSION"}),
     "runtime at the top": ("light-discovery", {"top": "import wave"}),
@@ -42,9 +42,9 @@ HABITS = {
 }
 
 
-@pytest.mark.parametrize("habit", HABITS)
-def test_each_habit_fails_its_own_check(habit, tmp_path, monkeypatch):
-    check, changes = HABITS[habit]
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_each_mistake_fails_its_own_check(mistake, tmp_path, monkeypatch):
+    check, changes = MISTAKES[mistake]
     source = PLUGIN.format(**{"top": "", "late": "", "version": 1} | changes)
     (tmp_path / "acme_plugin.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)

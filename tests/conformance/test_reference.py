@@ -1,4 +1,4 @@
-"""The float64 reference against transformers."""
+"""The suite's float64 reference agrees with transformers."""
 
 import copy
 
@@ -20,7 +20,7 @@ from tests.support.engines import Reference, random_prompts
 (PROMPT,) = random_prompts(90, vocab_size=POISON_TOKEN)
 
 
-def largest_gap(spec, folder):
+def largest_error(spec, folder):
     ours = ops.log_softmax(reference_for(spec).logits(PROMPT))
     return abs(ours - Reference(folder).logprobs(PROMPT).numpy()).max()
 
@@ -39,7 +39,7 @@ def as_transformers_saves_it(name, folder):
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if not FAMILIES[name].pooling])
 def test_the_seeded_models_match_transformers(name, tmp_path):
-    assert largest_gap(as_transformers_saves_it(name, tmp_path), tmp_path) < 5e-5
+    assert largest_error(as_transformers_saves_it(name, tmp_path), tmp_path) < 5e-5
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if FAMILIES[name].pooling])
@@ -63,7 +63,7 @@ def test_the_seeded_poolers_match_transformers(name, tmp_path):
 def test_longrope_matches_transformers_on_both_sides_of_its_switch(trained, tmp_path):
     length = {"original_max_position_embeddings": trained}
     save_tiny_model(tmp_path, "phi3", **length, **rope("longrope", **LONGROPE | length))
-    assert largest_gap(resolve_config(EngineOptions(model=str(tmp_path))).spec, tmp_path) < 1e-4
+    assert largest_error(resolve_config(EngineOptions(model=str(tmp_path))).spec, tmp_path) < 1e-4
 
 
 @pytest.mark.slow
@@ -72,7 +72,7 @@ def test_each_config_feature_matches_transformers(case, tmp_path):
     family, overrides = CASES[case]
     save_tiny_model(tmp_path, family, **overrides)
     spec = resolve_config(EngineOptions(model=str(tmp_path))).spec
-    assert largest_gap(spec, tmp_path) < 1e-4
+    assert largest_error(spec, tmp_path) < 1e-4
 
 
 def test_softcap_matches_transformers():
@@ -109,7 +109,7 @@ def test_sampling_matches_transformers_processors(top_k, top_p, min_p):
     np.testing.assert_allclose(sampling.distribution(scores, params), theirs, atol=1e-12)
 
 
-def test_the_race_is_won_as_often_as_the_probabilities_say():
+def test_gumbel_argmax_samples_each_token_with_its_probability():
     probs, rng = np.array([0.5, 0.3, 0.15, 0.05]), np.random.default_rng(0)
     keys = rng.integers(-(2**31), 2**31, (4000, 2))
     winners = [

@@ -1,4 +1,4 @@
-"""The command, the report, and the ways in which a check ends without passing."""
+"""Tests the conformance command, its report, its statuses and the checkpoint trace."""
 
 import json
 from dataclasses import replace
@@ -65,6 +65,7 @@ def test_a_failure_is_explained_and_sets_the_exit_status(tmp_path, monkeypatch):
         ("--device=cpu --profile=huge", "choose from full, small"),
         ("--device=cpu --backend-option=colour=red", "colour: not a known option"),
         ("--device=cpu --attention-backend=flash", "'flash' is unknown; this device has"),
+        ("--device=cpu --dtype=float8", "dtype: "),
         ("--device=cpu --report=no/such/folder.json", "there is no folder 'no/such'"),
     ],
 )
@@ -90,24 +91,29 @@ def test_the_full_profile_tries_each_claimed_dtype():
     assert failed.failure.case.startswith("dtype float16")
 
 
-class Modest(SoundBackend):
+class Float32Only(SoundBackend):
     def capabilities(self):
         return Capabilities(dtypes=("float32",), overlap=False)
 
 
 def test_what_is_not_claimed_is_never_a_pass():
-    report = run(Modest, ["engine.bfloat16", "engine.llama.overlap", "*.held-results"])
+    report = run(Float32Only, ["engine.bfloat16", "engine.llama.overlap", "*.held-results"])
     assert {result.status for result in report.results} == {Status.NOT_CLAIMED}
     assert "supports float32" in report["engine.bfloat16"].detail
 
 
+def test_an_unclaimed_dtype_option_is_refused():
+    with pytest.raises(ConfigError, match="--dtype bfloat16: device 'faulty' supports float32"):
+        run(Float32Only, "ops.add", dtype="bfloat16")
+
+
 def test_what_is_not_claimed_must_be_refused():
-    class Careless(Modest):
+    class AcceptsAnyDtype(Float32Only):
         @property
         def settings(self):
             return replace(SoundBackend(self.config).settings, overlap=False)
 
-    (failed,) = run(Careless, "engine.bfloat16").failures
+    (failed,) = run(AcceptsAnyDtype, "engine.bfloat16").failures
     assert failed.failure.expected == "bfloat16, which is not claimed, to be refused"
 
 
@@ -143,7 +149,7 @@ def test_an_engine_that_cannot_start_fails_once_with_its_traceback():
     ],
 )
 def test_no_check_asks_for_more_than_the_step_limits(limits, block_size):
-    class Narrow(Modest):
+    class Limited(Float32Only):
         def step_limits(self):
             return limits
 
@@ -151,7 +157,7 @@ def test_no_check_asks_for_more_than_the_step_limits(limits, block_size):
             return replace(super().defaults(), block_size=block_size)
 
     only = ["attention", "graphs", "memory", "sampling", "engine", "pooling"]
-    report = run(Narrow, only, profile="small")
+    report = run(Limited, only, profile="small")
     assert report.passed, report.summary()
     assert report["engine.llama.chunking"].status is Status.PASSED
 

@@ -1,4 +1,4 @@
-"""Real installs that leave the environment alone: pip's target is a folder on `PYTHONPATH`."""
+"""Installs plugins with pip into a temporary folder, and runs Python with it on the path."""
 
 import os
 import subprocess

@@ -1,7 +1,6 @@
-"""The public surface of the contract as `key = value` lines. Run it to refresh the snapshot.
+"""Describes the contract's public API as `key = value` lines. Run it to refresh the snapshot.
 
-It is read from the source, because the way that types print differs between versions of Python
-and NumPy.
+It reads the source, because types print differently across versions of Python and NumPy.
 """
 
 import ast
@@ -38,7 +37,7 @@ def surface(names=EXPORTS | HOOKS):
 
 
 def breaks(before, after):
-    """What would stop a plugin that was written against `before`."""
+    """Returns the changes that would break a plugin written against `before`."""
     found = []
     for key, old in before.items():
         new = after.get(key)
@@ -52,7 +51,7 @@ def breaks(before, after):
 
 
 def members(cls, exported):
-    """The syntax of a class's public members, with those of its bases that are not exported."""
+    """Returns the AST nodes of a class's public members, and those of its unexported bases."""
     found = {}
     for owner in reversed(cls.__mro__):
         hidden = owner.__module__.startswith("ferrule.") and owner.__name__ not in exported
@@ -97,7 +96,7 @@ def _of_class(name, cls, exported):
 
 
 def _of_function(key, node, demands):
-    """A caller must pass what has no default. An override must accept every argument."""
+    """Describes a function. Callers must pass what has no default; overrides must accept all."""
     marks = {ast.unparse(mark).removeprefix("cached_") for mark in node.decorator_list}
     facts = {f"{key}()": " ".join(marks & {"classmethod", "property", "staticmethod"}) or "def"}
     facts |= _typed(f"{key}() returns", node.returns)
@@ -124,7 +123,7 @@ def _of_function(key, node, demands):
 
 
 def _typed(key, annotation):
-    """Each value of a `Literal` is a line of its own, so that more can be added."""
+    """Describes an annotation. Each `Literal` value gets a line, so that more can be added."""
     facts = {}
     for node in ast.walk(annotation or ast.Pass()):
         if isinstance(node, ast.Subscript) and ast.unparse(node.value) == "Literal":

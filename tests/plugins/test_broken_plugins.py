@@ -1,4 +1,4 @@
-"""Installed distributions that are at fault get named, and take nothing else down."""
+"""An installed plugin that is broken is reported by name, and other devices keep working."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""What plugins rely on is documented, and changes only on purpose."""
+"""The plugin API is documented, and matches its snapshot."""
 
 import inspect
 import re
@@ -12,7 +12,7 @@ from tests.plugins.surface import EXPORTS, HOOKS, REFRESH, breaks, members, read
 
 MANUAL = (Path(__file__).parents[2] / "docs/contract.md").read_text()
 DESCRIBED_ELSEWHERE = {"EngineConfig", "Plugins", "SamplingParams"}
-"""Their members are flags, request fields and discovery, not the contract's own."""
+"""Classes whose members are flags, request fields or discovery, which other pages document."""
 
 
 def code_words(text):

@@ -1,6 +1,7 @@
-"""`ferrule new-backend`: what it writes works unedited, and it overwrites nothing."""
+"""`ferrule new-backend` writes a package that works unedited, and overwrites nothing."""
 
 import shutil
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -77,11 +78,12 @@ def test_the_code_is_as_clean_as_ferrules_own(project, command):
 
 @pytest.mark.slow
 def test_the_templates_ship_in_the_wheel(tmp_path):
-    """Built without `setup.py`, so that no kernel is compiled."""
+    """Builds a wheel without `setup.py`, so that no kernel is compiled."""
     source = tmp_path / "source"
-    shutil.copytree(CHECKOUT / "api", source / "api")
-    for folder in ("backends", "conformance", "core", "models", "server"):
-        (source / folder).mkdir()
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
+    for folder in project["tool"]["setuptools"]["package-dir"].values():
+        (source / folder).mkdir(parents=True)
+    shutil.copytree(CHECKOUT / "ferrule/new_backend", source / "ferrule/new_backend")
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(CHECKOUT / name, source)
     done = run_python(source, "-m", "build", "--wheel", "--no-isolation", source)
@@ -98,8 +100,13 @@ def test_it_appears_as_a_device(installed):
 
 
 @pytest.mark.slow
-def test_its_own_tests_pass(project, installed):
-    done = run_python(installed, "-m", "pytest", "-q", cwd=project)
+@pytest.mark.parametrize(
+    "selection",
+    # The rest checks the portable ops, and test_porting.py runs it on an edited copy.
+    ["packaging or attention or llama", pytest.param("", id="all", marks=pytest.mark.extended)],
+)
+def test_its_own_tests_pass(project, installed, selection):
+    done = run_python(installed, "-m", "pytest", "-q", "-k", selection, cwd=project)
     assert done.returncode == 0, done.stdout
     assert " passed" in done.stdout
 

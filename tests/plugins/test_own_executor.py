@@ -1,4 +1,4 @@
-"""The third depth: an installed backend that replaces the runner, and nothing above it."""
+"""An installed backend with its own executor passes the suite and matches transformers."""
 
 import shutil
 from pathlib import Path
@@ -22,8 +22,9 @@ def _installed(tmp_path_factory):
         yield
 
 
-def test_it_passes_the_suite_without_the_runner():
-    report = run_conformance("whole")
+@pytest.mark.parametrize("profile", ["small", pytest.param("full", marks=pytest.mark.extended)])
+def test_it_passes_the_suite_without_the_runner(profile):
+    report = run_conformance("whole", profile=profile)
     assert report.passed, report.summary()
     passed = {result.tier for result in report.results if result.status == "passed"}
     assert passed >= {"packaging", "engine"}

@@ -27,7 +27,7 @@ def apply_diff(site, diff):
 
 
 def words_of(text):
-    """Without the digits, whose last places depend on the processor."""
+    """Returns the text without numbers, whose last digits depend on the processor."""
     return " ".join(re.sub(r"[\d.]+", "", text).split())
 
 

@@ -1,12 +1,14 @@
-"""The third depth of a port: transformers stands in for a runtime that takes whole models.
+"""An example backend with its own executor, in which transformers runs the whole model.
 
-It uses none of Ferrule's models, ops or runner. Scheduling, blocks and serving stay Ferrule's.
+It uses none of Ferrule's models, ops or runner. Ferrule still schedules, manages blocks and serves.
 """
 
 from ferrule.backends.sdk import Backend, Capabilities, Executor, Plugins, Probe, hookimpl
 
 
 class WholeBackend(Backend):
+    """A float32 backend for Llama and Qwen3 that runs on transformers."""
+
     name = "whole"
     contract_version = 1
 

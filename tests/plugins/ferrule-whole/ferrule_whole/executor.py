@@ -30,7 +30,7 @@ _POOL_BYTES = 2**26
 class _Slot:
     admission: Admission
     token_ids: list[int]
-    """Those admitted, then those sampled here: a generation row does not carry its input."""
+    """The admitted tokens, then the sampled ones. A decode row does not carry its input token."""
     block_ids: list[int]
 
 
@@ -43,6 +43,8 @@ class _Finished(PendingStep):
 
 
 class WholeExecutor(Executor):
+    """Runs each step synchronously, one row at a time."""
+
     def __init__(self, config: EngineConfig, settings: Settings) -> None:
         if config.attention_backend is not None:
             raise ConfigError("--attention-backend: device 'whole' has only its runtime's own")
@@ -76,7 +78,7 @@ class WholeExecutor(Executor):
         self._pool = torch.zeros(num_blocks, self._block_size, *self._entry_shape)
 
     def warm_up(self) -> None:
-        """This runtime compiles nothing."""
+        """Does nothing, because this runtime compiles nothing."""
 
     def submit(self, plan: StepPlan) -> PendingStep:
         # An admission overwrites its slot, so `finished` and `preempted` need no work here.
@@ -117,7 +119,7 @@ class WholeExecutor(Executor):
 
     @torch.no_grad()
     def _forward(self, row: Row) -> Tensor:
-        """`[row.length, vocab]` logits."""
+        """Runs one row, stores its KV, and returns `[row.length, vocab]` logits."""
         slot, start, end = self._slots[row.slot], row.start, row.start + row.length
         slot.block_ids += row.new_block_ids
         positions = torch.arange(end)

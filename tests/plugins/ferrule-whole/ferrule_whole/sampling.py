@@ -1,4 +1,4 @@
-"""What an executor owes each sampled row, done on the host."""
+"""Sampling and logprobs on the host, which a backend with its own executor must provide."""
 
 import numpy as np
 import torch
@@ -29,8 +29,8 @@ def sample(logits: Tensor, admission: Admission, token_ids: list[int], mask: byt
         return int(scores.argmax())
     # No generator outlives the call, so neither the batch nor a preemption changes the draw.
     noise = np.random.default_rng([admission.seed, len(token_ids)]).exponential(size=len(scores))
-    chances = _filtered((scores / params.temperature).softmax(0), params)
-    return int((chances / torch.from_numpy(noise)).argmax())
+    probs = _filtered((scores / params.temperature).softmax(0), params)
+    return int((probs / torch.from_numpy(noise)).argmax())
 
 
 def _penalised(
@@ -45,10 +45,10 @@ def _penalised(
     return scores - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
 
 
-def _filtered(chances: Tensor, params: SamplingParams) -> Tensor:
-    kept = chances.sort(descending=True).values
+def _filtered(probs: Tensor, params: SamplingParams) -> Tensor:
+    kept = probs.sort(descending=True).values
     if params.top_k > 0:
         kept = kept[kept >= kept[: params.top_k][-1]]
     if params.top_p < 1:
         kept = kept[kept.cumsum(0) - kept < params.top_p * kept.sum()]
-    return chances * (chances >= max(kept[-1], params.min_p * kept[0]))
+    return probs * (probs >= max(kept[-1], params.min_p * kept[0]))
