@@ -20,8 +20,8 @@ from ferrule.core.contract.ops import Embedding, Linear, Ops, OpT
 from ferrule.core.contract.optional import Experts, PackedAttention
 from ferrule.core.plugins import Plugins
 from ferrule.core.tree import Tree, leaves
-from ferrule.models.pooler import Pooler
-from ferrule.models.weights import open_weights
+from ferrule.models.layers.pooler import Pooler
+from ferrule.models.loader import open_weights
 
 _ATTENTIONS = Attention.kind, PackedAttention.kind
 _WITH_MATRICES = Linear.kind, Embedding.kind, MLP.kind, GatedMLP.kind, Experts.kind

@@ -21,11 +21,11 @@ _FILES = [
     "src/$package/attention.py",
     "tests/test_conformance.py",
 ]
-"""Each is made from the template of its last part."""
+"""The files to generate. Each comes from the template with the same file name."""
 
 
 def write_backend(name: str, folder: Path | None, plugins: Plugins) -> Path:
-    """Returns the folder that it made. It never writes into one that exists."""
+    """Writes the package into a new folder, and returns the folder. An existing one is refused."""
     package = f"ferrule_{name.replace('-', '_')}"
     _check_name(name, package, plugins)
     folder = folder or Path(f"ferrule-{name}")
@@ -50,6 +50,7 @@ def write_backend(name: str, folder: Path | None, plugins: Plugins) -> Path:
 
 
 def next_steps(name: str, folder: Path) -> str:
+    """Returns the commands to print after the package is written."""
     return (
         f"Wrote {folder}. Next:\n"
         f"  pip install --editable {shlex.quote(str(folder.absolute()))}\n"
