@@ -84,11 +84,10 @@ class Transformer(Model[A]):
         self._embedding, self._head = self.make_embedding(config), self.make_head(config)
         self._input_layer = self.make_input_layer(config)
         self._blocks, self._final_norm = self.make_blocks(config), self.make_final_norm(config)
+        self._skipped = list(self.unused_tensors)
         if spec.pooling and self._head:  # an embedder's checkpoint may still hold its head
-            self._unused_tensors = *self.unused_tensors, *self._head.tensor_names
+            self._skipped += self._head.tensor_names
             self._head = None
-        else:
-            self._unused_tensors = self.unused_tensors
         layers = self._embedding, self._head, self._input_layer, *self._blocks, self._final_norm
         for layer in filter(None, layers):
             layer.build(builder)
@@ -97,7 +96,7 @@ class Transformer(Model[A]):
         self._tables, self._inputs = [*builder.tables.values()], [*builder.inputs.values()]
 
     def load(self, weights: Weights) -> TransformerParams[A]:
-        for pattern in self._unused_tensors:
+        for pattern in self._skipped:
             weights.skip(pattern)
         reader = self.reader_class(weights).find(self.prefixes, self._embedding.tensor_name)
         # The largest tensors go first, while their host copies add least to the peak.
@@ -147,7 +146,3 @@ class CausalLM(Transformer[A]):
         if config.get("use_bidirectional_attention") or config.get("is_causal") is False:
             raise ModelError("bidirectional attention in a decoder is not supported")
         return super().traits(config)
-
-    @classmethod  # BRIDGE
-    def layout(cls, config: Config) -> list[Block[A]]:  # BRIDGE
-        return cls.make_blocks(config)  # BRIDGE

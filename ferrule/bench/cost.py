@@ -66,6 +66,3 @@ def model_costs(
 
 def _itemsize(dtype: str) -> int:
     return {"float32": 4, "int8": 1}.get(dtype, 2)
-
-
-DecoderCosts = ModelCosts  # BRIDGE

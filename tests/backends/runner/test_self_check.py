@@ -28,6 +28,8 @@ def cache(tmp_path, monkeypatch):
 
 
 class Checked(faults.SoundBackend):
+    """A correct backend with the self-check turned on."""
+
     def self_checks(self):
         return True
 
@@ -75,21 +77,29 @@ class LeavesTheLastRow(ops.PortableRMSNorm):
 
 
 class WrongForOneRow(ops.PortableLinear):
+    """A linear op that is wrong only for a single row."""
+
     def __call__(self, params, x):
         return super().__call__(params, x * (1 + (len(x) == 1)))
 
 
 class WrongAtTheMlpsWidth(ops.PortableGatedActivation):
+    """An activation that is wrong only at the test model's intermediate size."""
+
     def __call__(self, gate, up):
         return super().__call__(gate, up) * (1 + (gate.shape[1] == 104))
 
 
 class WrongForSlices(ops.PortableGatedActivation):
+    """An activation that is wrong only for inputs that are not contiguous."""
+
     def __call__(self, gate, up):
         return super().__call__(gate, up) * (2 - gate.is_contiguous())
 
 
 class IgnoresAnExtra(PortableAttention):
+    """An attention op that ignores the field of its spec that `ignored` names."""
+
     def __init__(self, spec, ops):
         super().__init__(spec, ops)
         self.whole_spec = spec
@@ -103,6 +113,8 @@ class IgnoresAnExtra(PortableAttention):
 
 
 class CorruptsTheNextLayersMeta(PortableAttention):
+    """An attention op that overwrites the metadata that later layers need."""
+
     def attend(self, q, k, v, kv, meta):
         results = super().attend(q, k, v, kv, meta)
         meta.block_tables.zero_()
@@ -110,6 +122,8 @@ class CorruptsTheNextLayersMeta(PortableAttention):
 
 
 class DoesNotCompile(ops.PortableAdd):
+    """An op that raises on every call, as a failed compilation does."""
+
     def __call__(self, x, y):
         raise OSError("no space left\non the device")
 

@@ -1,4 +1,0 @@
-# BRIDGE
-from ferrule.models.transformer import CausalLM
-
-Decoder = CausalLM

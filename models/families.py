@@ -1,4 +1,0 @@
-# BRIDGE
-from ferrule.models.llama import LlamaForCausalLM
-
-Llama = LlamaForCausalLM
