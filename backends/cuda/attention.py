@@ -100,7 +100,7 @@ class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
         super().__init__(spec, ops)
         self._padded_head: int = max(16, next_power_of_2(spec.head_size))
         self._itemsize = torch_dtype(self.precision.kv).itemsize
-        # float32 products use no tensor cores, and hold their operands in registers.
+        # float32 matmuls use no tensor cores, and hold their operands in registers.
         head_bytes = max(256, self._padded_head * 2) if self._itemsize == 2 else 1024
         has_large_smem = self.runtime.chip.architecture in _LARGE_SMEM_CHIPS
         prefill = _PREFILL_LARGE_SMEM if has_large_smem else _PREFILL_SMALL_SMEM

@@ -1,7 +1,11 @@
-"""Ops that wrap the backend's `Collectives`, so that graph capture sees them like other ops."""
+"""Ops that wrap the backend's `Collectives`, so that graph capture sees them like other ops.
+
+They also mark the wait, so that a rank that hangs can be told from the peers that wait for it.
+"""
 
 from typing import Any
 
+from ferrule.core.collective_tracker import collective_tracker
 from ferrule.core.contract.device import A
 from ferrule.core.contract.ops import Op, Ops, SpecT
 
@@ -28,7 +32,8 @@ class AllReduce(_CollectiveOp[None, A]):
     kind = "all_reduce"
 
     def __call__(self, x: A) -> A:
-        return self._collectives.all_reduce_in_place(x)
+        with collective_tracker:
+            return self._collectives.all_reduce_in_place(x)
 
 
 class AllGather(_CollectiveOp[tuple[int, ...], A]):
@@ -37,4 +42,5 @@ class AllGather(_CollectiveOp[tuple[int, ...], A]):
     kind = "all_gather"
 
     def __call__(self, x: A) -> A:
-        return self._collectives.all_gather(x, self.spec)
+        with collective_tracker:
+            return self._collectives.all_gather(x, self.spec)

@@ -41,7 +41,7 @@ class _GlooCollectives(StreamCollectives):
         self._runtime = runtime
 
     def issue(self, collective: Callable[[], object]) -> None:
-        # Recording the method lets a rank that waits in a replay be seen to wait in a collective.
+        # The base method marks the wait, so a rank that waits in a replay shows as in a collective.
         self._runtime.run_or_record(partial(super().issue, collective))
 
 

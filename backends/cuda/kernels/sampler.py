@@ -285,7 +285,7 @@ def unpack_masks(
     WIDTH: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Gives a token 0 if its bit is set, and -inf if not. The grid is (rows, chunks)."""
+    """Unpacks bitmasks into bias rows: 0 where a bit is set, else -inf. Grid: (rows, chunks)."""
     pdl_wait(USE_PDL)
     row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     word = tl.load(masks + row * ((VOCAB + 31) // 32) + token // 32, token < VOCAB, 0)
