@@ -153,16 +153,23 @@ def test_a_bad_option_is_named(model, option):
         open_engine(model, device="jax", backend_options=option)
 
 
-def test_a_worker_without_torch_serves_smollm2_as_transformers_does():
+def test_the_worker_loads_no_torch(tiny_llama):
+    flags = ["--max-num-seqs=1", "--max-num-batched-tokens=8", "--num-kv-blocks=16"]
+    with run_server(tiny_llama, "--device", "jax", *flags) as server:
+        server.client.completions.create(model=str(tiny_llama), prompt=[1, 2], max_tokens=2)
+        libraries = " ".join(mapping.path for mapping in server.engine_process.memory_maps())
+    assert "jaxlib" in libraries
+    assert "libtorch" not in libraries
+
+
+@pytest.mark.extended
+def test_smollm2_matches_transformers():
     text = "A ferrule is a ring of metal that keeps the end of a handle from splitting. " * 3
     prompt = transformers.AutoTokenizer.from_pretrained(SMOLLM2)(text).input_ids
     flags = ["--max-model-len", "256", "--max-num-seqs", "1", "--max-num-batched-tokens", "32"]
     with run_server(SMOLLM2, "--device", "jax", *flags) as server:
         request = {"model": SMOLLM2, "max_tokens": 16, "temperature": 0, "logprobs": 0}
         (choice,) = server.client.completions.create(prompt=prompt, **request).choices
-        libraries = " ".join(mapping.path for mapping in server.engine_process.memory_maps())
-    assert "jaxlib" in libraries
-    assert "libtorch" not in libraries
 
     tokenizer, reference = transformers.AutoTokenizer.from_pretrained(SMOLLM2), Reference(SMOLLM2)
     output = tokenizer(choice.text).input_ids

@@ -11,50 +11,63 @@ from zipfile import ZipFile
 import pytest
 
 from ci.gpu.offline_install import PYPROJECT, install_missing
-from ci.gpu.run import PARTS, schedule
+from ci.gpu.run import PARTS, StepRunner, main, schedule
 
 pytestmark = pytest.mark.slow
 
 SCRIPT = Path(__file__).parents[3] / "ci/gpu.sh"
 
 
-def run_script(folder, *arguments, **environment):
-    environment = os.environ | environment | {"PYTHON": sys.executable}
-    code = subprocess.call([SCRIPT, *arguments, "results"], cwd=folder, env=environment)
-    records = map(json.loads, (folder / "results/results.jsonl").read_text().splitlines())
-    return code, {record["step"]: record for record in records}
+def read_steps(results):
+    records = map(json.loads, (results / "results.jsonl").read_text().splitlines())
+    return {record["step"]: record for record in records}
 
 
 def test_a_dry_run_records_each_step(tmp_path):
-    code, steps = run_script(
-        tmp_path, "--dry-run", "--only=tests", "--only=conformance", "--only=fault"
-    )
+    command = [SCRIPT, "--dry-run", "--only=tests", "--only=conformance", "--only=fault", "results"]
+    code = subprocess.call(command, cwd=tmp_path, env=os.environ | {"PYTHON": sys.executable})
+    steps = read_steps(tmp_path / "results")
     assert (code, {step["outcome"] for step in steps.values()}) == (0, {"passed"})
     assert [each["figure"] for each in steps["fault"]["figures"]] == ["raised", "closed"]
     assert {step["version"] for step in steps.values()} == {1}
     assert "the device has faulted" in (tmp_path / "results/log.txt").read_text()
 
 
-def test_every_other_step_gives_its_figures(tmp_path):
+FIGURES = {
+    "machine": 4,
+    "self-check": 3,
+    "reference": 4,
+    "throughput": 4,
+    "tune": 2,
+    "decode-1b-tuned": 8,
+    "attention": 3,
+    "experts": 8,
+    "sampling": 4,
+    "sanitizer": 1,
+    "nccl": 1,
+}
+"""The number of figures that each step reports."""
+EXTENDED_FIGURES = {
+    **dict.fromkeys(["decode-8b", "decode-1b", "decode-1b-plain", "int8"], 8),
+    "start-up": 2,
+    "throughput-transformers": 1,
+}
+"""The same for the steps that start servers, run transformers, or repeat another step's code."""
+
+
+@pytest.mark.parametrize(
+    "figures",
+    [FIGURES, pytest.param(EXTENDED_FIGURES, marks=pytest.mark.extended)],
+    ids=["main", "others"],
+)
+def test_each_step_gives_its_figures(tmp_path, figures):
     """Runs the steps in one process, since each would spend longer importing than working."""
-    names = [name for part in PARTS.values() for name in part] + ["throughput-transformers"]
-    names = [name for name in names if name not in ("tests", "conformance", "fault")]
-    command = [sys.executable, "-m", "ci.gpu.steps", "dry", tmp_path, *names]
+    listed = {name for part in PARTS.values() for name in part}
+    assert listed - {*FIGURES, *EXTENDED_FIGURES} == {"tests", "conformance", "fault"}
+    command = [sys.executable, "-m", "ci.gpu.steps", "dry", tmp_path, *figures]
     _, *outputs = re.split(r"(?m)^step ", subprocess.check_output(command, text=True))
     counts = {output.partition("\n")[0]: output.count('{"figure"') for output in outputs}
-    assert counts == dict.fromkeys(names, 8) | {
-        "machine": 4,
-        "self-check": 3,
-        "reference": 4,
-        "throughput": 4,
-        "tune": 2,
-        "attention": 3,
-        "sampling": 4,
-        "sanitizer": 1,
-        "nccl": 1,
-        "start-up": 2,
-        "throughput-transformers": 1,
-    }
+    assert counts == figures
 
 
 @pytest.mark.parametrize("part", PARTS)
@@ -73,11 +86,17 @@ def test_only_missing_wheels_are_installed(tmp_path):
     assert [path.name for path in tmp_path.glob("site/*.py")] == ["Not_Here.py"]
 
 
-def test_a_failure_is_recorded_and_the_next_step_runs(tmp_path):
-    only = "--only=machine", "--only=attention"
-    code, steps = run_script(tmp_path, *only, CUDA_VISIBLE_DEVICES="")
-    assert (code, [step["outcome"] for step in steps.values()]) == (1, ["failed", "failed"])
-    assert "device 'cuda' cannot be used here" in (tmp_path / "results/log.txt").read_text()
+def test_a_failure_is_recorded_and_the_next_step_runs(tmp_path, monkeypatch):
+    programs = {"machine": "raise SystemExit('no GPU')", "attention": "pass"}
+    monkeypatch.setattr(
+        StepRunner, "command", lambda _, name: [sys.executable, "-c", programs[name]]
+    )
+    monkeypatch.setattr(
+        sys, "argv", ["gpu.sh", "--only=machine", "--only=attention", str(tmp_path)]
+    )
+    assert main() == 1
+    assert [step["outcome"] for step in read_steps(tmp_path).values()] == ["failed", "passed"]
+    assert "no GPU" in (tmp_path / "log.txt").read_text()
 
 
 def test_a_missing_dependency_stops_the_run_at_once(tmp_path, monkeypatch):
