@@ -22,7 +22,6 @@ from ferrule.frontend.dispatcher import Dispatcher
 from ferrule.frontend.engine_manager import EngineManager
 from ferrule.frontend.frontend import start_frontend
 from ferrule.frontend.options import QueueOptions, TextOptions
-from ferrule.frontend.pooling.batching import run_pooling
 from ferrule.frontend.pooling.request import PoolingParams, PoolingRequest
 from ferrule.frontend.request_state import RequestState
 from ferrule.inputs import (
@@ -208,7 +207,7 @@ class AsyncLLM:
 
         # A cancellation gets no outputs: nobody reads them, and making them would block the loop.
         with attach_outputs_on_error(make_outputs, FerruleError):
-            await run_pooling(dispatcher, request)
+            await dispatcher.run_pooling(request)
         return await asyncio.to_thread(make_outputs)
 
     async def _stream(

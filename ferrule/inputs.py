@@ -6,10 +6,11 @@ from numbers import Integral
 from typing import Any, NamedTuple, NotRequired, Self, TypedDict, cast
 
 from ferrule.core.errors import InvalidRequestError
+from ferrule.core.validated import RequestParams
 from ferrule.frontend.batch_errors import map_with_error_indices
 from ferrule.frontend.chat.request import ChatRequest
 from ferrule.frontend.input_processor import InputProcessor
-from ferrule.frontend.params import RequestOptions, RequestParams
+from ferrule.frontend.params import RequestOptions
 from ferrule.frontend.pooling.request import PoolingParams, PoolingRequest
 from ferrule.frontend.request_state import RequestState
 from ferrule.frontend.tokenizer import TokenizedPrompt

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 from ferrule.core.engine import EngineStats
 from ferrule.core.errors import FerruleError, InvalidRequestError, RequestFailedError
@@ -14,17 +15,17 @@ from ferrule.distributed import engine_messages as messages
 from ferrule.distributed.engine_client import EngineError
 from ferrule.distributed.replicas import Replica, route, total_stats
 from ferrule.frontend.options import QueueOptions
-from ferrule.frontend.output_processor import (
-    ClientRequest,
-    OutputProcessor,
-    SequenceOutput,
-    StatLogger,
-)
+from ferrule.frontend.output_processor import ClientRequest, OutputProcessor, StatLogger
 from ferrule.frontend.output_queue import OutputQueue
+from ferrule.frontend.pooling.request import PoolingOutput, PoolingRequest
+from ferrule.frontend.request_state import RequestState
 
 logger = logging.getLogger(__name__)
 
-_O = TypeVar("_O", bound=SequenceOutput)
+_MAX_SLICE_PROMPTS = 128
+_SLICES_IN_FLIGHT = 2  # the engine works on one while the next is on its way
+_RETRY_SECONDS = 0.02
+
 _Reply = asyncio.Future[EngineStats | None]
 """An engine's reply to a control call, or None if the engine died first."""
 
@@ -60,22 +61,22 @@ class Dispatcher:
     def check_capacity(self, num_sequences: int) -> None:
         """Raises `QueueFullError` unless that many more sequences could be submitted now."""
         self.check_engine()
-        queued = sum(each.num_unfinished_sequences for each in self._processors.values())
-        if queued + num_sequences > (limit := self.options.max_num_queued_reqs):
+        if num_sequences > self._free_capacity():
+            limit = self.options.max_num_queued_reqs
             raise QueueFullError(f"the queue of {limit} sequences is full (--max-num-queued-reqs)")
 
     @contextmanager
-    def submit(self, request: ClientRequest[_O]) -> Iterator[OutputQueue[_O]]:
+    def submit(self, request: ClientRequest) -> Iterator[OutputQueue[Any]]:
         """Queues a request and yields its outputs' queue. Leaving the block aborts what is left."""
-        request.check_size(self.options)
+        if isinstance(request, RequestState):
+            request.check_size(self.options)
         self.check_capacity(request.num_sequences)
         # One step gives an output for each sequence before the reader has any chance.
-        queue = OutputQueue[_O](max(self.options.max_unread_chunks, 2 * request.num_sequences))
+        queue = OutputQueue[Any](max(self.options.max_unread_chunks, 2 * request.num_sequences))
         sequences = request.start(self._ids)
         for replica, processor in self._processors.items():
             replica.num_open = processor.num_unfinished_sequences
         replica = route(self._live_replicas(), sequences[0])
-        replica.num_open += len(sequences)  # BRIDGE
         processor = self._processors[replica]
         try:
             processor.add_request(request, sequences, queue)
@@ -84,7 +85,29 @@ class Dispatcher:
         finally:
             processor.end_request(request, "aborted")
 
-    def fail(self, request: ClientRequest[Any]) -> None:
+    async def run_pooling(self, request: PoolingRequest) -> None:
+        """Runs a pooling request a slice at a time, so that it never fills the queue.
+
+        A full queue refuses only the first slice; later ones wait. Cancelling aborts what is left.
+        """
+        max_prompts = self.options.max_num_queued_reqs // (2 * _SLICES_IN_FLIGHT)
+        in_flight: deque[OutputQueue[PoolingOutput]] = deque()
+
+        async def collect_oldest() -> None:
+            async for outputs in in_flight.popleft():
+                request.outputs.update((output.index, output) for output in outputs)
+
+        with ExitStack() as submitted:
+            for part in request.slices(max(1, min(max_prompts, _MAX_SLICE_PROMPTS))):
+                while len(in_flight) == _SLICES_IN_FLIGHT or (
+                    part.indices.start and part.num_sequences > self._free_capacity()
+                ):
+                    await (collect_oldest() if in_flight else asyncio.sleep(_RETRY_SECONDS))
+                in_flight.append(submitted.enter_context(self.submit(part)))
+            while in_flight:
+                await collect_oldest()
+
+    def fail(self, request: ClientRequest) -> None:
         """Ends a submitted request as failed, where leaving its block would count an abort."""
         for processor in self._processors.values():
             processor.end_request(request, "failed")
@@ -124,6 +147,10 @@ class Dispatcher:
         for replica in self.replicas:
             self._fail_all_on(replica, error)
 
+    def _free_capacity(self) -> int:
+        queued = sum(each.num_unfinished_sequences for each in self._processors.values())
+        return self.options.max_num_queued_reqs - queued
+
     def _live_replicas(self) -> list[Replica]:
         return [replica for replica in self.replicas if replica.is_up]
 
@@ -159,9 +186,7 @@ class Dispatcher:
             self.close(error)
 
     def _fail_all_on(self, replica: Replica, error: EngineError) -> None:
-        processor = self._processors[replica]
-        for request in processor.open_requests():
-            processor.end_request(request, "failed", EngineError(str(error)))
+        self._processors[replica].end_all("failed", error)
         for called, reply in self._calls.values():
             if called is replica and not reply.done():
                 reply.set_result(None)

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import TypeVar
 
 from ferrule.core.config import EngineOptions
 from ferrule.core.errors import FerruleError, InvalidRequestError
@@ -17,17 +16,11 @@ from ferrule.frontend.chat.parser_config import ParserConfig
 from ferrule.frontend.checkpoint.resolve import resolve_config
 from ferrule.frontend.input_processor import InputProcessor, ProcessorConfig
 from ferrule.frontend.options import TextOptions
-from ferrule.frontend.output_processor import (
-    ClientRequest,
-    OutputProcessor,
-    ProcessedOutput,
-    SequenceOutput,
-)
+from ferrule.frontend.output_processor import BatchOutput, ClientRequest, OutputProcessor
 from ferrule.frontend.structured_output.compiler import GrammarCompiler
 from ferrule.frontend.structured_output.matcher import Matcher
 from ferrule.frontend.tokenizer import Tokenizer
 
-_O = TypeVar("_O", bound=SequenceOutput)
 _GrammarCache = dict[tuple[Grammar, int], Matcher | InvalidRequestError]
 """The result of compiling a grammar, by the grammar and the number of samples."""
 
@@ -71,8 +64,8 @@ class InprocFrontend:
         )
 
     def run(
-        self, requests: Sequence[ClientRequest[_O]], field: str = "prompts"
-    ) -> Generator[ProcessedOutput[_O], None, None]:
+        self, requests: Sequence[ClientRequest], field: str = "prompts"
+    ) -> Generator[BatchOutput, None, None]:
         """Runs a batch of requests and yields their outputs. Closing the generator aborts the rest.
 
         A refusal is raised before the first step, naming the request as `field[index]`. A later
@@ -80,7 +73,7 @@ class InprocFrontend:
         """
         grammars: _GrammarCache = {}
 
-        def add(request: ClientRequest[_O]) -> None:
+        def add(request: ClientRequest) -> None:
             constraints = self._constraints(request.grammar, request.num_sequences, grammars)
             sequences = request.start(self._request_ids)
             self._output_processor.add_request(request, sequences)
@@ -91,12 +84,13 @@ class InprocFrontend:
             if self._is_closed:
                 raise FerruleError("the engine is closed")
             try:
-                self._abort_all()  # a second Ctrl-C may have cut the last call's cleanup short
+                # A second Ctrl-C may have cut the last call's cleanup short.
+                self._output_processor.end_all("aborted")
                 map_with_error_indices(add, requests, field)
                 while self.engine.has_work:
                     yield from self._output_processor.process_outputs(self.engine.step())
             finally:
-                self._abort_all()
+                self._output_processor.end_all("aborted")
 
     def reset_prefix_cache(self) -> None:
         with self._lock:
@@ -109,10 +103,6 @@ class InprocFrontend:
                 self.engine.close()
                 if self._compiler is not None:
                     self._compiler.close()
-
-    def _abort_all(self) -> None:
-        for request in self._output_processor.open_requests():
-            self._output_processor.end_request(request, "aborted")
 
     def _constraints(
         self, grammar: Grammar | None, number: int, cache: _GrammarCache

@@ -6,88 +6,44 @@ reach an engine.
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from copy import copy
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, Protocol
 
 from ferrule.core.errors import FerruleError, InvalidRequestError, RequestFailedError
-from ferrule.core.grammar import Grammar
 from ferrule.core.request import Request, RequestUpdate
-from ferrule.frontend.options import QueueOptions
+from ferrule.frontend.delta import Delta
 from ferrule.frontend.output_queue import OutputQueue, SlowClientError
-from ferrule.frontend.tokenizer import TokenizedPrompt
+from ferrule.frontend.pooling.request import PoolingOutput, PoolingSlice
+from ferrule.frontend.request_state import RequestState
 
 logger = logging.getLogger(__name__)
 
+ClientRequest = RequestState | PoolingSlice
+"""A validated, tokenized request. Its outputs are `Delta`s or `PoolingOutput`s, respectively."""
+Output = Delta | PoolingOutput
+BatchOutput = tuple[ClientRequest, Any, FerruleError | None]
+"""A request that has no queue, one of its outputs, and the error if that sequence failed."""
 Outcome = Literal["completed", "failed", "aborted"]
-"""How a request ended. Each queued request ends exactly once."""
-
-
-class SequenceOutput(Protocol):
-    """What one engine update adds to a sequence: a `Delta` or a `PoolingOutput`."""
-
-    @property
-    def index(self) -> int: ...
-
-    @property
-    def finish_reason(self) -> str | None: ...
-
-
-_O = TypeVar("_O", bound=SequenceOutput, covariant=True)
-
-
-class ClientRequest(Protocol[_O]):
-    """A validated, tokenized request: a `RequestState` or a `PoolingSlice`."""
-
-    received_at: float
-    grammar: Grammar | None
-
-    @property
-    def num_sequences(self) -> int: ...
-
-    def prompt_of(self, index: int) -> TokenizedPrompt:
-        """Returns the prompt of the sequence whose outputs have this index."""
-
-    def check_size(self, options: QueueOptions) -> None:
-        """Raises `InvalidRequestError` if the request is too large to be queued at all."""
-
-    def start(self, request_ids: Iterator[int]) -> list[Request]:
-        """Makes an engine request for each sequence."""
-
-    def accept(self, update: RequestUpdate) -> _O:
-        """Turns an update into an output. A `FerruleError` means that its sequence has failed."""
-
-    def error_output(self, request_id: int) -> _O:
-        """Makes the last output of a sequence that has failed."""
+"""The way in which a request ended. Each queued request ends exactly once."""
 
 
 class StatLogger(Protocol):
     """Observes each output and each request's end. The server's metrics implement it."""
 
     def record_output(
-        self,
-        request: ClientRequest[Any],
-        output: SequenceOutput,
-        now: float,
-        last_output_at: float | None,
+        self, request: ClientRequest, output: Output, now: float, last_output_at: float | None
     ) -> None:
         """Records an output. `last_output_at` is None for a sequence's first."""
 
     def record_end(self, outcome: Outcome) -> None: ...
 
 
-class ProcessedOutput(NamedTuple, Generic[_O]):
-    """An output of a request that has no queue, and the error if its sequence failed."""
-
-    request: ClientRequest[_O]
-    output: _O
-    error: FerruleError | None
-
-
 @dataclass(slots=True)
 class _OpenRequest:
-    request: ClientRequest[Any]
+    request: ClientRequest
     queue: OutputQueue[Any] | None
     unfinished: dict[int, float | None]
     """The time of each unfinished sequence's last output, by engine request id."""
@@ -105,7 +61,7 @@ class OutputProcessor:
     def __init__(self, abort: Callable[[list[int]], None]) -> None:
         self.stat_logger: StatLogger | None = None
         self._abort = abort
-        self._requests: dict[ClientRequest[Any], _OpenRequest] = {}
+        self._requests: dict[ClientRequest, _OpenRequest] = {}
         self._by_request_id: dict[int, _OpenRequest] = {}
 
     @property
@@ -114,18 +70,19 @@ class OutputProcessor:
 
     def add_request(
         self,
-        request: ClientRequest[_O],
+        request: ClientRequest,
         sequences: Iterable[Request],
-        queue: OutputQueue[_O] | None = None,
+        queue: OutputQueue[Any] | None = None,
     ) -> None:
         """Tracks a request. Call it before `sequences` are sent to the engine."""
         request_ids = [sequence.request_id for sequence in sequences]
         self._requests[request] = entry = _OpenRequest(request, queue, dict.fromkeys(request_ids))
         self._by_request_id |= dict.fromkeys(request_ids, entry)
 
-    def process_outputs(self, updates: Iterable[RequestUpdate]) -> list[ProcessedOutput[Any]]:
+    def process_outputs(self, updates: Iterable[RequestUpdate]) -> list[BatchOutput]:
         """Puts one step's outputs in their requests' queues, and returns those that have none."""
-        outputs, now = [], monotonic()
+        outputs: list[BatchOutput] = []
+        now = monotonic()
         for update in updates:
             request_id = update.request_id
             if (entry := self._by_request_id.get(request_id)) is None:
@@ -136,7 +93,7 @@ class OutputProcessor:
                     raise RequestFailedError(update.failure)
                 output = request.accept(update)
                 if queue is None:
-                    outputs.append(ProcessedOutput(request, output, None))
+                    outputs.append((request, output, None))
                 else:
                     queue.put(output)
             except Exception as error:
@@ -147,7 +104,7 @@ class OutputProcessor:
                 if not isinstance(error, FerruleError):
                     raise
                 output = request.error_output(request_id)
-                outputs.append(ProcessedOutput(request, output, error))
+                outputs.append((request, output, error))
             if self.stat_logger is not None:
                 self.stat_logger.record_output(request, output, now, entry.unfinished[request_id])
                 entry.unfinished[request_id] = now
@@ -156,7 +113,7 @@ class OutputProcessor:
         return outputs
 
     def end_request(
-        self, request: ClientRequest[Any], outcome: Outcome, error: FerruleError | None = None
+        self, request: ClientRequest, outcome: Outcome, error: FerruleError | None = None
     ) -> None:
         """Aborts a request's unfinished sequences and gives its reader `error`, if there is one.
 
@@ -179,8 +136,10 @@ class OutputProcessor:
         if entry := self._by_request_id.get(request_id):
             self.end_request(entry.request, "failed", error)
 
-    def open_requests(self) -> list[ClientRequest[Any]]:
-        return list(self._requests)
+    def end_all(self, outcome: Outcome, error: FerruleError | None = None) -> None:
+        """Ends every open request. Each reader gets its own copy of `error` to raise."""
+        for request in list(self._requests):
+            self.end_request(request, outcome, copy(error))
 
     def _finish_sequence(self, entry: _OpenRequest, update: RequestUpdate) -> None:
         if update.finish_reason is None:  # a stop string, which the engine cannot see

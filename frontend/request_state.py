@@ -28,13 +28,14 @@ class RequestState:
         self,
         tokenizer: Tokenizer,
         prompts: list[TokenizedPrompt],
-        params: SamplingParams = SamplingParams(),  # noqa: B008  # BRIDGE: drop the default
-        request_options: RequestOptions = RequestOptions(),  # noqa: B008  # BRIDGE: the same
+        params: SamplingParams,
+        request_options: RequestOptions,
         structure: ResponseStructure | None = None,
         grammar: Grammar | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.prompts = prompts
+        self.num_prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
         self.params = for_engine(params)
         self.structure = structure or ResponseStructure()
         self.grammar = grammar
@@ -57,16 +58,6 @@ class RequestState:
 
     def preparing(self) -> AbstractContextManager[None]:  # BRIDGE
         return nullcontext()
-
-    def set_params(self, params: SamplingParams, _: RequestOptions) -> None:  # BRIDGE
-        self.params = params
-
-    def set_prompts(self, prompts: list[TokenizedPrompt]) -> None:  # BRIDGE
-        self.prompts = prompts
-
-    @property
-    def num_prompt_tokens(self) -> int:
-        return sum(len(prompt.token_ids) for prompt in self.prompts)
 
     @property
     def num_cached_tokens(self) -> int:

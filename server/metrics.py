@@ -1,7 +1,7 @@
 """Prometheus metrics, under vLLM's names with the prefix `ferrule:`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, get_args
+from typing import get_args
 
 from fastapi import APIRouter, Response
 from prometheus_client import (
@@ -19,7 +19,7 @@ from ferrule.core.engine import EngineStats
 from ferrule.distributed.replicas import Replica
 from ferrule.frontend.delta import Delta
 from ferrule.frontend.dispatcher import Dispatcher
-from ferrule.frontend.output_processor import ClientRequest, Outcome, SequenceOutput
+from ferrule.frontend.output_processor import ClientRequest, Outcome, Output
 
 _LATENCY_BUCKETS = [
     *(round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)),
@@ -100,11 +100,7 @@ class PrometheusStatLogger:
         self._ends = {outcome: ends.labels(model_name, outcome) for outcome in get_args(Outcome)}
 
     def record_output(
-        self,
-        request: ClientRequest[Any],
-        output: SequenceOutput,
-        now: float,
-        last_output_at: float | None,
+        self, request: ClientRequest, output: Output, now: float, last_output_at: float | None
     ) -> None:
         if isinstance(output, Delta):
             self._generation_tokens.inc(len(output.token_ids))

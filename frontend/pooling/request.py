@@ -12,10 +12,9 @@ from pydantic import Field
 
 from ferrule.core.config import PoolingSpec
 from ferrule.core.errors import FerruleError
-from ferrule.core.grammar import Grammar
 from ferrule.core.request import FinishReason, Request, RequestUpdate
-from ferrule.frontend.options import QueueOptions
-from ferrule.frontend.params import RequestParams
+from ferrule.core.validated import RequestParams
+from ferrule.frontend.params import TruncatePromptTokens
 from ferrule.frontend.tokenizer import TokenizedPrompt
 
 _MAX_SLICE_TOKENS = 8192
@@ -35,7 +34,7 @@ class PoolingParams(RequestParams):
 
     dimensions: int | None = Field(default=None, ge=1)
     """The number of leading values to keep. They are normalised again if the model normalises."""
-    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
+    truncate_prompt_tokens: TruncatePromptTokens = None
     """The number of tokens to cut each input to, or -1 for the model's limit.
 
     Unless this or `truncate_long_inputs` is set, an input past that limit is refused.
@@ -138,7 +137,7 @@ class PoolingRequest:
 class PoolingSlice:
     """Consecutive prompts of a `PoolingRequest`, which enter the engine's queue together."""
 
-    grammar: Grammar | None = None
+    grammar = None
 
     def __init__(self, request: PoolingRequest, indices: range) -> None:
         self.indices = indices
@@ -149,9 +148,6 @@ class PoolingSlice:
 
     def prompt_of(self, index: int) -> TokenizedPrompt:
         return self._request.prompts[index]
-
-    def check_size(self, options: QueueOptions) -> None:
-        """Accepts every slice, since `run_pooling` cuts them to fit the queue."""
 
     def start(self, request_ids: Iterator[int]) -> list[Request]:
         """Makes an engine request, with no sampling params, for each prompt."""
@@ -171,6 +167,7 @@ class PoolingSlice:
         ]
 
     def accept(self, update: RequestUpdate) -> PoolingOutput:
+        """Turns a prompt's one update into its output."""
         assert update.pooled is not None
         index = self._index_of[update.request_id]
         return PoolingOutput(index, update.finish_reason, update.pooled, update.num_cached_tokens)

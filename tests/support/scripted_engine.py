@@ -6,6 +6,7 @@ from dataclasses import fields
 
 from ferrule.core.engine import EngineStats
 from ferrule.distributed import engine_messages as messages
+from ferrule.distributed.codec import decoder, encode
 from ferrule.distributed.engine_client import EngineError
 from ferrule.distributed.replicas import Replica
 from ferrule.frontend.dispatcher import Dispatcher
@@ -34,7 +35,7 @@ class ScriptedEngine:
         return [i for c in self.commands if isinstance(c, messages.Abort) for i in c.request_ids]
 
     def send(self, command):
-        self.commands.append(messages.decode_command(messages.encode(command)))
+        self.commands.append(decoder(messages.Command)(encode(command)))
 
     async def reports(self):
         while True:

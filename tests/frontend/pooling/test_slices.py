@@ -9,7 +9,6 @@ from ferrule.core.config import PoolingSpec
 from ferrule.core.request import RequestUpdate
 from ferrule.distributed import engine_messages as messages
 from ferrule.frontend.dispatcher import QueueFullError
-from ferrule.frontend.pooling.batching import run_pooling
 from ferrule.frontend.pooling.request import PoolingRequest
 from ferrule.frontend.tokenizer import TokenizedPrompt
 from tests.support.scripted_engine import STATS, scripted_frontend
@@ -47,14 +46,14 @@ def test_a_slice_is_bounded_in_prompts_and_in_tokens():
 async def test_a_full_queue_refuses_a_new_request_and_delays_one_that_has_begun(byte_tokenizer):
     async with scripted_frontend(byte_tokenizer) as frontend:
         request, dispatcher, engine = make_request(3), frontend.dispatcher, frontend.engine
-        running = asyncio.create_task(run_pooling(dispatcher, request))
+        running = asyncio.create_task(dispatcher.run_pooling(request))
         await until(lambda: len(engine.submitted) == 2)
         assert [sequence.params for sequence in engine.submitted] == [None, None]
         # Handled without a pause, so that the queue is full again before `running` wakes.
         dispatcher._handle_report(dispatcher.replicas[0], answer(*reversed(engine.submitted)))
         with frontend.submit("abcd"):
             with pytest.raises(QueueFullError):
-                await run_pooling(dispatcher, make_request(3))
+                await dispatcher.run_pooling(make_request(3))
             await asyncio.sleep(0.05)
             assert not running.done()
         await until(lambda: len(engine.submitted) == 7)
@@ -67,7 +66,7 @@ async def test_a_full_queue_refuses_a_new_request_and_delays_one_that_has_begun(
 async def test_cancelling_aborts_what_is_queued_and_sends_no_more(byte_tokenizer):
     async with scripted_frontend(byte_tokenizer) as frontend:
         engine = frontend.engine
-        running = asyncio.create_task(run_pooling(frontend.dispatcher, make_request(9)))
+        running = asyncio.create_task(frontend.dispatcher.run_pooling(make_request(9)))
         await until(lambda: engine.submitted)
         running.cancel()
         await asyncio.wait([running])
