@@ -36,8 +36,6 @@ class Frontend:
         """Raises `QueueFullError` unless one more request fits beside those being prepared."""
         self.dispatcher.check_capacity(self._num_preparing + 1)
 
-    check_room = check_capacity  # BRIDGE
-
     async def prepare(self, size: int, work: Callable[[], _T]) -> _T:
         """Runs `work`, which parses or tokenizes about `size` bytes, in a thread.
 

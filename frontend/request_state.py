@@ -1,7 +1,6 @@
 """The state of one completion or chat request, from its prompts to its last delta."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext  # BRIDGE
 from itertools import islice
 from time import monotonic
 
@@ -51,13 +50,6 @@ class RequestState:
     @property
     def num_sequences(self) -> int:
         return len(self.prompts) * self.params.n
-
-    @property
-    def num_choices(self) -> int:  # BRIDGE
-        return self.num_sequences
-
-    def preparing(self) -> AbstractContextManager[None]:  # BRIDGE
-        return nullcontext()
 
     @property
     def num_cached_tokens(self) -> int:

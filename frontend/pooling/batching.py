@@ -1,4 +1,6 @@
 # BRIDGE
-from ferrule.frontend.dispatcher import Dispatcher
+from typing import Any
 
-run_pooling = Dispatcher.run_pooling
+
+async def run_pooling(dispatcher: Any, request: Any) -> None:
+    await dispatcher.run_pooling(request)

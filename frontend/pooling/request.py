@@ -178,7 +178,3 @@ class PoolingSlice:
 
 def _normalize(values: _Vector) -> _Vector:
     return values / np.float32(max(float(np.linalg.norm(values)), 1e-12))
-
-
-Pooled = PoolingResult  # BRIDGE
-Pooling = PoolingRequest  # BRIDGE
