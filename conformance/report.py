@@ -31,7 +31,7 @@ class Result:
     rule: str
     status: Status
     detail: str
-    """What the check covered, or why it covered nothing."""
+    """A few words on what the check covered, or on why it did not run."""
     seconds: float
     failure: Failure | None = None
 

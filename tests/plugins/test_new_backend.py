@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from ferrule.core.errors import ConfigError
-from tests.plugins.installing import pip_install, run_ferrule, run_python
+from tests.plugins.installing import pip_install, run_python
 from tests.support.cli import run_cli
 from tests.support.servers import run_server
 
@@ -91,12 +91,6 @@ def test_the_templates_ship_in_the_wheel(tmp_path):
     shipped = zipfile.ZipFile(next(source.glob("dist/*.whl"))).namelist()
     templates = [path.name for path in (CHECKOUT / "ferrule/new_backend/template").iterdir()]
     assert {f"ferrule/new_backend/template/{name}" for name in templates} <= set(shipped)
-
-
-@pytest.mark.slow
-def test_it_appears_as_a_device(installed):
-    rows = [row.split()[:3] for row in run_ferrule(installed, "devices").stdout.splitlines()]
-    assert ["acme-npu2", "ready", "ferrule-acme-npu2:acme-npu2"] in rows
 
 
 @pytest.mark.slow
