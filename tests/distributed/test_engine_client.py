@@ -31,6 +31,15 @@ def started_engine(folder, script=None, **options):
         yield client, read_states(folder)[0]
 
 
+def test_an_engine_that_dies_while_starting_is_reported():
+    others = set(psutil.Process().children())
+    with closing(EngineClient("ferrule.frontend.engine_main", "auto")) as client:
+        (engine,) = set(psutil.Process().children()) - others
+        engine.kill()
+        with pytest.raises(EngineError, match=r"^the engine process was killed by signal 9"):
+            client.wait_for_device()
+
+
 def test_an_engine_may_idle_but_not_hang(tmp_path):
     async def idle_then_hang():
         reports = client.reports()

@@ -15,7 +15,8 @@ from tests.support.checkpoints import save_tiny_model
 from tests.support.engines import generate, greedy, open_engine
 from tests.support.servers import FERRULE, PATIENCE, has_exited, run_server, wait_until
 
-pytestmark = pytest.mark.slow
+# The client marks /v1/completions as deprecated.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
 PROMPT = list(range(3, 90))
 FLAGS = ["--device", "cpu", "--max-num-seqs", "2"]

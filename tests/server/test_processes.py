@@ -92,26 +92,18 @@ def test_when_the_engine_dies_requests_fail_and_the_server_exits(endless_llama):
         assert "Traceback" not in server.log
 
 
-def test_sigterm_lets_open_requests_finish(endless_llama):
-    with run_server(endless_llama, *PORTABLE) as server:
+def test_sigterm_lets_requests_finish_and_fails_those_that_outlast_the_drain(endless_llama):
+    with run_server(endless_llama, *PORTABLE, "--shutdown-timeout", 4) as server:
         engine = server.engine_process
-        stream = open_stream(server, max_tokens=300)
+        endless, short = open_stream(server), open_stream(server, max_tokens=100)
         server.process.terminate()
         engine.terminate()  # as systemd does, to every process of the service
-        assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert list(short)[-1].choices[0].finish_reason == "length"
+        with pytest.raises(openai.APIError, match="shut down before"):
+            list(endless)
         assert server.process.wait(PATIENCE) == 0
         assert has_exited(engine)
         assert not list(server.temp_folder.glob("ferrule-*"))
-        assert "Traceback" not in server.log
-
-
-def test_a_request_that_outlasts_the_drain_after_ctrl_c_gets_an_error(endless_llama):
-    with run_server(endless_llama, *PORTABLE, "--shutdown-timeout", "0.2") as server:
-        stream = open_stream(server)
-        server.process.send_signal(signal.SIGINT)
-        with pytest.raises(openai.APIError, match="shut down before"):
-            list(stream)
-        assert server.process.wait(PATIENCE) == 130
         assert "Traceback" not in server.log
 
 
@@ -136,7 +128,9 @@ def test_a_bad_certificate_is_refused_before_the_model_is_looked_for(tmp_path):
     assert "--ssl-certfile" in failed_start("./none", "--ssl-certfile", tmp_path / "cert")
 
 
-def test_a_moved_server_keeps_its_key_certificate_cache_and_tokenizer(tiny_llama, tmp_path):
+def test_a_server_takes_vllms_key_certificate_cache_and_tokenizer_and_ends_on_ctrl_c(
+    tiny_llama, tmp_path
+):
     stored, commit = tmp_path / "models--org--tiny", "0" * 40
     snapshot = shutil.copytree(tiny_llama, stored / "snapshots" / commit)
     (snapshot / "tokenizer.json").unlink()
@@ -158,6 +152,9 @@ def test_a_moved_server_keeps_its_key_certificate_cache_and_tokenizer(tiny_llama
         client.headers["Authorization"] = "Bearer moved"
         assert client.post("/v1/completions", json={"prompt": "Hi"}).status_code == 200
         assert "POST" not in server.log
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(PATIENCE) == 130
+        assert "Traceback" not in server.log
 
 
 def test_an_unknown_device_is_refused_before_the_model_is_looked_for():
@@ -168,10 +165,3 @@ def test_a_damaged_checkpoint_stops_the_server(tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
     (folder / "model.safetensors").write_bytes(b"version https://git-lfs")
     assert "model.safetensors is damaged" in failed_start(folder, *PORTABLE)
-
-
-def test_an_engine_that_dies_while_loading_stops_the_server(tiny_llama):
-    with run_server(tiny_llama, *PORTABLE, wait=False) as server:
-        server.engine_process.kill()
-        assert server.process.wait(PATIENCE) == 1
-        assert server.log.startswith("ferrule: error: the engine process was killed")
