@@ -110,7 +110,3 @@ class Failed(Message):
 
 Command = Start | GrammarSetup | Submit | Abort | Call | Shutdown
 Report = DeviceFound | Started | Progress | Refused | Answer | Failed
-
-from ferrule.distributed.codec import decoder, encode  # BRIDGE  # noqa: E402, F401
-
-decode_command = decoder(Command)  # BRIDGE

@@ -4,8 +4,7 @@ import time
 from pathlib import Path
 
 from ferrule.backends.sdk import hookimpl
-from ferrule.backends.sdk_torch import HostCollectives
-from tests.conformance.faults import SoundBackend, StaticCapturer, StaticGraph
+from tests.conformance.faults import HostDevice, SoundBackend, StaticCapturer, StaticGraph
 
 
 class WrongLogprobs(StaticGraph):
@@ -16,11 +15,11 @@ class WrongLogprobs(StaticGraph):
         return outputs, state
 
 
-class HangingCollectives(HostCollectives):
-    def all_reduce_in_place(self, x):
-        if self.rank and Path("hang").exists():
+class HangingDevice(HostDevice):
+    def upload(self, tree):
+        if Path("hang").exists():
             time.sleep(3600)
-        return super().all_reduce_in_place(x)
+        return super().upload(tree)
 
 
 class FaultyRankBackend(SoundBackend):
@@ -29,8 +28,8 @@ class FaultyRankBackend(SoundBackend):
     def self_checks(self):
         return True
 
-    def create_collectives(self, device):
-        return HangingCollectives(self.placement)
+    def create_device(self, rank):
+        return HangingDevice() if self.placement.rank else HostDevice()
 
     def create_capturer(self, device):
         capturer = StaticCapturer(device)

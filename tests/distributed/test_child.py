@@ -16,7 +16,7 @@ from ferrule.distributed.channel import ParentChannel
 from ferrule.distributed.child import Child
 from ferrule.distributed.codec import Exited
 from tests.distributed.echo_child import Text
-from tests.support.servers import PATIENCE, has_exited, wait_until
+from tests.support.servers import TIMEOUT, has_exited, wait_until
 
 ECHO = "tests.distributed.echo_child"
 PARENT = f"""
@@ -52,7 +52,7 @@ def test_a_child_is_private_outlives_the_thread_that_made_it_and_reports_its_exi
         assert stat.S_IMODE(os.stat(child.folder).st_mode) == 0o700
         channel.wait_for_children(1, child.exited.is_set)
         channel.send(Text("first"))
-        assert channel.receive(PATIENCE) == Text("first")
+        assert channel.receive(TIMEOUT) == Text("first")
         return child
 
     with closing(ParentChannel(Text | Exited)) as channel:
@@ -61,9 +61,9 @@ def test_a_child_is_private_outlives_the_thread_that_made_it_and_reports_its_exi
         child.process.terminate()  # as systemd does, to every process of a service
         assert channel.receive(0.2) is None
         channel.send(Text("second"))
-        assert channel.receive(PATIENCE) == Text("second")
+        assert channel.receive(TIMEOUT) == Text("second")
         child.stop()
-        assert channel.receive(PATIENCE) == Exited(7, -signal.SIGKILL)
+        assert channel.receive(TIMEOUT) == Exited(7, -signal.SIGKILL)
     assert list(temp_folder.iterdir()) == []
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.checkpoints import save_tiny_model
 from tests.support.engines import generate, greedy, open_engine
-from tests.support.servers import FERRULE, PATIENCE, has_exited, run_server, wait_until
+from tests.support.servers import FERRULE, TIMEOUT, has_exited, run_server, wait_until
 
 # The client marks /v1/completions as deprecated.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
@@ -49,7 +49,7 @@ def assert_serves(model, process, log_path, prefix=()):
     body = {"prompt": PROMPT, "max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": 0}
     address = f"{wait_until(url)[1]}/v1/completions"
     command = [*prefix, sys.executable, "-c", CLIENT, address, json.dumps(body)]
-    (choice,) = json.loads(subprocess.check_output(command, timeout=PATIENCE))["choices"]
+    (choice,) = json.loads(subprocess.check_output(command, timeout=TIMEOUT))["choices"]
     with open_engine(model, device="cpu", max_num_seqs=1) as engine:
         (whole,) = generate(engine, [PROMPT], greedy(8, logprobs=0))
     expected = [entry.logprob for entry in whole.logprobs]
@@ -92,7 +92,7 @@ def test_tensor_parallel_replicas_outlive_one_another(tmp_path):
 
         server.wait_until_idle()
         ranks[1][0].kill()
-        assert server.process.wait(PATIENCE) == 1
+        assert server.process.wait(TIMEOUT) == 1
         assert "ferrule: error: replica 1: rank 0 failed" in server.log
         wait_until(lambda: all(map(has_exited, [engines[1], *ranks[1]])))
         assert list(server.temp_folder.glob("ferrule-*")) == []
@@ -136,7 +136,7 @@ def test_two_nodes_in_two_namespaces_serve_until_their_cable_is_cut(tiny_llama, 
         family = head.children(recursive=True) + other.children(recursive=True)
         assert len(family) == 3
         subprocess.run([*second, "ip", "link", "set", "cable", "down"], check=True)
-        assert [node.wait(PATIENCE) for node in (head, other)] == [1, 1]
+        assert [node.wait(TIMEOUT) for node in (head, other)] == [1, 1]
         assert "error: node 1 is lost: it has been silent" in logs[0].read_text()
         assert "error: node 0 is lost: it has been silent" in logs[1].read_text()
         wait_until(lambda: all(map(has_exited, family)))
@@ -152,6 +152,6 @@ def test_torchrun_launches_it_and_stops_it(tiny_llama, tmp_path):
         family = launcher.children(recursive=True)
         assert len(family) == 5
         launcher.terminate()
-        launcher.wait(PATIENCE)
+        launcher.wait(TIMEOUT)
         wait_until(lambda: all(map(has_exited, family)))
     assert "ferrule: error" not in log.read_text()

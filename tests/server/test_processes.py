@@ -13,7 +13,7 @@ import psutil
 import pytest
 import trustme
 
-from tests.support.servers import ENDLESS, PATIENCE, has_exited, run_server, wait_until
+from tests.support.servers import ENDLESS, TIMEOUT, has_exited, run_server, wait_until
 
 # The client marks /v1/completions as deprecated.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
@@ -87,7 +87,7 @@ def test_when_the_engine_dies_requests_fail_and_the_server_exits(endless_llama):
         assert whole.result().status_code == 503
         with suppress(httpx.TransportError):  # it may have stopped listening already
             assert server.http.get("/health").status_code == 503
-        assert server.process.wait(PATIENCE) == 1
+        assert server.process.wait(TIMEOUT) == 1
         assert server.log.splitlines()[-1].startswith("ferrule: error: the engine process was")
         assert "Traceback" not in server.log
 
@@ -101,7 +101,7 @@ def test_sigterm_lets_requests_finish_and_fails_those_that_outlast_the_drain(end
         assert list(short)[-1].choices[0].finish_reason == "length"
         with pytest.raises(openai.APIError, match="shut down before"):
             list(endless)
-        assert server.process.wait(PATIENCE) == 0
+        assert server.process.wait(TIMEOUT) == 0
         assert has_exited(engine)
         assert not list(server.temp_folder.glob("ferrule-*"))
         assert "Traceback" not in server.log
@@ -110,7 +110,7 @@ def test_sigterm_lets_requests_finish_and_fails_those_that_outlast_the_drain(end
 def failed_start(model, *flags):
     """Starts a server that must fail, and returns its one error message."""
     with run_server(model, *flags, wait=False) as server:
-        assert server.process.wait(PATIENCE) == 1
+        assert server.process.wait(TIMEOUT) == 1
         assert "Traceback" not in server.log
         assert server.log.count("ferrule: error: ") == 1
         assert not list(server.temp_folder.glob("ferrule-*"))
@@ -152,8 +152,9 @@ def test_a_server_takes_vllms_key_certificate_cache_and_tokenizer_and_ends_on_ct
         client.headers["Authorization"] = "Bearer moved"
         assert client.post("/v1/completions", json={"prompt": "Hi"}).status_code == 200
         assert "POST" not in server.log
+        client.close()  # or the drain would wait for its idle TLS connection
         server.process.send_signal(signal.SIGINT)
-        assert server.process.wait(PATIENCE) == 130
+        assert server.process.wait(TIMEOUT) == 130
         assert "Traceback" not in server.log
 
 

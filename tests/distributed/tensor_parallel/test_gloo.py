@@ -99,7 +99,7 @@ def test_one_ranks_bad_graph_turns_graphs_off_on_all_and_its_hang_is_named(
         assert engine.stats().graph_replays == 0
         assert "no graph is replayed: another rank has none" in caplog.text
         (tmp_path / "hang").touch()
-        message = r"3 s \(--step-timeout-seconds\): rank 1 is in HangingCollectives\S+ \S+$"
+        message = r"3 s \(--step-timeout-seconds\): rank 1 is in HangingDevice.upload \S+$"
         with pytest.raises(BackendError, match=message):  # and not rank 0, which waits in gloo
             generate(engine, [[1]], greedy(1))
     assert worker_processes() == []

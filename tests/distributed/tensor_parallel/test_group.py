@@ -25,7 +25,7 @@ from ferrule.distributed.tensor_parallel.group import GRACE_SECONDS
 from tests.distributed.groups import live_workers, read_states, scripted_config, scripted_plugins
 from tests.support.device_free import BackendPlugin, DeviceFreeBackend, device_free_config, oracle
 from tests.support.engines import generate, greedy
-from tests.support.servers import PATIENCE, has_exited, wait_until
+from tests.support.servers import TIMEOUT, has_exited, wait_until
 
 PROMPTS = [[1, 2, 3], list(range(40)), [7] * 9]
 SEEDED = SamplingParams(seed=5, max_tokens=12, logprobs=2, prompt_logprobs=1, logit_bias={3: 1.5})
@@ -157,7 +157,7 @@ def test_a_rank_killed_while_idle_ends_the_others_at_once(tmp_path):
     with launch(tmp_path, on_failure=failures.put):
         os.kill(read_states(tmp_path)[1]["pid"], signal.SIGKILL)
         assert "rank 1 failed: its process was killed by signal 9" in str(
-            failures.get(True, PATIENCE)
+            failures.get(True, TIMEOUT)
         )
         wait_until(lambda: live_workers(tmp_path) == [])
     assert failures.empty()

@@ -36,7 +36,7 @@ from tests.distributed.groups import (
 )
 from tests.support.device_free import oracle
 from tests.support.engines import generate, greedy
-from tests.support.servers import PATIENCE, wait_until
+from tests.support.servers import TIMEOUT, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +65,7 @@ def test_two_nodes_serve_and_end_together(tmp_path):
             assert engine.stats().num_blocks == 60
             assert [host for host, _ in listening() - before] == ["127.0.0.1"] * 3
             (done,) = generate(engine, [[1, 2, 3]], params)
-        assert other.result(PATIENCE) is None
+        assert other.result(TIMEOUT) is None
     assert done.token_ids == oracle([1, 2, 3], params).token_ids
     for rank, state in zip(range(4), read_states(tmp_path), strict=True):
         assert EngineConfig(**state["config"]) == configs[rank // 2]
@@ -91,7 +91,7 @@ def test_every_node_ends_with_the_error_of_a_remote_rank(tmp_path, fault, moment
         ):
             generate(engine, [[1]], greedy(4))
         with pytest.raises(BackendError, match=message):
-            other.result(PATIENCE)
+            other.result(TIMEOUT)
     assert live_workers(tmp_path) == []
 
 
@@ -116,7 +116,7 @@ def test_a_headless_node_ends_when_node_0_is_lost(tmp_path, how):
         wait_until(lambda: channel.receive(1) == messages.Heartbeat(1))
         if how == "the connection broke":
             channel.close()
-        assert str(other.exception(PATIENCE)) == f"node 0 is lost: {how}"
+        assert str(other.exception(TIMEOUT)) == f"node 0 is lost: {how}"
     del store
 
 
@@ -128,7 +128,7 @@ def test_a_node_with_other_plugins_is_refused_on_both_sides_before_any_rank_load
         with pytest.raises(ConfigError, match=message):
             launch_engine(first, scripted_plugins())
         with pytest.raises(ConfigError, match=message):
-            other.result(PATIENCE)
+            other.result(TIMEOUT)
     assert read_states(tmp_path) == []
 
 
@@ -139,7 +139,7 @@ def test_a_node_that_restarts_first_is_not_misled_by_what_a_store_still_holds(tm
         with in_background(join, second, plugins) as joined:
             time.sleep(0.3)
             assert list(admit_nodes(first, plugins, session, (None, [port, port]))) == [1]
-            assert joined.result(PATIENCE) == (session, (f"tcp://127.0.0.1:{port}",) * 2)
+            assert joined.result(TIMEOUT) == (session, (f"tcp://127.0.0.1:{port}",) * 2)
     del store
 
 
@@ -150,7 +150,7 @@ def test_two_nodes_with_one_number_are_refused(tmp_path):
         with pytest.raises(ConfigError, match="two nodes have --node-rank 1"):
             launch_engine(first, scripted_plugins())
         for node in (one, other):
-            assert "two nodes have --node-rank 1" in str(node.exception(PATIENCE))
+            assert "two nodes have --node-rank 1" in str(node.exception(TIMEOUT))
 
 
 def test_a_rendezvous_that_cannot_happen_says_why(tmp_path):

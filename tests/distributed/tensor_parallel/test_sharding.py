@@ -16,7 +16,7 @@ from ferrule.frontend.checkpoint.resolve import resolve_config
 from ferrule.models.loader.safetensors import SafetensorsWeights
 from tests.support.checkpoints import save_tiny_model
 from tests.support.engines import Reference, generate, greedy, open_engine, pool, random_prompts
-from tests.support.servers import PATIENCE
+from tests.support.servers import TIMEOUT
 
 OPTIONS = {
     "device": "cpu",
@@ -52,7 +52,7 @@ def on_every_rank(model, size, work, **options):
     plugins, parts, barrier = (
         Plugins.discover(),
         [None] * size,
-        threading.Barrier(size, None, PATIENCE),
+        threading.Barrier(size, None, TIMEOUT),
     )
     options = EngineOptions(model=str(model), tensor_parallel_size=size, **OPTIONS | options)
     config = resolve_config(options, plugins)
