@@ -20,7 +20,8 @@ class SamplingParams(RequestParams):
     """Sampling settings, named as in vLLM. An invalid value raises `InvalidRequestError`.
 
     Logits get the bias, the penalties, the temperature, top-k, top-p and min-p, in that order.
-    Logprobs are the model's own, taken before all of these.
+    Logprobs are the model's own, taken before all of these. `max_tokens=None` runs to the end of
+    the context.
     """
 
     model_config = ConfigDict(allow_inf_nan=False)
@@ -65,7 +66,6 @@ class SamplingParams(RequestParams):
     max_tokens: int | None = Field(
         default=16, ge=0, lt=2**31, description="The most output tokens. 0 only scores the prompt."
     )
-    """The most output tokens. None runs to the end of the context."""
     min_tokens: int = Field(
         default=0, ge=0, lt=2**31, description="The output tokens before which no stop counts."
     )

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import reduce
 from operator import or_
 from types import UnionType
-from typing import Annotated, Any, ClassVar, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, ClassVar, TypeVar, Union, cast, get_args, get_origin
 
 from pydantic import (
     BaseModel,
@@ -21,6 +21,7 @@ from pydantic import (
 )
 
 from ferrule.core.errors import InvalidRequestError
+from ferrule.frontend.tokenizer import TokenizedPrompt
 from ferrule.server.unknown_fields import (
     UNSUPPORTED,
     UNSUPPORTED_FOR_POOLING,
@@ -30,6 +31,9 @@ from ferrule.server.unknown_fields import (
 
 _T = TypeVar("_T")
 ListOf = Annotated[list[_T], Field(fail_fast=True)]  # or a million bad items make as many errors
+
+Prompts = str | ListOf[str] | ListOf[int] | ListOf[ListOf[int]]
+"""Text, token ids, or a list of either."""
 
 MAX_SETTING_ITEMS = 1024
 """The most items in a setting that is a list or a map, such as `logit_bias`."""
@@ -96,6 +100,13 @@ class BaseRequest(JsonObject):
     def _client_names(self) -> dict[str, str]:
         """Maps the frontend's field names to this request's, where they differ."""
         return {}
+
+
+def list_prompts(prompts: Prompts) -> list[str | TokenizedPrompt]:
+    """Returns one item for each prompt, whether the client sent one or a list."""
+    is_single = isinstance(prompts, str) or (prompts and type(prompts[0]) is int)
+    items = cast("list[str | list[int]]", [prompts] if is_single else prompts)
+    return [item if isinstance(item, str) else TokenizedPrompt(item) for item in items]
 
 
 def request_fields(*settings: type[BaseModel]) -> dict[str, Any]:

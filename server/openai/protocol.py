@@ -3,7 +3,7 @@
 import json
 from abc import abstractmethod
 from contextlib import suppress
-from typing import Any, ClassVar, Literal, Self, cast
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, create_model, field_validator, model_validator
 
@@ -24,7 +24,14 @@ from ferrule.frontend.params import RequestOptions, SamplingParams, StructuredOu
 from ferrule.frontend.request_state import RequestState
 from ferrule.frontend.spelling import refuse_misspelt
 from ferrule.frontend.tokenizer import TokenizedPrompt
-from ferrule.server.base_request import BaseRequest, JsonObject, ListOf, request_fields
+from ferrule.server.base_request import (
+    BaseRequest,
+    JsonObject,
+    ListOf,
+    Prompts,
+    list_prompts,
+    request_fields,
+)
 from ferrule.server.json_body import check_values
 from ferrule.server.openai.reply_limits import limit_reply
 from ferrule.server.openai.tool_calls import AnyTool, CustomChoice, CustomTool
@@ -189,7 +196,7 @@ class GenerationRequest(SamplingRequest):
 class CompletionRequest(GenerationRequest):
     """The body of `/v1/completions`."""
 
-    prompt: str | ListOf[str] | ListOf[int] | ListOf[ListOf[int]]
+    prompt: Prompts
     add_special_tokens: bool = True
 
     @field_validator("logprobs", mode="before")
@@ -202,8 +209,7 @@ class CompletionRequest(GenerationRequest):
     ) -> RequestState:
         """Validates and tokenizes the request."""
         params = self._sampling_params(input_processor.sampling_defaults, limits)
-        is_single = isinstance(self.prompt, str) or not self.prompt or type(self.prompt[0]) is int
-        prompts = cast("list[str | list[int]]", [self.prompt] if is_single else self.prompt)
+        prompts = list_prompts(self.prompt) or [TokenizedPrompt([])]  # refused as having no tokens
         if len(prompts) > max_prompts:  # the queue would refuse them only after tokenizing
             raise InvalidRequestError(
                 f"prompt: at most {max_prompts} prompts (--max-num-queued-reqs)", "prompt"
@@ -211,10 +217,7 @@ class CompletionRequest(GenerationRequest):
         if "" in prompts:  # a tokenizer that adds BOS would let it through
             raise InvalidRequestError("prompt: it is empty", "prompt")
         request_state = input_processor.completion(
-            [prompt if isinstance(prompt, str) else TokenizedPrompt(prompt) for prompt in prompts],
-            params,
-            self._request_options(),
-            add_special_tokens=self.add_special_tokens,
+            prompts, params, self._request_options(), add_special_tokens=self.add_special_tokens
         )
         self._limit_reply(request_state, input_processor, limits)
         return request_state

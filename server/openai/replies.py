@@ -4,16 +4,14 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import ClassVar
 
 from ferrule.core.request import TokenLogprobs
 from ferrule.frontend.delta import Delta
-from ferrule.frontend.detokenizer import IncrementalDetokenizer
+from ferrule.frontend.echo import echo_prompt
 from ferrule.frontend.logprobs import by_token_id
 from ferrule.frontend.params import SamplingParams
 from ferrule.frontend.request_state import RequestState
-from ferrule.frontend.tokenizer import TokenizedPrompt
 from ferrule.server.json_encoding import Json
 from ferrule.server.openai.protocol import (
     ChatCompletionRequest,
@@ -35,6 +33,7 @@ class Reply(ABC):
     def __init__(self, body: GenerationRequest, request_state: RequestState) -> None:
         self.body = body
         self.request_state = request_state
+        self._params = request_state.params
         self._tokenizer = request_state.tokenizer
         self._metadata = {
             "id": f"{self._ID_PREFIX}-{uuid.uuid4().hex}",
@@ -42,10 +41,8 @@ class Reply(ABC):
             "model": body.model,
         }
         # Taken from the body, because `echo` with `logprobs` also sets it in the params.
-        self._prompt_logprobs: int | None = body.values_for(SamplingParams).get("prompt_logprobs")
-        self.repeats_prompt = (
-            body.echo or body.return_token_ids or self._prompt_logprobs is not None
-        )
+        self._prompt_logprobs = num_top = body.values_for(SamplingParams).get("prompt_logprobs")
+        self.repeats_prompt = body.echo or body.return_token_ids or num_top is not None
         """Whether a choice's first delta lists its prompt, and so may be slow to render."""
 
     def whole(self, choices: list[Delta]) -> Json:
@@ -62,12 +59,7 @@ class Reply(ABC):
         """Yields a stream's chunk for each delta that has something to show."""
         for delta in deltas:
             has_text = delta.text or delta.reasoning or delta.tool_calls
-            if (
-                has_text
-                or delta.finish_reason
-                or self.body.return_token_ids
-                or self._needs_chunk(delta)
-            ):
+            if has_text or delta.finish_reason or self.body.return_token_ids or self._shows(delta):
                 yield self._chunk([self._choice(delta)])
 
     def closing_chunks(self) -> Iterator[Json]:
@@ -78,8 +70,8 @@ class Reply(ABC):
     def _content(self, delta: Delta) -> Json: ...
 
     @abstractmethod
-    def _needs_chunk(self, delta: Delta) -> bool:
-        """Whether a delta with no text still needs a chunk."""
+    def _shows(self, delta: Delta) -> bool:
+        """Whether the stream shows a delta even though it has no text."""
 
     def _top_level_fields(self, delta: Delta) -> Json:
         return {}
@@ -132,7 +124,7 @@ class CompletionReply(Reply):
         super().__init__(body, request_state)
         self._echoes: dict[int, tuple[str, list[int]]] = {}  # by prompt, which samples share
 
-    def _needs_chunk(self, delta: Delta) -> bool:
+    def _shows(self, delta: Delta) -> bool:
         return delta.is_first or bool(delta.logprobs)
 
     def _content(self, delta: Delta) -> Json:
@@ -143,7 +135,7 @@ class CompletionReply(Reply):
             token_ids = self.request_state.prompt_of(delta.index).token_ids
             entries = [None, *(delta.prompt_logprobs or ())]
         logprobs = None
-        if self.request_state.params.logprobs is not None:
+        if self._params.logprobs is not None:
             entries += delta.logprobs
             start = len(self._echo(delta.index)[0]) if self.body.echo else 0
             logprobs = {
@@ -156,26 +148,16 @@ class CompletionReply(Reply):
 
     def _echo(self, choice_index: int) -> tuple[str, list[int]]:
         """Returns the text of a choice's prompt, and the offset of each of its tokens."""
-        prompt_index = choice_index // self.request_state.params.n
-        if prompt_index not in self._echoes:
-            self._echoes[prompt_index] = self._detokenize_prompt(
-                self.request_state.prompts[prompt_index]
-            )
-        return self._echoes[prompt_index]
-
-    def _detokenize_prompt(self, prompt: TokenizedPrompt) -> tuple[str, list[int]]:
-        skip = prompt.text is None and self.request_state.params.skip_special_tokens
-        decoder = IncrementalDetokenizer(self._tokenizer, skip_special_tokens=skip)
-        pieces = [decoder.add(token_id) for token_id in prompt.token_ids]
-        text = "".join(pieces) if prompt.text is None else prompt.text
-        *starts, length = accumulate(map(len, pieces), initial=0)
-        # Aligned at the end, because a tokenizer may put BOS and a space in front.
-        return text, [max(0, start + len(text) - length) for start in starts]
+        index = choice_index // self._params.n
+        if index not in self._echoes:
+            prompt = self.request_state.prompts[index]
+            skip = self._params.skip_special_tokens
+            self._echoes[index] = echo_prompt(prompt, self._tokenizer, skip_special_tokens=skip)
+        return self._echoes[index]
 
     def _top_by_label(self, entry: TokenLogprobs) -> dict[str, float]:
         top: dict[str, float] = {}
-        num_top = self.request_state.params.logprobs
-        found = by_token_id(_clamp_logprobs(entry), self._tokenizer, num_top).values()
+        found = by_token_id(_clamp_logprobs(entry), self._tokenizer, self._params.logprobs).values()
         for token in sorted(found, key=lambda token: token.rank):
             top.setdefault(token.decoded_token, token.logprob)  # two tokens may be spelled alike
         return top
@@ -212,17 +194,14 @@ class ChatReply(Reply):
                 yield self._chunk([choice]) | ({} if index else self._top_level_fields(deltas[0]))
         yield from super().chunks(deltas)
 
-    def _needs_chunk(self, delta: Delta) -> bool:
+    def _shows(self, delta: Delta) -> bool:
         return delta.is_first and bool(self._echo)
 
     def _content(self, delta: Delta) -> Json:
         logprobs = None
-        if self.request_state.params.logprobs is not None:
-            logprobs = {
-                "content": [
-                    self._logprob_entry(_clamp_logprobs(entry)) for entry in delta.text_logprobs
-                ]
-            }
+        if self._params.logprobs is not None:
+            entries = map(_clamp_logprobs, delta.text_logprobs)
+            logprobs = {"content": list(map(self._logprob_entry, entries))}
         key = "delta" if self.body.stream else "message"
         return {key: self._message(delta), "logprobs": logprobs}
 

@@ -15,7 +15,7 @@ from ferrule.frontend.frontend import Frontend
 from ferrule.frontend.output_queue import OutputQueue
 from ferrule.server.disconnect import cancel_on_disconnect
 from ferrule.server.errors import ApiError
-from ferrule.server.json_encoding import encode_event, encode_in_pieces, escape_line_breaks
+from ferrule.server.json_encoding import Json, encode_event, encode_in_pieces, escape_line_breaks
 from ferrule.server.openai.replies import Reply
 
 logger = logging.getLogger(__name__)
@@ -91,12 +91,8 @@ class GenerationResponse(Response):
                 unsent = await _send_buffered(send, pieces, unsent)
             if unsent:
                 await send({"type": "http.response.body", "body": unsent, "more_body": True})
-        ending = [
-            encode_event(msgspec.json.encode(chunk)) for chunk in self._reply.closing_chunks()
-        ]
-        await send(
-            {"type": "http.response.body", "body": b"".join(ending) + encode_event(b"[DONE]")}
-        )
+        ending = [*map(_chunk_event, self._reply.closing_chunks()), encode_event(b"[DONE]")]
+        await send({"type": "http.response.body", "body": b"".join(ending)})
 
     async def _events(self, deltas: list[Delta]) -> AsyncIterator[list[bytes]]:
         """Yields each delta's encoded events. Those that repeat a long prompt go to a thread."""
@@ -104,19 +100,13 @@ class GenerationResponse(Response):
             if delta.is_first and (size := self._num_entries(delta)) > _MAX_ENTRIES_ON_LOOP:
                 yield await self._frontend.render(size, partial(self._large_events, delta))
             else:
-                yield [
-                    encode_event(msgspec.json.encode(chunk))
-                    for chunk in self._reply.chunks([delta])
-                ]
+                yield list(map(_chunk_event, self._reply.chunks([delta])))
 
     def _large_events(self, delta: Delta) -> list[bytes]:
         chunks, pieces = list(self._reply.chunks([delta])), []
         while chunks:
-            pieces += [
-                b"data: ",
-                *map(escape_line_breaks, encode_in_pieces(chunks.pop(0))),
-                b"\n\n",
-            ]
+            data = map(escape_line_breaks, encode_in_pieces(chunks.pop(0)))
+            pieces += [b"data: ", *data, b"\n\n"]
         return pieces
 
     def _num_entries(self, delta: Delta) -> int:
@@ -131,6 +121,10 @@ class GenerationResponse(Response):
         if not self._has_started:
             self._has_started = True
             await send({"type": "http.response.start", "status": 200, "headers": headers})
+
+
+def _chunk_event(chunk: Json) -> bytes:
+    return encode_event(msgspec.json.encode(chunk))
 
 
 async def _send_buffered(send: Send, pieces: Iterable[bytes], unsent: bytes = b"") -> bytes:

@@ -4,7 +4,7 @@ import time
 from abc import abstractmethod
 from base64 import b64encode
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, TypeVar, cast
+from typing import Annotated, Any, Literal, TypeVar
 from uuid import uuid4
 
 import msgspec
@@ -14,16 +14,13 @@ from ferrule.core.errors import InvalidRequestError
 from ferrule.frontend.input_processor import InputProcessor
 from ferrule.frontend.params import RequestOptions
 from ferrule.frontend.pooling.request import PoolingParams, PoolingRequest, PoolingResult
-from ferrule.frontend.tokenizer import TokenizedPrompt
-from ferrule.server.base_request import BaseRequest, ListOf, request_fields
+from ferrule.server.base_request import BaseRequest, ListOf, Prompts, list_prompts, request_fields
 from ferrule.server.json_encoding import Json
 
 MAX_INPUTS = 2048
 
 _T = TypeVar("_T")
 _Texts = str | ListOf[str]
-
-
 _WithOptions = create_model("_WithOptions", __base__=BaseRequest, **request_fields(RequestOptions))
 
 
@@ -59,21 +56,15 @@ class BasePoolingRequest(_WithOptions):
 class EmbeddingRequest(BasePoolingRequest):
     """The body of `/v1/embeddings`."""
 
-    input: str | ListOf[str] | ListOf[int] | ListOf[ListOf[int]]
+    input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     add_special_tokens: bool = True
 
     def prepare(self, input_processor: InputProcessor) -> PoolingRequest:
-        is_single = isinstance(self.input, str) or (self.input and type(self.input[0]) is int)
-        inputs = cast("list[str | list[int]]", [self.input] if is_single else self.input)
+        inputs = _check_count(list_prompts(self.input), "input")
         return input_processor.embedding(
-            [
-                each if isinstance(each, str) else TokenizedPrompt(each)
-                for each in _check_count(inputs, "input")
-            ],
-            *self._settings(),
-            add_special_tokens=self.add_special_tokens,
+            inputs, *self._settings(), add_special_tokens=self.add_special_tokens
         )
 
     def reply(self, results: list[PoolingResult]) -> Json:
@@ -110,7 +101,7 @@ class ScoreRequest(BasePoolingRequest):
 
     def refuse_unsupported(self) -> list[str]:
         ignored = super().refuse_unsupported()
-        self._client_names()  # raises here, since it is next called while an error is handled
+        self._client_names()  # raises unless the queries and the documents each have one name
         return ignored
 
     def reply(self, results: list[PoolingResult]) -> Json:

@@ -3,7 +3,7 @@
 import json
 import logging
 import socket
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
 import httpx
@@ -188,7 +188,7 @@ def test_a_slow_grammar_holds_up_no_other_request(guarded):
     with ThreadPoolExecutor() as background:
         compiling = background.submit(guarded.http.post, COMPLETIONS, json=slow)
         served = 0
-        while not compiling.done():
+        while not wait([compiling], timeout=0.05).done:
             served += guarded.http.post(COMPLETIONS, json=SHORT).status_code == 200
     assert served > 5
     assert "--grammar-timeout" in error_of(compiling.result())["message"]

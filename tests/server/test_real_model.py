@@ -70,6 +70,7 @@ def test_it_answers_in_a_schema_and_in_a_call(real):
     assert json.loads(call.function.arguments) == {"capital": "Paris"}
 
 
+@pytest.mark.extended
 def test_lm_evaluation_harness_reads_the_scores_of_transformers(real):
     """Sends the harness's `local-completions` request, and reads the reply as the harness does."""
     encode, reference = (

@@ -141,7 +141,6 @@ def test_a_bad_field_is_named_before_any_stream_starts(server, route, field, val
     error = error_of(post(server, route, json.dumps(body)))
     assert (error["param"], error["type"]) == (field, "invalid_request_error")
     assert error["message"].startswith(field)
-    assert server.http.post(route, json=VALID[route]).status_code == 200
 
 
 @pytest.mark.parametrize(

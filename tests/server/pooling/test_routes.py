@@ -122,6 +122,7 @@ def test_dimensions_are_normalised_again_and_a_lower_limit_cuts(embedder):
     np.testing.assert_allclose(short, kept / np.linalg.norm(kept), atol=1e-6)
 
 
+@pytest.mark.extended
 def test_ms_marco_matches_cross_encoder(reranker, ms_marco_reference):
     documents = [*DOCUMENTS, words(600)]
     expected = ms_marco_reference.predict([(QUERY, document) for document in documents])
@@ -131,15 +132,24 @@ def test_ms_marco_matches_cross_encoder(reranker, ms_marco_reference):
     assert (order, reply.headers[CUT]) == (list(np.argsort(-expected)), "1")
     np.testing.assert_allclose([r["relevance_score"] for r in results], expected[order], atol=1e-4)
     assert [result["document"] for result in results] == [{"text": documents[i]} for i in order]
+    data = reranker.http.post("/score", json={"text_1": QUERY, "text_2": documents}).json()["data"]
+    np.testing.assert_allclose([item["score"] for item in data], expected, atol=1e-4)
+
+
+@pytest.mark.extended
+def test_a_reranker_says_that_it_only_scores(reranker):
+    with pytest.raises(openai.BadRequestError, match="cannot embed; it can score"):
+        reranker.client.embeddings.create(model=MS_MARCO, input="Hi")
+    assert [model.tasks for model in reranker.client.models.list()] == [["score"]]
 
 
 @pytest.mark.parametrize("path", ["/rerank", "/v1/rerank", "/v2/rerank"])
-def test_rerank_takes_objects_and_top_n(reranker, path):
+def test_rerank_takes_objects_and_top_n(embedder, path):
     documents = [DOCUMENTS[0], {"text": DOCUMENTS[1], "id": 7}]
-    body = {"model": MS_MARCO, "query": QUERY, "documents": documents, "top_n": 1}
-    (best,) = reranker.http.post(path, json=body).json()["results"]
+    body = {"model": MINILM, "query": QUERY, "documents": documents, "top_n": 1}
+    (best,) = embedder.http.post(path, json=body).json()["results"]
     assert (best["index"], best["document"]) == (1, documents[1])
-    reply = reranker.http.post(path, json=body | {"top_n": 9, "return_documents": False}).json()
+    reply = embedder.http.post(path, json=body | {"top_n": 9, "return_documents": False}).json()
     assert [list(result) for result in reply["results"]] == [["index", "relevance_score"]] * 2
 
 
@@ -152,12 +162,12 @@ def test_rerank_takes_objects_and_top_n(reranker, path):
         ("/v1/score", ("queries", "items")),
     ],
 )
-def test_score_takes_one_query_or_one_for_each(reranker, ms_marco_reference, path, names):
+def test_score_takes_one_query_or_one_for_each(embedder, minilm_reference, path, names):
     for queries in (QUERY, [QUERY, "What is Berlin known for?"]):
         body = dict(zip(names, (queries, DOCUMENTS[:2]), strict=True))
-        data = reranker.http.post(path, json=body).json()["data"]
+        data = embedder.http.post(path, json=body).json()["data"]
         each = [queries] * 2 if queries == QUERY else queries
-        expected = ms_marco_reference.predict(list(zip(each, DOCUMENTS, strict=False)))
+        expected = np.vecdot(*map(minilm_reference.encode, (each, DOCUMENTS[:2])))
         np.testing.assert_allclose([item["score"] for item in data], expected, atol=1e-4)
 
 
@@ -231,14 +241,12 @@ def test_a_refusal_names_the_field(embedder, path, body, message):
     assert error["param"] == re.match(r"\w+", message)[0]
 
 
-def test_the_wrong_task_gets_a_400_that_says_what_the_model_can_do(embedder, reranker):
+def test_the_wrong_task_gets_a_400_that_says_what_the_model_can_do(embedder):
     with pytest.raises(openai.BadRequestError, match="cannot generate; it can embed and score"):
         embedder.client.chat.completions.create(
             model=MINILM, messages=[{"role": "user", "content": "Hi"}], stream=True
         )
-    with pytest.raises(openai.BadRequestError, match="cannot embed; it can score"):
-        reranker.client.embeddings.create(model=MS_MARCO, input="Hi")
-    assert [model.tasks for model in reranker.client.models.list()] == [["score"]]
+    assert [model.tasks for model in embedder.client.models.list()] == [["embed", "score"]]
 
 
 @pytest.mark.extended
