@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from ferrule.core import sampling
-from ferrule.core.validated import RequestParams as RequestParams  # BRIDGE: drop the `as`
+from ferrule.core.validated import RequestParams
 
 TruncatePromptTokens = Annotated[
     int | None, Field(ge=-1, description="Cuts the prompt to this many tokens, or with -1 to fit.")

@@ -325,6 +325,3 @@ class ChatCompletionRequest(GenerationRequest, ChatTemplateFields):
         if isinstance(self.function_call, FunctionName):
             names["tool_choice"] = "function_call"
         return names
-
-
-ChatBody = ChatCompletionRequest  # BRIDGE

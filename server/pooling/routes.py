@@ -9,7 +9,6 @@ from starlette.types import Receive, Scope, Send
 
 from ferrule.core.errors import FerruleError
 from ferrule.frontend.dispatcher import Dispatcher
-from ferrule.frontend.pooling.batching import run_pooling
 from ferrule.frontend.pooling.request import PoolingRequest
 from ferrule.server.context import ServerContext
 from ferrule.server.disconnect import cancel_on_disconnect
@@ -65,7 +64,7 @@ class _PoolingResponse(Response):
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await run_pooling(self._dispatcher, self._pooling)
+            await self._dispatcher.run_pooling(self._pooling)
             response = await asyncio.to_thread(self._render)
         except FerruleError as error:
             response = ApiError.of(error).response()

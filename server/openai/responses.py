@@ -1,4 +1,0 @@
-# BRIDGE
-from ferrule.server.openai.replies import ChatReply
-
-__all__ = ["ChatReply"]
