@@ -3,7 +3,6 @@
 from ferrule.backends.host_memory import total_and_free_bytes
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.backends.runner.buckets import bucket_sizes, decode_buckets, full_table_width
-from ferrule.core.cache import cache_folder, write_atomically
 from ferrule.core.config import (
     DenseSpec,
     EngineConfig,
@@ -92,6 +91,7 @@ from ferrule.core.contract.sampler import (
 from ferrule.core.contract.slot_rows import PutSparseRows, SparseRows
 from ferrule.core.contract.tuning import TuningContext
 from ferrule.core.contract.warmup import CAPTURE_ORDER, WarmupContext, WarmupTask
+from ferrule.core.disk_cache import cache_folder, write_atomically
 from ferrule.core.errors import BackendError, ConfigError, ModelError
 from ferrule.core.gc_control import gc_paused
 from ferrule.core.hooks import hookimpl

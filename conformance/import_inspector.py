@@ -22,7 +22,7 @@ def bindings() -> dict[str, object]:
 
 
 def main(module_names: list[str]) -> None:
-    for name in ("backends.sdk", "backends.runner.executor", "core.startup", "models"):
+    for name in ("backends.sdk", "backends.runner.model_runner", "core.startup", "models"):
         import_module(f"ferrule.{name}")
     before = bindings()
     for module in map(import_module, module_names):

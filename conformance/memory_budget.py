@@ -1,6 +1,6 @@
 """Checks that an engine which sizes its own KV pool stays within its memory budget."""
 
-from ferrule.backends.runner.memory import most_blocks, spare_bytes
+from ferrule.backends.runner.memory import max_num_blocks, spare_bytes
 from ferrule.conformance.check import case, require
 from ferrule.conformance.harness.traffic import TrafficGenerator, greedy
 
@@ -35,7 +35,7 @@ def require_within_budget(traffic: TrafficGenerator) -> str:
             used <= budget + _MAX_OVERSHOOT * planned.total, f"at most {mib(budget)}", mib(used)
         )
         least = budget - _MAX_UNUSED * planned.total
-        is_capped = harness.plan.num_blocks == most_blocks(harness.settings)
+        is_capped = harness.plan.num_blocks == max_num_blocks(harness.settings)
         require(used >= least or is_capped, f"at least {mib(least)} in use", mib(used))
     return f"{mib(used)} of a budget of {mib(budget)}"
 

@@ -225,10 +225,10 @@ class EngineConfig(EngineOptions):
 
     spec: ModelSpec
 
-    @property
-    def caches_prefixes(self) -> bool:
-        """Whether prefix caching is both asked for and possible with this model."""
-        return self.enable_prefix_caching and not self.spec.needs_whole_prompts
+
+def caches_prefixes(config: EngineConfig) -> bool:
+    """Whether prefix caching is both asked for and possible with this model."""
+    return config.enable_prefix_caching and not config.spec.needs_whole_prompts
 
 
 def check_tensor_parallel_size(options: EngineOptions, allowed: tuple[int, ...]) -> None:

@@ -6,7 +6,7 @@ from hashlib import blake2b
 from itertools import count
 from random import Random
 
-from ferrule.core.config import EngineConfig
+from ferrule.core.config import EngineConfig, caches_prefixes
 from ferrule.core.contract.backend import Settings
 from ferrule.core.contract.executor import Executor, PendingStep
 from ferrule.core.errors import InvalidRequestError
@@ -52,7 +52,7 @@ class Engine:
             settings.limits,
             num_blocks=num_blocks,
             block_size=settings.block_size,
-            enable_prefix_caching=config.caches_prefixes,
+            enable_prefix_caching=caches_prefixes(config),
             keeps_kv=config.spec.keeps_kv,
         )
         self._scheduler = Scheduler(
@@ -75,8 +75,6 @@ class Engine:
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
         """Queues a request, or raises `InvalidRequestError`."""
         self.request_limits.check(request.prompt_token_ids, request.params)
-        if self.config.spec.pooling:  # BRIDGE
-            request = __import__("dataclasses").replace(request, params=None)  # BRIDGE
         if not isinstance(request.priority, int):
             raise InvalidRequestError(
                 f"priority: {request.priority!r:.40} is not an integer", "priority"

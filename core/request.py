@@ -92,13 +92,13 @@ class RequestLimits:
 
     def check(self, prompt_token_ids: Collection[int], params: SamplingParams | None) -> None:
         """Raises `InvalidRequestError` unless the engine can run this request to its end."""
-        params = params or SamplingParams(max_tokens=0)
-        if self.task != "generate" and params.max_tokens != 0:
-            raise InvalidRequestError(f"model: it cannot generate; it can {self.task}", "model")
+        if (params is None) == (self.task == "generate"):
+            asked = "pool" if params is None else "generate"
+            raise InvalidRequestError(f"model: it cannot {asked}; it can {self.task}", "model")
         length = len(prompt_token_ids)
         if length == 0:
             raise InvalidRequestError("prompt: it has no tokens", "prompt")
-        if length + (params.max_tokens != 0) > self.max_model_len:
+        if length + (params is not None and params.max_tokens != 0) > self.max_model_len:
             raise ContextLengthError(
                 self.max_model_len,
                 f"However, your prompt resulted in {length} tokens, which leaves no room for "
@@ -106,6 +106,10 @@ class RequestLimits:
                 "prompt",
             )
         self._check_token_ids("prompt", prompt_token_ids)
+        if params is not None:
+            self._check_sampling_params(params)
+
+    def _check_sampling_params(self, params: SamplingParams) -> None:
         self._check_token_ids("logit_bias", params.logit_bias or ())
         self._check_token_ids("stop_token_ids", params.stop_token_ids)
         for field, count in (

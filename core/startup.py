@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from time import perf_counter
 
-from ferrule.core.config import EngineConfig
+from ferrule.core.config import EngineConfig, caches_prefixes
 from ferrule.core.contract.backend import Backend, Settings
 from ferrule.core.contract.executor import Executor, MemoryPlan
 from ferrule.core.engine import Engine
@@ -56,7 +56,7 @@ def _log_summary(
         "memory": memory.describe(settings.block_size),
         "steps": f"up to {limits.max_tokens} tokens of {limits.capacity} sequences, "
         f"overlap {'on' if settings.overlap else 'off'}, "
-        f"prefix caching {'on' if config.caches_prefixes else 'off'}",
+        f"prefix caching {'on' if caches_prefixes(config) else 'off'}",
     }
     for topic, line in report.items():
         logger.info("%s: %s", topic, line)

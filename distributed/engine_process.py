@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Protocol
 
+from ferrule.core.config import caches_prefixes
 from ferrule.core.engine import Engine
 from ferrule.core.errors import FerruleError, InvalidRequestError, RequestFailedError
 from ferrule.core.gc_control import freeze_gc_heap, gc_paused
@@ -163,5 +164,6 @@ def _start_engine(frontend: _Frontend, device: str, on_failure: Callable[[object
 
 
 def _cache_tokens(engine: Engine) -> int:
-    caches = engine.config.enable_prefix_caching and not engine.config.spec.needs_whole_prompts
-    return engine.stats().num_blocks * engine.settings.block_size if caches else 0
+    """Returns how many tokens the engine's prefix cache can hold."""
+    num_blocks = engine.stats().num_blocks if caches_prefixes(engine.config) else 0
+    return num_blocks * engine.settings.block_size

@@ -61,10 +61,3 @@ class IncrementalDetokenizer:
         text = self._utf8.decode(token_bytes)
         self.is_inside_character = bool(self._utf8.getstate()[0])
         return text
-
-
-def num_prefix_spaces(tokenizer: Tokenizer, token_id: int, text: str) -> int:  # BRIDGE
-    if tokenizer.source is None or not text.startswith(" "):
-        return 0
-    alone: str = tokenizer.source.backend_tokenizer.decode([token_id], skip_special_tokens=False)
-    return max(0, len(text) - len(text.lstrip(" ")) - len(alone) + len(alone.lstrip(" ")))

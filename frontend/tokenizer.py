@@ -69,10 +69,8 @@ class Tokenizer:
         add_special_tokens: bool = True,
         max_model_len: int | None = None,
         field: str = "prompt",
-        most_tokens: int | None = None,  # BRIDGE
     ) -> TokenizedPrompt:
         """Tokenizes the text of the request's `field`, once it has passed `check_prompt`."""
-        max_model_len = max_model_len or most_tokens  # BRIDGE
         source = self.require_source(field)
         self.check_prompt(text, field, max_model_len)
         if len(text) > _MAX_CHARS_ENCODED_WITH_OFFSETS:

@@ -34,15 +34,17 @@ class PortableSampler(Portable, Sampler[Tensor]):
     def __call__(
         self, logits: Tensor, rows: SamplingRows[Tensor], state: SlotState[Tensor]
     ) -> tuple[Tensor, SlotState[Tensor]]:
-        scores = self._adjusted(logits.float(), rows, state).nan_to_num(nan=-torch.inf)
+        scores = self._apply_penalties(logits.float(), rows, state).nan_to_num(nan=-torch.inf)
         token_ids = scores.argmax(1)
         if self.device.may_have(rows.temperature > 0):
-            token_ids = torch.where(rows.temperature > 0, self._draw(scores, rows), token_ids)
+            token_ids = torch.where(
+                rows.temperature > 0, self._gumbel_argmax(scores, rows), token_ids
+            )
         state.history[rows.slots, token_ids] += 2
         state.last_tokens[rows.slots] = token_ids.int()
         return token_ids.int(), state
 
-    def _adjusted(
+    def _apply_penalties(
         self, scores: Tensor, rows: SamplingRows[Tensor], state: SlotState[Tensor]
     ) -> Tensor:
         if self.device.may_have(rows.biased):
@@ -57,7 +59,7 @@ class PortableSampler(Portable, Sampler[Tensor]):
         scores = torch.where(history > 0, repeated, scores)
         return scores - frequency * counts - presence * (counts > 0)
 
-    def _draw(self, scores: Tensor, rows: SamplingRows[Tensor]) -> Tensor:
+    def _gumbel_argmax(self, scores: Tensor, rows: SamplingRows[Tensor]) -> Tensor:
         temperature = torch.where(rows.temperature > 0, rows.temperature, 1)[:, None]
         weights = ((scores - scores.amax(1, keepdim=True)) / temperature).exp()  # the best has 1
         threshold = rows.min_p[:, None]

@@ -64,6 +64,3 @@ def explain_oom(device: Device[Any], activity: str, advice: str) -> Iterator[Non
         if not device.is_out_of_memory(error):
             raise
         raise ConfigError(f"out of memory while {activity}. {advice}") from error
-
-
-most_blocks = max_num_blocks  # BRIDGE

@@ -17,7 +17,7 @@ from ferrule.backends.runner.self_check.check import SelfCheck
 from ferrule.backends.runner.self_check.graphs import serve_trial_requests
 from ferrule.backends.runner.slots import SlotTable
 from ferrule.backends.runner.warmup import RunnerWarmup, run_one_request
-from ferrule.core.cache import cache_folder
+from ferrule.core.collective_tracker import collective_tracker
 from ferrule.core.config import check_tensor_parallel_size
 from ferrule.core.contract.collectives import Collectives
 from ferrule.core.contract.device import Device, HostArray
@@ -25,6 +25,7 @@ from ferrule.core.contract.executor import Executor, ExecutorCounters, MemoryPla
 from ferrule.core.contract.graphs import GraphKey, StepShape
 from ferrule.core.contract.model import Model, Weights
 from ferrule.core.contract.warmup import CAPTURE_ORDER, WarmupTask
+from ferrule.core.disk_cache import cache_folder
 from ferrule.core.errors import BackendError, FerruleError
 from ferrule.core.plan import StepPlan
 from ferrule.core.plugins import Plugins
@@ -83,7 +84,8 @@ class ModelRunner(Executor):
         collectives = check = None
         if self._backend.placement.size > 1:
             check_tensor_parallel_size(config, self._model_class.traits(config.spec.config).splits)
-            collectives = self._backend.create_collectives(device)
+            with collective_tracker:
+                collectives = self._backend.create_collectives(device)
         if self._backend.self_checks():
             folder = cache_folder() / "self-check"
             check = SelfCheck(self._backend, self._plugins, device, folder, collectives)
@@ -269,9 +271,9 @@ class ModelRunner(Executor):
         """
         if self._ops.collectives:
             vote = np.array([[failure is not None or self._capturer is None]], np.float32)
-            votes = self._ops.collectives.all_reduce(
-                self._device.store(vote, self._ops.precision.activations)
-            )
+            on_device = self._device.store(vote, self._ops.precision.activations)
+            with collective_tracker:
+                votes = self._ops.collectives.all_reduce(on_device)
             if self._device.download(votes).wait().any() and self._capturer:
                 failure = failure or "another rank has none"
         if failure:

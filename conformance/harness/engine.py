@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from ferrule.backends.runner.backend import RunnerBackend
-from ferrule.backends.runner.packing import StepRows
+from ferrule.backends.runner.input_batch import InputBatch
 from ferrule.conformance.check import Mismatch, NotApplicable, Refused, case, pluralize, require
 from ferrule.conformance.compare import coarsest
 from ferrule.conformance.families import reference_for
@@ -96,7 +96,7 @@ class EngineHarness:
             self.executor.sample(token_masks)
 
     def describe(self, plan: StepPlan) -> str:
-        shape = StepRows.of(plan).shape(self.settings.block_size)
+        shape = InputBatch.of(plan).shape(self.settings.block_size)
         if shape.decode_only:
             return f"a decode step of {shape.sequences}"
         tokens = pluralize(shape.tokens, "token")

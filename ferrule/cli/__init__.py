@@ -88,22 +88,6 @@ def new_backend(argv: list[str]) -> None:
     print(next_steps(args.name, write_backend(args.name, args.folder, Plugins.discover())))
 
 
-def __getattr__(name: str) -> object:  # BRIDGE: delete this function
-    if name != "app":
-        raise AttributeError(name)
-    import typer
-
-    app = typer.Typer(add_completion=False)
-
-    @app.command(
-        context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False}
-    )
-    def forward(argv: list[str]) -> None:
-        raise typer.Exit(run(argv))
-
-    return app
-
-
 _COMMANDS: dict[str, Command] = {
     "serve": serve,
     "chat": chat,

@@ -117,6 +117,3 @@ class _ResponseGrammarWriter(GrammarWriter):
         if self._tokenizer.added_id(marker) is None:
             return self.rule("through", f"{_ANY_TEXT} {literal(marker)}", "[lazy]")
         return f"{self._text_without(marker)}? {self._marker(marker)}"
-
-
-reply_grammar = response_grammar  # BRIDGE

@@ -87,6 +87,3 @@ class ResponseParser:
     def _add_text(self, text: str, is_reasoning: bool = False) -> None:
         if text:
             self._events.append(Text(text, self._cursor.offset, is_reasoning))
-
-
-ReplyParser = ResponseParser  # BRIDGE

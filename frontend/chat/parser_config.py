@@ -64,14 +64,6 @@ class ParserConfig:
     has_reasoning: bool
     think_tags: ThinkTags = THINK_TAGS
 
-    @property
-    def calls(self) -> ToolCallFormat | None:  # BRIDGE
-        return self.tool_format
-
-    @property
-    def thinks(self) -> bool:  # BRIDGE
-        return self.has_reasoning
-
     @classmethod
     def of(cls, tokenizer: Tokenizer, options: TextOptions) -> Self:
         """Takes the parsers from `options`, or else detects them from the chat template."""

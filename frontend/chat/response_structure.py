@@ -67,14 +67,6 @@ class ResponseStructure:
         )
 
     @property
-    def calls(self) -> ToolCallFormat | None:  # BRIDGE
-        return self.tool_format
-
-    @property
-    def starts_a_text(self) -> bool:  # BRIDGE
-        return self.starts_text
-
-    @property
     def markers(self) -> list[str]:
         """The markers that the parser must see, even if they are special tokens."""
         markers = [] if self.reasoning == "never" else list(self.think_tags)

@@ -125,25 +125,27 @@ class TiesCountTowardsTheRank(sampler.PortableLogprobs):
 
 @caught_by("ops.penalties")
 class PromptCountsAsOutput(sampler.PortableSampler):
-    def _adjusted(self, scores, rows, state):
-        return super()._adjusted(scores, rows, state._replace(history=state.history + 1 & ~1))
+    def _apply_penalties(self, scores, rows, state):
+        return super()._apply_penalties(
+            scores, rows, state._replace(history=state.history + 1 & ~1)
+        )
 
 
 @caught_by("ops.noise")
 class GlobalGenerator(sampler.PortableSampler):
-    def _draw(self, scores, rows):
+    def _gumbel_argmax(self, scores, rows):
         keys = torch.randint_like(rows.noise_keys, 2**31 - 1)
-        return super()._draw(scores, rows._replace(noise_keys=keys))
+        return super()._gumbel_argmax(scores, rows._replace(noise_keys=keys))
 
 
 @caught_by("ops.filters")
 class TopPIgnoresTopK(sampler.PortableSampler):
-    def _draw(self, scores, rows):
+    def _gumbel_argmax(self, scores, rows):
         weights = (scores / rows.temperature[:, None]).softmax(1)
         kth = weights.sort(1, descending=True).values.gather(1, rows.top_k[:, None].long() - 1)
         left = torch.where(weights >= kth, weights, 0).sum(1)
         top_p = torch.where(rows.top_p < 1, rows.top_p / left, 1).nan_to_num(1).clamp(max=1)
-        return super()._draw(scores, rows._replace(top_p=top_p))
+        return super()._gumbel_argmax(scores, rows._replace(top_p=top_p))
 
 
 @caught_by("attention.causal")

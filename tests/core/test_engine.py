@@ -68,6 +68,7 @@ def test_an_eos_outside_the_vocabulary_never_reaches_the_executor():
     ("refused", "field"),
     [
         (Request(0, [1], SamplingParams()), "request_id"),
+        (Request(9, [1], None), "model"),
         (Request(9, [], SamplingParams()), "prompt"),
         (Request(9, [1], SamplingParams(), priority=None), "priority"),
         (Request(9, [1], SamplingParams(), priority=float("nan")), "priority"),

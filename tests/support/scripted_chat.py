@@ -111,8 +111,6 @@ class ScriptedModel:
                     break
         return choices
 
-    play = run_script  # BRIDGE
-
     def reply(self, script, ending="stop", **fields):
         """Returns the whole reply, and checks that the grouping of tokens does not change it."""
         (streamed,) = map(joined, self.run_script(self.chat(**fields), script, None, ending))
@@ -132,7 +130,3 @@ def joined(deltas):
 
 def calls_of(delta):
     return [(call.name, call.arguments) for call in delta.tool_calls]
-
-
-Actor = ScriptedModel  # BRIDGE
-save_talker = save_chat_model  # BRIDGE

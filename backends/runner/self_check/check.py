@@ -63,8 +63,6 @@ class SelfCheck:
             self._failed.add((op.kind, spec))
         return reason
 
-    vet = check_op  # BRIDGE
-
     def _try(self, op: OpClass, spec: Hashable, ops: Ops[Any]) -> str | None:
         name = f"{op.name} {op.kind}"
         subject = f"{name} ({op.__qualname__}); {spec}; {self._environment}"

@@ -9,7 +9,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from ferrule.core.cache import write_atomically
+from ferrule.core.disk_cache import write_atomically
 
 
 class Verdict(BaseModel):

@@ -4,7 +4,7 @@ from contextlib import closing
 from pathlib import Path
 from tempfile import mkdtemp
 
-from ferrule.backends.runner.executor import Runner
+from ferrule.backends.runner.model_runner import ModelRunner
 from ferrule.backends.runner.self_check.check import SelfCheck
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Checks, NotApplicable, NotClaimed, require
@@ -25,10 +25,10 @@ def self_check(target: BackendUnderTest) -> str:
 
     def start() -> SelfCheck:
         with closing(backend.create_executor(target.plugins, rank=0)) as runner:
-            if not isinstance(runner, Runner):
+            if not isinstance(runner, ModelRunner):
                 raise NotApplicable("the backend brings its own executor")
             check = SelfCheck(backend, target.plugins, runner.device, folder)
-            fallbacks = runner.choose_ops(None, check.vet).fallbacks
+            fallbacks = runner.choose_ops(None, check.check_op).fallbacks
             require(not check.counts["failed"], "every op to pass", "; ".join(fallbacks))
         return check
 

@@ -14,7 +14,7 @@ import pytest
 
 from ferrule.core.errors import ConfigError, FerruleError
 from tests.support.cli import run_cli
-from tests.support.servers import PATIENCE, run_server
+from tests.support.servers import TIMEOUT, run_server
 
 STREAM = b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"
 
@@ -135,7 +135,7 @@ def test_a_real_servers_refusals_are_shown(real):
 
 
 def test_the_default_load_is_the_batch_workload(scripted):
-    together = threading.Barrier(32, timeout=PATIENCE)
+    together = threading.Barrier(32, timeout=TIMEOUT)
     scripted.answer = lambda body: (together.wait(), good_reply(body))[1]
     report = bench(scripted)
     assert (report["prompt_tokens"], report["output_tokens"]) == (32 * 128, 32 * 64)
@@ -168,7 +168,7 @@ def test_flags_reach_the_request_and_secrets_stay_out_of_the_report(scripted, mo
 
 @pytest.mark.parametrize(("limit", "flags"), [(3, ["--max-concurrency", 3]), (120, [])])
 def test_exactly_as_many_requests_are_open_as_is_allowed(scripted, limit, flags):
-    together, inside, peaks = threading.Barrier(limit, timeout=PATIENCE), [], []
+    together, inside, peaks = threading.Barrier(limit, timeout=TIMEOUT), [], []
 
     def answer(body):
         inside.append(body)
@@ -219,7 +219,7 @@ def test_failures_are_counted_by_kind_and_left_out_of_the_figures(scripted, repl
 
 def test_a_server_that_hangs_is_given_up_on(scripted):
     ended = threading.Event()
-    scripted.answer_calibration = lambda body: ended.wait(PATIENCE) and b""
+    scripted.answer_calibration = lambda body: ended.wait(TIMEOUT) and b""
     with pytest.raises(FerruleError, match=r"timeout: no end within 0\.05 s \(--request-timeout"):
         bench(scripted, "--request-timeout", 0.05)
     ended.set()
@@ -247,7 +247,7 @@ def test_it_waits_for_a_server_that_is_starting_only_if_asked(scripted):
     scripted.list_models = lambda: next(replies)
     with pytest.raises(FerruleError, match=r"/v1/models failed \(http 503: loading\)"):
         bench(scripted)
-    assert bench(scripted, "--ready-check-timeout-sec", PATIENCE)["completed"] == 32
+    assert bench(scripted, "--ready-check-timeout-sec", TIMEOUT)["completed"] == 32
 
 
 @pytest.mark.parametrize(

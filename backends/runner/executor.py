@@ -1,4 +1,0 @@
-# BRIDGE
-from ferrule.backends.runner.model_runner import ModelRunner
-
-Runner = ModelRunner

@@ -1,4 +1,0 @@
-# BRIDGE
-from ferrule.backends.runner.input_batch import InputBatch
-
-StepRows = InputBatch

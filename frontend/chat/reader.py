@@ -1,4 +1,0 @@
-# BRIDGE
-from ferrule.frontend.chat.text_cursor import WHITESPACE
-
-SPACE = WHITESPACE

@@ -1,2 +1,0 @@
-# BRIDGE
-from ferrule.models.layers.pooler import Pooler as Pooler

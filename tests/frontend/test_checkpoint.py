@@ -1,2 +1,0 @@
-# BRIDGE
-from tests.frontend.checkpoint.helpers import edit  # noqa: F401
