@@ -39,7 +39,7 @@ _UNSUPPORTED: Unsupported = {
 
 
 class RequestOutputKind(Enum):
-    """What each output of an `AsyncLLM` stream holds."""
+    """Selects whether a stream yields all output so far, only the new part, or only the end."""
 
     CUMULATIVE = 0
     DELTA = 1
