@@ -28,7 +28,7 @@ class InvalidRequestError(FerruleError, ValueError):
         super().__init__(message)
         self.field = field
 
-    def reworded(self, message: str, field: str | None = None) -> Self:
+    def with_message(self, message: str, field: str | None = None) -> Self:
         """Returns a copy of this error with another message and, if one is given, another field."""
         copy = type(self).__new__(type(self), message)
         copy.field = field or self.field
@@ -52,7 +52,7 @@ class RequestFailedError(FerruleError):
     """One request failed through no fault of its own. The engine carries on."""
 
 
-def first_problem(error: ValidationError) -> tuple[str, str]:
+def first_error(error: ValidationError) -> tuple[str, str]:
     """Returns the field and the reason of the first error that pydantic found."""
     problem = error.errors(include_url=False)[0]
     field = str(problem["loc"][0]) if problem["loc"] else ""

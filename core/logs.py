@@ -13,7 +13,7 @@ class _EscapingFormatter(logging.Formatter):
         return "\n  ".join(map(_printable, super().format(record).split("\n")))
 
 
-def show_logs(*loggers: str) -> None:
+def configure_logging(*loggers: str) -> None:
     """Sends the records of Ferrule and the named loggers, from INFO up, to standard error."""
     handler = logging.StreamHandler()
     handler.setFormatter(_EscapingFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))

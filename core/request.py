@@ -57,11 +57,11 @@ class RequestUpdate:
     logprobs: list[TokenLogprobs] | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None
     """The logprobs of each prompt token but the first. Only the first update has them."""
-    error: str | None = None
+    grammar_error: str | None = None
     """Why the request's grammar could not be followed. `finish_reason` is then "error"."""
     pooled: bytes | None = None
     """A pooling request's result as little-endian float32, in its one update."""
-    failure: str | None = None
+    internal_error: str | None = None
     """Why the request failed through no fault of its own. `finish_reason` is then "error"."""
     is_mid_grammar: bool = False
     """Whether the request's grammar could not have ended before this update's first token."""

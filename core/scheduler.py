@@ -195,7 +195,7 @@ class Scheduler:
             sequence.restart_without_prefix_cache()
             return []
         self._finish(sequence)
-        return [RequestUpdate(sequence.request_id, [], "error", failure=_NON_FINITE)]
+        return [RequestUpdate(sequence.request_id, [], "error", internal_error=_NON_FINITE)]
 
     def _count_prefix_hits(self, admitted: list[Admission]) -> None:
         for admission in admitted:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ferrule.core.errors import ConfigError, FerruleError, InvalidRequestError, first_problem
+from ferrule.core.errors import ConfigError, FerruleError, InvalidRequestError, first_error
 
 
 class Validated(BaseModel):
@@ -63,7 +63,7 @@ class Validated(BaseModel):
             cause = error.errors()[0].get("ctx", {}).get("error")
             if isinstance(cause, FerruleError):
                 raise cause from None
-            field, reason = first_problem(error)
+            field, reason = first_error(error)
             raise cls._refusal(f"{field}: {reason}" if field else reason, field or None) from None
 
 

@@ -15,7 +15,7 @@ from ferrule.core.engine import Engine
 from ferrule.core.errors import FerruleError, InvalidRequestError, RequestFailedError
 from ferrule.core.gc_control import freeze_gc_heap, gc_paused
 from ferrule.core.grammar import Grammar
-from ferrule.core.logs import show_logs
+from ferrule.core.logs import configure_logging
 from ferrule.core.plugins import Plugins
 from ferrule.core.request import Constraint, Request
 from ferrule.distributed import engine_messages as messages
@@ -122,7 +122,7 @@ class _EngineLoop:
 def run_engine(create_compiler: Callable[[messages.GrammarSetup], Compiler]) -> None:
     """The main function of the process that an `EngineClient` starts."""
     frontend: _Frontend = connect_to_parent(messages.Command)
-    show_logs()
+    configure_logging()
 
     def report_failure(reason: object) -> None:
         frontend.send(messages.Failed(encodable(reason)))

@@ -36,7 +36,7 @@ def map_with_error_indices(
     if first is None:
         return results
     also = f"; also refused: {_format_indices(field, refused[1:])}" if refused[1:] else ""
-    raise first.reworded(f"{first} (in {field}[{refused[0]}]{also})")
+    raise first.with_message(f"{first} (in {field}[{refused[0]}]{also})")
 
 
 @contextmanager

@@ -129,7 +129,7 @@ class InputProcessor:
             except InvalidRequestError as error:
                 if len(prompts) == 1 or error.field != "prompt":
                     raise
-                raise error.reworded(f"{error} (in prompt[{index}])") from None
+                raise error.with_message(f"{error} (in prompt[{index}])") from None
         grammar = None
         if structured_outputs := _structured_outputs(params):
             writer = GrammarWriter()

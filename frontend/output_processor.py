@@ -89,8 +89,8 @@ class OutputProcessor:
                 continue  # the update crossed an abort
             request, queue = entry.request, entry.queue
             try:
-                if update.failure is not None:
-                    raise RequestFailedError(update.failure)
+                if update.internal_error is not None:
+                    raise RequestFailedError(update.internal_error)
                 output = request.accept(update)
                 if queue is None:
                     outputs.append((request, output, None))

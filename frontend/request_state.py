@@ -106,10 +106,12 @@ class RequestState:
 
     def accept(self, update: RequestUpdate) -> Delta:
         """Turns an update into a delta, or raises `InvalidRequestError` if the grammar failed."""
-        if update.error is not None:
+        if update.grammar_error is not None:
             assert self.grammar is not None
             field = self.grammar.field
-            raise InvalidRequestError(f"{field}: it cannot be followed ({update.error})", field)
+            raise InvalidRequestError(
+                f"{field}: it cannot be followed ({update.grammar_error})", field
+            )
         delta = self._choices[update.request_id].feed(update)
         if delta.finish_reason is not None:
             del self._choices[update.request_id]

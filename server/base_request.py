@@ -95,7 +95,7 @@ class BaseRequest(JsonObject):
         """Returns the error with its field under the name that the client used."""
         if error.field is None or (field := self._client_names().get(error.field)) is None:
             return error
-        return error.reworded(str(error).replace(error.field, field, 1), field)
+        return error.with_message(str(error).replace(error.field, field, 1), field)
 
     def _client_names(self) -> dict[str, str]:
         """Maps the frontend's field names to this request's, where they differ."""

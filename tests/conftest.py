@@ -13,6 +13,8 @@ from ferrule.core.config import EngineOptions
 from ferrule.frontend.tokenizer_loader import load_tokenizer
 from tests.support.checkpoints import save_tiny_model
 
+pytest_plugins = ["tests.support.shared_servers"]
+
 # The test models are too small to share out, and idle torch threads spin against the engine's.
 torch.set_num_threads(1)
 # A shell's background job ignores Ctrl-C, and so would the servers that the tests send it to.

@@ -9,7 +9,7 @@ from ci.gpu import benchmarks, checks
 from ci.gpu.benchmarks import one_stream
 from ci.gpu.context import StepContext
 from ci.gpu.startup import startup
-from ferrule.core.logs import show_logs
+from ferrule.core.logs import configure_logging
 
 _small_model = partial(one_stream, shape="llama-3.2-1b")
 
@@ -38,7 +38,7 @@ STEPS: dict[str, Callable[[StepContext], None]] = {
 
 if __name__ == "__main__":
     size, results, *names = sys.argv[1:]
-    show_logs()
+    configure_logging()
     for name in names:
         print(f"step {name}", flush=True)
         STEPS[name](StepContext(size == "dry", Path(results)))

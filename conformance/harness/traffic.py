@@ -119,7 +119,7 @@ class TrafficGenerator:
             valid = all(0 <= token < vocab_size for token in update.token_ids)
             require(valid, f"token ids below {vocab_size}", update.token_ids)
             record = self.records[update.request_id]
-            if update.failure is not None and POISON_TOKEN not in record.prompt:
+            if update.internal_error is not None and POISON_TOKEN not in record.prompt:
                 last = len(record.prompt) + len(record.token_ids) - 1
                 with case(record.steps.get(last, "a prompt step")):
                     raise Mismatch("finite results", "NaN or infinity")

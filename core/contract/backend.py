@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from ferrule.core.config import EngineConfig, FloatType, Quantization
 from ferrule.core.contract.collectives import Placement
 from ferrule.core.contract.executor import Executor
-from ferrule.core.errors import ConfigError, first_problem
+from ferrule.core.errors import ConfigError, first_error
 from ferrule.core.limits import StepLimits
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ class Backend(ABC):
         try:
             self.options = self.Options.model_validate(config.backend_options)
         except ValidationError as error:
-            field, reason = first_problem(error)
+            field, reason = first_error(error)
             known = ", ".join(self.Options.model_fields) or "none"
             raise ConfigError(
                 f"--backend-option {field}: {reason} (options of device {self.name!r}: {known})"

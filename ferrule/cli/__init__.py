@@ -11,12 +11,12 @@ from ferrule.cli.flags import engine_options, engine_parser
 from ferrule.cli.parser import Command, Parser, dispatch
 from ferrule.cli.serve import serve
 from ferrule.core.errors import FerruleError
-from ferrule.core.logs import show_logs
+from ferrule.core.logs import configure_logging
 
 
 def main() -> None:
     """Runs the command in `sys.argv` and exits, printing a `FerruleError` without a traceback."""
-    show_logs("uvicorn.access")
+    configure_logging("uvicorn.access")
     try:
         sys.exit(run(sys.argv[1:]))
     except FerruleError as error:

@@ -289,7 +289,7 @@ def test_a_non_finite_logprob_fails_its_request_though_the_executor_names_none(f
     harness.executor.before_submit, harness.executor.before_result = lambda plan: None, spoil
     (update,) = [update for _ in range(6) for update in harness.engine.step()]
     assert (update.token_ids, update.finish_reason) == ([], "error")
-    assert "not finite" in update.failure
+    assert "not finite" in update.internal_error
     assert (harness.engine.has_work, harness.engine.stats().num_blocks_held) == (False, 0)
 
 

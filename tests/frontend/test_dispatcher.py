@@ -110,11 +110,11 @@ def progress(update):
         (messages.Refused(0, "no", "prompt"), InvalidRequestError, "no"),
         (messages.Refused(0, "no memory", None), RequestFailedError, "no memory"),
         (
-            progress(RequestUpdate(0, [5], "error", error="dead")),
+            progress(RequestUpdate(0, [5], "error", grammar_error="dead")),
             InvalidRequestError,
             "tools.*dead",
         ),
-        (progress(RequestUpdate(0, [], "error", failure="NaN")), RequestFailedError, "NaN"),
+        (progress(RequestUpdate(0, [], "error", internal_error="NaN")), RequestFailedError, "NaN"),
         (progress(RequestUpdate(0, None)), RequestFailedError, "internal error"),
     ],
     ids=["refused", "not compiled", "grammar", "engine", "bug"],

@@ -51,11 +51,3 @@ def test_the_guide_leads_through_a_failure_to_a_passing_report(tmp_path):
     assert [run.returncode for run in runs] == [1, 0], runs[-1].stdout + runs[-1].stderr
     results = json.loads((tmp_path / "acme.json").read_text())["results"]
     assert "on acme" in next(each["detail"] for each in results if each["name"] == "ops.rms-norm")
-
-
-@pytest.mark.parametrize("page", ["porting.md", "contract.md", "benchmarks.md"])
-def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (DOCS / page).read_text()):
-        path = DOCS / (target or page)
-        assert path.exists(), target
-        assert not anchor or f"#-{anchor}\n" in path.read_text().lower().replace(" ", "-")

@@ -27,7 +27,7 @@ class Output:
     prompt_logprobs: list = field(default_factory=list)
 
 
-class Spelling:
+class ForcedTokens:
     """A constraint that forces the output to be `token_ids`."""
 
     def __init__(self, token_ids):

@@ -23,7 +23,6 @@ from prometheus_client.parser import text_string_to_metric_families
 FERRULE = [sys.executable, "-m", "ferrule"]
 TIMEOUT = 120
 """The seconds after which a wait counts as a hang."""
-PATIENCE = TIMEOUT  # BRIDGE
 ENDLESS = {"prompt": "Hi", "max_tokens": 2**17, "ignore_eos": True}
 """A completion request that only an abort ends, on a model with a long enough context."""
 _COMMON_LABELS = ("model_name", "engine")

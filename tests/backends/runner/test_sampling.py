@@ -7,7 +7,14 @@ import pytest
 import torch
 
 from ferrule.core.sampling import SamplingParams
-from tests.support.engines import Reference, Spelling, generate, greedy, open_engine, random_prompts
+from tests.support.engines import (
+    ForcedTokens,
+    Reference,
+    generate,
+    greedy,
+    open_engine,
+    random_prompts,
+)
 
 EOS = 2
 PROMPT = random_prompts(30)[0]
@@ -117,7 +124,7 @@ def test_a_slot_forgets_its_last_request(engine):
 
 def test_a_mask_decides_over_bias_and_min_tokens(engine):
     params = SamplingParams(logit_bias={7: 100}, min_tokens=10)
-    assert tokens(engine, params, constraint=Spelling([258, 0, 8, EOS])) == [258, 0, 8, EOS]
+    assert tokens(engine, params, constraint=ForcedTokens([258, 0, 8, EOS])) == [258, 0, 8, EOS]
 
 
 def test_logprobs_are_taken_before_the_filters(engine, reference):

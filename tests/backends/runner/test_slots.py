@@ -9,7 +9,7 @@ from ferrule.backends.sdk_torch import TorchDevice
 from ferrule.core.request import Request
 from ferrule.core.sampling import SamplingParams
 from tests.support.checkpoints import save_tiny_model
-from tests.support.engines import Spelling, generate, greedy, open_engine, random_prompts
+from tests.support.engines import ForcedTokens, generate, greedy, open_engine, random_prompts
 from tests.support.ops import get_op
 
 
@@ -67,7 +67,7 @@ def test_a_batch_of_requests_is_admitted_in_two_small_uploads(wide_engine):
 def test_the_masks_of_a_step_go_up_together_as_bits(wide_engine):
     engine, sizes = wide_engine
     for index in range(64):
-        engine.add(Request(index, [5], greedy(3)), Spelling([index, 1, 2]))
+        engine.add(Request(index, [5], greedy(3)), ForcedTokens([index, 1, 2]))
     while engine.has_work:
         engine.step()
     assert [size for size in sizes if size > 8000] == [64 * (4 + 32_000 // 8)] * 3

@@ -17,7 +17,7 @@ from ferrule.distributed.tensor_parallel.local_workers import WORKER_MODULE
 from ferrule.frontend.checkpoint.resolve import resolve_config
 from tests.distributed import faulty_rank
 from tests.support.checkpoints import SMOLLM2, save_tiny_model
-from tests.support.engines import Spelling, generate, greedy, random_prompts
+from tests.support.engines import ForcedTokens, generate, greedy, random_prompts
 from tests.support.servers import wait_until
 
 pytestmark = pytest.mark.slow
@@ -51,7 +51,7 @@ def assert_matches_one_worker(engine, model):
     assert engine.settings.overlap
     assert engine.stats().graph_replays >= 5
     assert generate(engine, prompts[1:2], params[1:2]) == sharded[1:2]  # the same bits alone
-    (spelt,) = generate(engine, prompts[1:2], greedy(4), Spelling([258, 0, 8, 31]))
+    (spelt,) = generate(engine, prompts[1:2], greedy(4), ForcedTokens([258, 0, 8, 31]))
     assert spelt.token_ids == [258, 0, 8, 31]
     with launch(model, **OPTIONS) as single:
         for one, other in zip(generate(single, prompts, params), sharded, strict=True):

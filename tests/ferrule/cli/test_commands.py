@@ -103,7 +103,7 @@ def test_a_usage_error_is_explained_and_has_status_2(line, message):
     ("error", "status"), [(ConfigError("why"), "ferrule: error: why"), (KeyboardInterrupt(), 130)]
 )
 def test_an_error_or_an_interrupt_exits_without_a_traceback(monkeypatch, error, status):
-    monkeypatch.setattr(cli, "show_logs", Mock())
+    monkeypatch.setattr(cli, "configure_logging", Mock())
     monkeypatch.setattr(cli, "run", Mock(side_effect=error))
     with pytest.raises(SystemExit) as stop:
         cli.main()

@@ -228,7 +228,7 @@ def test_a_constraint_that_fails_ends_only_its_own_request(overlap, method):
         run(FailingConstraint(method, 9)),
     )
     assert neighbour == expected
-    assert (failed[-1].finish_reason, failed[-1].error) == ("error", "stuck")
+    assert (failed[-1].finish_reason, failed[-1].grammar_error) == ("error", "stuck")
 
 
 def test_a_constraint_with_no_first_mask_is_refused():

@@ -1,1 +1,0 @@
-from tests.support.shared_servers import *  # noqa: F403  # BRIDGE: this file goes
