@@ -9,10 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from ferrule.core.errors import ConfigError
+
 T = TypeVar("T")
 
 Command = Callable[[list[str]], int | None]
 """A function that parses its arguments and returns an exit status. Its docstring is its help."""
+
+_FLAG_NAME = re.compile(r"--?[A-Za-z][\w-]*(\.[^\s=]*)?")  # with any dotted keys
 
 
 class Parser(argparse.ArgumentParser):
@@ -50,8 +54,15 @@ class Parser(argparse.ArgumentParser):
                 words[-1] += f"={word}"
                 if previous.nargs == "+" and re.match("[^-]", "".join(argv[index + 1 :])):
                     words.append(previous.option_strings[0])  # for the values that follow
-            elif flag := re.fullmatch(r"(--?[A-Za-z][^\s=]*)(?:=(.*))?", word, re.DOTALL):
-                words.append(self.resolve(flag[1], flag[2]) + word[flag.end(1) :])
+            elif flag := _FLAG_NAME.match(word):
+                name, rest = flag[0], word[flag.end() :]
+                try:
+                    if rest and rest[0] != "=":  # argparse would take "--port 1" for a value
+                        raise ConfigError(f"{name}: flag and value must be separate arguments")
+                    words.append(self.resolve(name, rest[1:] if rest else None) + rest)
+                except ConfigError as error:
+                    self.refuse_flag(str(error))
+                    words.append("--refused")  # argparse passes over a flag that it does not know
             else:
                 words.append(word)
         return words
@@ -60,8 +71,12 @@ class Parser(argparse.ArgumentParser):
         """Returns the declared spelling of a flag. `value` is what followed an equals sign."""
         name = name.replace("_", "-")
         if name not in self.flags and name[:2] not in self.flags:  # as in -qint8
-            self.error(self.describe_unknown(name))
+            raise ConfigError(self.describe_unknown(name))
         return name
+
+    def refuse_flag(self, problem: str) -> None:
+        """Exits with a usage error. `ServeParser` collects the problems instead."""
+        self.error(problem)
 
     def describe_unknown(self, name: str) -> str:
         close = difflib.get_close_matches(name, self.flags, n=1, cutoff=0.8)

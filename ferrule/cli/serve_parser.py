@@ -104,18 +104,17 @@ class ServeParser(Parser):
         if re.fullmatch(r"-O\d", name):
             return name
         name, dot, keys = name.partition(".")
-        try:
-            action = self.flags[spelling := self._complete(name)]
-            takes_it = value is None or (action.nargs == "?" and value.lower() in BOOLEANS)
-            if is_switch(action) and (dot or not takes_it):
-                raise ConfigError(f"{spelling}: it takes no value")
-        except ConfigError as error:
-            self._problems.append(str(error))
-            return "--refused"  # argparse passes over a flag that it does not know
+        action = self.flags[spelling := self._complete(name)]
+        takes_it = value is None or (action.nargs == "?" and value.lower() in BOOLEANS)
+        if is_switch(action) and (dot or not takes_it):
+            raise ConfigError(f"{spelling}: it takes no value")
         self._written[action.dest] = spelling
         if dot and (dotted := f"{spelling}.{keys}") not in self.flags:
             self.add_argument(dotted, dest=f"{action.dest}.{keys}", help=argparse.SUPPRESS)
         return spelling + dot + keys
+
+    def refuse_flag(self, problem: str) -> None:
+        self._problems.append(problem)
 
     def _complete(self, name: str) -> str:
         """Returns the flag that `name` spells, or the only one that it is a prefix of."""

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -71,10 +72,14 @@ def test_a_value_may_start_with_a_dash(parse):
         ("serve --model m --enforce-eager=secret", 1),
         ("chat m --api-key secret", 2),
         ("--api-key=secret serve m", 2),
+        ("serve '--api-key secret'", 1),
+        ("serve m --served-model-name a '--api-key secret'", 1),
+        ("serve m --api-key:secret", 1),
     ],
 )
+@pytest.mark.usefixtures("parse")  # a line that is accepted by mistake starts no server
 def test_a_malformed_line_fails_without_showing_the_key(line, exit_code):
-    result = run_cli(*line.split(), catch=ConfigError)
+    result = run_cli(*shlex.split(line), catch=ConfigError)
     assert result.exit_code == exit_code
     assert "secret" not in f"{result.output}{result.exception}"
 
@@ -94,6 +99,7 @@ def test_a_malformed_line_fails_without_showing_the_key(line, exit_code):
         ("--enforce-eager=false", "takes no value"),
         ("--port.a 1 --port 1", "one whole value"),
         ("--allowed-origins [a", "not a JSON list"),
+        ("--api-key k '--port 1'", "--port: .*separate arguments"),
         ("-t 2", "'-t' is not a flag"),
         ("--ssl-keyfile key", "--ssl-certfile too"),
         ("--override-generation-config {", "--override-generation-config: "),
