@@ -4,7 +4,6 @@ from collections.abc import Callable
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
-from pathlib import Path
 from random import Random
 from statistics import median
 from time import perf_counter, sleep
@@ -12,11 +11,9 @@ from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ferrule.bench.output import check_writable, write_json
 from ferrule.core.config import EngineOptions
 from ferrule.core.host import usable_cores
 from ferrule.core.plugins import Plugins
@@ -81,19 +78,9 @@ def _make_texts(count: int) -> list[str]:
     return [" ".join(random.choices(_WORDS, k=length)).capitalize() + "." for length in lengths]
 
 
-def run_embedding_benchmark(
-    options: EngineOptions, *, repeats: int, json_path: Path | None, num_texts: int = NUM_TEXTS
-) -> None:
-    """Measures texts/s, prints a table, and writes JSON if a path is given."""
-    if json_path is not None:
-        check_writable(json_path)
-    report = _measure(options, _make_texts(num_texts), repeats)
-    Console().print(report.render())
-    if json_path is not None:
-        write_json(report, json_path)
-
-
-def _measure(options: EngineOptions, texts: list[str], repeats: int) -> EmbeddingReport:
+def measure_embedding(options: EngineOptions, repeats: int) -> EmbeddingReport:
+    """Times Ferrule, and sentence-transformers if it is installed, on the same texts."""
+    texts = _make_texts(NUM_TEXTS)
     keywords, requested = options.model_dump(exclude_defaults=True), None
     if "threads" in Plugins.discover().choose_backend(options.device).Options.model_fields:
         requested = options.backend_options.get("threads") or usable_cores()

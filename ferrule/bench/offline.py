@@ -4,15 +4,11 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from rich.console import Console
-
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.bench.cost import ModelCosts, model_costs
-from ferrule.bench.output import check_writable, write_json
 from ferrule.bench.peaks import higher_peaks, measure_peaks
 from ferrule.bench.report import Report, WorkloadResult
 from ferrule.bench.workloads import WORKLOADS, Workload, time_workload
@@ -32,17 +28,8 @@ class _Run(NamedTuple):
     peaks: Peaks | None
 
 
-def run_benchmarks(config: EngineConfig, *, repeats: int, json_path: Path | None) -> None:
-    """Measures the workloads, prints a table, and writes JSON if a path is given."""
-    if json_path is not None:
-        check_writable(json_path)
-    report = _measure(config, repeats)
-    Console().print(report.render())
-    if json_path is not None:
-        write_json(report, json_path)
-
-
-def _measure(config: EngineConfig, repeats: int) -> Report:
+def measure_engine(config: EngineConfig, repeats: int) -> Report:
+    """Starts an engine, and times each workload `repeats` times."""
     plugins = Plugins.discover()
     backend = plugins.choose_backend(config.device)(config)
     model = plugins.model(config.spec.architecture)

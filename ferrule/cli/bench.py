@@ -4,11 +4,12 @@ import sys
 from datetime import datetime
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from ferrule.bench.output import check_writable, write_json
 from ferrule.bench.serving.options import LoadOptions, TargetOptions, parse_percentiles
 from ferrule.cli.flags import add_flags, engine_options, engine_parser, first_env
 from ferrule.cli.parser import Command, Parser, checked, dispatch, output_file, positive_int
+from ferrule.cli.report_file import check_writable, write_report
 from ferrule.core.errors import ConfigError
 from ferrule.settings import make_options
 
@@ -32,8 +33,7 @@ def offline(argv: list[str]) -> None:
     from ferrule.core.plugins import Plugins
 
     # A mistyped folder or device should cost no download, nor the import of transformers.
-    if args.json is not None and not args.json.parent.is_dir():
-        raise ConfigError(f"--json: there is no folder {str(args.json.parent)!r}")
+    check_writable("--json", args.json)
     plugins = Plugins.discover()
     plugins.choose_backend(options.device)
     from ferrule.frontend.checkpoint.resolve import resolve_config
@@ -44,13 +44,13 @@ def offline(argv: list[str]) -> None:
             "there is no workload for a reranker; give a model that generates or embeds"
         )
     if config.spec.task == "embed":
-        from ferrule.bench.embedding import run_embedding_benchmark
+        from ferrule.bench.embedding import measure_embedding
 
-        run_embedding_benchmark(options, repeats=args.repeats, json_path=args.json)
+        _show(measure_embedding(options, args.repeats), args.json)
     else:
-        from ferrule.bench.offline import run_benchmarks
+        from ferrule.bench.offline import measure_engine
 
-        run_benchmarks(config, repeats=args.repeats, json_path=args.json)
+        _show(measure_engine(config, args.repeats), args.json)
 
 
 def compare(argv: list[str]) -> None:
@@ -64,23 +64,18 @@ def compare(argv: list[str]) -> None:
     add("--workload", action="append", default=[], help="Only this workload; may be repeated.")
     add("--chart", metavar="FILE.svg", type=output_file, help="Also draw the results here.")
     options = engine_options(args := parser.parse(argv))
-    from rich.console import Console
-
+    check_writable("--json", args.json)
+    check_writable("--chart", args.chart)
     from ferrule.bench.compare import chart, run
 
-    for flag, path in (("--json", args.json), ("--chart", args.chart)):
-        if path is not None:
-            check_writable(path, flag)
     setup = run.make_setup(options, args.threads, args.gguf, args.llama_cpp)
     if setup.config.spec.task != "generate":
         raise ConfigError("this model cannot generate; `ferrule bench MODEL` compares an embedder")
     log = partial(print, file=sys.stderr)
     comparison = run.compare(setup, args.peer, args.workload, args.repeats, log)
-    Console().print(comparison.render())
-    if args.json is not None:
-        write_json(comparison, args.json)
+    _show(comparison, args.json)
     if args.chart is not None:
-        args.chart.write_text(chart.draw(comparison), encoding="utf-8")
+        write_report("--chart", args.chart, chart.draw(comparison))
 
 
 def serve(argv: list[str]) -> int:
@@ -101,8 +96,6 @@ def serve(argv: list[str]) -> int:
     args = parser.parse(argv)
     import asyncio
 
-    from rich.console import Console
-
     from ferrule.bench.serving.run import measure_server
 
     if args.dataset_name != "random":
@@ -117,14 +110,21 @@ def serve(argv: list[str]) -> int:
     if (path := args.json) is None and args.save_result:
         path = Path(f"bench-serve-{datetime.now():%Y%m%d-%H%M%S}.json")
     if path is not None:
-        check_writable(path := args.result_dir / path)
+        check_writable("--json", path := args.result_dir / path)
 
     report = asyncio.run(measure_server(target, load, percentiles))
-    Console().print(report.render())
+    _show(report, path)
     if path is not None:
-        write_json(report, path)
         print(f"Wrote {path}")
     return 1 if report.failed else 0
+
+
+def _show(report: Any, json_path: Path | None) -> None:
+    """Prints a benchmark's report as a table, and writes it as JSON if a path is given."""
+    from rich.console import Console
+
+    Console().print(report.render())
+    write_report("--json", json_path, report.model_dump_json(indent=2) + "\n")
 
 
 def _model_parser(name: str, command: Command) -> Parser:

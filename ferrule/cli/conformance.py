@@ -2,7 +2,7 @@
 
 from ferrule.cli.flags import parse_backend_options
 from ferrule.cli.parser import Parser, output_file
-from ferrule.core.errors import FerruleError
+from ferrule.cli.report_file import check_writable, write_report
 
 _COLORS = {"passed": "green", "failed": "bold red"}
 
@@ -25,8 +25,7 @@ def conformance(argv: list[str]) -> int:
 
     from ferrule.conformance import Result, Suite, check_names
 
-    if args.report is not None and not args.report.parent.is_dir():
-        raise FerruleError(f"--report: there is no folder {str(args.report.parent)!r}")
+    check_writable("--report", args.report)
     width = max(map(len, check_names(args.only, with_model=args.model is not None)))
     console = Console(soft_wrap=True)
 
@@ -48,11 +47,5 @@ def conformance(argv: list[str]) -> int:
     ) as suite:
         report = suite.run(args.only, on_start=show_name, on_result=show_result)
     console.print(Text(f"\n{report.summary()}"))
-    if args.report is not None:
-        try:
-            args.report.write_text(report.to_json())
-        except OSError as error:
-            raise FerruleError(
-                f"--report: cannot write {str(args.report)!r}: {error.strerror}"
-            ) from None
+    write_report("--report", args.report, report.to_json())
     return 0 if report.passed else 1

@@ -60,7 +60,7 @@ def test_the_ratio_is_of_medians_and_to_the_best_peer():
     [
         ("--peer=abacus", "--peer 'abacus' is unknown"),
         ("--workload=long decode", "needs a context of 4161 tokens"),
-        ("--chart=no/such.svg", "--chart no/such.svg"),
+        ("--chart=no/such.svg", "--chart: there is no folder"),
     ],
 )
 def test_a_bad_flag_is_refused_before_the_run(tiny_llama, flag, message):

@@ -8,7 +8,6 @@ import pytest
 
 from ferrule.bench import offline
 from ferrule.bench.cost import model_costs
-from ferrule.bench.offline import run_benchmarks
 from ferrule.bench.workloads import WORKLOADS
 from ferrule.core.config import EngineOptions
 from ferrule.core.contract.device import Precision
@@ -19,30 +18,28 @@ from tests.support.checkpoints import save_tiny_model
 from tests.support.cli import run_cli
 
 
-def config_for(model, **options):
-    return resolve_config(EngineOptions(model=str(model), **options))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("device", "runs"), [("cpu", 2), ("portable", 1)])
 def test_the_report_has_each_workload_beside_the_measured_peaks(
-    tmp_path, capsys, monkeypatch, device, runs
+    tmp_path, monkeypatch, device, runs
 ):
     monkeypatch.setattr(offline, "measure_peaks", cache(offline.measure_peaks))  # a second each
-    config = config_for(save_tiny_model(tmp_path, max_position_embeddings=600), device=device)
-    run_benchmarks(config, repeats=runs, json_path=tmp_path / "report.json")
+    model = save_tiny_model(tmp_path, max_position_embeddings=600)
+    flags = "--device", device, "--repeats", runs, "--json", tmp_path / "report.json"
+    printed = run_cli("bench", model, *flags).output
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["version"] == 1
     assert [result["name"] for result in report["workloads"]] == ["prefill", "decode", "batch"]
     for result in report["workloads"]:
         assert len(result["runs"]) == runs
         assert result["share_of_fma_rate"] > 0 < result["share_of_read_bandwidth"]
-    assert "GB/s read" in capsys.readouterr().out
+    assert "GB/s read" in printed
 
 
 def test_costs_are_those_of_the_shape(tiny_llama):
     precision = Precision("bfloat16", "float32", "float16")
-    costs = model_costs(LlamaForCausalLM, config_for(tiny_llama).spec, precision)
+    spec = resolve_config(EngineOptions(model=str(tiny_llama))).spec
+    costs = model_costs(LlamaForCausalLM, spec, precision)
     body, head = 2 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 104), 64 * 259
     prefill, decode, _ = map(costs.of, WORKLOADS)
     assert prefill.flops == 2 * (512 * body + head + 2 * 2 * 64 * sum(range(513)))
@@ -50,10 +47,10 @@ def test_costs_are_those_of_the_shape(tiny_llama):
 
 
 def test_a_bad_path_or_short_context_is_refused_before_the_run(tiny_llama, tmp_path):
-    with pytest.raises(ConfigError, match=r"--json .*No such file"):
-        run_benchmarks(config_for(tiny_llama), repeats=1, json_path=tmp_path / "no" / "a.json")
+    with pytest.raises(ConfigError, match="--json: there is no folder"):
+        run_cli("bench", tiny_llama, "--json", tmp_path / "no" / "a.json")
     with pytest.raises(ConfigError, match="at least 513"):
-        run_benchmarks(config_for(tiny_llama), repeats=1, json_path=tmp_path / "a.json")
+        run_cli("bench", tiny_llama, "--json", tmp_path / "a.json")
     assert list(tmp_path.iterdir()) == []
 
 

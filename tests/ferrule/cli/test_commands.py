@@ -144,14 +144,6 @@ def test_devices_lists_backends_and_broken_plugins(capsys, monkeypatch):
     assert " ".join(row.split()) == "- broken abacus ImportError: install abacus[driver]"
 
 
-def test_bench_hands_a_resolved_config_over(tiny_llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("ferrule.bench.offline.run_benchmarks", run := Mock())
-    run_cli("bench", tiny_llama, "--device", "portable", "--repeats", 2, "--json", tmp_path / "out")
-    (config,), rest = run.call_args
-    assert (config.device, config.spec.vocab_size) == ("portable", 259)
-    assert rest == {"repeats": 2, "json_path": tmp_path / "out"}
-
-
 def test_chat_keeps_the_conversation_until_it_is_cleared(tiny_llama, monkeypatch):
     asked, render = [], InputProcessor.render
 

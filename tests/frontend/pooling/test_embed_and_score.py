@@ -9,8 +9,6 @@ import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from ferrule import LLM, AsyncLLM, PoolingParams, SamplingParams
-from ferrule.bench.embedding import run_embedding_benchmark
-from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ConfigError, ContextLengthError, InvalidRequestError, ModelError
 from tests.support.checkpoints import save_tiny_model
 from tests.support.cli import run_cli
@@ -287,14 +285,15 @@ def test_async_llm_shares_a_small_queue_between_large_requests(embedder):
 
 
 @pytest.mark.slow
-def test_the_benchmark_times_both_sides_on_the_same_work(embedder, tmp_path, capsys):
+def test_the_benchmark_times_both_sides_on_the_same_work(embedder, tmp_path, monkeypatch):
     model, path = embedder.engine.config.model, tmp_path / "report.json"
-    options = EngineOptions(model=model, device="cpu", backend_options={"threads": 1})
-    run_embedding_benchmark(options, repeats=2, json_path=path, num_texts=8)
+    monkeypatch.setattr("ferrule.bench.embedding.NUM_TEXTS", 8)
+    flags = "--device=cpu", "--backend-option=threads=1", "--repeats=2", "--json", path
+    printed = run_cli("bench", model, *flags).output
     report = json.loads(path.read_text())
     assert (report["version"], report["texts"], report["threads"]) == (1, 8, 1)
     ours, theirs = (report["runs"][name] for name in ("ferrule", "sentence-transformers"))
     assert len(ours) == len(theirs) == 2
     assert report["ratio"] == pytest.approx(sum(ours) / sum(theirs))
     assert report["least_cosine"] > 0.9999
-    assert f"{report['ratio']:.2f}x" in capsys.readouterr().out
+    assert f"{report['ratio']:.2f}x" in printed
