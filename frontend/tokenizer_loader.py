@@ -56,12 +56,13 @@ def _download_tokenizer(files: CheckpointFiles) -> bool:
     """
     templates = [name for name in files.names() if name.startswith("additional_chat_templates/")]
     versioned = (files.read_json("tokenizer_config.json") or {}).get("fast_tokenizer_files") or ()
-    files.download(*_TOKENIZER_FILES, *templates, *versioned)
+    for name in (*_TOKENIZER_FILES, *templates, *versioned):
+        files.find(name)
     files.require_verified("tokenizer.json", "tokenizer_config.json")
     if files.find("tokenizer.json"):
         return True
-    files.download(*_LEGACY_VOCABULARY_FILES)
-    return any(map(files.find, _LEGACY_VOCABULARY_FILES))
+    found = [files.find(name) for name in _LEGACY_VOCABULARY_FILES]  # some come in pairs
+    return any(found)
 
 
 def _processor_template(files: CheckpointFiles) -> str | None:

@@ -1,9 +1,8 @@
 """Finds and reads a checkpoint's files, in a local folder or on the Hugging Face Hub."""
 
-import functools
-import glob
 import json
 import logging
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -16,6 +15,7 @@ from ferrule.core.errors import ModelError
 logger = logging.getLogger(__name__)
 
 _CONFIG_FILES = ["config.json", "generation_config.json", "tokenizer_config.json"]
+_ABSENT_MARKERS = (".no_exist", ".ferrule_absent_v1")  # the second is for a mirror's bare 404
 
 
 def one_line(error: BaseException) -> str:
@@ -32,12 +32,8 @@ class CheckpointFiles:
         self.unverified: set[str] = set()
         """The files that `find` took to be absent only because the Hub could not be asked."""
 
-    def download(self, *names: str) -> None:
-        """Downloads, in parallel, those of these files that exist and are not in `folder` yet."""
-
     def find(self, name: str) -> Path | None:
         """Returns a file's local path, after any download, or None if there is no such file."""
-        self.download(name)
         path = self.folder / name
         return path if path.is_file() else None
 
@@ -90,58 +86,73 @@ class HubFiles(CheckpointFiles):
 
     def __init__(self, model: str, revision: str | None, cache_dir: str | None) -> None:
         self.model, self._revision, self._cache_dir = model, revision, cache_dir
-        self._hub_error = _ping_hub(model, revision)
-        super().__init__(model, self._snapshot_download(_CONFIG_FILES, revision, _SilentProgress))
-        self._commit = self.folder.name
+        self._listing: list[str] | None = None
+        self._hub_error: Exception | None = None
         try:
+            if hub.constants.HF_HUB_OFFLINE:  # a call would first load the client's certificates
+                raise hub_errors.OfflineModeIsEnabled("HF_HUB_OFFLINE is set")
+            # `snapshot_download` has no timeout, so a silent Hub would block a cached model.
+            timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
+            info = hub.model_info(model, revision=revision, timeout=timeout)
+            self._listing = [file.rfilename for file in info.siblings or ()]
+            cached = hub.try_to_load_from_cache(model, "config.json", cache_dir, revision)
+            if isinstance(cached, str) and Path(cached).parent.name == info.sha:
+                revision = info.sha  # a commit takes no second request to resolve
+        except Exception as error:  # the HTTP client's own errors pass through huggingface_hub
+            self._hub_error = error
+        super().__init__(model, self._download_configs(revision))
+        self._commit = self.folder.name
+        with suppress(hub_errors.CachedRepoTreeNotFoundError):
             tree = hub.get_cached_repo_tree(model, revision=self._commit, cache_dir=cache_dir)
-            self._listing: list[str] | None = [entry.path for entry in tree]
-        except hub_errors.CachedRepoTreeNotFoundError:  # another program filled the cache
-            self._listing = None
+            self._listing = [entry.path for entry in tree]
 
     def names(self) -> list[str]:
         return super().names() if self._listing is None else self._listing
 
-    def download(self, *names: str) -> None:
-        missing = [name for name in names if not (self.folder / name).is_file()]
-        if missing and self._hub_error is not None:
-            _warn_cache_only(self.model)
+    def find(self, name: str) -> Path | None:
+        if (path := super().find(name)) or self._is_known_absent(name):
+            return path
         if self._listing is None:
-            # The cache may have noted that a file does not exist; None means that it has not.
-            cache_dir = self.folder.parents[2]
-            self.unverified.update(
-                name
-                for name in missing
-                if hub.try_to_load_from_cache(self.model, name, cache_dir, self._commit) is None
-            )
-        elif missing := [name for name in missing if name in self._listing]:
-            if self._hub_error is not None:
-                raise self.never_fetched(missing[0])
-            self._snapshot_download(missing, self._commit, tqdm)
+            self.unverified.add(name)
+            return None
+        if self._hub_error is not None:
+            raise self.never_fetched(name)
+        # Ctrl-C cannot stop `snapshot_download`'s threads, and a shard may take many minutes.
+        try:
+            hub.hf_hub_download(self.model, name, revision=self._commit, cache_dir=self._cache_dir)
+        except Exception as error:
+            raise self.error(self._explain(error, name)) from None
+        return self.folder / name
 
     def error(self, reason: str) -> ModelError:
         note = " (only cached files were seen: the Hub is out of reach)"
         return super().error(reason + note * bool(self._hub_error))
 
-    def _snapshot_download(
-        self, names: list[str], revision: str | None, progress: type[tqdm]
-    ) -> Path:
+    def _download_configs(self, revision: str | None) -> Path:
+        """Returns the snapshot's folder. This also caches its listing, for offline starts."""
         try:
             folder = hub.snapshot_download(
                 self.model,
                 revision=revision,
                 cache_dir=self._cache_dir,
-                allow_patterns=list(map(glob.escape, names)),
+                allow_patterns=_CONFIG_FILES,
                 local_files_only=self._hub_error is not None,
-                tqdm_class=progress,
+                tqdm_class=_SilentProgress,
             )
         except hub_errors.IncompleteSnapshotError as error:
-            folder = error.snapshot_path  # `download` refuses a missing file once it is needed
-        except Exception as error:  # the HTTP client's own errors pass through huggingface_hub
-            raise super().error(self._explain(self._hub_error or error, names)) from None
+            folder = error.snapshot_path  # `find` deals with a missing file once it is needed
+        except Exception as error:
+            raise super().error(self._explain(self._hub_error or error, "its configs")) from None
         return Path(folder)
 
-    def _explain(self, error: Exception, names: list[str]) -> str:
+    def _is_known_absent(self, name: str) -> bool:
+        if self._listing is not None:
+            return PurePosixPath(name).as_posix() not in self._listing
+        # A cache that was filled file by file has an empty marker for each file that got a 404.
+        repo = self.folder.parents[1]
+        return any((repo / markers / self._commit / name).is_file() for markers in _ABSENT_MARKERS)
+
+    def _explain(self, error: Exception, what: str) -> str:
         match error:
             case hub_errors.GatedRepoError():
                 return (
@@ -156,8 +167,7 @@ class HubFiles(CheckpointFiles):
                     "(a private model needs HF_TOKEN)"
                 )
         if self._hub_error is None:
-            files = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more files"
-            return f"downloading {files} failed ({one_line(error.__cause__ or error)})"
+            return f"downloading {what} failed ({one_line(error.__cause__ or error)})"
         return "it is neither a folder nor in the cache, and the Hugging Face Hub " + (
             f"answers {error.response.status_code} for it"
             if isinstance(error, hub_errors.HfHubHTTPError)
@@ -170,26 +180,6 @@ class _SilentProgress(tqdm):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
-
-
-def _ping_hub(model: str, revision: str | None) -> Exception | None:
-    """Returns the reason why the Hub cannot serve this model, or None if it can.
-
-    `snapshot_download` has no timeout, so a Hub that never answers would keep a cached model from
-    starting.
-    """
-    if hub.constants.HF_HUB_OFFLINE:  # a call would first load the HTTP client's certificates
-        return hub_errors.OfflineModeIsEnabled("HF_HUB_OFFLINE is set")
-    try:
-        hub.model_info(model, revision=revision, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
-    except Exception as error:  # the HTTP client's own errors pass through huggingface_hub
-        return error
-    return None
-
-
-@functools.cache  # one start opens a checkpoint several times
-def _warn_cache_only(model: str) -> None:
-    logger.warning("the Hub is out of reach: using cached files of %s", model)
 
 
 def is_inside(name: str) -> bool:

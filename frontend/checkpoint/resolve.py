@@ -155,7 +155,6 @@ def _weight_files(files: CheckpointFiles, stored: dict[str, Any]) -> tuple[str, 
         missing = " or ".join(candidates)
         raise files.error(_unsupported_format(files) or f"it has no weights: there is no {missing}")
     names = _shards(files, name) if name.endswith(".index.json") else [name]
-    files.download(*names)
     return tuple(_verified_path(files, each, listed_in=name) for each in names)
 
 

@@ -25,9 +25,11 @@ class FakeHub(BaseHTTPRequestHandler):
         if (content := self._answer()) is not None:
             if not self.path.startswith("/api/"):
                 self.server.downloads.append(Path(self.path).name)
+                self.server.before_body(Path(self.path).name)
             self.wfile.write(content)
 
     def _answer(self):
+        self.server.num_requests += 1
         if self.path.startswith("/api/"):
             return self._list()
         _, _, repo, _, revision, name = unquote(urlsplit(self.path).path).split("/", 5)
@@ -83,11 +85,12 @@ def hub(folder, tmp_path, monkeypatch):
     """Points huggingface_hub at a `FakeHub` and an empty cache.
 
     Set `missing_file_code` to None for a mirror's bare 404. Files named in `forbidden` fail to
-    download.
+    download. `before_body` is called with a file's name in the middle of its download.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), FakeHub) as hub:
         hub.folder, hub.downloads, hub.forbidden = folder, [], set()
         hub.missing_file_code, hub.head = "EntryNotFound", COMMIT
+        hub.num_requests, hub.before_body = 0, lambda name: None
         hub.url = f"http://127.0.0.1:{hub.server_port}"
         hub.snapshot = tmp_path / "cache/models--org--model/snapshots" / COMMIT
         hub.go_offline = lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

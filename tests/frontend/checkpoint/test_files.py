@@ -1,7 +1,9 @@
 """Finding and downloading a checkpoint's files, from a fake Hub on loopback."""
 
 # ruff: noqa: F811
+import signal
 import socket
+import threading
 from pathlib import Path
 
 import pytest
@@ -76,11 +78,9 @@ def shards(folder):
     return sorted(path.name for path in folder.glob("model-*.safetensors"))
 
 
-def test_an_interrupted_download_is_named_and_resumes_with_the_indexed_shards(
-    hub, shards, monkeypatch
-):
+def test_a_failed_download_is_named_and_resumes_with_the_indexed_shards(hub, shards, monkeypatch):
     hub.forbidden.add(shards[1])
-    assert "downloading model-00001" in refusal("org/model")
+    assert f"downloading {shards[1]} failed" in refusal("org/model")
     with monkeypatch.context() as patch:
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         assert "safetensors was never fetched" in refusal("org/model")
@@ -89,18 +89,43 @@ def test_an_interrupted_download_is_named_and_resumes_with_the_indexed_shards(
     assert sorted(name for name in hub.downloads if name.endswith(".safetensors")) == shards
 
 
+def test_ctrl_c_ends_a_download_at_once_and_leaves_no_partial_file(hub):
+    has_returned = threading.Event()
+
+    def interrupt_and_stall(name):
+        if name == "model.safetensors":
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            has_returned.wait(5)
+
+    hub.before_body = interrupt_and_stall
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        spec_of("org/model")
+    has_returned.set()
+    signal.signal(signal.SIGUSR1, previous)
+    assert not (hub.snapshot / "model.safetensors").exists()
+    assert not list(hub.snapshot.parents[2].rglob("*.incomplete"))
+
+
+def test_a_cache_that_cannot_store_the_listing_still_learns_which_files_exist(hub, folder):
+    (folder / "generation_config.json").unlink()
+    hub.fetch("config.json")
+    (hub.snapshot.parents[1] / "trees").touch()  # as unwritable as a read-only cache, even to root
+    assert spec_of("org/model").weight_files == (str(hub.snapshot / "model.safetensors"),)
+
+
 def test_later_files_come_from_the_first_commit_though_the_branch_moves(hub):
     files = open_checkpoint("org/model", None)
     hub.head = "b" * 40
     assert files.find("model.safetensors") == hub.snapshot / "model.safetensors"
 
 
-def test_a_cached_model_starts_without_a_download_or_a_progress_bar(hub, capsys):
+def test_a_cached_model_resolves_with_one_request_and_no_progress_bar(hub, capsys):
     first = spec_of("org/model")
-    hub.downloads.clear()
+    hub.num_requests = 0
     capsys.readouterr()
     assert spec_of("org/model") == first
-    assert (hub.downloads, capsys.readouterr().err) == ([], "")
+    assert (hub.num_requests, capsys.readouterr().err) == (1, "")
 
 
 def test_a_cached_model_starts_when_the_hub_never_answers(hub, monkeypatch):
@@ -123,5 +148,5 @@ def test_offline_no_client_is_made_and_a_miss_names_the_variable(hub, monkeypatc
             f"huggingface_hub.{module}.get_session", lambda: pytest.fail("a client")
         )
     assert spec_of("org/model") == online
-    assert "not in the cache" not in caplog.text
+    assert not caplog.text
     assert "out of reach (HF_HUB_OFFLINE is set)" in refusal("org/other")
