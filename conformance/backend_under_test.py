@@ -69,8 +69,11 @@ class BackendUnderTest:
         self._failed_starts: list[tuple[EngineConfig, Exception]] = []
         try:
             self.backend = self.backend_class(self.unsized_config(BASE_FAMILY))
-            if dtype is not None:  # `settings` refuses a dtype that is not claimed
-                _ = self.backend_class(self.unsized_config(BASE_FAMILY, dtype=dtype)).settings
+            # Stricter than the engine, which also takes "auto" and aliases such as "half".
+            if dtype is not None and dtype not in (claimed := self.backend.capabilities().dtypes):
+                raise ConfigError(
+                    f"--dtype {dtype}: device {self.device!r} supports {', '.join(claimed)}"
+                )
             self.attention_class = self._check_options()
             self.real_config = None if model is None else self._resolve(model)
         except BaseException:

@@ -38,7 +38,9 @@ def assert_conforms(column, flags, *, only=None, without=None):
         results = json.loads(report.read_text())["results"]
     status = {result["name"]: result["status"] for result in results}
     assert "passed" in status.values()
-    for check, cell in documented_claims(column).items():
+    claims = documented_claims(column)
+    assert claims.keys() <= set(check_names())
+    for check, cell in claims.items():
         # The small profile leaves out a side dtype of a backend that cannot run eagerly.
         if check in names and not (status[check] == "not run" and check.endswith("float16")):
             assert CELLS.get(status[check]) == cell, check

@@ -65,7 +65,9 @@ def test_a_failure_is_explained_and_sets_the_exit_status(tmp_path, monkeypatch):
         ("--device=cpu --profile=huge", "choose from full, small"),
         ("--device=cpu --backend-option=colour=red", "colour: not a known option"),
         ("--device=cpu --attention-backend=flash", "'flash' is unknown; this device has"),
-        ("--device=cpu --dtype=float8", "dtype: "),
+        ("--device=cpu --dtype=float8", "--dtype float8: device 'cpu' supports float32"),
+        ("--device=cpu --dtype=half", "--dtype half: device 'cpu' supports float32"),
+        ("--device=cpu --dtype=auto", "--dtype auto: device 'cpu' supports float32"),
         ("--device=cpu --report=no/such/folder.json", "there is no folder 'no/such'"),
     ],
 )
