@@ -103,7 +103,7 @@ class BackendUnderTest:
 
     @cached_property
     def has_own_memory(self) -> bool:
-        """Whether the runner sizes the pool by measuring the device."""
+        """Whether the device has its own memory, which the runner measures to size the pool."""
         if not isinstance(self.backend, RunnerBackend):
             return False
         with self.op_harness(self.config()) as harness:
@@ -148,7 +148,7 @@ class BackendUnderTest:
         return self.config(num_kv_blocks=None) if self.has_own_memory else self.config()
 
     def secondary_config(self, family: str = BASE_FAMILY, **options: Any) -> EngineConfig:
-        """Returns a config for an engine that few checks use. The small profile's starts fast."""
+        """Returns a config for a rarely used engine, cut down in the small profile."""
         quick: dict[str, Any] = {"enforce_eager": True}
         if not self.capabilities.eager_fallback:
             quick = {} if FAMILIES[family].pooling else {"max_num_seqs": 1}

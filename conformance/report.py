@@ -87,7 +87,7 @@ class Report:
             f"device {self.device}, {self.run['profile']} profile: {totals} in {seconds:.1f} s"
         )
         if len(failures) > 1:
-            verdict += f"\nMend {failures[0].name} first: later checks build on it."
+            verdict += f"\nFix {failures[0].name} first: later checks build on it."
         return "\n\n".join([*parts, verdict])
 
     def to_json(self) -> str:

@@ -53,7 +53,7 @@ class BlockPool:
         return blocks
 
     def num_missing(self, cached: Sequence[int], num_new: int) -> int:
-        """Returns how many free blocks `allocate` lacks: 0 or less if it can be called."""
+        """Returns how many more free blocks an allocation needs: 0 or less if it fits."""
         revived = sum(block in self._evictable for block in cached)
         return revived + num_new - self.num_free
 

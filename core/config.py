@@ -24,13 +24,13 @@ class DenseSpec(_Frozen):
     """A linear layer and its activation, applied to a pooling model's pooled rows."""
 
     name: str
-    """The name of its tensors in the checkpoint, without `.weight` or `.bias`."""
+    """The layer's name in the checkpoint, without `.weight` or `.bias`."""
     in_features: int = Field(gt=0)
     out_features: int = Field(gt=0)
     activation: Activation
     bias: bool = True
     weight_files: tuple[str, ...] = ()
-    """The files that hold its tensors, if they are not among the model's."""
+    """The files that hold the layer's tensors, if they are not among the model's."""
 
 
 class PoolingSpec(_Frozen):
@@ -62,10 +62,10 @@ class ModelSpec(_Frozen):
     max_length: int = Field(gt=0)
     eos_token_ids: tuple[int, ...] = ()
     short_context: int | None = None
-    """The length past which the model's KV differs at every position, and must be recomputed."""
+    """The sequence length past which all KV must be recomputed, as longrope requires."""
     pooling: PoolingSpec | None = None
     checks_weights: bool = True
-    """Whether a weight that is not finite is refused. The conformance suite plants one."""
+    """Whether loading refuses a NaN or infinite weight. The conformance suite turns it off."""
 
     @property
     def task(self) -> Task:

@@ -1,4 +1,4 @@
-"""The on-disk cache: files that Ferrule keeps between runs, and can make again if deleted."""
+"""The on-disk cache: files that Ferrule keeps between runs, and rebuilds if deleted."""
 
 import os
 from pathlib import Path

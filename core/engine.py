@@ -34,7 +34,7 @@ class EngineStats:
 
 
 class Engine:
-    """Runs requests, in token ids, by stepping a scheduler and an executor.
+    """Runs tokenized requests by stepping a scheduler and an executor.
 
     `start_engine` builds one. It is not thread-safe.
     """

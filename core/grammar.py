@@ -10,4 +10,4 @@ class Grammar:
     source: str
     """A JSON array of the top Lark grammar and the list of its `Part`s."""
     field: str
-    """The request's field to blame if it cannot be compiled or followed."""
+    """The request field that an error names if the grammar cannot be compiled or followed."""

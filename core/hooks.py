@@ -1,4 +1,4 @@
-"""The pluggy hooks through which a plugin registers what it brings. They run at start-up only.
+"""The pluggy hooks through which a plugin registers backends, ops and models at start-up.
 
 A plugin's module must import without its device runtime. The hooks that are given a `backend` run
 once that backend is chosen, so they are the place for heavy imports.

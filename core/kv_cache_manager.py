@@ -58,7 +58,7 @@ class KVCacheManager:
         return sum(sequence.num_computed_tokens % size == 0 for sequence in decoding)
 
     def num_missing_blocks(self, cached: list[int], num_new: int) -> int:
-        """Returns how many free blocks `allocate` lacks: 0 or less if it can be called."""
+        """Returns how many more free blocks an allocation needs: 0 or less if it fits."""
         return self._pool.num_missing(cached, num_new)
 
     def num_uncomputed_tokens(self, sequence: Sequence) -> int:

@@ -16,7 +16,7 @@ class StepLimits:
     max_prefills: int = UNLIMITED
     """The most prefill chunks in a step."""
     chunk_alignment: int = 1
-    """Every prefill chunk starts at a position that is a multiple of this."""
+    """The alignment of prefill chunks: each starts at a position that is a multiple of it."""
     mixed_phases: bool = True
     """Whether one step may hold both prefills and decodes. If not, the two take turns."""
 

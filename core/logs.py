@@ -2,7 +2,7 @@
 
 import logging
 
-# Their warnings are shown too, and escaped, since an exception may quote a client.
+# These libraries' warnings are escaped too, since an exception may quote a client's text.
 _LIBRARIES = ("uvicorn.error", "asyncio")
 
 

@@ -8,7 +8,7 @@ from ferrule.core.sequence import Sequence
 from ferrule.core.step_builder import StepBuilder
 
 _SCARCITY_FACTOR = 8
-"""Blocks count as scarce for a prompt unless the free ones would hold it this many times."""
+"""The number of times that a prompt must fit in the free blocks for them not to be scarce."""
 
 
 class PrefillAdder:
@@ -25,7 +25,7 @@ class PrefillAdder:
         self._preempt = preempt
         self._short_prompts_have_turn = True
         self.waits_to_preempt = False
-        """Whether an admission waits for a step in flight that uses its victims' blocks."""
+        """Whether an admission must wait for the step in flight before it can preempt."""
         self.is_stalled = False
         """Whether no waiting sequence fits. The scheduler clears it when one comes or goes."""
 
@@ -76,7 +76,7 @@ class PrefillAdder:
                 return
 
     def _add_short_prompts(self, step: StepBuilder, prefilling: list[Sequence]) -> None:
-        """Adds the prompts that the next prefill holds up and that are at most half as long.
+        """Lets prompts go ahead of the next prefill if they are at most half as long.
 
         Equal prompts therefore run one after another, and a sample waits for the prompt it shares.
         """
@@ -168,7 +168,7 @@ class PrefillAdder:
     def _make_room(
         self, step: StepBuilder, sequence: Sequence, cached: list[int], num_new: int
     ) -> bool:
-        """Preempts as few sequences as free a slot and the blocks. Returns whether there is room.
+        """Preempts just enough sequences to admit one. Returns whether there is room for it.
 
         If all the possible victims would not be enough, none is preempted.
         """

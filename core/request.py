@@ -17,7 +17,7 @@ class Request:
     """One prompt for the engine to generate from or pool. `n` samples are `n` requests."""
 
     request_id: int
-    """A number that the frontend chooses and never reuses."""
+    """The request's id, which the frontend chooses and never reuses."""
     prompt_token_ids: list[int]
     params: SamplingParams | None
     """The sampling settings, or None for a pooling request."""

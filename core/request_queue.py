@@ -13,7 +13,7 @@ from ferrule.core.sequence import Sequence
 _SORT_KEY = attrgetter("sort_key")
 _QUEUE_ORDER = attrgetter("priority", "queued_at")
 _QUOTA_DIVISOR = 8
-"""A group's quota is the number of slots, or of blocks, divided by this."""
+"""The divisor that turns the number of slots, or of blocks, into one group's quota."""
 _LOOKAHEAD = 32
 """The number of waiting groups that are searched for short prompts."""
 
@@ -25,7 +25,7 @@ class _Group:
     priority: int
     arrived_at: int
     queued_at: int
-    """When it last joined the back of the queue, which orders groups of one priority."""
+    """The time that the group last joined the back of the queue. It orders equal priorities."""
     started_at: int | None = None
     turn_used: float = 0
     """The fraction of the engine that the group has been given since `queued_at`."""
@@ -94,7 +94,7 @@ class FairQueue:
             del self._groups[sequence.group]
 
     def candidates(self) -> list[Sequence]:
-        """Returns the sequence to admit next, then the head of the queue if that is another."""
+        """Returns the sequence to admit next, followed by the queue's head if that differs."""
         if not self._waiting_groups:
             return []
         head = chosen = self._waiting_groups[0]
@@ -109,7 +109,7 @@ class FairQueue:
         return [head.waiting[0]] if chosen is head else [chosen.waiting[0], head.waiting[0]]
 
     def is_in_backlog(self, sequence: Sequence, earlier: Sequence) -> bool:
-        """Whether a sequence's group has several waiting, and arrived before `earlier`'s began."""
+        """Whether a group with several waiting sequences arrived before `earlier`'s started."""
         group, started_at = self._groups[sequence.group], self._groups[earlier.group].started_at
         return len(group.waiting) > 1 and (started_at is None or group.arrived_at < started_at)
 
@@ -127,7 +127,7 @@ class FairQueue:
         return group.waiting[0] if group.waiting and not self._is_at_quota(group) else None
 
     def may_have_victims(self, priority: int) -> bool:
-        """Whether `victims_for` could yield anything for this priority. A cheap first test."""
+        """Whether a sequence of this priority might preempt any. A cheap test before a search."""
         return bool(
             self._parallel_groups or (self.running and self.running[-1].priority > priority)
         )

@@ -31,7 +31,7 @@ class SchedulerCounters:
 class Scheduler:
     """Plans each step, and applies its output to the sequences that ran.
 
-    Decoding has first call on a step's token budget, and `PrefillAdder` fills the rest. When
+    Decodes take from a step's token budget first, and `PrefillAdder` fills the rest. When
     decoding runs out of blocks, the least urgent running sequence is preempted and later
     recomputed. The KV cache holds at least one sequence of full length, so the most urgent always
     advances. Each decoding sequence runs in at least every other step.

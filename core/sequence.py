@@ -11,7 +11,7 @@ from ferrule.core.sampling import SamplingParams
 
 _NO_STOPS: frozenset[int] = frozenset()
 _NO_SAMPLING = SamplingParams(max_tokens=0)
-"""The `Admission.params` of a pooling request: the contract promises executors a value."""
+"""Placeholder sampling settings for a pooling request, since `Admission.params` is never None."""
 
 
 class Sequence:
@@ -20,7 +20,7 @@ class Sequence:
     A sequence that grows past `recompute_after` tokens has all of its KV computed anew.
     """
 
-    # A step visits thousands of these, and its time goes to the cache lines that they take.
+    # `__slots__` keeps these small: a step visits thousands, and is bound by CPU cache misses.
     __slots__ = (
         "_block_hashes",
         "_cache_salt",
@@ -118,7 +118,7 @@ class Sequence:
 
     @property
     def num_own_blocks(self) -> int:
-        """The number of its blocks that did not come from the prefix cache."""
+        """The number of the sequence's blocks that did not come from the prefix cache."""
         return len(self.block_ids) - self.num_hit_blocks
 
     def block_hash(self, index: int, block_size: int) -> bytes:
@@ -152,7 +152,7 @@ class Sequence:
         )
 
     def invalidate_kv(self) -> None:
-        """Marks the sequence as past `recompute_after`, so it shares no KV with shorter ones."""
+        """Gives a sequence past `recompute_after` new block hashes, so that its KV is redone."""
         self.decode_end = self.max_length - 1
         self._root_hash = root_hash(self.extra_inputs, self._cache_salt, is_recomputed=True)
         self._block_hashes = []

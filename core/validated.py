@@ -10,7 +10,7 @@ from ferrule.core.errors import ConfigError, FerruleError, InvalidRequestError, 
 
 
 class Validated(BaseModel):
-    """A frozen model whose bad keys and values raise a one-line `ConfigError` naming the field."""
+    """A frozen pydantic model that raises a one-line `ConfigError` for an invalid field."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
 

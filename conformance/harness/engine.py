@@ -80,7 +80,7 @@ class EngineHarness:
         return self._readings
 
     def release_slots(self) -> None:
-        """Finishes the last scheduler's requests in the next step, so a new one can start."""
+        """Makes the next step free the slots that the previous check's requests still hold."""
         self._orphaned = tuple(sorted(self._running))
 
     def submit(self, plan: StepPlan) -> PendingStep:

@@ -94,7 +94,7 @@ class RequestRecord:
             scores[~self.masks[index]] = -np.inf
         top_k = 1 if params.is_greedy else params.top_k if params.top_k > 0 else len(scores)
         penalty = params.repetition_penalty
-        slack = 2 * tolerance * max(penalty, 1 / penalty)  # either of two may be off
+        slack = 2 * tolerance * max(penalty, 1 / penalty)  # both compared scores may be off
         require(
             scores[token] >= np.sort(scores)[-top_k] - slack and scores[token] > -np.inf,
             f"token {scores.argmax()}" if top_k == 1 else f"an allowed token of the top {top_k}",

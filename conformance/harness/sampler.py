@@ -1,4 +1,4 @@
-"""Calls the sampler op on rows described as requests, and checks its tokens and state."""
+"""Calls the sampler op on test rows, and checks its tokens and state."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -34,7 +34,7 @@ def ascending_tokens(max_tokens: int, **settings: Any) -> SamplingParams:
 
 
 def uniform_sampling(max_tokens: int, **settings: Any) -> SamplingParams:
-    """Returns parameters so hot that noise alone picks each token, whatever the rounding."""
+    """Returns parameters whose temperature is so high that noise alone picks each token."""
     return SamplingParams(
         temperature=1e6,
         max_tokens=max_tokens,

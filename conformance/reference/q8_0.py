@@ -19,7 +19,7 @@ def _rounded(x: HostArray) -> HostArray:
 
 
 class Q8Decoder(ReferenceDecoder):
-    """A decoder that quantizes both sides of each product. Needs no bias, widths of 32 * n."""
+    """A decoder that quantizes weights and activations. Takes no bias, and widths of 32 * n."""
 
     def linear(self, module: str, x: HostArray, *, transposed: bool = False) -> HostArray:
         assert not transposed

@@ -101,7 +101,7 @@ def grouped_heads(target: BackendUnderTest) -> str:
 
 @checks.add(
     "head-sizes",
-    rule="any even head size is computed rightly, or refused by `why_unsupported`",
+    rule="any even head size is computed correctly, or refused by `why_unsupported`",
     cause="the head size is taken for a power of two, or for a multiple of the vector width",
 )
 def head_sizes(target: BackendUnderTest) -> str:

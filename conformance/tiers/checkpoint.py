@@ -14,7 +14,7 @@ from ferrule.core.config import EngineConfig
 checks = Checks("checkpoint")
 
 _TOLERANCE_FACTOR = 5
-"""The multiple of the seeded models' tolerance allowed: they have two layers, not tens."""
+"""A real model's tolerance as a multiple of that of the seeded ones, which have two layers."""
 
 
 def _config(target: BackendUnderTest, **options: Any) -> EngineConfig:
@@ -50,21 +50,18 @@ def _engine_config(target: BackendUnderTest) -> EngineConfig:
 )
 def engine(target: BackendUnderTest) -> str:
     harness = target.engine(_engine_config(target))
-    traffic, profile = (
-        target.traffic(harness.config, overlap=harness.settings.overlap),
-        target.profile,
-    )
+    traffic = target.traffic(harness.config, overlap=harness.settings.overlap)
     traffic.tolerance *= _TOLERANCE_FACTOR
     longest = min(harness.settings.limits.max_tokens + 2, harness.settings.max_model_len - 1)
-    params = None if harness.config.spec.pooling else greedy(profile.output_tokens)
-    traffic.run(profile.cases([3], [longest]), params)
+    params = None if harness.config.spec.pooling else greedy(target.profile.output_tokens)
+    traffic.run(target.profile.cases([3], [longest]), params)
     harness.require_no_compilation()
     return traffic.summary()
 
 
 @checks.add(
     "memory-budget",
-    rule="with a real model too, the engine fills its share of memory and no more",
+    rule="with a real model too, the engine fills its memory budget and no more",
     cause="`GraphCapturer.estimate` does not grow with the model as the graphs do",
 )
 def memory_budget(target: BackendUnderTest) -> str:

@@ -29,7 +29,7 @@ def _for_each_family(name: str, *, rule: str, cause: str) -> Callable[[Scenario]
 
 @_for_each_family(
     "chunking",
-    rule="a prompt that is cut into chunks, beside requests that generate, is scored rightly",
+    rule="a prompt that is cut into chunks, beside requests that generate, is scored correctly",
     cause="a chunk's positions start at 0, or a chunk with more to come is sampled",
 )
 def chunking(target: BackendUnderTest, config: EngineConfig) -> str:

@@ -141,7 +141,7 @@ def padding(target: BackendUnderTest) -> str:
     canary = traffic.prompt(2 * unit + 1)
 
     def run_canary() -> RequestRecord:
-        """Runs the canary. Later runs read all but its last token from the prefix cache."""
+        """Runs a fixed prompt, whose cached blocks show whether padding has overwritten them."""
         return traffic.run([canary], greedy(1))[0]
 
     with case("filling the first and the last block"):
@@ -235,7 +235,7 @@ def outputs_last(target: BackendUnderTest) -> str:
 
 @checks.add(
     "memory-budget",
-    rule="with its graphs and its largest step, the engine fills its share of memory and no more",
+    rule="with its graphs and its largest step, the engine fills its memory budget and no more",
     cause="`GraphCapturer.estimate` is far off, or another process changed its use of the device",
 )
 def memory_budget(target: BackendUnderTest) -> str:

@@ -16,7 +16,7 @@ checks = Checks("precision")
 
 _TOP_TOKENS = 5
 _MAX_ERROR_RATIO = 2
-"""The allowed multiple of Q8_0's error. On seeded weights, larger groups reach 1.5."""
+"""The allowed int8 error as a multiple of Q8_0's. Larger scale groups reach 1.5 when correct."""
 
 
 def _traffic(

@@ -23,7 +23,7 @@ def test_the_named_check_catches_the_fault(name):
 @pytest.mark.extended
 @pytest.mark.parametrize("name", FAULTS)
 def test_no_earlier_check_fails_for_the_fault(name):
-    """A vendor is told to fix the first failure, so that one must name the cause."""
+    """Checks that the named check fails first, since vendors fix the first failure."""
     names = check_names(TIERS)
     report = run(FAULTS[name].part, names[: names.index(FAULTS[name].caught_by) + 1])
     assert [result.name for result in report.failures] == [FAULTS[name].caught_by]

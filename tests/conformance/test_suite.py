@@ -51,7 +51,7 @@ def test_a_failure_is_explained_and_sets_the_exit_status(tmp_path, monkeypatch):
     done = command("--device", NAME, "--only", "ops.add*", "--report", path)
     assert done.exit_code == 1
     assert "likely cause: the op works in place" in done.output
-    assert "Mend ops.add first" in done.output
+    assert "Fix ops.add first" in done.output
     failure = json.loads(path.read_text())["results"][0]["failure"]
     assert failure["case"] == "dtype float32; 1 x 64"
 

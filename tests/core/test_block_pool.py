@@ -1,3 +1,5 @@
+"""Tests the KV block pool's reference counts, prefix cache and eviction."""
+
 import pytest
 
 from ferrule.core.block_pool import BlockPool, hash_block

@@ -1,3 +1,5 @@
+"""Tests how the engine takes requests, and recovers from an interrupted step."""
+
 import sys
 from itertools import count
 from pathlib import Path
@@ -94,7 +96,7 @@ def test_closing_drops_the_requests_and_closes_the_executor():
 
 
 def interrupt_at(line_number):
-    """A trace function that raises at the given line, counted over all that `step` calls."""
+    """Returns a trace function that raises at the given executed line of a step."""
     lines, core = count(), str(Path(ferrule.core.__file__).parent)
 
     def trace(frame, event, _):

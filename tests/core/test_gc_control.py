@@ -1,3 +1,5 @@
+"""Tests that pausing the garbage collector puts it back as it was."""
+
 import gc
 from contextlib import suppress
 

@@ -1,4 +1,4 @@
-"""Limits are read from copies of the files that the kernel shows under each kind of cgroup."""
+"""Tests reading CPU and memory limits, from copies of each kind of cgroup's files."""
 
 import os
 from pathlib import Path

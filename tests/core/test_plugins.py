@@ -1,3 +1,5 @@
+"""Tests plugin discovery, the choice of a backend, and the isolation of a failed plugin."""
+
 import sys
 from importlib.metadata import PathDistribution
 from types import SimpleNamespace

@@ -1,4 +1,4 @@
-"""A config checked against a backend, and the engine's start."""
+"""Tests that a config is checked against its backend, and how the engine starts."""
 
 import logging
 import subprocess

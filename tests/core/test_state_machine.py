@@ -14,7 +14,7 @@ from tests.support.device_free import VOCAB_SIZE, ShiftingConstraint
 
 
 def mixes_of(**choices):
-    """Returns a strategy that picks a value for each key in one draw, since draws are slow."""
+    """Returns a hypothesis strategy that picks a value for each key in one draw, for speed."""
 
     def pick(seed):
         random = Random(seed)

@@ -1,3 +1,5 @@
+"""Tests walking and mapping pytrees."""
+
 from typing import NamedTuple
 
 from ferrule.core.tree import leaves, map_leaves

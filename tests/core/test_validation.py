@@ -1,4 +1,4 @@
-"""Options, sampling settings and request limits."""
+"""Tests the validation of engine options, sampling settings and request limits."""
 
 import copy
 import json
