@@ -20,4 +20,5 @@ build backends/cpu/_native_baseline.so -DFERRULE_BASELINE
 mkdir site
 python3 -c 'from ci.gpu.offline_install import Path, expose_checkout; expose_checkout(Path("site"))'
 PYTHONPATH=$work/site${PYTHONPATH:+:$PYTHONPATH} qemu-aarch64 -L /usr/aarch64-linux-gnu "$1" \
-    -m pytest -v -p no:cacheprovider tests/backends/cpu/test_*kernels.py -k neon
+    -m pytest -v -p no:cacheprovider -p no:tests.support.shared_servers \
+    tests/backends/cpu/test_*kernels.py -k neon

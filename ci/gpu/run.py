@@ -63,6 +63,7 @@ class StepRunner:
         python, device = [sys.executable, "-m"], "cuda-emulated" if self.dry_run else "cuda"
         if name == "tests":
             pytest = [*python, "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+            pytest += ["-p", "no:tests.support.shared_servers"]  # it imports the `dev` extra
             if self.dry_run:  # the test suite runs them all on the emulated GPU
                 return [*pytest, "tests/backends/cuda/test_runtime.py"]
             names = "runtime", "engine", "self_check", "kernels"
@@ -118,7 +119,7 @@ class StepRunner:
         return outcome == "passed"
 
 
-def schedule(parts: list[int], only: list[str]) -> list[tuple[str, float]]:
+def schedule(parts: list[int], only: list[str]) -> list[tuple[str, int]]:
     """Returns the steps to run, each with its deadline in seconds from the start."""
     if only:
         return [(name, PART_SECONDS) for name in only]

@@ -24,8 +24,11 @@ def read_steps(results):
 
 
 def test_a_dry_run_records_each_step(tmp_path):
+    """Hides `httpx`, which only the server's tests need and the GPU machine lacks."""
+    (tmp_path / "httpx.py").write_text("raise ModuleNotFoundError('httpx')")
+    environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path)}
     command = [SCRIPT, "--dry-run", "--only=tests", "--only=conformance", "--only=fault", "results"]
-    code = subprocess.call(command, cwd=tmp_path, env=os.environ | {"PYTHON": sys.executable})
+    code = subprocess.call(command, cwd=tmp_path, env=environment)
     steps = read_steps(tmp_path / "results")
     assert (code, {step["outcome"] for step in steps.values()}) == (0, {"passed"})
     assert [each["figure"] for each in steps["fault"]["figures"]] == ["raised", "closed"]
