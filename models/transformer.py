@@ -75,9 +75,7 @@ class Transformer(Model[A]):
         for make in cls.make_embedding, cls.make_input_layer, cls.make_final_norm, cls.make_head:
             make(config)
         sizes = [block.mixer.tensor_parallel_sizes for block in cls.make_blocks(config)]
-        if not sizes:
-            raise ModelError("num_hidden_layers must be at least 1")
-        return ModelTraits(splits=tuple(sorted(set.intersection(*sizes))))
+        return ModelTraits(splits=tuple(sorted(set.intersection(*sizes))) if sizes else (1,))
 
     def __init__(self, spec: ModelSpec, ops: Ops[A], settings: Settings) -> None:
         config, builder = spec.config, Builder(spec, ops, settings)
@@ -145,4 +143,7 @@ class CausalLM(Transformer[A]):
     def traits(cls, config: Config) -> ModelTraits:
         if config.get("use_bidirectional_attention") or config.get("is_causal") is False:
             raise ModelError("bidirectional attention in a decoder is not supported")
-        return super().traits(config)
+        traits = super().traits(config)
+        if not cls.make_blocks(config):
+            raise ModelError("num_hidden_layers must be at least 1")
+        return traits

@@ -1,5 +1,7 @@
 """Compares each decoder family and config feature with transformers, on seeded checkpoints."""
 
+import json
+
 import pytest
 import torch
 
@@ -126,3 +128,13 @@ def test_layers_with_the_same_rope_share_one_table(tmp_path, family, num_tables)
         save_tiny_model(tmp_path, family, num_hidden_layers=4), device="cpu"
     ) as engine:
         assert len(engine.executor._launcher._params.tables) == num_tables
+
+
+def test_layer_types_set_the_depth_if_transformers_does_not_know_the_model_type(tmp_path):
+    path, prompts = save_tiny_model(tmp_path, "qwen3") / "config.json", random_prompts(5)
+    with open_engine(tmp_path, device="cpu") as engine:
+        expected = generate(engine, prompts, greedy(3, logprobs=1))
+    changes = {"model_type": "unknown", "num_hidden_layers": 3}
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with open_engine(tmp_path, device="cpu") as engine:
+        assert generate(engine, prompts, greedy(3, logprobs=1)) == expected

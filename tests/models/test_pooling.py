@@ -160,3 +160,10 @@ def test_what_is_not_implemented_is_refused_by_name(dense_bert, tmp_path, file, 
         rewrite(model / file, lambda config: config | change)
     with pytest.raises(ModelError, match=message):
         spec_of(model)
+
+
+def test_an_encoder_may_have_no_blocks(tmp_path):
+    model = save_embedder(tmp_path, "bert", "mean", num_hidden_layers=0)
+    prompts = random_prompts(5, 2)
+    with open_engine(model, device="cpu", dtype="float32") as engine:
+        torch.testing.assert_close(pool(engine, prompts), embedded(model, prompts))
