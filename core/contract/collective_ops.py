@@ -23,7 +23,7 @@ class _CollectiveOp(Op[SpecT, A]):
 
     @classmethod
     def why_unsupported(cls, spec: SpecT, ops: Ops[Any]) -> str | None:
-        return None if ops.collectives else "the model is not split"
+        return None if ops.collectives else "there is no tensor parallelism"
 
 
 class AllReduce(_CollectiveOp[None, A]):

@@ -55,7 +55,7 @@ def _add_bfloat16(builder: Any) -> None:
 
 
 def _skip_repeated_work(builder: Any) -> None:
-    # Each launch and each call between kernels swaps all of `tl` for its interpreted twin.
+    # Each launch and each call between kernels swaps all of `tl` for its interpreted form.
     patch_language, patched_modules = interpreter._patch_lang, set()
 
     def patch_once(function: Callable[..., Any]) -> Any:
