@@ -1,6 +1,7 @@
 """The frontend of an engine that runs in the caller's process, for `LLM` and `ferrule chat`."""
 
 import threading
+import weakref
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from itertools import count
@@ -113,6 +114,7 @@ class InprocFrontend:
         if self._compiler is None:
             vocabulary = self._processor_config.vocabulary(self.engine.config.spec)
             self._compiler = GrammarCompiler(vocabulary, self._text_options.grammar_timeout)
+            weakref.finalize(self, self._compiler.close)  # or its process would outlive `del llm`
         if (grammar, number) not in cache:
             try:
                 cache[grammar, number] = self._compiler.compile(grammar, number)[0]

@@ -3,14 +3,17 @@
 import json
 import re
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 from ferrule import LLM, FerruleError, SamplingParams, StructuredOutputsParams
 from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ConfigError, InvalidRequestError
+from ferrule.core.gc_control import gc_paused
 from ferrule.frontend.checkpoint.generation_config import load_sampling_defaults
 from ferrule.frontend.delta import Delta
 from ferrule.frontend.options import TextOptions
@@ -231,6 +234,16 @@ def test_a_chat_makes_a_required_call(llm):
     (sample,) = output.outputs
     assert [(call.name, json.loads(call.arguments)) for call in sample.tool_calls] == [("time", {})]
     assert (sample.text, sample.finish_reason) == ("", "tool_calls")
+
+
+@gc_paused()
+def test_dropping_an_llm_frees_its_engine_and_ends_its_grammar_process(tiny_llama):
+    others = set(psutil.Process().children())
+    llm = LLM(tiny_llama, **OPTIONS)
+    llm.generate("a", SamplingParams(structured_outputs={"regex": "b"}), use_tqdm=False)
+    engine, (process,) = weakref.ref(llm.engine), set(psutil.Process().children()) - others
+    del llm
+    assert (engine(), process.is_running()) == (None, False)
 
 
 @pytest.mark.parametrize(
