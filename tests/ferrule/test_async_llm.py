@@ -31,16 +31,22 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-async def llm_and_process(model):
-    others = set(psutil.Process().children())
-    async with AsyncLLM(model, **OPTIONS) as llm:
-        (process,) = set(psutil.Process().children()) - others
-        yield llm, process
+async def running():
+    """Maps the shared `AsyncLLM`, if one is running, to its engine process."""
+    running = {}
+    yield running
+    for llm in running:
+        await llm.close()
 
 
 @pytest.fixture
-def llm(llm_and_process):
-    return llm_and_process[0]
+def llm(running, model):
+    """The shared `AsyncLLM`. A test that closes it takes it out of `running`."""
+    if not running:
+        others = set(psutil.Process().children())
+        llm = AsyncLLM(model, **OPTIONS)
+        (running[llm],) = set(psutil.Process().children()) - others
+    return next(iter(running))
 
 
 async def collect(stream):
@@ -147,9 +153,8 @@ async def test_another_event_loop_is_refused(llm):
         await asyncio.to_thread(asyncio.run, llm.stats())
 
 
-async def test_closing_fails_open_streams_and_ends_the_engine(llm_and_process):
-    """Closes the shared engine, so it must stay the last test of this file."""
-    llm, process = llm_and_process
+async def test_closing_fails_open_streams_and_ends_the_engine(llm, running):
+    process = running.pop(llm)
     async with llm:
         stream = llm.generate("Hi", ENDLESS)
         await anext(stream)
