@@ -116,7 +116,7 @@ class CallOptions(RequestParams):
         params: object,
         priority: int = 0,
     ) -> PoolingRequest:
-        request = input_processor.embedding(
+        request = input_processor.pooling("embed").embedding(
             [parsed.prompt for parsed in prompts],
             self._pooling_params(params),
             RequestOptions(priority=priority, cache_salt=self.cache_salt),
@@ -138,7 +138,8 @@ class CallOptions(RequestParams):
                 "add_special_tokens: what is scored always gets them", "add_special_tokens"
             )
         options = RequestOptions(priority=priority, cache_salt=self.cache_salt)
-        return input_processor.scoring(queries, documents, self._pooling_params(params), options)
+        pooling = input_processor.pooling("score")
+        return pooling.scoring(queries, documents, self._pooling_params(params), options)
 
     def _pooling_params(self, given: object) -> PoolingParams:
         if not isinstance(given, PoolingParams | None):

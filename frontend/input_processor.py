@@ -19,8 +19,7 @@ from ferrule.frontend.chat.response_structure import ResponseStructure
 from ferrule.frontend.checkpoint.generation_config import load_sampling_defaults, with_defaults
 from ferrule.frontend.options import TextOptions
 from ferrule.frontend.params import RequestOptions, StructuredOutputsParams
-from ferrule.frontend.pooling.input_processor import PoolingInputProcessor
-from ferrule.frontend.pooling.request import PoolingParams, PoolingRequest
+from ferrule.frontend.pooling.input_processor import PoolingConfig, PoolingInputProcessor
 from ferrule.frontend.request_state import RequestState
 from ferrule.frontend.structured_output.definition import GrammarWriter
 from ferrule.frontend.structured_output.matcher import Vocabulary
@@ -46,7 +45,7 @@ class ProcessorConfig:
     tokenizer: Tokenizer
     parser_config: ParserConfig
     sampling_defaults: dict[str, Any]
-    pooling: PoolingInputProcessor | None = None
+    pooling: PoolingConfig | None = None
     template_defaults: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -60,7 +59,7 @@ class ProcessorConfig:
         parser_config = ParserConfig.of(tokenizer, text)
         template_defaults = text.default_chat_template_kwargs or {}
         if config.spec.pooling is not None:
-            pooling = PoolingInputProcessor.load(config, text, tokenizer)
+            pooling = PoolingConfig.load(config, text, tokenizer)
             return cls(tokenizer, parser_config, {}, pooling, template_defaults)
         defaults = load_sampling_defaults(config, text)
         logger.info(
@@ -155,30 +154,11 @@ class InputProcessor:
         structure = replace(structure, may_call_in_reasoning=grammar is None)
         return RequestState(self.tokenizer, [prompt], params, request_options, structure, grammar)
 
-    def embedding(
-        self,
-        inputs: Sequence[str | TokenizedPrompt],
-        params: PoolingParams,
-        request_options: RequestOptions,
-        *,
-        add_special_tokens: bool | None = None,
-    ) -> PoolingRequest:
-        """Prepares a request for an embedding of each input."""
-        return self._pooling_for("embed").embedding(
-            inputs, params, request_options, self.limits, add_special_tokens=add_special_tokens
-        )
-
-    def scoring(
-        self,
-        queries: Sequence[str],
-        documents: Sequence[str],
-        params: PoolingParams,
-        request_options: RequestOptions,
-    ) -> PoolingRequest:
-        """Prepares a request for a score of each document, against one query or its own."""
-        return self._pooling_for("score").scoring(
-            queries, documents, params, request_options, self.limits
-        )
+    def pooling(self, task: Task) -> PoolingInputProcessor:
+        """Returns the processor of embedding and scoring requests, if the model does `task`."""
+        self.require(task)
+        assert self._config.pooling is not None
+        return PoolingInputProcessor(self._config.pooling, self.limits)
 
     def render(self, chat: ChatRequest, max_model_len: int | None = None) -> TokenizedPrompt:
         """Applies the chat template and tokenizes the result."""
@@ -194,11 +174,6 @@ class InputProcessor:
                     "tokens",
                 )
         return self.tokenizer.decode(token_ids)
-
-    def _pooling_for(self, task: Task) -> PoolingInputProcessor:
-        self.require(task)
-        assert self._config.pooling is not None
-        return self._config.pooling
 
     def _check_generation(self, params: SamplingParams) -> None:
         self.require("generate")

@@ -43,7 +43,7 @@ def create_app(
         pooling_routes.create_router(context),
         tokenization_routes.create_router(context),
         admin_routes.create_router(context),
-        metrics.router(frontend.dispatcher, model_names[0]),
+        metrics.create_router(context),
         page_routes.create_router(),
     ):
         app.include_router(router)

@@ -18,8 +18,8 @@ from prometheus_client.registry import Collector
 from ferrule.core.engine import EngineStats
 from ferrule.distributed.replicas import Replica
 from ferrule.frontend.delta import Delta
-from ferrule.frontend.dispatcher import Dispatcher
 from ferrule.frontend.output_processor import ClientRequest, Outcome, Output
+from ferrule.server.context import ServerContext
 
 _LATENCY_BUCKETS = [
     *(round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)),
@@ -117,14 +117,14 @@ class PrometheusStatLogger:
         self._ends[outcome].inc()
 
 
-def router(dispatcher: Dispatcher, model_name: str) -> APIRouter:
+def create_router(context: ServerContext) -> APIRouter:
     """Starts to count the dispatcher's requests, and returns the route that shows the counts."""
-    routes = APIRouter()
-    stat_logger = PrometheusStatLogger(model_name, dispatcher.replicas)
+    router, dispatcher = APIRouter(), context.frontend.dispatcher
+    stat_logger = PrometheusStatLogger(context.model_names[0], dispatcher.replicas)
     dispatcher.set_stat_logger(stat_logger)
 
-    @routes.get("/metrics")
+    @router.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(stat_logger.registry), media_type=CONTENT_TYPE_LATEST)
 
-    return routes
+    return router

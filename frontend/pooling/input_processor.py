@@ -1,9 +1,10 @@
 """Validates and tokenizes embedding and scoring requests."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Self
 
-from ferrule.core.config import EngineConfig, ModelSpec
+from ferrule.core.config import EngineConfig, PoolingSpec
 from ferrule.core.errors import InvalidRequestError
 from ferrule.core.request import RequestLimits
 from ferrule.frontend.checkpoint.files import open_checkpoint
@@ -23,44 +24,46 @@ _SEND_TEXT = (
 )
 
 
-class PoolingInputProcessor:
-    """Prepares the requests of a pooling model. Thread-safe."""
+@dataclass(frozen=True, slots=True)
+class PoolingConfig:
+    """The tokenizer and the sentence-transformers settings of a pooling model."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        model: ModelSpec,
-        *,
-        similarity: str = "cosine",
-        truncate_long_inputs: bool = False,
-    ) -> None:
-        assert model.pooling is not None
-        self._spec = spec = model.pooling
-        self._similarity = similarity
-        self._truncate_long_inputs = truncate_long_inputs
-        self._tokenizer = PoolingTokenizer(tokenizer, spec)
-        hidden_size = model.config.get("hidden_size") or model.config.get("n_embd")
-        self._output_size: int | None = spec.layers[-1].out_features if spec.layers else hidden_size
+    spec: PoolingSpec
+    tokenizer: PoolingTokenizer
+    output_size: int | None
+    similarity: str
+    truncate_long_inputs: bool
 
     @classmethod
     def load(cls, config: EngineConfig, text: TextOptions, tokenizer: Tokenizer) -> Self:
-        """Reads the checkpoint's sentence-transformers settings."""
+        spec, model = config.spec.pooling, config.spec.config
+        assert spec is not None
         files = open_checkpoint(config.model, config.revision, config.download_dir)
         check_text_settings(files, config.spec.task, has_template=bool(tokenizer.template_text()))
         stored = str(model_settings(files).get("similarity_fn_name"))
+        hidden_size = model.get("hidden_size") or model.get("n_embd")
         return cls(
-            tokenizer,
-            config.spec,
+            spec,
+            PoolingTokenizer(tokenizer, spec),
+            output_size=spec.layers[-1].out_features if spec.layers else hidden_size,
             similarity=stored if stored in SIMILARITIES else "cosine",  # the library's fallback
             truncate_long_inputs=text.truncate_long_inputs,
         )
+
+
+class PoolingInputProcessor:
+    """Prepares the requests of a pooling model. Thread-safe."""
+
+    def __init__(self, config: PoolingConfig, limits: RequestLimits) -> None:
+        self._config = config
+        self._tokenizer = config.tokenizer
+        self._limits = limits
 
     def embedding(
         self,
         inputs: Sequence[str | TokenizedPrompt],
         params: PoolingParams,
         request_options: RequestOptions,
-        limits: RequestLimits,
         *,
         add_special_tokens: bool | None = None,
     ) -> PoolingRequest:
@@ -71,8 +74,8 @@ class PoolingInputProcessor:
         """
         self._check_dimensions(params)
         if add_special_tokens:
-            self._check_own_token_ids(inputs, limits)
-        prompts = self._encode(inputs, "input", params, limits, add_special_tokens is not False)
+            self._check_own_token_ids(inputs)
+        prompts = self._encode(inputs, "input", params, add_special_tokens is not False)
         return self._request(prompts, request_options, params.dimensions)
 
     def scoring(
@@ -81,7 +84,6 @@ class PoolingInputProcessor:
         documents: Sequence[str],
         params: PoolingParams,
         request_options: RequestOptions,
-        limits: RequestLimits,
     ) -> PoolingRequest:
         """Prepares a request for a score of each document, against one query or its own.
 
@@ -93,14 +95,14 @@ class PoolingInputProcessor:
                 "queries",
             )
         self._check_dimensions(params)
-        if self._spec.task == "score":
-            pairs = self._tokenizer.encode_pairs(queries, documents, self._limit(params, limits))
-            _check_prompts(pairs, "documents", limits)
+        if self._config.spec.task == "score":
+            pairs = self._tokenizer.encode_pairs(queries, documents, self._limit(params))
+            _check_prompts(pairs, "documents", self._limits)
             return self._request(pairs, request_options)
-        prompts = self._encode(queries, "queries", params, limits)
+        prompts = self._encode(queries, "queries", params)
         if len(queries) == 1:
             check_query_copies(len(prompts[0].token_ids), len(documents))
-        prompts += self._encode(documents, "documents", params, limits)
+        prompts += self._encode(documents, "documents", params)
         return self._request(prompts, request_options, params.dimensions, len(queries))
 
     def _request(
@@ -111,32 +113,28 @@ class PoolingInputProcessor:
         num_queries: int = 0,
     ) -> PoolingRequest:
         salts, priority = [request_options.cache_salt] * len(prompts), request_options.priority
-        return PoolingRequest(
-            self._spec, prompts, salts, priority, dimensions, num_queries, self._similarity
-        )
+        spec, similarity = self._config.spec, self._config.similarity
+        return PoolingRequest(spec, prompts, salts, priority, dimensions, num_queries, similarity)
 
     def _encode(
         self,
         inputs: Sequence[str | TokenizedPrompt],
         field: str,
         params: PoolingParams,
-        limits: RequestLimits,
         add_special_tokens: bool = True,
     ) -> list[TokenizedPrompt]:
         prompts = self._tokenizer.encode(
-            inputs, self._limit(params, limits), field, add_special_tokens=add_special_tokens
+            inputs, self._limit(params), field, add_special_tokens=add_special_tokens
         )
-        _check_prompts(prompts, field, limits)
+        _check_prompts(prompts, field, self._limits)
         return prompts
 
-    def _check_own_token_ids(
-        self, inputs: Sequence[str | TokenizedPrompt], limits: RequestLimits
-    ) -> None:
+    def _check_own_token_ids(self, inputs: Sequence[str | TokenizedPrompt]) -> None:
         """Refuses ids that seem to be another tokenizer's, such as an OpenAI client's tiktoken."""
         for index, prompt in enumerate(inputs):
             if isinstance(prompt, str) or not prompt.token_ids:
                 continue
-            if (highest := max(prompt.token_ids)) >= limits.vocab_size:
+            if (highest := max(prompt.token_ids)) >= self._limits.vocab_size:
                 reason = f"{highest!r:.40} is not a token id of this model"
             elif not self._tokenizer.has_special_tokens(prompt.token_ids):
                 reason = "its token ids lack the model's special tokens"
@@ -147,17 +145,15 @@ class PoolingInputProcessor:
                 "input",
             )
 
-    def _limit(self, params: PoolingParams, limits: RequestLimits) -> LengthLimit:
-        wanted, context = params.truncate_prompt_tokens, limits.max_model_len
+    def _limit(self, params: PoolingParams) -> LengthLimit:
+        wanted, context = params.truncate_prompt_tokens, self._limits.max_model_len
         if wanted is None:
-            return LengthLimit(context, truncate=self._truncate_long_inputs)
+            return LengthLimit(context, truncate=self._config.truncate_long_inputs)
         return LengthLimit(context if wanted == -1 else min(wanted, context), truncate=True)
 
     def _check_dimensions(self, params: PoolingParams) -> None:
-        if params.dimensions and self._output_size and params.dimensions > self._output_size:
-            raise InvalidRequestError(
-                f"dimensions: the model gives at most {self._output_size}", "dimensions"
-            )
+        if (size := self._config.output_size) and params.dimensions and params.dimensions > size:
+            raise InvalidRequestError(f"dimensions: the model gives at most {size}", "dimensions")
 
 
 def _check_prompts(prompts: list[TokenizedPrompt], field: str, limits: RequestLimits) -> None:

@@ -36,9 +36,7 @@ class BasePoolingRequest(_WithOptions):
         """Renders the reply from each input's result."""
 
     def _settings(self) -> tuple[PoolingParams, RequestOptions]:
-        request_options = RequestOptions(
-            **self.values_for(RequestOptions) | {"truncate_prompt_tokens": None}
-        )
+        request_options = RequestOptions(**self.values_for(RequestOptions))
         return PoolingParams(**self.values_for(PoolingParams)), request_options
 
     def _envelope(self, kind: str, results: list[PoolingResult], /, **fields: Any) -> Json:
@@ -63,7 +61,7 @@ class EmbeddingRequest(BasePoolingRequest):
 
     def prepare(self, input_processor: InputProcessor) -> PoolingRequest:
         inputs = _check_count(list_prompts(self.input), "input")
-        return input_processor.embedding(
+        return input_processor.pooling("embed").embedding(
             inputs, *self._settings(), add_special_tokens=self.add_special_tokens
         )
 
@@ -97,7 +95,7 @@ class ScoreRequest(BasePoolingRequest):
             _check_count([texts] if isinstance(texts := getattr(self, name), str) else texts, side)
             for side, name in self._client_names().items()
         )
-        return input_processor.scoring(queries, documents, *self._settings())
+        return input_processor.pooling("score").scoring(queries, documents, *self._settings())
 
     def refuse_unsupported(self) -> list[str]:
         ignored = super().refuse_unsupported()
@@ -142,7 +140,7 @@ class RerankRequest(BasePoolingRequest):
     def prepare(self, input_processor: InputProcessor) -> PoolingRequest:
         documents = _check_count(self.documents, "documents")
         texts = [each if isinstance(each, str) else each.text for each in documents]
-        return input_processor.scoring([self.query], texts, *self._settings())
+        return input_processor.pooling("score").scoring([self.query], texts, *self._settings())
 
     def reply(self, results: list[PoolingResult]) -> Json:
         scores = [result.values.item() for result in results]
