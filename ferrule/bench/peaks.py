@@ -12,5 +12,5 @@ def measure_peaks(device: Device[Any], precision: Precision, weight_bytes: int) 
 
 
 def higher_peaks(before: Peaks | None, after: Peaks | None) -> Peaks | None:
-    """Takes the higher reading from either side of a run, since a shared host's limits drift."""
+    """Takes the higher reading from either side of a run, since a shared host's peaks drift."""
     return Peaks(*map(max, astuple(before), astuple(after))) if before and after else None

@@ -32,13 +32,13 @@ class Report(BaseModel):
     workloads: list[WorkloadResult]
 
     def render(self) -> Table:
-        limits = "This device or model gives no limits to compare with."
+        caption = "This device or model gives no limits to compare with."
         if self.read_bytes_per_second and self.flops_per_second:
-            limits = (
+            caption = (
                 f"Measured in this run: {self.read_bytes_per_second / 1e9:,.1f} GB/s read, "
                 f"{self.flops_per_second / 1e9:,.0f} GFLOP/s"
             )
-        table = Table("workload", title=Text(self.model), caption=limits)
+        table = Table("workload", title=Text(self.model), caption=caption)
         for heading in ("tokens/s", "range", "of bandwidth", "of FMA rate"):
             table.add_column(heading, justify="right")
         for result in self.workloads:
