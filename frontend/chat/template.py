@@ -155,8 +155,10 @@ class ChatTemplate:
 
     def _refuses(self, functions: list[_Tool], **variables: Any) -> bool:
         """Whether these functions or variables make the template fail where it otherwise works."""
-        works = self._probe([QUESTION], [_SAMPLE_FUNCTION] * len(functions)) is not None
-        return works and self._probe([QUESTION], functions, **variables) is None
+        for sample in ([QUESTION], [{"role": "system", "content": "sample_rule"}, QUESTION]):
+            if self._probe(sample, [_SAMPLE_FUNCTION] * len(functions)) is not None:
+                return self._probe(sample, functions, **variables) is None
+        return False
 
 
 def _nearest_first(effort: ReasoningEffort) -> list[str]:

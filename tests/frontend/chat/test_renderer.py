@@ -104,6 +104,18 @@ def test_an_effort_is_refused_only_under_the_switch_that_the_request_sets(byte_t
     assert prompt.text == "high"
 
 
+def test_tools_and_effort_are_adapted_to_a_template_that_needs_a_system_message(byte_tokenizer):
+    template = (
+        "{% if messages[0].role != 'system' or reasoning_effort | default('high') != 'high' %}"
+        "{{ raise_exception('no') }}{% endif %}"
+        "{% for tool in tools %}{{ tool.function.description + '!' }}{% endfor %}"
+        "{{ reasoning_effort }}"
+    )
+    tokenizer = with_template(byte_tokenizer, template)
+    messages = [{"role": "system", "content": "Be brief."}, *HELLO]
+    assert render(tokenizer, messages, tools=[named("f")], reasoning_effort="low").text == "!high"
+
+
 @pytest.mark.parametrize("sanitizes", [False, True])
 def test_a_control_token_that_a_user_types_is_encoded_as_in_transformers(tiny_llama, sanitizes):
     source = transformers.AutoTokenizer.from_pretrained(tiny_llama)
