@@ -46,7 +46,7 @@ class Tokenizer:
         self._longest_token: int | None = None
         self._token_bytes: dict[int, bytes] = {}
         self.context_ids: list[int] = []
-        """A word's tokens, to decode others after: a text's first word may lose its space."""
+        """Tokens to put before those being decoded, so that a first word keeps its space."""
         self._decoder_json = b""
         if source is not None:
             # The first call also switches off stored padding and truncation. Two threads doing that

@@ -31,7 +31,7 @@ def _with_text_arguments(messages: list[Message]) -> list[Message]:
 def _with_calls_as_text(messages: list[Message]) -> list[Message]:
     """Writes calls and their results into the content, for templates like Gemma's with no tools.
 
-    The format is that of forced calls.
+    The format is Hermes's, which a grammar also imposes when such a model must call a tool.
     """
     turns: list[tuple[Message, list[str]]] = []
     follows_result = False
@@ -98,7 +98,7 @@ def _with_one_call_per_turn(messages: list[Message]) -> list[Message]:
 
 
 def _with_no_empty_reply(messages: list[Message]) -> list[Message]:
-    """Puts a space in each empty assistant message, as a reply cut off while reasoning is."""
+    """Puts a space in each empty assistant message, such as a reply cut off while reasoning."""
     return [
         message | {"content": message["content"] or _BLANK}
         if message["role"] == "assistant" and "tool_calls" not in message

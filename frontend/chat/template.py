@@ -1,4 +1,4 @@
-"""A Jinja chat template, with what it accepts of messages, tools and reasoning efforts."""
+"""Applies a Jinja chat template, after adapting messages, tools and reasoning effort to it."""
 
 import inspect
 import re

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -62,7 +63,7 @@ class CheckpointFiles:
                 raise self.never_fetched(name)
 
     def warn_unverified(self) -> None:
-        """Logs the files that were taken to be absent without the Hub's word for it."""
+        """Logs the files that were assumed to be absent because the Hub could not be asked."""
         if self.unverified:
             logger.warning(
                 "%s is taken to have none of these files, which are not in the cache: %s. "
@@ -183,7 +184,7 @@ class _SilentProgress(tqdm):
 
 
 def is_inside(name: str) -> bool:
-    """Whether a path that a checkpoint's own file names stays within the checkpoint."""
+    """Whether a path that was read from a checkpoint's file stays inside the checkpoint."""
     path = PurePosixPath(name)
     return not path.is_absolute() and ".." not in path.parts
 
@@ -207,4 +208,4 @@ def open_checkpoint(
         raise ModelError(f"cannot load {model!r}: it is a file; name the checkpoint's folder")
     if model.startswith(("/", ".", "~")):
         raise ModelError(f"cannot load {model!r}: there is no such folder")
-    return HubFiles(model, revision, cache_dir)
+    return HubFiles(model, revision, cache_dir and os.path.expanduser(cache_dir))

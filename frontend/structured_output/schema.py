@@ -1,7 +1,7 @@
 """Rewrites a JSON schema into the keywords that llguidance enforces.
 
-All output of the result fits the original. Where that cannot be, the schema is refused with the
-keyword's name and place, or in lenient mode the keyword is dropped.
+Whatever fits the rewritten schema also fits the original. If a keyword cannot be enforced, the
+schema is refused with the keyword's name and path, or in lenient mode the keyword is dropped.
 """
 
 import json
