@@ -16,7 +16,6 @@ from ferrule.core.errors import ModelError
 logger = logging.getLogger(__name__)
 
 _CONFIG_FILES = ["config.json", "generation_config.json", "tokenizer_config.json"]
-_ABSENT_MARKERS = (".no_exist", ".ferrule_absent_v1")  # the second is for a mirror's bare 404
 
 
 def one_line(error: BaseException) -> str:
@@ -150,8 +149,7 @@ class HubFiles(CheckpointFiles):
         if self._listing is not None:
             return PurePosixPath(name).as_posix() not in self._listing
         # A cache that was filled file by file has an empty marker for each file that got a 404.
-        repo = self.folder.parents[1]
-        return any((repo / markers / self._commit / name).is_file() for markers in _ABSENT_MARKERS)
+        return (self.folder.parents[1] / ".no_exist" / self._commit / name).is_file()
 
     def _explain(self, error: Exception, what: str) -> str:
         match error:

@@ -67,14 +67,6 @@ def start_on_a_mirror(hub):
     start()
 
 
-def fetch_and_mark_absent(hub):
-    """Fills the cache file by file, with Ferrule's marker for the file that a mirror lacked."""
-    fetch_each_file(hub)
-    markers = hub.snapshot.parents[1] / ".ferrule_absent_v1" / hub.snapshot.name
-    markers.mkdir(parents=True)
-    (markers / "modules.json").touch()
-
-
 def load_with_transformers(_):
     transformers.AutoModelForCausalLM.from_pretrained("org/model")
     transformers.AutoTokenizer.from_pretrained("org/model")
