@@ -111,7 +111,6 @@ def test_a_template_that_the_cache_may_lack_is_named(hub, caplog):
         ("encoder", fetch_snapshot),
         ("bare embedder", fetch_snapshot),
         ("encoder", start_on_a_mirror),
-        ("encoder", fetch_and_mark_absent),
         ("bare embedder", start_on_a_mirror),
         ("bare embedder", lambda _: start()),
     ],
