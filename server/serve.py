@@ -7,7 +7,7 @@ import socket
 import ssl
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import uvicorn
@@ -119,7 +119,21 @@ class _Server(uvicorn.Server):
         too_late = EngineError("the server shut down before the request was complete")
         asyncio.get_running_loop().call_later(drain, self._dispatcher.close, too_late)
         self.config.timeout_graceful_shutdown = int(drain) + _SECONDS_TO_SEND_ERRORS
+        if self.config.is_ssl:
+            for connection in self.server_state.connections:
+                with suppress(AttributeError):  # asyncio raises it for a transport closed twice
+                    transport = connection.transport
+                    _stop_reading_once_closed(transport, transport.get_extra_info("socket"))
         await super().shutdown(sockets)
+
+
+def _stop_reading_once_closed(transport: asyncio.Transport, raw: socket.socket | None) -> None:
+    """Spares a TLS connection the 30 s wait for an idle client to acknowledge its close."""
+    if not transport.is_closing():
+        asyncio.get_running_loop().call_later(0.1, _stop_reading_once_closed, transport, raw)
+    elif raw is not None:
+        with suppress(OSError):
+            raw.shutdown(socket.SHUT_RD)  # unlike an abort, this still sends what is buffered
 
 
 def _check_certificate(http: HttpOptions) -> None:
@@ -166,13 +180,10 @@ def _log_address(listener: socket.socket, http: HttpOptions, model_name: str) ->
     if not http.api_key and not _is_loopback(listener):
         logger.warning("anyone who can reach port %d may use this server: set --api-key", port)
     scheme = "https" if http.ssl_certfile else "http"
-    logger.info("serving %s at %s://%s:%d", model_name, scheme, _bracketed(host), port)
+    host = f"[{host}]" if ":" in host else host
+    logger.info("serving %s at %s://%s:%d", model_name, scheme, host, port)
 
 
 def _is_loopback(listener: socket.socket) -> bool:
     address = ipaddress.ip_address(listener.getsockname()[0])
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
-def _bracketed(host: str) -> str:
-    return f"[{host}]" if ":" in host else host

@@ -152,9 +152,8 @@ def test_a_server_takes_vllms_key_certificate_cache_and_tokenizer_and_ends_on_ct
         client.headers["Authorization"] = "Bearer moved"
         assert client.post("/v1/completions", json={"prompt": "Hi"}).status_code == 200
         assert "POST" not in server.log
-        client.close()  # or the drain would wait for its idle TLS connection
         server.process.send_signal(signal.SIGINT)
-        assert server.process.wait(TIMEOUT) == 130
+        assert server.process.wait(20) == 130  # the client's idle TLS connection is not waited for
         assert "Traceback" not in server.log
 
 
