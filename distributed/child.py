@@ -40,10 +40,12 @@ class Child:
         child_id: int = 0,
         **options: Any,
     ) -> None:
-        is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_DIR_BYTES
-        self.folder = tempfile.mkdtemp(prefix="ferrule-", dir=None if is_short else "/tmp")
+        temp = tempfile.gettempdir()
+        fits_address = temp.isprintable() and len(os.fsencode(temp)) <= _MAX_TEMP_DIR_BYTES
+        self.folder = tempfile.mkdtemp(prefix="ferrule-", dir=temp if fits_address else "/tmp")
         """Holds the sockets. Its mode is 0700, so no other user can reach them."""
         self.exited = threading.Event()
+        self._parent_pid = os.getpid()
         # -P keeps the working directory's files from shadowing modules.
         command = [sys.executable, "-P", "-m", module, *args, self.folder]
         started: Future[subprocess.Popen[bytes]] = Future()
@@ -80,11 +82,15 @@ class Child:
 
     def stop(self, grace_seconds: float = 0) -> None:
         """Gives the child that long to exit by itself, then kills it and waits for it."""
+        if os.getpid() != self._parent_pid:  # a fork that exits runs its parent's finalizers
+            return
         try:
             self.exited.wait(grace_seconds)
         finally:
             self.kill()
             self.exited.wait(KILL_TIMEOUT_SECONDS)
+            if self.process.stderr:
+                self.process.stderr.close()
 
 
 def connect_to_parent(command_type: Any) -> ChildChannel[Any]:

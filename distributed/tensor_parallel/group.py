@@ -1,6 +1,7 @@
 """The engine's handle on all workers of one model: they reply together, or they end together."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable
 from math import inf
@@ -50,6 +51,7 @@ class WorkerGroup:
         self._logged: set[str] = set()
         self._error: FerruleError | None = None
         self._stopped = threading.Event()
+        self._pid = os.getpid()
         self._monitor = threading.Thread(target=self._run_monitor, name="workers", daemon=True)
         try:
             self.load_command = self._start(plugins, module)
@@ -100,7 +102,8 @@ class WorkerGroup:
     def close(self, reason: str | None = None) -> None:
         """Ends the group. With a `reason`, workers are killed and other nodes exit with it."""
         self._channel.post(messages.Shutdown(reason and encodable(reason)))
-        if threading.current_thread() is not self._monitor:  # a finalizer can run in any thread
+        # A finalizer can run in any thread, and in a fork, which has no monitor to wait for.
+        if threading.current_thread() is not self._monitor and os.getpid() == self._pid:
             self._stopped.wait(KILL_TIMEOUT_SECONDS)
             self._workers.wait(KILL_TIMEOUT_SECONDS)
 

@@ -6,6 +6,8 @@ and a regex can take minutes. A thread survives neither and cannot be stopped.
 
 import signal
 import subprocess
+import weakref
+from contextlib import ExitStack
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -27,7 +29,7 @@ class TooSlowError(GrammarError):
 
 
 class Setup(Message):
-    """The first message to the process."""
+    """Gives the compile check's process the vocabulary. It is the first message."""
 
     vocabulary: Vocabulary
 
@@ -84,10 +86,8 @@ class CompileCheck:
 
     def close(self) -> None:
         if self._process is not None:
-            (child, channel), self._process = self._process, None
-            with child.process:  # closes its pipe
-                child.stop()
-            channel.close()
+            self._process = None
+            self._finalizer()
 
     def interrupt(self) -> None:
         """Makes a `run` in another thread fail at once."""
@@ -101,7 +101,7 @@ class CompileCheck:
         # A process that is stopped or starved uses no CPU time, so its own limit never ends it.
         timeout = self._wall_seconds + _START_SECONDS * is_new
         deadline = monotonic() + timeout
-        child, channel = self._process = self._process or _start_process()
+        child, channel = self._process = self._process or self._start_process()
         if is_new:
             channel.wait_for_children(1, lambda: child.exited.is_set() or monotonic() > deadline)
             channel.send(Setup(self._vocabulary))
@@ -115,22 +115,23 @@ class CompileCheck:
             raise _failure(reply.describe(), stderr.strip().rpartition("\n")[2])
         return reply
 
+    def _start_process(self) -> "tuple[Child, ParentChannel[Outcome | Exited]]":
+        # Imported here, so that an `LLM` that gets no grammar never loads zmq.
+        from zmq import ZMQError
 
-def _start_process() -> "tuple[Child, ParentChannel[Outcome | Exited]]":
-    # Imported here, so that an `LLM` that gets no grammar never loads zmq.
-    from zmq import ZMQError
+        from ferrule.distributed.channel import ParentChannel
+        from ferrule.distributed.child import Child
 
-    from ferrule.distributed.channel import ParentChannel
-    from ferrule.distributed.child import Child
-
-    channel = None
-    try:
-        channel = ParentChannel[Outcome | Exited](Outcome | Exited)
-        return Child(f"{__name__}_process", channel, stderr=subprocess.PIPE), channel
-    except (OSError, ZMQError) as error:
-        if channel is not None:
-            channel.close()
-        raise _failure("cannot start", str(error)) from error
+        with ExitStack() as stack:
+            try:
+                channel = ParentChannel[Outcome | Exited](Outcome | Exited)
+                stack.callback(channel.close)
+                child = Child(f"{__name__}_process", channel, stderr=subprocess.PIPE)
+            except (OSError, ZMQError) as error:
+                raise _failure("cannot start", str(error)) from error
+            stack.callback(child.stop)
+            self._finalizer = weakref.finalize(self, stack.pop_all().close)
+        return child, channel
 
 
 def _failure(event: str, cause: str | None = None) -> RequestFailedError:

@@ -8,12 +8,13 @@ import os
 import resource
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import NoReturn
 
 import psutil
 from llguidance import LLTokenizer
 
+from ferrule.distributed.channel import ChildChannel
 from ferrule.distributed.child import connect_to_parent, die_with_parent
 from ferrule.distributed.codec import decoder, encodable, encode
 from ferrule.frontend.structured_output.compile_check import Attempt, Outcome, Setup
@@ -28,6 +29,10 @@ def main() -> None:
     parent = connect_to_parent(Setup | Attempt)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
+    ThreadPoolExecutor(1).submit(_serve, parent).result()  # a fork runs on this thread's stack
+
+
+def _serve(parent: ChildChannel[Setup | Attempt]) -> None:
     setup = parent.receive()
     assert isinstance(setup, Setup)
     vocabulary, pid, decode_outcome = setup.vocabulary, os.getpid(), decoder(Outcome)
@@ -37,9 +42,15 @@ def main() -> None:
     while isinstance(attempt := parent.receive(), Attempt):
         reading, writing = os.pipe()  # a fork cannot use its parent's ZeroMQ sockets
         if (fork := os.fork()) == 0:
-            os.close(reading)
-            die_with_parent(pid)
-            _answer_and_exit(attempt, tokenizer, vocabulary.model_size, writing)
+            try:
+                os.close(reading)
+                die_with_parent(pid)
+                _confine(attempt.cpu_seconds)
+                with open(writing, "wb") as file:
+                    file.write(encode(_compile(attempt, tokenizer, vocabulary.model_size)))
+                os._exit(0)
+            finally:
+                os._exit(1)
         os.close(writing)
         with open(reading, "rb") as pipe:
             answer = pipe.read()
@@ -47,29 +58,16 @@ def main() -> None:
         parent.send(Outcome(exit_status=status) if status else decode_outcome(answer))
 
 
-def _answer_and_exit(
-    attempt: Attempt, tokenizer: LLTokenizer, model_size: int, pipe: int
-) -> NoReturn:
-    def answer() -> None:
-        outcome = _compile(attempt, tokenizer, model_size)
-        with open(pipe, "wb") as file:
-            file.write(encode(outcome))
-        os._exit(0)
-
-    try:
-        null = os.open(os.devnull, os.O_RDWR)
-        # The pipe of stderr must close with the parent, and a panic may quote the grammar.
-        for stream in range(3):
-            os.dup2(null, stream)
-        signal.setitimer(signal.ITIMER_PROF, attempt.cpu_seconds)  # with no handler, it kills
-        limit = psutil.Process().memory_info().vms + _MEMORY_BYTES
-        with suppress(ValueError):  # the hard limit is lower already
-            resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-        thread = threading.Thread(target=answer)
-        thread.start()
-        thread.join()
-    finally:
-        os._exit(1)
+def _confine(cpu_seconds: float) -> None:
+    """Silences this fork, and limits its CPU time and memory."""
+    # The pipe of stderr must close with the parent, and a panic may quote the grammar.
+    null = os.open(os.devnull, os.O_RDWR)
+    for stream in range(3):
+        os.dup2(null, stream)
+    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # with no handler, it kills
+    limit = psutil.Process().memory_info().vms + _MEMORY_BYTES
+    with suppress(ValueError):  # the hard limit is lower already
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
 
 def _compile(attempt: Attempt, tokenizer: LLTokenizer, model_size: int) -> Outcome:

@@ -67,6 +67,13 @@ def test_a_child_is_private_outlives_the_thread_that_made_it_and_reports_its_exi
     assert list(temp_folder.iterdir()) == []
 
 
+@pytest.mark.parametrize("name", ["long" * 20, "\udcff"], ids=["long", "not UTF-8"])
+def test_a_temp_folder_that_cannot_hold_a_socket_is_passed_over(monkeypatch, name):
+    monkeypatch.setattr(tempfile, "tempdir", f"/{name}")
+    with closing(ParentChannel(Exited)) as channel:
+        Child(ECHO, channel, [sys.platform]).stop()
+
+
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a death signal")
 
 
@@ -89,6 +96,14 @@ def test_a_child_dies_with_a_parent_that_is_killed(temp_folder, platform, text):
         with suppress(psutil.NoSuchProcess):
             child.kill()
     assert list(temp_folder.iterdir()) == []
+
+
+def test_a_fork_of_the_parent_does_not_stop_the_child():
+    # A fork that exits runs its parent's finalizers.
+    fork = "if os.fork() == 0: child.stop(); os._exit(0)\nos.wait()\nprint(child.exited.wait(0.1))"
+    program = PARENT.replace("child.exited.wait()", f"import os\n{fork}")
+    command = [sys.executable, "-c", program, sys.platform, "idle"]
+    assert subprocess.check_output(command, timeout=20).split()[-1] == b"False"
 
 
 @on_linux
