@@ -7,8 +7,10 @@ One send reaches every child, so Ctrl-C cannot leave a command sent to only some
 no bound, so a send never waits or drops a message.
 """
 
+import os
 import threading
 from collections.abc import Callable
+from functools import cache
 from time import sleep
 from typing import Any, Generic, NamedTuple, TypeVar
 from uuid import uuid4
@@ -22,6 +24,7 @@ _T = TypeVar("_T")
 
 _SUBSCRIPTION = b"\x01"
 _SUBSCRIPTION_POLL_SECONDS = 0.005
+_NEVER_MILLISECONDS = 2**29  # with -1, a send would block once the connection has broken
 
 
 class Endpoints(NamedTuple):
@@ -38,10 +41,9 @@ class _Channel(Generic[_T]):
     """
 
     def __init__(self, incoming: Any, inbox_type: int, outbox_type: int, linger: int) -> None:
-        self.decode: Callable[[bytes], _T] = decoder(incoming)
-        # Only the end of a context waits for unsent messages. Otherwise one context is shared,
-        # because libzmq aborts the process if a new one runs out of file descriptors.
-        self._context = zmq.Context() if linger else zmq.Context.instance()
+        self._decode: Callable[[bytes], _T] = decoder(incoming)
+        # Only the end of a context waits for unsent messages.
+        self._context = zmq.Context() if linger else _shared_context(os.getpid())
         self._linger = linger
         self._lock = threading.RLock()  # a finalizer may close the channel in any thread
         self._sockets: list[zmq.Socket[bytes]] = []
@@ -55,7 +57,7 @@ class _Channel(Generic[_T]):
         """Returns the next message, or None if none comes within `timeout` seconds."""
         self.inbox.setsockopt(zmq.RCVTIMEO, -1 if timeout is None else int(1000 * timeout))
         try:
-            return self.decode(self.inbox.recv())
+            return self._decode(self.inbox.recv())
         except zmq.Again:
             return None
 
@@ -93,6 +95,8 @@ class ParentChannel(_Channel[_T]):
         """Listens at more endpoints, and returns them with any wildcard port filled in."""
         for socket, address in zip((self._outbox, self.inbox), endpoints, strict=True):
             socket.ipv6 = _needs_ipv6(address)
+            # Any domain turns ZMTP 1.0 off, which would take a port scanner's bytes for messages.
+            socket.zap_domain = b"ferrule"
             socket.bind(address)
         return Endpoints(
             *(each.getsockopt_string(zmq.LAST_ENDPOINT) for each in (self._outbox, self.inbox))
@@ -144,11 +148,21 @@ class ChildChannel(_Channel[_T]):
         )
         self._sockets.append(events)
         socket.ipv6 = _needs_ipv6(address)
+        socket.reconnect_ivl = _NEVER_MILLISECONDS  # or messages could go missing unnoticed
         socket.connect(address)
         has_event = events.poll(None if timeout is None else int(1000 * timeout))
         if not has_event or recv_monitor_message(events)["event"] != zmq.EVENT_CONNECTED:
             raise ConnectionError(f"{address} cannot be reached")
         return events
+
+
+@cache
+def _shared_context(_pid: int) -> "zmq.Context[zmq.Socket[bytes]]":
+    """Returns one context for each process, apart from the default that a program may destroy.
+
+    libzmq aborts the process if a new context runs out of file descriptors.
+    """
+    return zmq.Context()
 
 
 def _needs_ipv6(address: str) -> bool:

@@ -14,6 +14,7 @@ from ferrule.distributed.codec import Exited
 _EXIT_SECONDS = 5
 _PING_SECONDS = 5
 _DIAGNOSIS_SECONDS = 10
+"""The extra time for a tensor-parallel engine, which times its own steps and names the rank."""
 
 
 class EngineError(FerruleError):
@@ -34,8 +35,7 @@ class EngineClient:
         assert isinstance(report, messages.DeviceFound)
 
     def load(self, config: EngineConfig, replica: int) -> None:
-        """Starts loading the model. `wait_until_started` has the outcome."""
-        # With tensor parallelism the engine times its own steps, and can name the rank at fault.
+        """Has the engine load the model. `wait_until_started` raises if that fails."""
         has_workers = config.tensor_parallel_size > 1
         self._timeout = config.step_timeout_seconds + _DIAGNOSIS_SECONDS * has_workers
         self._channel.wait_for_children(1, self._child.exited.is_set)
@@ -53,14 +53,16 @@ class EngineClient:
 
     async def reports(self) -> AsyncIterator[messages.Report]:
         """Yields the engine's reports until it fails, dies or hangs, and raises `EngineError`."""
-        inbox = zmq.asyncio.Socket.from_socket(self._channel.inbox)
+        # An asyncio socket around the inbox would stay registered with the loop after `close`.
+        poller = zmq.asyncio.Poller()
+        poller.register(self._channel.inbox, zmq.POLLIN)
         while True:
-            if not await inbox.poll(int(1000 * min(_PING_SECONDS, self._timeout))):
+            if not await poller.poll(int(1000 * min(_PING_SECONDS, self._timeout))):
                 self.send(messages.Call(-1, "stats"))  # tells an idle engine from a hung one
-                if not await inbox.poll(int(1000 * self._timeout)):
+                if not await poller.poll(int(1000 * self._timeout)):
                     limit = f"{self._timeout:g} s (--step-timeout-seconds)"
                     raise self._kill(f"the engine has not answered for {limit}")
-            yield self._check(self._channel.decode(await inbox.recv()))
+            yield self._check(self._channel.receive())
 
     def close(self) -> None:
         try:

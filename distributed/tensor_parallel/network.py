@@ -1,6 +1,7 @@
 """Chooses the network interface on which a node's workers and sockets listen."""
 
 import logging
+import os
 import socket
 from ipaddress import ip_address
 
@@ -31,11 +32,13 @@ def with_interfaces(env: dict[str, str], options: EngineOptions) -> dict[str, st
 def reachable_address(master_addr: str) -> str | None:
     """Returns the IP address at which other nodes can reach this one, if it can be told.
 
-    That is its address on the route to node 0, unless a host's name leads to loopback only here.
+    That is its address on the route to node 0. Loopback counts only if all nodes are on this
+    machine: a host's name may lead there only here, and so may torchrun's `localhost`.
     """
     address = _address_towards(master_addr)
-    means_loopback = master_addr.startswith(("localhost", "127.", "::1"))
-    return address if address and (means_loopback or not ip_address(address).is_loopback) else None
+    num_torchruns = os.environ.get("GROUP_WORLD_SIZE", "1")
+    is_one_machine = master_addr.startswith(("localhost", "127.", "::1")) and num_torchruns == "1"
+    return address if address and (is_one_machine or not ip_address(address).is_loopback) else None
 
 
 def tcp_url(host: str, port: object) -> str:

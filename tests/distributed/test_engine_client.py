@@ -45,18 +45,20 @@ def test_an_engine_may_idle_but_not_hang(tmp_path):
         reports = client.reports()
         assert isinstance(await anext(reports), messages.Answer)  # to a ping, after the timeout
         os.kill(state["pid"], signal.SIGSTOP)
-        async for _ in reports:
-            pass
+        with pytest.raises(EngineError, match=r"not answered for 1 s \(--step-timeout-seconds\)"):
+            async for _ in reports:
+                pass
+        # A stale reader would make the loop miss the events of the descriptor's next owner.
+        assert not asyncio.get_running_loop().remove_reader(client._channel.inbox.fileno())
 
     with started_engine(tmp_path, step_timeout_seconds=1) as (client, state):
         assert not {"transformers", "tokenizers", "fastapi", "torch"} & set(state["modules"])
-        with pytest.raises(EngineError, match=r"not answered for 1 s \(--step-timeout-seconds\)"):
-            asyncio.run(idle_then_hang())
+        asyncio.run(idle_then_hang())
         wait_until(lambda: not psutil.pid_exists(state["pid"]))
 
 
 def test_an_error_in_a_step_is_reported_and_the_faulted_device_is_not_closed(tmp_path):
-    """Closing it could kill the process before the report has left."""
+    # Closing it could kill the process before the report has left.
     script = {"fault": "raise", "moment": "step 0", "faulty_rank": 0}
     with started_engine(tmp_path, script) as (client, _):
         client.send(messages.Submit([Request(0, [1], greedy(1))], None))

@@ -18,6 +18,7 @@ from ferrule.distributed.placement import first_placement, with_torchrun_setting
 from ferrule.distributed.tensor_parallel import messages
 from ferrule.distributed.tensor_parallel.fingerprint import find_mismatch, fingerprint
 from ferrule.distributed.tensor_parallel.headless import run_headless
+from ferrule.distributed.tensor_parallel.network import reachable_address
 from ferrule.distributed.tensor_parallel.rendezvous import (
     _listen,
     admit_nodes,
@@ -208,6 +209,12 @@ def test_torchruns_variables_take_the_place_of_the_flags(monkeypatch):
     assert (place.rank, place.size, place.local_rank, place.local_size) == (6, 8, 2, 4)
     with pytest.raises(ConfigError, match="--nnodes: torchrun has set WORLD_SIZE=4"):
         with_torchrun_settings(EngineOptions(model="m", tensor_parallel_size=2, nnodes=2))
+
+
+def test_localhost_is_not_announced_to_torchruns_other_machines(monkeypatch):
+    assert reachable_address("localhost") in ("127.0.0.1", "::1")
+    monkeypatch.setenv("GROUP_WORLD_SIZE", "2")
+    assert reachable_address("localhost") is None
 
 
 def test_localhost_keeps_the_store_on_loopback():
