@@ -28,7 +28,7 @@ class GrammarSetup(Message):
     """The arguments of the engine's grammar compiler."""
 
     vocabulary: Any
-    """The frontend's own record, which arrives as a dict. None if the model has no tokenizer."""
+    """The frontend's `Vocabulary`, which arrives as a dict. None if the model has no tokenizer."""
     cpu_seconds: float
 
 

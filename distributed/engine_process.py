@@ -133,9 +133,10 @@ def run_engine(create_compiler: Callable[[messages.GrammarSetup], Compiler]) -> 
         assert isinstance(setup, messages.GrammarSetup)
         compiler = create_compiler(setup)  # before serving, when holding the GIL stalls nobody
         freeze_gc_heap()
-        frontend.send(
-            messages.Started(engine.request_limits, engine.stats(), _cache_tokens(engine))
-        )
+        stats = engine.stats()
+        cache_blocks = stats.num_blocks if caches_prefixes(engine.config) else 0
+        cache_tokens = cache_blocks * engine.settings.block_size
+        frontend.send(messages.Started(engine.request_limits, stats, cache_tokens))
         _EngineLoop(frontend, engine, compiler).run()
     except FerruleError as error:
         report_failure(error)
@@ -161,9 +162,3 @@ def _start_engine(frontend: _Frontend, device: str, on_failure: Callable[[object
     start = frontend.receive()
     assert isinstance(start, messages.Start)
     return launch_engine(start.config, plugins, replica=start.replica, on_failure=on_failure)
-
-
-def _cache_tokens(engine: Engine) -> int:
-    """Returns how many tokens the engine's prefix cache can hold."""
-    num_blocks = engine.stats().num_blocks if caches_prefixes(engine.config) else 0
-    return num_blocks * engine.settings.block_size

@@ -15,7 +15,7 @@ _TORCHRUN_VARIABLES = {
     "master_addr": "MASTER_ADDR",
     "master_port": "MASTER_PORT",
 }
-_DIAGNOSIS_SECONDS = 30
+_TIMEOUT_MARGIN_SECONDS = 30  # so that the engine times out before the collectives, and says why
 
 
 def with_torchrun_settings(options: EngineOptions) -> EngineOptions:
@@ -51,7 +51,7 @@ def first_placement(options: EngineOptions, replica: int = 0) -> Placement:
         size=options.tensor_parallel_size,
         local_rank=index * workers,
         local_size=count * workers,
-        timeout_seconds=longest_wait + _DIAGNOSIS_SECONDS,
+        timeout_seconds=longest_wait + _TIMEOUT_MARGIN_SECONDS,
     )
 
 

@@ -1,14 +1,13 @@
 """Data parallelism: the frontend's record of each replica, and the routing of requests."""
 
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from itertools import takewhile
-from typing import Protocol
 
 from ferrule.core.engine import EngineStats
 from ferrule.core.request import Request
-from ferrule.distributed import engine_messages as messages
+from ferrule.distributed.engine_client import EngineClient
 
 _CHUNK_TOKENS = 16
 _TOKENS_PER_SEQUENCE = 128
@@ -17,18 +16,10 @@ _MAX_LOAD_RATIO, _MAX_EXTRA_LOAD = 1.25, 4
 """How far a replica's load may exceed the least, however much of a prompt it has cached."""
 
 
-class EngineLink(Protocol):
-    """The part of `EngineClient` that serves requests."""
-
-    def send(self, command: messages.Command) -> None: ...
-
-    def reports(self) -> AsyncIterator[messages.Report]: ...
-
-
 class Replica:
     """One engine's connection and load, and an estimate of what its prefix cache holds."""
 
-    def __init__(self, link: EngineLink, stats: EngineStats, cache_tokens: int = 0) -> None:
+    def __init__(self, link: EngineClient, stats: EngineStats, cache_tokens: int = 0) -> None:
         self.link = link
         self.stats = stats
         self.is_up = True
@@ -71,9 +62,9 @@ def route(replicas: Sequence[Replica], request: Request) -> Replica:
 
 
 def total_stats(each: Sequence[EngineStats]) -> EngineStats:
-    return (
-        each[0] if len(each) == 1 else EngineStats(*map(sum, zip(*map(astuple, each), strict=True)))
-    )
+    if len(each) == 1:
+        return each[0]
+    return EngineStats(*map(sum, zip(*map(astuple, each), strict=True)))
 
 
 def _chunk_hashes(request: Request) -> list[int]:

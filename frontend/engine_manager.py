@@ -1,7 +1,6 @@
 """Starts an engine process for each replica."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 
 from ferrule.core.config import EngineConfig, EngineOptions
 from ferrule.core.request import RequestLimits
@@ -32,7 +31,7 @@ class EngineManager:
             self.close = stack.pop_all().close
 
     def load(self, text: TextOptions | None = None) -> EngineConfig:
-        """Finds the checkpoint and starts the load; `wait_until_started` has the outcome."""
+        """Finds the checkpoint and has the engines start loading it, without waiting."""
         # This import takes seconds, which overlap with those of the engine processes.
         from ferrule.frontend.checkpoint.resolve import resolve_config
 
@@ -40,8 +39,7 @@ class EngineManager:
             client.wait_for_device()  # a mistyped device should cost no download
         config = resolve_config(self._options, text=text)
         for replica, client in enumerate(self._clients):
-            with self._naming_replica(replica):
-                client.load(_with_own_seed(config, replica), replica)
+            client.load(_with_own_seed(config, replica), replica)
         return config
 
     def wait_until_started(
@@ -52,20 +50,15 @@ class EngineManager:
             client.send(messages.GrammarSetup(vocabulary, grammar_seconds))
         replicas, limits = [], []
         for replica, client in enumerate(self._clients):
-            with self._naming_replica(replica):
+            try:
                 started = client.wait_until_started()
+            except EngineError as error:
+                if len(self._clients) == 1:
+                    raise
+                raise EngineError(f"replica {replica}: {error}") from None
             replicas.append(Replica(client, started.stats, started.cache_tokens))
             limits.append(started.limits)
         return replicas, min(limits, key=lambda each: each.max_model_len)
-
-    @contextmanager
-    def _naming_replica(self, replica: int) -> Iterator[None]:
-        try:
-            yield
-        except EngineError as error:
-            if len(self._clients) == 1:
-                raise
-            raise EngineError(f"replica {replica}: {error}") from None
 
 
 def _with_own_seed(config: EngineConfig, replica: int) -> EngineConfig:

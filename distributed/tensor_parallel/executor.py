@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class _PendingCollect(PendingStep):
+    """A step that the workers run, whose result is collected from them on demand."""
+
     collect: Callable[[], StepOutput]
 
     def result(self) -> StepOutput:

@@ -16,7 +16,7 @@ from ferrule.core.config import EngineConfig
 from ferrule.core.contract.backend import Backend
 from ferrule.core.contract.executor import Executor, PendingStep
 from ferrule.core.errors import FerruleError
-from ferrule.core.gc_control import freeze_gc_heap
+from ferrule.core.gc_control import freeze_gc_heap, gc_paused
 from ferrule.core.plugins import Plugins
 from ferrule.distributed.channel import ChildChannel
 from ferrule.distributed.child import connect_to_parent
@@ -29,6 +29,8 @@ _Parent = ChildChannel[messages.Command]
 
 
 class _Worker:
+    """Runs commands on one rank's executor, and records how far it has got."""
+
     def __init__(self, parent: _Parent, rank: int, create_executor: CreateExecutor) -> None:
         self._parent = parent
         self._rank = rank
@@ -119,7 +121,8 @@ class _LogForwarder(logging.Handler):
 
 
 def _main_thread_location() -> str:
-    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    with gc_paused():  # Python 3.11 can deadlock if a collection starts inside this call
+        frame = sys._current_frames()[threading.main_thread().ident or 0]
     return encodable(f"{frame.f_code.co_qualname} ({frame.f_code.co_filename}:{frame.f_lineno})")
 
 
