@@ -151,7 +151,7 @@ def run_worker(create_executor: CreateExecutor) -> NoReturn:
     except BaseException as error:
         parent.send(_describe_failure(rank, error))
         threading.Event().wait()  # exiting would break the others' collectives, hiding this error
-    sys.stdout.flush()
+    print(end="", flush=True)  # `sys.stdout` is None if it was closed
     os._exit(0)  # tearing a process group down can wait for peers that are gone
 
 
