@@ -18,7 +18,7 @@ from ferrule.core.request import Request
 from ferrule.core.startup import start_engine
 
 ROUNDS, TURNS, STEPS = 5, 6, 16
-"""A round is several turns, and a turn is as many steps as fill a block."""
+"""The run's length: rounds, turns in a round, and steps in a turn, which fill one block."""
 
 
 class NoDevice(sdk.Device[Any]):

@@ -140,16 +140,16 @@ class EngineOptions(Validated):
         default=None, ge=1, le=2**16, description="Tokens in a KV block. Default: the backend's."
     )
     num_kv_blocks: int | None = Field(
-        default=None, ge=1, lt=2**31, description="The KV pool in blocks; skips memory planning."
+        default=None, ge=1, lt=2**31, description="KV cache blocks; skips memory planning."
     )
     kv_cache_memory_bytes: int | None = Field(
-        default=None, ge=1, lt=2**63, description="The KV pool in bytes; skips memory planning."
+        default=None, ge=1, lt=2**63, description="KV cache bytes; skips memory planning."
     )
     gpu_memory_utilization: float = Field(
         default=0.9,
         gt=0,
         le=1,
-        description="The share of an accelerator's memory that the engine may use.",
+        description="The fraction of an accelerator's memory that the engine may use.",
     )
     enable_prefix_caching: bool = Field(
         default=True, description="Reuse the KV of shared prefixes."
@@ -166,12 +166,12 @@ class EngineOptions(Validated):
         description="Seeds the requests that bring no seed. Default: random.",
     )
     tensor_parallel_size: int = Field(
-        default=1, ge=1, le=1024, description="Split the model across this many devices."
+        default=1, ge=1, le=1024, description="Shard the model across this many devices."
     )
     data_parallel_size: int = Field(
         default=1, ge=1, le=1024, description="Run this many copies of the engine."
     )
-    nnodes: int = Field(default=1, ge=1, description="Machines that the model is split across.")
+    nnodes: int = Field(default=1, ge=1, description="Machines that the model is sharded over.")
     node_rank: int = Field(default=0, ge=0, description="This machine's number; 0 takes requests.")
     master_addr: str = Field(
         default="127.0.0.1", min_length=1, description="Where the other machines reach node 0."

@@ -43,7 +43,7 @@ class Child:
         temp = tempfile.gettempdir()
         fits_address = temp.isprintable() and len(os.fsencode(temp)) <= _MAX_TEMP_DIR_BYTES
         self.folder = tempfile.mkdtemp(prefix="ferrule-", dir=temp if fits_address else "/tmp")
-        """Holds the sockets. Its mode is 0700, so no other user can reach them."""
+        """The sockets' folder. Its mode is 0700, so no other user can reach them."""
         self.exited = threading.Event()
         self._parent_pid = os.getpid()
         # -P keeps the working directory's files from shadowing modules.
@@ -81,7 +81,7 @@ class Child:
                 os.killpg(self.process.pid, signal.SIGKILL)
 
     def stop(self, grace_seconds: float = 0) -> None:
-        """Gives the child that long to exit by itself, then kills it and waits for it."""
+        """Gives the child `grace_seconds` to exit, then kills it and waits for it."""
         if os.getpid() != self._parent_pid:  # a fork that exits runs its parent's finalizers
             return
         try:

@@ -67,7 +67,7 @@ class Shutdown(Message):
 
 
 class DeviceFound(Message):
-    """The requested device exists, so the checkpoint is worth downloading."""
+    """Reports that the requested device exists, so the checkpoint is worth downloading."""
 
 
 class Started(Message):

@@ -11,7 +11,7 @@ from ferrule.distributed.engine_client import EngineClient
 
 _CHUNK_TOKENS = 16
 _TOKENS_PER_SEQUENCE = 128
-"""The length of cached prefix that makes up for one more open sequence."""
+"""The cached prefix tokens that outweigh one more open sequence when a replica is chosen."""
 _MAX_LOAD_RATIO, _MAX_EXTRA_LOAD = 1.25, 4
 """How far a replica's load may exceed the least, however much of a prompt it has cached."""
 
@@ -40,7 +40,7 @@ class Replica:
             self._chunks.popitem(last=False)
 
     def forget(self) -> None:
-        """Clears the estimate, when the prefix cache is reset."""
+        """Clears the estimate of the replica's prefix cache, when that cache is reset."""
         self._chunks.clear()
 
 

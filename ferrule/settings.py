@@ -18,7 +18,7 @@ VLLM_NAMES = {
     "num_kv_blocks": "num_gpu_blocks_override",
     "gpu_memory_utilization": "device_memory_utilization",
 }
-"""vLLM's name for each field that also goes by one."""
+"""Maps each option that has a second name in vLLM to that name."""
 SIZE_FIELDS = {
     "max_model_len",
     "max_num_batched_tokens",

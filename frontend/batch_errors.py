@@ -43,7 +43,7 @@ def map_with_error_indices(
 def attach_outputs_on_error(
     outputs_so_far: Callable[[], Sequence[_Output]], kind: type[BaseException] = BaseException
 ) -> Iterator[None]:
-    """Gives an exception of that kind, by default even Ctrl-C, the attribute `outputs`."""
+    """Attaches the finished outputs to an exception of type `kind`, by default even Ctrl-C."""
     try:
         yield
     except kind as error:

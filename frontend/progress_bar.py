@@ -7,7 +7,7 @@ from time import perf_counter
 _REDRAW_SECONDS = 0.25
 
 Advance = Callable[[int, int], None]
-"""Takes the number of sequences that have just finished, and the number of new units of work."""
+"""A callback that advances the bar by newly finished sequences and new units of work."""
 
 
 @contextmanager

@@ -77,7 +77,7 @@ class Stops:
         # A grammar cannot end inside reasoning or a call, and the engine knows where it can.
         token_ids = params.stop_token_ids if markers and not has_grammar else ()
         self.answer_token_ids = frozenset(i for i in token_ids if _is_text(i, tokenizer))
-        """The stop tokens that only the frontend applies: the engine cannot find the answer."""
+        """Stop tokens that the frontend applies, since they count only in the answer's text."""
 
 
 def _special_tokens_in(stops: Sequence[str], tokenizer: Tokenizer) -> dict[int, str]:
@@ -169,7 +169,7 @@ class PieceMatcher:
         return [piece for piece in self._held if not piece.is_hidden]
 
     def _pop_safe(self, *, split_last: bool) -> list[Piece]:
-        """Removes the held pieces that are safe; with `split_last`, also the safe part of one."""
+        """Pops the held tokens that no stop string can include; with `split_last`, part of one."""
         held, pieces = self._held, []
         while held and len(held[0].text) <= self._num_safe:
             pieces.append(held.popleft())

@@ -27,7 +27,7 @@ _RETRY_SECONDS = 0.05
 _GRACE_SECONDS = 1
 """How long a connection must be idle before it is closed: it may be about to send a request."""
 _QUIET_SECONDS = 60
-"""How long descriptors must have sufficed before another shortage is logged."""
+"""The time without a shortage of file descriptors after which a new one is logged."""
 
 
 class Acceptor:

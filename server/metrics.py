@@ -118,7 +118,7 @@ class PrometheusStatLogger:
 
 
 def create_router(context: ServerContext) -> APIRouter:
-    """Starts to count the dispatcher's requests, and returns the route that shows the counts."""
+    """Starts recording the dispatcher's metrics, and returns the `/metrics` route."""
     router, dispatcher = APIRouter(), context.frontend.dispatcher
     stat_logger = PrometheusStatLogger(context.model_names[0], dispatcher.replicas)
     dispatcher.set_stat_logger(stat_logger)

@@ -18,7 +18,7 @@ _SMALL_PAGE_PREFIX = 2**18
 
 
 def map_kv_cache(num_bytes: int) -> HostArray:
-    """Maps zeros on huge pages, but for a prefix on small ones, so a short run commits little."""
+    """Maps a zeroed KV cache on huge pages. Its start has small ones, to keep short runs small."""
     if num_bytes <= _HUGE_PAGE:
         return map_zeros(num_bytes)
     pages = map_zeros(num_bytes + 2 * _HUGE_PAGE, huge_pages=True)

@@ -37,12 +37,12 @@ _FASTER_IN_INT16 = "avx512", "avx2"
 avx512bw is not one: with no VNNI, a multiply and its addition take as long as two float FMAs.
 """
 _MIXED_TOKENS = 64, 512
-"""The token counts of the mixed buckets.
+"""The token counts of the graph buckets for steps that hold prefills.
 
 Two suffice, since native ops skip padded rows. In a longer step, Python's overhead is small.
 """
 _MIXED_CONTEXT = 8192
-"""The longest context that a mixed bucket holds.
+"""The longest context in a graph bucket for steps that hold prefills.
 
 Block tables are padded and copied whole, which at 128,000 tokens is megabytes a step.
 """

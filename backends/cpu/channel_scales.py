@@ -14,7 +14,7 @@ import numpy as np
 from ferrule.backends.sdk import HostArray
 
 BLOCK_ROWS = 64
-"""The weight rows over which energies are averaged: about one attention head.
+"""The number of weight rows over which a column's mean square is taken: about one head.
 
 Heads differ a thousandfold in the weight that they give a channel.
 """
@@ -22,20 +22,20 @@ Heads differ a thousandfold in the weight that they give a channel.
 _GROUP_SIZE = 384
 """The number of inputs that share a quantisation step, as in `native/quantize.h`."""
 _MAX_SPREAD = 64
-"""The most that a group's mean energy may exceed one of its columns', for int16.
+"""For int16, the most times that a column's mean square may lie below its group's.
 
 The variance of int16's error in a group is 1/91 of that of rounding the inputs to bfloat16.
 """
 _NEIGHBOURHOOD = 32
 """The number of adjacent channels that may share one scale, as those of a head do."""
 _NATURAL_SPREAD = 16
-"""The factor within which a column's energy may differ from its neighbours' and be left alone.
+"""The ratio of a column's mean square to its neighbours' up to which it is not rescaled.
 
 Trained columns mostly do, and that says little about their inputs. Evening it out too doubles
 int8's divergence on SmolLM2.
 """
 _MAX_NATURAL_DEVIATION = 0.8
-"""The standard deviation of log2(energy / clamped energy) above which all columns are evened.
+"""The spread of column sizes, as a deviation in log2, above which every column is rescaled.
 
 Nearly all trained matrices are below it.
 """
@@ -72,7 +72,7 @@ def int16_safe_scales(energies: HostArray) -> HostArray | None:
 
 
 def _beats_bfloat16(energies: HostArray, scales: HostArray) -> bool:
-    """Whether, in every block, no used column's energy lies far below its group's mean.
+    """Whether int16 errs less than bfloat16: no used column is far smaller than its group.
 
     An input adds error to a block's outputs in proportion to its group's mean energy when it is an
     integer, and to its own column's when it is a float. So this bounds the ratio for every input.
@@ -89,6 +89,6 @@ def _beats_bfloat16(energies: HostArray, scales: HostArray) -> bool:
 
 
 def _as_scales(squares: HostArray) -> HostArray:
-    """Returns the square roots, clamped so that each is 0 or has a finite float32 inverse."""
+    """Converts mean squares to scales, each of which is 0 or has a finite float32 inverse."""
     scales: HostArray = np.sqrt(squares).clip(2.0**-126, 2.0**126) * (squares > 0)
     return scales.astype(np.float32)

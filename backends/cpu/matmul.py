@@ -98,7 +98,7 @@ class PackedMatmul:
 
 
 def column_energies(device: CpuDevice, weight: HostArray) -> HostArray:
-    """Returns the `energies` that `channel_scales.py` takes, [blocks, inputs]."""
+    """Returns each weight column's mean square in each block of rows, [blocks, inputs]."""
     (rows, depth), source_type = weight.shape, _kernel_type(weight)
     energies = np.zeros((max(1, rows // BLOCK_ROWS), depth))
     source = to_tensor(np.ascontiguousarray(weight, source_type))

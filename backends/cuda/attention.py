@@ -72,7 +72,7 @@ _CAUTIOUS = Tiles(rows=16, columns=16)
 
 
 class WorkList(NamedTuple, Generic[A]):
-    """The splits that one attention launch works through."""
+    """The split-KV work items of one attention launch."""
 
     splits: A
     """The table that `list_splits` returns."""

@@ -133,7 +133,7 @@ class CudaBackend(RunnerBackend):
 
 
 def _mixed_sizes(budget: int) -> list[int]:
-    """Returns the token counts of the mixed buckets, up to `budget`.
+    """Returns the token counts, up to `budget`, of the buckets for steps that hold prefills.
 
     From 1,024 tokens on there are eight sizes to each doubling, so padding adds at most an eighth.
     """

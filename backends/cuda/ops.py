@@ -25,7 +25,7 @@ ATTENTIONS = [attention.TritonAttention, cautious_variant(attention.TritonAttent
 
 
 def list_ops(*, quantized: bool) -> list[type[Op[Any, Any]]]:
-    """Returns every op class but paged attention, each with its cautious variant."""
+    """Returns every op class but paged attention, each with its slower fallback variant."""
     matmuls = [TritonInt8Linear] if quantized else [TritonLinear, TritonGatedMLP]
     triton_ops: list[Any] = [*_COMMON_OPS, *matmuls]
     return [

@@ -26,7 +26,7 @@ def tune(context: TuningContext, settings: Settings, path: Path, repeats: int) -
     write_table(path, device.describe(), device.tiles)  # a bad path should cost no work
     if known := owners.keys() & device.tiles.keys():
         yield f"{len(known)} kernels are in the table already; delete it to tune them again"
-    # Twice, since an op with two kernels fails each trial until the broken one has other tiles.
+    # Twice, since an op with two kernels fails each check until the broken one has other tiles.
     for key, op in [*owners.items()] * 2:
         if key not in device.tiles:
             yield key

@@ -57,7 +57,7 @@ def _head_sizes(buckets: Sequence[StepShape]) -> list[int]:
 
 
 class _DeferredSampling(NamedTuple):
-    """A step whose body is launched, and whose head waits for masks."""
+    """A step whose forward pass is launched, and whose sampling waits for grammar masks."""
 
     batch: InputBatch
     head_rows: int
@@ -66,7 +66,7 @@ class _DeferredSampling(NamedTuple):
 
 
 class GenerationRunner(ModelRunner):
-    """Runs the steps of a model that generates: the body, any prompt logprobs, then the head."""
+    """Runs a generative model's steps: the forward pass, any prompt logprobs, then sampling."""
 
     takes_late_masks = True
     _has_decode_steps = True
@@ -194,7 +194,7 @@ class GenerationRunner(ModelRunner):
             self._score(shape, hidden, tile, live_rows=0)
 
     def _head_size(self, num_sampled: int) -> int:
-        """Pads the head's rows to a captured size, so that it replays even after an eager body."""
+        """Pads the sampled rows to a captured size, so that sampling is replayed in any step."""
         sizes = self._captured_head_sizes
         index = bisect_left(sizes, num_sampled)
         return sizes[index] if index < len(sizes) else max(num_sampled, 1)  # no empty arrays

@@ -14,7 +14,7 @@ SCORE_TILE_ROWS = 64
 
 
 class ScoredSpan(NamedTuple):
-    """The prompt tokens that a step scores for one request."""
+    """The prompt tokens of one request whose logprobs a step computes."""
 
     request_id: int
     first_row: int

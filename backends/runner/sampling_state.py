@@ -28,7 +28,7 @@ class RowWrite(NamedTuple):
 
 
 class LogprobsRequest(NamedTuple):
-    """A row of the head whose request wants logprobs."""
+    """A sampled row whose request wants logprobs."""
 
     request_id: int
     row: int

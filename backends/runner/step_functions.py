@@ -23,7 +23,7 @@ from ferrule.core.tree import Tree
 
 
 class BodyState(NamedTuple, Generic[A]):
-    """The device state that the body takes and returns."""
+    """The device state that the body (the forward pass) takes and returns."""
 
     kv: tuple[Tree, ...]
     last_tokens: A
@@ -54,15 +54,15 @@ def run_model(
 
 
 class BodyInputs(NamedTuple, Generic[A]):
-    """The per-step inputs of the body."""
+    """The per-step inputs of the body, which runs the forward pass."""
 
     model: ModelInputs[A]
     sampled_rows: A | None
-    """The tokens whose logits the head needs. None in a decode step, where it needs them all."""
+    """The indices of the tokens to sample from. None in a decode step, which samples all."""
 
 
 class BodyOutputs(NamedTuple, Generic[A]):
-    """The hidden states that the body returns."""
+    """The hidden states that the body (the forward pass) returns."""
 
     sampled_hidden: A
     hidden: A | None
@@ -70,7 +70,7 @@ class BodyOutputs(NamedTuple, Generic[A]):
 
 
 class HeadInputs(NamedTuple, Generic[A]):
-    """The sampling settings of each row of the head."""
+    """The per-row inputs of the head, which computes logits and samples."""
 
     sampling: SamplingRows[A]
     top_counts: A
@@ -122,7 +122,7 @@ class StepFunctions(Generic[A]):
     def unscored_body(
         self, params: Tree, state: BodyState[A], inputs: BodyInputs[A]
     ) -> tuple[BodyOutputs[A], BodyState[A]]:
-        """Runs the body without returning all hidden states, which a graph would have to keep."""
+        """Runs the forward pass without returning all hidden states, which a graph would keep."""
         outputs, state = self.body(params, state, inputs)
         return outputs._replace(hidden=None), state
 

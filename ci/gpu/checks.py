@@ -110,7 +110,7 @@ def _top_logprobs(
 
 
 def every_kernel(context: StepContext) -> None:
-    """Runs the self-check's trials at sizes that fit no tile, for compute-sanitizer to watch."""
+    """Runs every kernel at sizes that no tile divides, for compute-sanitizer to watch."""
     sizes = {"hidden_size": 328, "intermediate_size": 200, "vocab_size": 9001, "head_dim": 80}
     sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "num_hidden_layers": 2}
     moe = _FEWER_EXPERTS | {"moe_intermediate_size": 72, "mlp_only_layers": [0]}

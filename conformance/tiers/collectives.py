@@ -67,7 +67,7 @@ def _serve_tensor_parallel(target: BackendUnderTest) -> str | Exception:
 
 def _outcome(target: BackendUnderTest) -> str | Exception:
     if not target.capabilities.collectives:
-        target.require_refusal("a split model", tensor_parallel_size=_SIZE)
+        target.require_refusal("tensor parallelism", tensor_parallel_size=_SIZE)
     return target.cached(_serve_tensor_parallel)
 
 
@@ -137,7 +137,7 @@ def all_gather(target: BackendUnderTest) -> str:
 
 @checks.add(
     "split-model",
-    rule="split across ranks, with graphs and overlap, a model gives the reference's logprobs",
+    rule="sharded over ranks, with graphs and overlap, a model gives the reference's logprobs",
     cause="a graph does not replay its collectives, or the device has no `LocalTokens` op",
 )
 def split_model(target: BackendUnderTest) -> str:

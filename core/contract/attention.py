@@ -55,7 +55,7 @@ class AttentionParams(NamedTuple, Generic[A]):
     q_norm: A | None = None
     """The weight of the query norm, `[head_size]`. None without `qk_norm_eps`."""
     k_norm: A | None = None
-    """The weight of the key norm, likewise."""
+    """The weight of the key norm, `[head_size]`. None without `qk_norm_eps`."""
 
 
 class PagedMeta(NamedTuple, Generic[A]):

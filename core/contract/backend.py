@@ -81,7 +81,7 @@ class Backend(ABC):
     """One value of `--device`. Most backends subclass `RunnerBackend`, which has the executor."""
 
     name: ClassVar[str]
-    """The name that `--device` selects it by."""
+    """The backend's name, as `--device` takes it."""
     contract_version: ClassVar[int]
     """The `CONTRACT_VERSION` that the backend was written against, as a literal number."""
     runtime: ClassVar[str] = ""
@@ -92,7 +92,7 @@ class Backend(ABC):
     A backend with 0 is never taken. The CPU backend has 10.
     """
     Options: ClassVar[type[BackendOptions]] = BackendOptions
-    """The model that `--backend-option` is validated against, giving `self.options`."""
+    """The class that `--backend-option` is validated against, giving `self.options`."""
     placement: Placement = Placement()
     """This worker's rank and its peers. Ferrule sets it before `create_executor`."""
 

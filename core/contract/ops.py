@@ -69,9 +69,9 @@ class LinearSpec:
     """The output size of each of the matrices that share the input."""
     bias: bool = False
     sensitive: bool = False
-    """Whether it must never be quantised: it is small and its errors matter, like an MoE router."""
+    """Whether the layer must never be quantised, being small and sensitive like an MoE router."""
     logits: bool = False
-    """Whether it is the LM head, whose output is float32 if `precision.float32_logits` is set."""
+    """Whether the layer is the LM head, which returns float32 under `precision.float32_logits`."""
 
 
 class Linear(Op[LinearSpec, A]):

@@ -7,7 +7,7 @@ from ferrule.core.contract.device import Device, Peaks, Precision
 
 
 def measure_peaks(device: Device[Any], precision: Precision, weight_bytes: int) -> Peaks | None:
-    """Measures on as many bytes as the weights take, within 64 MiB to 1 GiB."""
+    """Measures the device's peaks on as many bytes as the weights take, from 64 MiB to 1 GiB."""
     return device.measure_peaks(precision, min(max(weight_bytes, 2**26), 2**30))
 
 

@@ -145,7 +145,7 @@ def _turn(role: str, content: str) -> Message:
 
 
 def _tool_exchange(*call_ids: str) -> list[Message]:
-    """Builds a sample: a question, a turn of calls with these ids, and their results."""
+    """Builds a test chat: a question, a turn of calls with these ids, and their results."""
     calls, results = [], []
     for number, call_id in enumerate(call_ids):
         function = {"name": "f", "arguments": {"x": f"sample_argument{number}"}}

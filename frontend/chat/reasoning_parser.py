@@ -28,7 +28,7 @@ class ReasoningParser:
         self._trailing_space: list[str] = []  # sent only if more reasoning follows
 
     def parse(self) -> Parsing[None]:
-        """Reads up to where the answer starts."""
+        """Parses the reasoning, up to where the answer starts."""
         cursor, structure = self._cursor, self._structure
         is_reasoning = structure.reasoning == "begun"
         if not (is_reasoning and structure.is_continued):
@@ -55,7 +55,7 @@ class ReasoningParser:
         return [replace(call, index=index) for index, call in enumerate(drafts)]
 
     def discard_drafts(self) -> None:
-        """Turns the drafts back into reasoning text."""
+        """Turns the tool calls that were made inside the reasoning back into reasoning text."""
         if self._drafts:
             self._emit("".join(self._draft_texts))
             self._drafts.clear()

@@ -135,7 +135,7 @@ class ChatTemplate:
         return re.search(rf"""{{[{{%][^}}]*(?<![\w.'"]){variable}\b""", self.text) is not None
 
     def _shows_all_of(self, sample: list[Message]) -> bool:
-        """Whether the template renders the sample with all its text, and all its calls or none."""
+        """Whether the template shows all of a test chat's text, and all its calls or none."""
         if (text := self._probe(self._rewrite(sample), [_SAMPLE_FUNCTION])) is None:
             return False
         calls = [call for message in sample for call in message.get("tool_calls", ())]
@@ -145,7 +145,7 @@ class ChatTemplate:
     def _probe(
         self, messages: list[Message], functions: list[_Tool], **variables: Any
     ) -> str | None:
-        """Renders a sample, or returns None if the template fails on it."""
+        """Renders a test conversation, or returns None if the template fails on it."""
         tools = [{"type": "function", "function": function} for function in functions]
         arguments = {"conversation": messages, "tools": tools, "add_generation_prompt": True}
         try:

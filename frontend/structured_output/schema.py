@@ -236,7 +236,7 @@ class _Rewriter:
 
 
 def _assertion(keyword: str, node: dict[str, Any]) -> dict[str, Any]:
-    """Returns the keywords that replace one that holds no subschema; none for an annotation."""
+    """Translates a keyword that has no subschema for llguidance. An annotation gives nothing."""
     value = node[keyword]
     match keyword, value:
         case ("const", _) | ("enum", list()):

@@ -5,7 +5,7 @@ from ferrule.frontend.request_state import RequestState
 from ferrule.server.options import HttpOptions
 
 _MIN_IMPLIED_MAX_TOKENS = 1024
-"""The fewest tokens that the limits may leave each choice of a request with no `max_tokens`."""
+"""The lowest `max_tokens` that the reply limits may set for a request that gives none."""
 
 
 def limit_reply(

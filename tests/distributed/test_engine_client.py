@@ -58,7 +58,7 @@ def test_an_engine_may_idle_but_not_hang(tmp_path):
 
 
 def test_an_error_in_a_step_is_reported_and_the_faulted_device_is_not_closed(tmp_path):
-    # Closing it could kill the process before the report has left.
+    # Checks that a faulted device is left open: closing it could kill the process too soon.
     script = {"fault": "raise", "moment": "step 0", "faulty_rank": 0}
     with started_engine(tmp_path, script) as (client, _):
         client.send(messages.Submit([Request(0, [1], greedy(1))], None))

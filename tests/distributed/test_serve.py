@@ -100,7 +100,7 @@ def test_tensor_parallel_replicas_outlive_one_another(tmp_path):
 
 @contextmanager
 def two_namespaces(folder):
-    """Makes two network namespaces, joined only to each other, and yields commands that enter."""
+    """Makes two network namespaces, joined only to each other. Yields a command to enter each."""
 
     def enter(holder):
         wait_until(lambda: holder.name() == "sleep" or holder.poll() is not None)

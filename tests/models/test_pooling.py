@@ -85,7 +85,7 @@ def test_scores_match_transformers(tmp_path, family, types, device):
 
 @pytest.mark.slow
 def test_a_late_copy_keeps_its_rows_and_an_unfinished_prompt_gets_none(tmp_path, monkeypatch):
-    """The emulated GPU copies only when waited for, and by then the graph has run again."""
+    """Checks that pooled rows survive a download which ends after the graph's next replay."""
     model, prompts = save_embedder(tmp_path, "qwen3", "lasttoken"), random_prompts(3, 20, 4)
     with open_engine(model, **options_for("cuda-emulated", tokens=8)) as engine:
         runtime, copies, arrivals = engine.executor._device.runtime, [], []

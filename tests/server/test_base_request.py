@@ -64,7 +64,7 @@ ODD_VALUES = [True, 0, -1, 0.5, 2**64, "", "a", "1", [], [-1], [""], [[]], {}, {
     ],
 )
 def test_an_odd_value_in_any_field_is_served_or_refused(byte_tokenizer, body_type, valid, limits):
-    """A refusal names the field that was sent. Any other exception would be a 500."""
+    """Checks that an odd value is served, or refused by its field's name, and never gets a 500."""
     input_processor, num_served = ScriptedModel(byte_tokenizer.source).input_processor, 0
     named = set()
     for name in body_type.model_fields:

@@ -163,7 +163,7 @@ def _merge_splits(
     PADDED_HEAD: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> tl.tensor:
-    """Merges the splits' partial outputs, weighted by their log-sum-exps.
+    """Merges split-KV's partial outputs, weighted by their log-sum-exps.
 
     It goes in order of position, so the bits do not depend on which split finished last.
     """

@@ -32,7 +32,7 @@ def _copy_heads(
     NORM: tl.constexpr,
     ROTATE: tl.constexpr,
 ) -> None:
-    """Copies heads, with optional norm and rope. The first three hold a pointer for each head."""
+    """Copies heads, with optional norm and rope. The first three arguments point at each head."""
     feature = tl.arange(0, PADDED_HALF)[None, :]
     mask = live[:, None] & (feature < HALF)
     first = tl.load(sources[:, None] + feature, mask, 0.0).to(tl.float32)

@@ -24,7 +24,7 @@ def route(
     WIDTH: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Writes each choice's expert and weight: a softmax and a top-k over the router's logits."""
+    """Writes each row's top-k experts and their weights, from a softmax of the router's logits."""
     pdl_wait(USE_PDL)
     row, expert = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, WIDTH)
     valid = (expert < EXPERTS)[None, :]
@@ -54,7 +54,7 @@ def sort_by_expert(
     WIDTH: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Sorts the choices by expert. Each program places one expert's, and writes where they end.
+    """Sorts the (row, expert) choices by expert. Each program places one expert's choices.
 
     `sorted_indices` gets each choice's index in the sorted order, and `source_rows` the input row
     at each such index.

@@ -14,10 +14,10 @@ import triton.language as tl
 from ferrule.backends.cuda.kernels.pdl import pdl_wait
 
 GROUP = tl.constexpr(64)
-"""The number of consecutive tokens that share one summary."""
+"""The number of consecutive vocabulary entries that the sampler summarises together."""
 FLOAT32_MAX = tl.constexpr(3.4028234663852886e38)
 MAX_GAP = tl.constexpr(87.0)
-"""The gap beyond which a token's weight is too small for float32."""
+"""The distance below the best score at which a token's probability underflows float32."""
 
 
 @triton.jit
@@ -109,7 +109,7 @@ def score_chunks(
 
 @triton.jit
 def _list_groups(row: tl.tuple, group_gaps: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """Lists the groups that have a token with a gap under `limit`, and counts them."""
+    """Lists and counts the vocabulary groups that have a score within `limit` of the best."""
     group_list, is_live = row[4], (group_gaps < limit).to(tl.int32)
     tl.debug_barrier()  # the list passes between the program's threads
     tl.store(group_list + tl.cumsum(is_live, 0) - 1, tl.arange(0, group_gaps.shape[0]), is_live > 0)
@@ -119,7 +119,7 @@ def _list_groups(row: tl.tuple, group_gaps: tl.tensor, limit: tl.tensor) -> tl.t
 
 @triton.jit
 def _gather(row: tl.tuple, first: tl.tensor, count: tl.tensor, GATHERED: tl.constexpr) -> tl.tuple:
-    """Returns the tokens of GATHERED listed groups from `first` on, and their gaps."""
+    """Loads GATHERED listed groups from `first` on: token ids, and gaps below the best score."""
     scores, vocab, best, inverse_temperature, group_list = row
     index = first + tl.arange(0, GATHERED)[:, None]
     token = tl.load(group_list + index, index < count, 0) * GROUP + tl.arange(0, GROUP)[None, :]
@@ -129,7 +129,7 @@ def _gather(row: tl.tuple, first: tl.tensor, count: tl.tensor, GATHERED: tl.cons
 
 @triton.jit
 def _partition(gap: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tuple:
-    """Partitions gaps at the middle of the range. Returns flags, the low gaps and the high."""
+    """Partitions scores' gaps at a bisection's midpoint. Returns flags, the low and the high."""
     middle = (low + high) * 0.5
     is_low = gap <= tl.where(middle < high, middle, low)
     above = tl.where(is_low, high, tl.minimum(gap, high))
@@ -138,7 +138,7 @@ def _partition(gap: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _bisect(low: tl.tensor, high: tl.tensor, k: tl.tensor, partition: tl.tuple) -> tl.tuple:
-    """Takes one bisection step towards the k-th smallest gap. Each bound moves onto a real gap."""
+    """Takes one bisection step towards the top-k threshold. Each bound moves onto a real gap."""
     count, below, above = tl.sum(partition[0]), tl.max(partition[1]), tl.min(partition[2])
     high = tl.where(count >= k, below, high)
     return tl.where(count == k, high, tl.where(count < k, above, low)), high
@@ -148,7 +148,7 @@ def _bisect(low: tl.tensor, high: tl.tensor, k: tl.tensor, partition: tl.tuple) 
 def _kth_gap(
     row: tl.tuple, group_gaps: tl.tensor, k: tl.tensor, GATHERED: tl.constexpr
 ) -> tl.tensor:
-    """Returns the k-th smallest gap. The k best tokens lie in the k best groups, found first."""
+    """Returns the top-k threshold: the gap between the best score and the k-th best."""
     low, high = tl.full((), 0.0, tl.float32), tl.full((), MAX_GAP, tl.float32)
     while low < high:
         low, high = _bisect(low, high, k, _partition(group_gaps, low, high))
@@ -168,7 +168,7 @@ def _kth_gap(
 def _mass_below(
     row: tl.tuple, group_gaps: tl.tensor, limit: tl.tensor, GATHERED: tl.constexpr
 ) -> tl.tensor:
-    """Returns the total weight of the tokens with a gap under `limit`."""
+    """Returns the unnormalised probability of the tokens within `limit` of the best score."""
     groups = _list_groups(row, group_gaps, limit)
     masses = tl.zeros((GATHERED, GROUP), tl.float32)
     for first in range(0, groups, GATHERED):
@@ -181,7 +181,7 @@ def _mass_below(
 def _gumbel_argmax(
     row: tl.tuple, group_gaps: tl.tensor, limit: tl.tensor, key: tl.tensor, GATHERED: tl.constexpr
 ) -> tl.tensor:
-    """Returns the token with the highest Gumbel score among those with a gap under `limit`."""
+    """Samples by Gumbel-max among the tokens whose score is within `limit` of the best."""
     groups = _list_groups(row, group_gaps, limit)
     gumbel_scores = tl.full((GATHERED, GROUP), -1.0, tl.float32)
     winners = tl.zeros((GATHERED, GROUP), tl.int32)

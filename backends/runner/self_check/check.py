@@ -1,4 +1,4 @@
-"""Decides whether an op or the graphs may be used, from a cached verdict or else by a trial."""
+"""Decides whether an op or the graphs may be used, from a cached result or by testing them."""
 
 import logging
 from collections import Counter
@@ -127,7 +127,7 @@ class SelfCheck:
         return subject, None if ops.collectives else verdict_path(self._folder, subject, *classes)
 
     def _attempt(self, trial: Callable[[], str | None]) -> tuple[str | None, bool]:
-        """Runs a trial, and returns its failure and whether that is permanent.
+        """Runs one self-check test, and returns its failure and whether that is permanent.
 
         An exception is not taken as permanent, since it may come from a full disk, for example.
         """

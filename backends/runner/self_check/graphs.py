@@ -12,7 +12,7 @@ _PROMPTS_AND_OUTPUTS = (5, 4), (3, 2)
 
 
 def serve_trial_requests(context: RunnerWarmup) -> list[HostArray]:
-    """Serves the trial's requests, and returns each one's logprobs or pooled row."""
+    """Serves the self-check's requests, and returns each one's logprobs or pooled row."""
     engine, spec, rng = context.create_engine(), context.config.spec, np.random.default_rng(0)
     for request_id, (length, outputs) in enumerate(_PROMPTS_AND_OUTPUTS):
         length = max(1, min(length, context.settings.max_model_len - 1))

@@ -38,7 +38,7 @@ def _fill(start: int, shape: tuple[int, ...], std: float) -> HostArray:
 
 @dataclass(frozen=True)
 class Harness:
-    """Draws a trial's inputs, and moves arrays to and from the device.
+    """Draws the self-check's random inputs, and moves arrays to and from the device.
 
     The op and its reference each get a harness. Both draw the same inputs if they ask in the same
     order.
@@ -50,7 +50,7 @@ class Harness:
     widths: Sequence[int]
     """The model's hidden size and then its MLP sizes, for an op whose spec has no size."""
     matrices: dict[Hashable, HostArray]
-    """The matrices that the reference has drawn, kept because drawing takes most of a trial."""
+    """A cache of the random matrices, since drawing them takes most of the self-check's time."""
     rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
     @property
@@ -87,7 +87,7 @@ class Harness:
 
 
 Trial: TypeAlias = Callable[[Harness, Any], list[HostArray]]
-"""A function that runs an op, and returns all that the contract defines of its results."""
+"""One op's self-check: runs the op, and returns the results that the contract defines."""
 
 
 def describe_mismatch(

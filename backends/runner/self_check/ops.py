@@ -1,4 +1,4 @@
-"""Compares an op's trial results with those of the portable op in float32."""
+"""Compares an op's results on random inputs with those of the portable op in float32."""
 
 from collections.abc import Hashable
 from functools import cached_property
@@ -39,7 +39,7 @@ def describe_error(error: Exception) -> str:
 
 
 class OpChecker:
-    """Runs an op's trial on the device and on the reference, and compares the results."""
+    """Runs an op and its portable reference on the same inputs, and compares the results."""
 
     def __init__(
         self,

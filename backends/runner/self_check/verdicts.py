@@ -13,7 +13,7 @@ from ferrule.core.disk_cache import write_atomically
 
 
 class Verdict(BaseModel):
-    """The stored result of one trial."""
+    """The stored result of the self-check for one op, or for the graphs."""
 
     version: Literal[1]
     subject: str

@@ -21,7 +21,7 @@ _GROUP_SIZE = 32
 
 
 def measure_divergence(config: sdk.EngineConfig, num_windows: int = 8) -> Divergence:
-    """Compares both with the float32 model, on the longest topics of Python's reference."""
+    """Measures Ferrule's and Q8_0's KL divergence from float32, on Python's reference text."""
     source: dict[str, Any] = {"revision": config.revision, "cache_dir": config.download_dir}
     tokenizer = transformers.AutoTokenizer.from_pretrained(config.model, **source)
     texts = sorted(topics.values(), key=len, reverse=True)[:num_windows]

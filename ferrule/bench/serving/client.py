@@ -67,7 +67,7 @@ class _Choice(msgspec.Struct):
 
     @property
     def is_output(self) -> bool:
-        """Whether this stands for a token, even an empty one, and not only a role or an end."""
+        """Whether the chunk holds a token, even an empty one, and not only a role or an end."""
         delta = self.delta or _Delta()
         parts = self.text, delta.content, delta.reasoning, delta.reasoning_content, delta.tool_calls
         return any(parts) or not (delta.role or self.finish_reason)

@@ -145,7 +145,7 @@ def error_by_block(actual, exact):
     seed=st.integers(0, 9),
 )
 def test_int16_beats_bfloat16_on_any_input_however_channels_are_scaled(device, spread, muted, seed):
-    """Makes some channels huge, and lets one block of outputs all but ignore just those."""
+    """Tests int16 with a few huge channels, which one block of outputs nearly ignores."""
     weight, x = normal(192, 450, seed=seed), normal(24, 450, seed=seed + 1)
     x[8:, [5, 400]] *= 1e4
     weight[64:128, [5, 400]] *= muted

@@ -24,7 +24,7 @@ def read_steps(results):
 
 
 def test_a_dry_run_records_each_step(tmp_path):
-    """Hides `httpx`, which only the server's tests need and the GPU machine lacks."""
+    """Checks a dry run with `httpx` hidden, since the GPU machine lacks it."""
     (tmp_path / "httpx.py").write_text("raise ModuleNotFoundError('httpx')")
     environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path)}
     command = [SCRIPT, "--dry-run", "--only=tests", "--only=conformance", "--only=fault", "results"]
@@ -55,7 +55,7 @@ EXTENDED_FIGURES = {
     "start-up": 2,
     "throughput-transformers": 1,
 }
-"""The same for the steps that start servers, run transformers, or repeat another step's code."""
+"""The number of figures that each slow step reports. Only the extended tests run those."""
 
 
 @pytest.mark.parametrize(

@@ -219,7 +219,7 @@ def test_a_template_with_room_for_one_system_message_gets_them_joined(models, re
 
 @pytest.mark.parametrize("tool", [named("f"), {"type": "custom", "custom": {"name": "f"}}])
 def test_a_tool_needs_only_a_name(models, tool):
-    """Hermes's template reads a function's description and properties without asking."""
+    """Tests a bare tool on Hermes's template, which assumes a description and properties."""
     template = (
         "{% for t in tools %}{{ '<tool_call>' + t.function.name + ': ' + t.function.description }}"
         "{{ t.function.parameters.properties | length }}{% endfor %}"

@@ -166,7 +166,7 @@ def test_logprob_limits_name_the_field_that_the_client_sent(server, route, field
     ids=range(4),
 )
 def test_overflow_is_worded_as_clients_expect(server, route, field, value):
-    """LiteLLM and opencode detect an overflow by the first sentence, and LangChain by the code."""
+    """Checks the context error's wording, for LiteLLM and opencode, and its code, for LangChain."""
     error = error_of(server.http.post(route, json=VALID[route] | {field: value}))
     assert error["message"].startswith("This model's maximum context length is 262144 tokens. ")
     assert (error["code"], error["param"]) == ("context_length_exceeded", field)

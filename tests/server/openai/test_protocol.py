@@ -149,7 +149,7 @@ def paths_in_value(value, path=()):
     ],
 )
 def test_each_field_of_the_openai_package_is_served_or_refused(kind, served):
-    """A new field in the package fails this test until it is listed as served or refused."""
+    """Checks that every request field of the `openai` package is listed as served or refused."""
     refused = {*REFUSED_PARTS, *REFUSED_FIELDS}
     assert not {
         path for path in paths_in_type(kind) - paths_in_value(served) if refused.isdisjoint(path)
