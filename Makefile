@@ -1,10 +1,11 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
-# A file's tests share its servers and engines, so they stay on one worker.
+# A file's tests share its servers and engines, so they stay on one worker. Files go in
+# order, since by number of tests the longest would start last.
 # The tests start hundreds of processes, which should not each compile the source again.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 PLUGINS := $(wildcard plugins/*)
 
 .PHONY: setup serve test test-quick test-extended lint

@@ -20,10 +20,6 @@ def test_portable_passes():
     assert_conforms("portable", "--device portable --profile small")
 
 
-def test_flex_passes():
-    assert_conforms("flex", FLEX, without="collectives")
-
-
 @pytest.mark.extended
-def test_flex_passes_with_tensor_parallelism():
-    assert_conforms("flex", FLEX, only="collectives")
+def test_flex_passes():
+    assert_conforms("flex", FLEX)

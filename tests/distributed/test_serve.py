@@ -142,6 +142,7 @@ def test_two_nodes_in_two_namespaces_serve_until_their_cable_is_cut(tiny_llama, 
         wait_until(lambda: all(map(has_exited, family)))
 
 
+@pytest.mark.extended
 def test_torchrun_launches_it_and_stops_it(tiny_llama, tmp_path):
     # In a namespace, since torchrun's store listens on every interface.
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]

@@ -58,9 +58,8 @@ def test_gpt2_matches_transformers():
     assert max(errors) < 0.01
 
 
-@pytest.mark.parametrize(  # GPT-2 has huge outliers
-    "model", [pytest.param(SMOLLM2, marks=pytest.mark.extended), "openai-community/gpt2"]
-)
+@pytest.mark.extended
+@pytest.mark.parametrize("model", [SMOLLM2, "openai-community/gpt2"])  # GPT-2 has huge outliers
 def test_int16_errs_less_than_transformers_in_float16(model):
     prompt = transformers.AutoTokenizer.from_pretrained(model)(PROSE).input_ids[:64]
 

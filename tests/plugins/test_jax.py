@@ -93,6 +93,7 @@ def test_nothing_compiles_after_warmup(engine):
     assert engine.stats().graph_misses == 0
 
 
+@pytest.mark.extended
 def test_a_missing_bucket_fails_start_up(model, monkeypatch):
     monkeypatch.setattr(backend.JaxBackend, "buckets", lambda self, settings: [])
     monkeypatch.setattr(sampler, "_sample", lambda logits, rows, state: (rows.slots, state))
@@ -153,6 +154,7 @@ def test_a_bad_option_is_named(model, option):
         open_engine(model, device="jax", backend_options=option)
 
 
+@pytest.mark.extended
 def test_the_worker_loads_no_torch(tiny_llama):
     flags = ["--max-num-seqs=1", "--max-num-batched-tokens=8", "--num-kv-blocks=16"]
     with run_server(tiny_llama, "--device", "jax", *flags) as server:

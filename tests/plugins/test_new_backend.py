@@ -106,6 +106,7 @@ def test_its_own_tests_pass(project, installed, selection):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_it_serves(installed, tiny_llama, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(installed))
     with run_server(tiny_llama, "--device", "acme-npu2") as server:

@@ -32,6 +32,7 @@ def words_of(text):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_guide_leads_through_a_failure_to_a_passing_report(tmp_path):
     site = pip_install(tmp_path / "site", write_backend("acme", tmp_path / "acme", Plugins()))
     (site / "torch_acme.py").touch()

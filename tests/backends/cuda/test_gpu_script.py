@@ -48,29 +48,22 @@ FIGURES = {
     "sampling": 4,
     "sanitizer": 1,
     "nccl": 1,
-}
-"""The number of figures that each step reports."""
-EXTENDED_FIGURES = {
     **dict.fromkeys(["decode-8b", "decode-1b", "decode-1b-plain", "int8"], 8),
     "start-up": 2,
     "throughput-transformers": 1,
 }
-"""The number of figures that each slow step reports. Only the extended tests run those."""
+"""The number of figures that each step reports."""
 
 
-@pytest.mark.parametrize(
-    "figures",
-    [FIGURES, pytest.param(EXTENDED_FIGURES, marks=pytest.mark.extended)],
-    ids=["main", "others"],
-)
-def test_each_step_gives_its_figures(tmp_path, figures):
+@pytest.mark.extended
+def test_each_step_gives_its_figures(tmp_path):
     """Runs the steps in one process, since each would spend longer importing than working."""
     listed = {name for part in PARTS.values() for name in part}
-    assert listed - {*FIGURES, *EXTENDED_FIGURES} == {"tests", "conformance", "fault"}
-    command = [sys.executable, "-m", "ci.gpu.steps", "dry", tmp_path, *figures]
+    assert listed - set(FIGURES) == {"tests", "conformance", "fault"}
+    command = [sys.executable, "-m", "ci.gpu.steps", "dry", tmp_path, *FIGURES]
     _, *outputs = re.split(r"(?m)^step ", subprocess.check_output(command, text=True))
     counts = {output.partition("\n")[0]: output.count('{"figure"') for output in outputs}
-    assert counts == figures
+    assert counts == FIGURES
 
 
 @pytest.mark.parametrize("part", PARTS)

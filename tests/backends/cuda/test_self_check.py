@@ -110,6 +110,7 @@ def test_a_kernel_that_faults_is_left_out_at_the_next_start(model, caplog):
             assert "triton-cautious (fill_tokens)" in engine.executor.describe()["ops"]
 
 
+@pytest.mark.extended
 def test_tuning_refuses_a_wrong_candidate_and_the_backend_reads_the_rest(model, monkeypatch):
     def wrong_if_narrow(op, constants):
         constants["SOFTCAP"] = 0.5 * (constants["tiles"].columns == 32)

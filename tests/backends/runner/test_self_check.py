@@ -264,6 +264,7 @@ def test_steps_keep_to_the_limits(tiny_llama):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_another_runtime_is_checked_against_the_host(tiny_llama):
     from ferrule_jax.backend import JaxBackend
 
