@@ -15,8 +15,10 @@ setup: .venv/installed
 .venv/installed: pyproject.toml setup.py ci/constraints.txt $(wildcard backends/cpu/native/*) \
 		$(PLUGINS:%=%/pyproject.toml)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint ci/constraints.txt --editable '.[dev]' \
+	$(BIN)/pip install --quiet --no-compile --constraint ci/constraints.txt --editable '.[dev]' \
 		$(PLUGINS:%=--editable %)
+	@# pip would compile on one core. Like pip, pass over files that are for another Python.
+	$(BIN)/python -m compileall -qq -j0 .venv/lib || true
 	touch $@
 
 serve: setup
