@@ -28,3 +28,17 @@ def gc_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def gc_paused_for_start_up() -> Iterator[None]:
+    """Pauses the garbage collector, and then moves all objects to its oldest generation.
+
+    Imports and loading make many objects that last. Walking them in the younger generations would
+    add 0.2 s to the first token.
+    """
+    with gc_paused():
+        yield
+        if not gc.get_freeze_count():  # unfreezing would also thaw what someone else has frozen
+            gc.freeze()
+            gc.unfreeze()

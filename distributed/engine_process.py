@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from ferrule.core.config import caches_prefixes
 from ferrule.core.engine import Engine
 from ferrule.core.errors import FerruleError, InvalidRequestError, RequestFailedError
-from ferrule.core.gc_control import freeze_gc_heap, gc_paused
+from ferrule.core.gc_control import freeze_gc_heap, gc_paused_for_start_up
 from ferrule.core.grammar import Grammar
 from ferrule.core.logs import configure_logging
 from ferrule.core.plugins import Plugins
@@ -157,7 +157,7 @@ def _start_engine(frontend: _Frontend, device: str, on_failure: Callable[[object
     frontend.send(messages.DeviceFound())
     # This takes seconds, which overlap with the frontend's own imports and downloads.
     if backend.runtime:
-        with suppress(ImportError), gc_paused():
+        with suppress(ImportError), gc_paused_for_start_up():
             importlib.import_module(backend.runtime)
     start = frontend.receive()
     assert isinstance(start, messages.Start)

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ferrule.core.gc_control import gc_paused
+from ferrule.core.gc_control import gc_paused_for_start_up
 
 if TYPE_CHECKING:
     from ferrule.async_llm import AsyncLLM
@@ -64,7 +64,7 @@ def __getattr__(name: str) -> object:
         return import_module("importlib.metadata").version("ferrule")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'ferrule' has no attribute {name!r}")
-    with gc_paused():  # collections would take a sixth of the import's time
+    with gc_paused_for_start_up():  # collections would take a sixth of the import's time
         return getattr(import_module(_MODULE_OF[name]), name)
 
 

@@ -15,7 +15,7 @@ from ferrule.core import sampling
 from ferrule.core.config import EngineOptions
 from ferrule.core.engine import EngineStats
 from ferrule.core.errors import FerruleError, InvalidRequestError
-from ferrule.core.gc_control import gc_paused
+from ferrule.core.gc_control import gc_paused_for_start_up
 from ferrule.distributed.engine_client import EngineError
 from ferrule.frontend.batch_errors import attach_outputs_on_error
 from ferrule.frontend.dispatcher import Dispatcher
@@ -56,7 +56,7 @@ class AsyncLLM:
     of `QueueOptions`.
     """
 
-    @gc_paused()  # saves about 0.3 s of collections while the runtime and the tokenizer load
+    @gc_paused_for_start_up()  # saves about 0.3 s of collections while the runtime and the tokenizer load
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         kinds = EngineOptions, TextOptions, QueueOptions
         given = check_keywords(options | {"model": os.fspath(model)}, *kinds)

@@ -12,7 +12,7 @@ from ferrule.core import sampling
 from ferrule.core.config import EngineOptions
 from ferrule.core.engine import Engine
 from ferrule.core.errors import FerruleError, InvalidRequestError
-from ferrule.core.gc_control import gc_paused
+from ferrule.core.gc_control import gc_paused_for_start_up
 from ferrule.core.plugins import Plugins
 from ferrule.frontend.batch_errors import (
     attach_outputs_on_error,
@@ -63,7 +63,7 @@ class LLM:
     others go on; the error is raised only if nothing succeeded.
     """
 
-    @gc_paused()  # saves about 0.3 s of collections while the runtime and the tokenizer load
+    @gc_paused_for_start_up()  # saves about 0.3 s of collections while the runtime and the tokenizer load
     def __init__(
         self, model: str | os.PathLike[str], *, plugins: Plugins | None = None, **options: Any
     ) -> None:

@@ -14,7 +14,7 @@ import uvicorn
 
 from ferrule.core.config import EngineOptions
 from ferrule.core.errors import ConfigError
-from ferrule.core.gc_control import freeze_gc_heap, gc_paused
+from ferrule.core.gc_control import freeze_gc_heap, gc_paused_for_start_up
 from ferrule.core.plugins import Plugins
 from ferrule.distributed.engine_client import EngineError
 from ferrule.distributed.placement import with_torchrun_settings
@@ -55,7 +55,7 @@ def serve(
         closing(EngineManager(options)) as engines,
         ExitStack() as stack,
     ):
-        with gc_paused():
+        with gc_paused_for_start_up():
             engine_config = engines.load(text)
 
             # These imports take seconds. Placed here, they run while the child loads.

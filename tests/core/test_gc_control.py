@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from ferrule.core.gc_control import gc_paused
+from ferrule.core.gc_control import gc_paused, gc_paused_for_start_up
 
 
 @pytest.mark.parametrize("enabled", [True, False])
@@ -16,3 +16,24 @@ def test_a_pause_puts_the_collector_back_as_it_was_even_after_an_error(request, 
         assert not gc.isenabled()
         raise KeyError
     assert gc.isenabled() == enabled
+
+
+@pytest.fixture
+def nothing_frozen():
+    gc.unfreeze()
+    yield
+    gc.unfreeze()
+
+
+def test_what_start_up_made_skips_the_young_collections(nothing_frozen):
+    with gc_paused_for_start_up():
+        made = []
+    assert any(each is made for each in gc.get_objects(generation=2))
+
+
+def test_start_up_leaves_frozen_what_the_caller_froze(nothing_frozen):
+    frozen = []
+    gc.freeze()
+    with gc_paused_for_start_up():
+        pass
+    assert not any(each is frozen for each in gc.get_objects())
