@@ -56,7 +56,7 @@ class AsyncLLM:
     of `QueueOptions`.
     """
 
-    @gc_paused_for_start_up()  # saves about 0.3 s of collections while the runtime and the tokenizer load
+    @gc_paused_for_start_up()
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         kinds = EngineOptions, TextOptions, QueueOptions
         given = check_keywords(options | {"model": os.fspath(model)}, *kinds)

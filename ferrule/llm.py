@@ -63,7 +63,7 @@ class LLM:
     others go on; the error is raised only if nothing succeeded.
     """
 
-    @gc_paused_for_start_up()  # saves about 0.3 s of collections while the runtime and the tokenizer load
+    @gc_paused_for_start_up()
     def __init__(
         self, model: str | os.PathLike[str], *, plugins: Plugins | None = None, **options: Any
     ) -> None:
