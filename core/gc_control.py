@@ -1,6 +1,7 @@
 """Keeps Python's garbage collector off the engine's critical paths."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -32,13 +33,15 @@ def gc_paused() -> Iterator[None]:
 
 @contextmanager
 def gc_paused_for_start_up() -> Iterator[None]:
-    """Pauses the garbage collector, and then moves all objects to its oldest generation.
+    """Pauses the garbage collector, and after imports moves all objects to its oldest generation.
 
-    Imports and loading make many objects that last. Walking them in the younger generations would
-    add 0.2 s to the first token.
+    Imports make many objects that last. Walking them in the younger generations would add 0.2 s
+    to the first token. The caller's garbage moves too, so doing it at every call would leak.
     """
+    was_enabled, num_modules = gc.isenabled(), len(sys.modules)
     with gc_paused():
         yield
-        if not gc.get_freeze_count():  # unfreezing would also thaw what someone else has frozen
+        # Unfreezing would also thaw what someone else has frozen.
+        if was_enabled and len(sys.modules) > num_modules and not gc.get_freeze_count():
             gc.freeze()
             gc.unfreeze()
