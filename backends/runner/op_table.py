@@ -17,6 +17,8 @@ OpClass = type[Op[Any, Any]]
 OpCheck = Callable[[OpClass, Hashable, Ops[Any]], str | None]
 """A function that returns a reason to skip an op that claims to support a spec, or None."""
 
+_PORTABLE_PRIORITY = -100
+"""The portable ops are offered on every device, so one that steps aside earns no warning."""
 _DEFAULT_OPS: list[OpClass] = [*COMPOSED_OPS, ComposedPutSparseRows, AllReduce, AllGather]
 
 
@@ -71,16 +73,18 @@ class OpTable(Ops[A]):
 
     def _choose(self, kind: str, spec: Hashable) -> OpClass:
         refusals: list[str] = []
+        is_fallback = False
         for op in self._candidates(kind):
             reason = _missing_extras(op, spec) or op.why_unsupported(spec, self)
             if reason is None and self._check_op:
                 reason = self._check_op(op, spec, self)
             if reason is None:
                 note = f"{kind} falls back to {op.name} ({'; '.join(refusals)})"
-                if refusals and note not in self.fallbacks:
+                if is_fallback and note not in self.fallbacks:
                     self.fallbacks.append(note)
                 return op
             refusals.append(f"{op.name}: {reason}")
+            is_fallback |= op.priority > _PORTABLE_PRIORITY
         reasons = "; ".join(refusals) or "none is registered"
         raise BackendError(f"this device has no {kind} op that fits the model ({reasons})")
 
@@ -90,7 +94,7 @@ class OpTable(Ops[A]):
             return candidates
         named = [op for op in candidates if op.name == self._attention_name]
         if not named:
-            known = ", ".join(op.name for op in candidates)
+            known = ", ".join(dict.fromkeys(op.name for op in candidates))
             raise ConfigError(
                 f"--attention-backend {self._attention_name!r} is unknown; this device has {known}"
             )

@@ -1,10 +1,12 @@
 """Collects all checks in running order, each after those that it depends on."""
 
 from ferrule.conformance.tiers import (
+    aot,
     attention,
     checkpoint,
     collectives,
     engine,
+    flags,
     graphs,
     memory,
     packaging,
@@ -12,7 +14,15 @@ from ferrule.conformance.tiers import (
     precision,
     sampling,
 )
-from ferrule.conformance.tiers.ops import device, layers, optional, sampler, self_check, tokens
+from ferrule.conformance.tiers.ops import (
+    device,
+    layers,
+    optional,
+    sampler,
+    self_check,
+    slot_rows,
+    tokens,
+)
 
 CHECKPOINT_TIER = checkpoint.checks.tier
 """The tier that runs only with `--model`."""
@@ -23,13 +33,16 @@ _MODULES = (
     layers,
     optional,
     tokens,
+    slot_rows,
     sampler,
     attention,
     self_check,
     graphs,
+    aot,
     memory,
     sampling,
     engine,
+    flags,
     pooling,
     precision,
     collectives,
