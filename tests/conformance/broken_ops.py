@@ -1,4 +1,4 @@
-"""Broken devices, ops and attentions, each with one mistake that a port is likely to make."""
+"""Broken devices and ops, each with one mistake that a port is likely to make."""
 
 from dataclasses import replace
 from time import monotonic
@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import torch
 
 from ferrule.backends.portable import ops, optional, sampler
-from ferrule.backends.portable.attention import PortableAttention
 from ferrule.backends.sdk import map_leaves
 from ferrule.backends.sdk_torch import to_numpy
 from tests.conformance.faults import Accelerator, HostDevice, SoundBackend, caught_by
@@ -103,13 +102,6 @@ class TokenZeroIsAPlaceholder(sampler.PortableFillTokens):
         return torch.where(token_ids > 0, token_ids, last_tokens[(-1 - token_ids).clamp(min=0)])
 
 
-@caught_by("ops.put-sparse-rows")
-class MasksLoseTheSignBit(sampler.PortablePutSparseRows):
-    def __call__(self, table, rows):
-        masks = None if rows.masks is None else rows.masks & 0x7FFFFFFF
-        return super().__call__(table, rows._replace(masks=masks))
-
-
 @caught_by("ops.greedy")
 class StaleBiasIsAdded(sampler.PortableSampler):
     def __call__(self, logits, rows, state):
@@ -125,81 +117,29 @@ class TiesCountTowardsTheRank(sampler.PortableLogprobs):
 
 @caught_by("ops.penalties")
 class PromptCountsAsOutput(sampler.PortableSampler):
-    def _apply_penalties(self, scores, rows, state):
-        return super()._apply_penalties(
-            scores, rows, state._replace(history=state.history + 1 & ~1)
+    def __call__(self, logits, rows, state):
+        in_prompt = state.history & 1
+        tokens, state = super().__call__(
+            logits, rows, state._replace(history=state.history + in_prompt)
         )
+        return tokens, state._replace(history=state.history - in_prompt)
 
 
 @caught_by("ops.noise")
 class GlobalGenerator(sampler.PortableSampler):
-    def _gumbel_argmax(self, scores, rows):
+    def __call__(self, logits, rows, state):
         keys = torch.randint_like(rows.noise_keys, 2**31 - 1)
-        return super()._gumbel_argmax(scores, rows._replace(noise_keys=keys))
+        return super().__call__(logits, rows._replace(noise_keys=keys), state)
 
 
 @caught_by("ops.filters")
 class TopPIgnoresTopK(sampler.PortableSampler):
-    def _gumbel_argmax(self, scores, rows):
-        weights = (scores / rows.temperature[:, None]).softmax(1)
+    def __call__(self, logits, rows, state):
+        weights = (logits.float() / rows.temperature[:, None]).softmax(1)
         kth = weights.sort(1, descending=True).values.gather(1, rows.top_k[:, None].long() - 1)
         left = torch.where(weights >= kth, weights, 0).sum(1)
         top_p = torch.where(rows.top_p < 1, rows.top_p / left, 1).nan_to_num(1).clamp(max=1)
-        return super()._gumbel_argmax(scores, rows._replace(top_p=top_p))
-
-
-@caught_by("attention.causal")
-class ScaleIsAssumed(PortableAttention):
-    def __init__(self, spec, ops):
-        super().__init__(replace(spec, scale=spec.head_size**-0.5), ops)
-
-
-@caught_by("attention.grouped-heads")
-class KvHeadByRemainder(PortableAttention):
-    def _attend_tile(self, queries, kv, table, length):
-        order = torch.arange(self.spec.num_heads).view(self.spec.group_size, -1).T.flatten()
-        return super()._attend_tile(queries[:, order], kv, table, length)[:, order.argsort()]
-
-
-@caught_by("attention.windows")
-class WindowIsOneTooLong(PortableAttention):
-    def __init__(self, spec, ops):
-        super().__init__(replace(spec, window=spec.window and spec.window + 1), ops)
-
-
-@caught_by("attention.softcap")
-class SoftcapIsClaimedAndIgnored(PortableAttention):
-    def __init__(self, spec, ops):
-        super().__init__(replace(spec, softcap=None), ops)
-
-
-@caught_by("attention.chunks")
-class PromptsSkipTheCache(PortableAttention):
-    def _attend_tile(self, queries, kv, table, length):
-        if 1 < len(queries) < length:
-            size, start = self.spec.block_size, length - len(queries)
-            table, length = table[start // size :], length - start // size * size
-        return super()._attend_tile(queries, kv, table, length)
-
-
-@caught_by("attention.stale-slots")
-class MasksByMultiplying(PortableAttention):
-    def _attend_tile(self, queries, kv, table, length):
-        size = self.spec.block_size
-        whole_block = kv[1][table[(length - 1) // size] * size :][:size]
-        return super()._attend_tile(queries, kv, table, length) + 0 * whole_block.sum()
-
-
-@caught_by("attention.padding")
-class PaddingWrapsToTheLastSlot(PortableAttention):
-    def allocate(self, num_blocks):
-        return tuple(cache[:-1] for cache in super().allocate(num_blocks))
-
-
-@caught_by("attention.block-bytes")
-class ValuesAreNotCounted(PortableAttention):
-    def bytes_per_block(self):
-        return super().bytes_per_block() // 2
+        return super().__call__(logits, rows._replace(top_p=top_p), state)
 
 
 @caught_by("ops.device")
@@ -217,9 +157,8 @@ class OverheadCountsArrays(Accelerator):
 
 class LogitsWidenedLate(ops.PortableLinear):
     def __call__(self, params, x):
-        if not self.spec.logits:
-            return super().__call__(params, x)
-        return (ops.linear(x, *params).float(),)
+        outputs = super().__call__(params, x)
+        return (outputs[0].to(x.dtype).float(),) if self.spec.logits else outputs
 
 
 @caught_by("ops.logits")
