@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import torch
 
 from ferrule.backends.portable import ops
-from ferrule.backends.portable.attention import PortableAttention
 from ferrule.backends.portable.sampler import PortableLogprobs
 from ferrule.backends.sdk import Capabilities, StepShape, decode_buckets, leaves, map_leaves
 from tests.conformance.faults import (
@@ -135,13 +134,6 @@ class GraphMemoryIsFarOverestimated(WorkspaceCapturer):
         return 10 * super().estimate(keys, step_bytes)
 
 
-@caught_by("memory.reported-bytes")
-class PoolHasAHiddenWorkspace(PortableAttention):
-    def allocate(self, num_blocks):
-        self.workspace = self.device.zeros((num_blocks, 2**10), "float32")
-        return super().allocate(num_blocks)
-
-
 @caught_by("memory.no-growth")
 class UploadsAreKeptAlive(HostDevice):
     def upload(self, tree):
@@ -238,8 +230,9 @@ class SplitsTheSumForFewRows(ops.PortableLinear):
         if len(x) > 1:
             return super().__call__(params, x)
         first = x * (torch.arange(x.shape[1]) < x.shape[1] // 2)
-        halves = super().__call__(params, first), super().__call__((params[0], None), x - first)
-        return tuple(map(torch.add, *halves))
+        product = super().__call__
+        parts = product(params, first), product(params, x - first), product(params, 0 * x)
+        return tuple(a + b - bias for a, b, bias in zip(*parts, strict=True))
 
 
 @caught_by("engine.llama.batch-invariance")

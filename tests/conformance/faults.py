@@ -19,6 +19,7 @@ from ferrule.backends.sdk import (
     map_leaves,
 )
 from ferrule.backends.sdk_torch import TorchDevice, map_zeros, torch_dtype
+from tests.conformance.plain_attention import PlainAttention
 
 NAME = "faulty"
 FAULTS = {}
@@ -148,13 +149,18 @@ class WholeBackend(Backend):
 class Fault:
     part: type
     caught_by: str
+    profile: str
+    extended: bool
 
 
-def caught_by(check):
-    """Registers a class as a planted fault that the named check must catch."""
+def caught_by(check, profile="small", extended=False):
+    """Registers a class as a planted fault that the named check must catch in `profile`.
+
+    With `extended`, it is too slow for `make test`.
+    """
 
     def register(part):
-        FAULTS[part.__name__] = Fault(part, check)
+        FAULTS[part.__name__] = Fault(part, check, profile, extended)
         return part
 
     return register
@@ -173,7 +179,9 @@ def plugins_with(part):
     elif issubclass(part, Executor):
         backend = variant(WholeBackend, executor_class=part)
     elif issubclass(part, Graph):
-        backend = variant(SoundBackend, capturer_class=variant(StaticCapturer, graph_class=part))
+        # These faults reach into the meta and the KV, so they need an attention of known layout.
+        capturer = variant(StaticCapturer, graph_class=part)
+        backend = variant(SoundBackend, capturer_class=capturer, own_ops=[PlainAttention])
     elif issubclass(part, GraphCapturer):
         backend = variant(SoundBackend, capturer_class=part, device_class=Accelerator)
     else:

@@ -1,21 +1,39 @@
 """Each planted fault is caught by the check that it names, and the same parts pass without it."""
 
+from importlib import import_module
+from pathlib import Path
+
 import pytest
 
 from ferrule.conformance import Status, check_names, run_conformance
-from tests.conformance import broken_engines, broken_ops, broken_precision  # noqa: F401
+from tests.conformance import broken_engines, broken_ops
 from tests.conformance.faults import FAULTS, NAME, SoundBackend, WholeExecutor, plugins_with
 
-TIERS = ["ops", "attention", "graphs", "memory", "sampling", "engine", "pooling", "precision"]
+for path in sorted(Path(__file__).parent.glob("broken_*.py")):
+    import_module(f"tests.conformance.{path.stem}")
+
+_NEED_MORE = {"packaging", "collectives", "checkpoint"}  # an installed plugin, ranks or a model
+TIERS = [
+    tier
+    for tier in dict.fromkeys(name.partition(".")[0] for name in check_names())
+    if tier not in _NEED_MORE
+]
 
 
-def run(part, only):
-    return run_conformance(NAME, plugins=plugins_with(part), profile="small", only=only)
+def run(part, only, profile="small"):
+    return run_conformance(NAME, plugins=plugins_with(part), profile=profile, only=only)
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.extended] * fault.extended)
+        for name, fault in FAULTS.items()
+    ],
+)
 def test_the_named_check_catches_the_fault(name):
-    (result,) = run(FAULTS[name].part, FAULTS[name].caught_by).results
+    fault = FAULTS[name]
+    (result,) = run(fault.part, fault.caught_by, fault.profile).results
     assert result.status is Status.FAILED, result.explain()
     assert result.failure.traceback is None, result.explain()
 
@@ -24,9 +42,9 @@ def test_the_named_check_catches_the_fault(name):
 @pytest.mark.parametrize("name", FAULTS)
 def test_no_earlier_check_fails_for_the_fault(name):
     """Checks that the named check fails first, since vendors fix the first failure."""
-    names = check_names(TIERS)
-    report = run(FAULTS[name].part, names[: names.index(FAULTS[name].caught_by) + 1])
-    assert [result.name for result in report.failures] == [FAULTS[name].caught_by]
+    fault, names = FAULTS[name], check_names(TIERS)
+    report = run(fault.part, names[: names.index(fault.caught_by) + 1], fault.profile)
+    assert [result.name for result in report.failures] == [fault.caught_by]
 
 
 @pytest.mark.parametrize("part", [SoundBackend, broken_engines.WorkspaceCapturer])
