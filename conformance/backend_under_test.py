@@ -6,7 +6,7 @@ from functools import cached_property
 from math import lcm
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.conformance.check import (
@@ -19,7 +19,7 @@ from ferrule.conformance.check import (
     pluralize,
     require,
 )
-from ferrule.conformance.compare import FLOAT_TYPES
+from ferrule.conformance.compare import FLOAT_TYPES, logprob_tolerance, op_tolerance
 from ferrule.conformance.families import BASE_FAMILY, FAMILIES, write_checkpoint
 from ferrule.conformance.harness.attention import page_size
 from ferrule.conformance.harness.engine import EngineHarness
@@ -29,12 +29,14 @@ from ferrule.conformance.profile import Profile
 from ferrule.core.config import EngineConfig, EngineOptions, FloatType, ModelSpec
 from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.backend import Backend
+from ferrule.core.contract.device import Precision
 from ferrule.core.contract.ops import Op
 from ferrule.core.errors import ConfigError
 from ferrule.core.plugins import Plugins
 
 Case = TypeVar("Case")
 T = TypeVar("T")
+DTypeFlag = Literal["auto", FloatType]
 
 
 class BackendUnderTest:
@@ -83,9 +85,39 @@ class BackendUnderTest:
 
     @cached_property
     def dtypes(self) -> list[FloatType]:
-        """The claimed dtypes. Most checks use the first: `--dtype`, or else the most precise."""
+        """The claimed dtypes. The first is `--dtype`, or else the most precise."""
         claimed = [dtype for dtype in FLOAT_TYPES if dtype in self.capabilities.dtypes]
         return sorted(claimed, key=lambda dtype: dtype != self.dtype)
+
+    @cached_property
+    def default_dtype(self) -> DTypeFlag:
+        """The `--dtype` with the precision that a bfloat16 checkpoint is served in by default.
+
+        It is "auto" if no claimed dtype has that precision, or the backend does not tell.
+        """
+        if not isinstance(self.backend, RunnerBackend):
+            return self.dtypes[0] if len(self.dtypes) == 1 else "auto"
+        served = self.backend.precision()
+        return next((each for each in self.dtypes if self.precision(each) == served), "auto")
+
+    @cached_property
+    def main_dtype(self) -> DTypeFlag:
+        """The dtype of the checks that use only one."""
+        if self.dtype is not None or self.profile.is_full:
+            return self.dtypes[0]
+        return self.default_dtype
+
+    @cached_property
+    def swept_dtypes(self) -> list[DTypeFlag]:
+        """The dtypes in which each op is tried. The most precise shows small faults best."""
+        if self.profile.is_full:
+            return list(dict.fromkeys([*self.dtypes, self.default_dtype]))
+        return list(dict.fromkeys([self.dtypes[0], self.main_dtype]))
+
+    def precision(self, dtype: DTypeFlag) -> Precision | None:
+        """Returns what `dtype` means to the backend, or None if it brings its own executor."""
+        backend = self.backend_class(self.unsized_config(BASE_FAMILY, dtype=dtype))
+        return backend.precision() if isinstance(backend, RunnerBackend) else None
 
     @cached_property
     def block_size(self) -> int:
@@ -128,19 +160,23 @@ class BackendUnderTest:
         }
 
     def config(self, family: str = BASE_FAMILY, **options: Any) -> EngineConfig:
-        """Returns a family's config with the test sizes and the first dtype."""
+        """Returns a family's config with the test sizes and the main dtype."""
         default = {
-            "dtype": self.dtypes[0],
+            "dtype": self.main_dtype,
             "async_scheduling": self.capabilities.overlap,
             "seed": 0,
         }
         return self.unsized_config(family, **default | self.sizes() | options)
 
     def unsized_config(self, family: str, **options: Any) -> EngineConfig:
-        """Returns a family's config with the backend's defaults for all but `options`."""
+        """Returns a family's config with the backend's defaults for all but `options`.
+
+        The checkpoint says that it is in bfloat16, as most are, which decides what "auto" means.
+        """
         if family not in self._specs:
-            coarse = family != BASE_FAMILY and self.dtypes[0] != "float32"
-            self._specs[family] = write_checkpoint(self.folder, family, all_experts=coarse)
+            coarse = family != BASE_FAMILY and self.main_dtype != "float32"
+            spec = write_checkpoint(self.folder, family, all_experts=coarse)
+            self._specs[family] = spec.model_copy(update={"dtype": "bfloat16"})
         return EngineConfig(model=family, spec=self._specs[family], **self._options(), **options)
 
     def main_config(self) -> EngineConfig:
@@ -167,7 +203,8 @@ class BackendUnderTest:
         self.stop_engine()
         harness = OpHarness(backend, self.plugins)
         try:
-            with case(f"dtype {config.dtype}"):
+            meaning = f" ({harness.precision.describe()})" * (config.dtype == "auto")
+            with case(f"dtype {config.dtype}{meaning}"):
                 yield harness
         finally:
             harness.device.close()
@@ -178,7 +215,7 @@ class BackendUnderTest:
         cases: Sequence[Case],
         attempt: Callable[[OpHarness, Case], None],
     ) -> str:
-        """Tries each case in each claimed dtype, or in the small profile only in the first.
+        """Tries each case in each of `swept_dtypes`.
 
         Returns the report's detail, which names the implementations of `kind` that ran.
         """
@@ -186,9 +223,10 @@ class BackendUnderTest:
             raise NotRun("only in the full profile")
         names: dict[str, None] = {}
         refusals = []
-        dtypes = self.profile.pick(self.dtypes[:1], self.dtypes)
+        dtypes = self.swept_dtypes
         for dtype in dtypes:
             with self.op_harness(self.config(dtype=dtype)) as harness:
+                harness.tolerance = op_tolerance(harness.precision, kind.kind)
                 for each in cases:
                     try:
                         with case(str(each)):
@@ -235,7 +273,9 @@ class BackendUnderTest:
         A measured pool may have millions of blocks, so by default only a part of it is used.
         """
         default = self.sizes()["num_kv_blocks"] * self.block_size
-        return TrafficGenerator(self.engine(config), pool_tokens or default, **options)
+        traffic = TrafficGenerator(self.engine(config), pool_tokens or default, **options)
+        traffic.tolerance = logprob_tolerance(traffic.harness.precision)
+        return traffic
 
     def require_overlap(self) -> None:
         if not self.capabilities.overlap:

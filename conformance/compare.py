@@ -5,7 +5,10 @@ import numpy as np
 
 from ferrule.conformance.check import Mismatch, require
 from ferrule.core.config import FloatType, Quantization
-from ferrule.core.contract.device import HostArray
+from ferrule.core.contract.device import HostArray, Precision
+from ferrule.core.contract.fused import MLP, GatedMLP
+from ferrule.core.contract.ops import Embedding, Linear
+from ferrule.core.contract.optional import Experts
 from ferrule.core.tree import Tree, leaves
 
 FLOAT_TYPES: tuple[FloatType, ...] = ("float32", "float16", "bfloat16")
@@ -19,6 +22,23 @@ QUANTIZED_TOLERANCE: dict[Quantization, float] = {"int8": 5e-2, "int16": 1e-3}
 
 LOGPROB_TOLERANCE: dict[FloatType, float] = {"float32": 2e-4, "float16": 2.5e-2, "bfloat16": 0.2}
 """The allowed absolute error of a seeded model's logprob."""
+
+QUANTIZED_LOGPROB_TOLERANCE: dict[Quantization, float] = {"int8": 0.4, "int16": 2.5e-2}
+"""The same, if the model's products are quantized."""
+
+PRODUCTS = {Linear.kind: 1, Embedding.kind: 1, MLP.kind: 2, GatedMLP.kind: 2, Experts.kind: 2}
+"""The kinds of op that may quantize their matrices, and how many each applies in a row."""
+
+
+def op_tolerance(precision: Precision, kind: str) -> float:
+    """Returns the allowed error of an op of this kind, given what it may quantize."""
+    quantized = QUANTIZED_TOLERANCE[precision.quantization] if precision.quantization else 0
+    return max(OP_TOLERANCE[precision.activations], PRODUCTS.get(kind, 0) * quantized)
+
+
+def logprob_tolerance(precision: Precision) -> float:
+    quantized = QUANTIZED_LOGPROB_TOLERANCE[precision.quantization] if precision.quantization else 0
+    return max(LOGPROB_TOLERANCE[coarsest(precision.activations, precision.kv)], quantized)
 
 
 def coarsest(*dtypes: FloatType) -> FloatType:

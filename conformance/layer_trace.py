@@ -8,23 +8,21 @@ import numpy as np
 
 from ferrule.backends.runner.one_prompt import hidden_states
 from ferrule.conformance.check import NotRun, case, require
-from ferrule.conformance.compare import OP_TOLERANCE, QUANTIZED_TOLERANCE, coarsest
+from ferrule.conformance.compare import OP_TOLERANCE, PRODUCTS, QUANTIZED_TOLERANCE, coarsest
 from ferrule.conformance.families import reference_for
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.reference.base import Stage
 from ferrule.conformance.reference.ops import to_f64
 from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.device import HostArray
-from ferrule.core.contract.fused import MLP, GatedMLP
-from ferrule.core.contract.ops import Embedding, Linear, Ops, OpT
-from ferrule.core.contract.optional import Experts, PackedAttention
+from ferrule.core.contract.ops import Linear, Ops, OpT
+from ferrule.core.contract.optional import PackedAttention
 from ferrule.core.plugins import Plugins
 from ferrule.core.tree import Tree, leaves
 from ferrule.models.layers.pooler import Pooler
 from ferrule.models.loader import open_weights
 
 _ATTENTIONS = Attention.kind, PackedAttention.kind
-_WITH_MATRICES = Linear.kind, Embedding.kind, MLP.kind, GatedMLP.kind, Experts.kind
 
 
 class _Call(NamedTuple):
@@ -48,7 +46,7 @@ class _TracedOp:
             shown = results[0] if op.kind == Attention.kind else results  # not the KV
             on_host = leaves(ops.device.download(shown).wait())
         is_sensitive = op.kind == Linear.kind and op.spec.sensitive
-        may_quantize = op.kind in _WITH_MATRICES and not is_sensitive
+        may_quantize = op.kind in PRODUCTS and not is_sensitive
         ops.calls.append(_Call(op.kind, op.name, may_quantize, on_host))
         return results
 

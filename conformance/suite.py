@@ -77,9 +77,12 @@ class Suite:
             on_start(name)
             results.append(self.run_check(name))
             on_result(results[-1])
+        precision = target.precision(target.main_dtype)
         run = {
             "profile": target.profile.name,
-            "dtype": target.dtypes[0],
+            "dtype": target.main_dtype,
+            "precision": precision and precision.describe(),
+            "op_dtypes": target.swept_dtypes,
             "only": [only] if isinstance(only, str) else list(only or ()),
             "backend_options": target.backend_options,
             "attention_backend": target.attention_backend,

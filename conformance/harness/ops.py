@@ -66,7 +66,8 @@ class OpHarness:
         """
         width = array.shape[1]
         widths = (_GUARD_COLUMNS, width, _GUARD_COLUMNS)
-        linear: Linear[Any] = self.op(Linear, LinearSpec(width, widths, bias=True))
+        spec = LinearSpec(width, widths, bias=True, sensitive=True)  # so that it is not quantised
+        linear: Linear[Any] = self.op(Linear, spec)
         nothing = np.zeros((_GUARD_COLUMNS, width), np.float32)
         guard = np.full(_GUARD_COLUMNS, np.nan, np.float32)
         params = linear.pack(
