@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
+from ferrule.core.block_sizes import MAX_BLOCK_SIZE
 from ferrule.core.errors import ConfigError
 from ferrule.core.validated import Validated
 
@@ -137,7 +138,10 @@ class EngineOptions(Validated):
         default=20, ge=1, lt=2**31, description="Most top logprobs that a request may ask for."
     )
     block_size: int | None = Field(
-        default=None, ge=1, le=2**16, description="Tokens in a KV block. Default: the backend's."
+        default=None,
+        ge=1,
+        le=MAX_BLOCK_SIZE,
+        description="Tokens in a KV block. Default: the backend's.",
     )
     num_kv_blocks: int | None = Field(
         default=None, ge=1, lt=2**31, description="KV cache blocks; skips memory planning."

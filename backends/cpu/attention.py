@@ -42,11 +42,10 @@ class NativeAttention(NativeOp[AttentionSpec], Attention[Tensor]):
     """Paged attention that reads the KV cache in place."""
 
     extras = frozenset({"softcap"})
+    block_sizes = range(_PAGE_SIZE, 2**16 + 1, _PAGE_SIZE)
 
     @classmethod
     def why_unsupported(cls, spec: AttentionSpec, ops: Ops[Tensor]) -> str | None:
-        if spec.block_size % _PAGE_SIZE:
-            return f"--block-size {spec.block_size} is not a multiple of {_PAGE_SIZE}"
         return _why_unsupported(spec.head_size)
 
     def bytes_per_block(self) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, cast
 
+from ferrule.core.block_sizes import describe_block_sizes
 from ferrule.core.contract.attention import Attention, AttentionSpec
 from ferrule.core.contract.collective_ops import AllGather, AllReduce
 from ferrule.core.contract.collectives import Collectives
@@ -75,7 +76,7 @@ class OpTable(Ops[A]):
         refusals: list[str] = []
         is_fallback = False
         for op in self._candidates(kind):
-            reason = _missing_extras(op, spec) or op.why_unsupported(spec, self)
+            reason = _undeclared(op, spec) or op.why_unsupported(spec, self)
             if reason is None and self._check_op:
                 reason = self._check_op(op, spec, self)
             if reason is None:
@@ -101,8 +102,12 @@ class OpTable(Ops[A]):
         return named
 
 
-def _missing_extras(op: OpClass, spec: Hashable) -> str | None:
+def _undeclared(op: OpClass, spec: Hashable) -> str | None:
+    """Returns what the spec needs that the op's class attributes do not declare, or None."""
     if not (issubclass(op, Attention) and isinstance(spec, AttentionSpec)):
         return None
+    if spec.block_size not in op.block_sizes:
+        legal = describe_block_sizes(op.block_sizes)
+        return f"--block-size must be among {legal}, not {spec.block_size}"
     missing = spec.extras - op.extras
     return f"it has no {', '.join(sorted(missing))}" if missing else None

@@ -1,11 +1,13 @@
 """The paged attention op, which alone reads and writes the KV cache and decides its layout."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Generic, NamedTuple
 
 import numpy as np
 
+from ferrule.core.block_sizes import ANY_BLOCK_SIZE
 from ferrule.core.contract.device import A, HostArray
 from ferrule.core.contract.graphs import StepShape
 from ferrule.core.contract.ops import NormSpec, Op, Ops, RMSNorm, Rope
@@ -130,6 +132,8 @@ class Attention(Op[AttentionSpec, A]):
 
     The op is skipped for a spec that uses any other, so a new feature is never silently ignored.
     """
+    block_sizes: ClassVar[Sequence[int]] = ANY_BLOCK_SIZE
+    """The block sizes that this op supports. It is skipped for any other."""
 
     @abstractmethod
     def bytes_per_block(self) -> int:

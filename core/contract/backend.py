@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from ferrule.core.block_sizes import ANY_BLOCK_SIZE, describe_block_sizes, nearest_block_size
 from ferrule.core.config import EngineConfig, FloatType, Quantization
 from ferrule.core.contract.collectives import Placement
 from ferrule.core.contract.executor import Executor
-from ferrule.core.errors import ConfigError, first_error
+from ferrule.core.errors import BackendError, ConfigError, first_error
 from ferrule.core.limits import StepLimits
 
 if TYPE_CHECKING:
@@ -42,11 +44,17 @@ class Capabilities:
     batch_invariant: bool = False
     """Whether the backend's own ops give a request bit-identical logits in any batch."""
     eager_fallback: bool = True
-    """Whether a step that fits no bucket may run eagerly. If not, buckets must hold every step."""
+    """Whether a step may run outside a graph. If not, no op does, and buckets hold every step."""
     quantizations: tuple[Quantization, ...] = ()
     """The schemes that `--quantization` may name."""
     collectives: bool = False
     """Whether tensor parallelism works. If so, a `RunnerBackend` must have `create_collectives`."""
+    eager_ops: bool = True
+    """Whether an op can run outside a graph at all, as `--enforce-eager` and the suite ask."""
+    caches_graphs: bool = False
+    """Whether compiled graphs are kept on disk between starts, so that `ferrule compile` works."""
+    block_sizes: Sequence[int] = ANY_BLOCK_SIZE
+    """The sizes that `--block-size` may name: a tuple, or a `range` for the multiples of a size."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,6 +64,7 @@ class Defaults:
     max_num_seqs: int = 128
     max_num_batched_tokens: int = 2048
     block_size: int = 16
+    """If `Capabilities.block_sizes` lacks it, the next larger is taken, or else the largest."""
     overlap: bool = False
     """The default of `--async-scheduling`."""
 
@@ -162,11 +171,21 @@ class Backend(ABC):
             limits = self._resolve_limits(defaults)
         return Settings(
             limits=limits,
-            block_size=config.block_size or defaults.block_size,
+            block_size=self._resolve_block_size(defaults.block_size, capabilities.block_sizes),
             max_model_len=length,
             max_logprobs=min(config.max_logprobs, config.spec.vocab_size),
             overlap=overlap and capabilities.overlap,
         )
+
+    def _resolve_block_size(self, default: int, legal: Sequence[int]) -> int:
+        if not legal:
+            raise BackendError(f"device {self.name!r} declares no block size")
+        size = self.config.block_size or nearest_block_size(default, legal)
+        if self.config.block_size and size not in legal:
+            raise ConfigError(
+                f"--block-size {size}: device {self.name!r} supports {describe_block_sizes(legal)}"
+            )
+        return size
 
     def _limits_without_chunking(self, defaults: Defaults, length: int) -> StepLimits:
         """Returns limits under which every prompt of up to `length` tokens runs in one step."""
