@@ -1,5 +1,6 @@
 """The backend SDK: all that a backend imports from Ferrule. It loads no device runtime."""
 
+from ferrule.backends.array_device import ArrayDevice
 from ferrule.backends.host_memory import total_and_free_bytes
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.backends.runner.buckets import bucket_sizes, decode_buckets, full_table_width
@@ -11,6 +12,7 @@ from ferrule.core.config import (
     PoolingSpec,
     Quantization,
 )
+from ferrule.core.contract.arrays import Array, ArrayRuntime
 from ferrule.core.contract.attention import (
     Attention,
     AttentionBatch,
@@ -114,6 +116,9 @@ __all__ = [
     "AddLayerNorm",
     "AddRMSNorm",
     "Admission",
+    "Array",
+    "ArrayDevice",
+    "ArrayRuntime",
     "Attention",
     "AttentionBatch",
     "AttentionParams",

@@ -1,4 +1,4 @@
-"""The torch half of the backend SDK: a `Device`, collectives and conversions. It loads torch."""
+"""The torch half of the backend SDK: a `Device`, a runtime and collectives. It loads torch."""
 
 import weakref
 from collections.abc import Callable
@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ferrule.backends.array_device import FinishedDownload
 from ferrule.backends.host_memory import map_zeros, total_and_free_bytes
 from ferrule.backends.torch_collectives import HostCollectives, TorchCollectives, open_store
+from ferrule.backends.torch_runtime import TorchRuntime
 from ferrule.core.contract.device import (
     Device,
     Download,
@@ -31,6 +33,7 @@ __all__ = [
     "HostCollectives",
     "TorchCollectives",
     "TorchDevice",
+    "TorchRuntime",
     "map_zeros",
     "open_store",
     "poison",
@@ -60,14 +63,6 @@ def to_numpy(tensor: Tensor) -> HostArray:
         return tensor.numpy()
     array: HostArray = tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     return array
-
-
-class _FinishedDownload(Download):
-    def __init__(self, tree: Tree) -> None:
-        self._tree = tree
-
-    def wait(self) -> Tree:
-        return self._tree
 
 
 def poison(tensor: Tensor) -> Tensor:
@@ -123,7 +118,7 @@ class TorchDevice(Device[Tensor]):
         return map_leaves(lambda array: to_tensor(array).to(self.torch_device), tree)
 
     def download(self, tree: Tree) -> Download:
-        return _FinishedDownload(map_leaves(lambda tensor: to_numpy(tensor.cpu()).copy(), tree))
+        return FinishedDownload(map_leaves(lambda tensor: to_numpy(tensor.cpu()).copy(), tree))
 
     def may_have(self, condition: Tensor) -> bool:
         """Returns False only if no element of `condition` is true, so that an op can skip work.
@@ -131,6 +126,9 @@ class TorchDevice(Device[Tensor]):
         It never stalls a device: unless arrays are in host memory, the answer is always True.
         """
         return not self.shares_host_memory or bool(condition.any())
+
+    def array_runtime(self) -> TorchRuntime:
+        return TorchRuntime(self.torch_device, self.may_have)
 
     def memory(self) -> MemoryReading:
         if self.shares_host_memory:

@@ -1,4 +1,7 @@
-"""The portable backend: plain torch ops for any torch device, which also serve as fallbacks."""
+"""The portable ops, written once over the array API standard, and the backend that has no others.
+
+They are the fallbacks of every device that has an `ArrayRuntime`.
+"""
 
 from typing import Any
 
@@ -13,17 +16,18 @@ def ferrule_register_backends() -> list[type[Backend]]:
 
 @hookimpl
 def ferrule_register_ops(backend: Backend) -> list[type[Op[Any, Any]]]:
-    if backend.runtime != "torch":
-        return []
-    from ferrule.backends.portable import ops, optional, sampler
+    from ferrule.backends.portable import ops, optional, sampler, slot_rows
 
-    return [*ops.OPS, *optional.OPS, *sampler.OPS]
+    portable = [*ops.OPS, *optional.OPS, *sampler.OPS, *slot_rows.OPS]
+    if backend.runtime != "torch":
+        return [*portable]
+    from ferrule.backends.portable import torch_ops
+
+    return [*torch_ops.OPS, *portable]  # at equal priority, the first is chosen
 
 
 @hookimpl
-def ferrule_register_attention(backend: Backend) -> list[type[Attention[Any]]]:
-    if backend.runtime != "torch":
-        return []
-    from ferrule.backends.portable.attention import PortableAttention
+def ferrule_register_attention() -> list[type[Attention[Any]]]:
+    from ferrule.backends.portable.attention import PortableAttention, StaticAttention
 
-    return [PortableAttention]
+    return [PortableAttention, StaticAttention]

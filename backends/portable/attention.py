@@ -1,67 +1,215 @@
-"""Paged attention in plain torch, one sequence at a time. It is the reference to read first."""
+"""Paged attention over the array API, in two forms that share a KV layout.
 
-import torch
-from torch import Tensor
+    PortableAttention   reads the lengths on the host, and touches only each sequence's own keys
+    StaticAttention     reads nothing, so that it can be traced, and pads to the step's shape
 
-from ferrule.backends.portable.ops import Portable
-from ferrule.backends.sdk import AttentionBatch, PagedMeta, Tree, UnfusedAttention
-from ferrule.backends.sdk_torch import torch_dtype
+In shapes, t is a tile of queries, q a query in it, h a KV head, g a query head of its group, k a
+key and d a feature.
+"""
 
-_MAX_SCORES = 2**24
-"""The most attention scores held at once. Queries are tiled, so memory is not quadratic."""
+from itertools import pairwise
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from ferrule.backends.portable.base import FLOAT32_MAX, MAX_SCORES, Portable, compiled
+from ferrule.backends.sdk import Array, AttentionBatch, HostArray, Tree, UnfusedAttention, pad
+
+_MAX_TILE_SIZE = 256
+"""The most queries that `PortableAttention` scores at once. Each tile skips the keys after it."""
+_KEYS_PER_LOOP = 128
+"""The keys in each turn of a traced loop. A short sequence pays for a whole turn."""
 
 
-class PortableAttention(Portable, UnfusedAttention[Tensor]):
-    """The reference attention, which loops over sequences on the host.
+class _PagedAttention(Portable, UnfusedAttention[Array]):
+    """The KV cache, `[blocks, block_size, h, 2 * d]`, with each key beside its value.
 
-    Keys and values are each `[slots, kv_heads, head_size]`, with a spare last slot for padding.
+    Padding has the slot -1, which falls in a spare last block.
     """
 
-    reads_device = True
     extras = frozenset({"softcap"})
 
     def bytes_per_block(self) -> int:
-        spec, itemsize = self.spec, torch_dtype(self.precision.kv).itemsize
-        return 2 * spec.block_size * spec.num_kv_heads * spec.head_size * itemsize
+        spec, itemsize = self.spec, 4 if self.precision.kv == "float32" else 2
+        size: int = spec.block_size * spec.num_kv_heads * 2 * spec.head_size * itemsize
+        return size
 
     def allocate(self, num_blocks: int) -> Tree:
-        shape = (num_blocks * self.spec.block_size + 1, self.spec.num_kv_heads, self.spec.head_size)
-        return tuple(self.device.zeros(shape, self.precision.kv) for _ in "kv")
+        spec = self.spec
+        shape = (num_blocks + 1, spec.block_size, spec.num_kv_heads, 2 * spec.head_size)
+        return self.runtime.as_cache(self.device.zeros(shape, self.precision.kv))
 
-    def prepare(self, batch: AttentionBatch) -> Tree:
-        return batch.padded(padding_slot=-1)  # as an index, the spare slot at the end
+    def _write(self, k: Array, v: Array, cache: Array, slots: Array) -> Array:
+        xp, size, heads = self.xp, self.spec.block_size, (k.shape[0], self.spec.num_kv_heads, -1)
+        entries = xp.concat([xp.reshape(k, heads), xp.reshape(v, heads)], axis=2)
+        return self.runtime.scatter(
+            cache, (slots // size, slots % size), self.runtime.cast(entries, cache.dtype)
+        )
 
-    def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, kv: Tree, meta: PagedMeta[Tensor]
-    ) -> tuple[Tensor, Tree]:
-        heads = (-1, self.spec.head_size)
-        for cache, new in zip(kv, (k, v), strict=True):
-            cache[meta.kv_slots] = new.unflatten(1, heads).to(cache.dtype)
+    def _scores(self, queries: Array, keys: Array) -> Array:
+        scores, cap = self.runtime.matmul(queries, keys.mT) * self.spec.scale, self.spec.softcap
+        return cap * self.xp.tanh(scores / cap) if cap else scores
 
-        queries = q.unflatten(1, heads)
-        out = torch.zeros_like(queries)
-        starts, lengths = meta.query_starts.tolist(), meta.lengths.tolist()
-        for index, length in enumerate(lengths):
-            tile_size = max(1, _MAX_SCORES // max(1, length * self.spec.num_heads))
-            for start in range(starts[index], starts[index + 1], tile_size):
-                end = min(start + tile_size, starts[index + 1])
-                num_visible = length - (starts[index + 1] - end)
-                table = meta.block_tables[index]
-                out[start:end] = self._attend_tile(queries[start:end], kv, table, num_visible)
-        return out.flatten(1), kv
 
-    def _attend_tile(self, queries: Tensor, kv: Tree, table: Tensor, length: int) -> Tensor:
-        """Attends with `queries` that stand at the last positions before `length`."""
-        spec, first_query = self.spec, length - len(queries)
-        window = spec.window or length
-        positions = torch.arange(max(0, first_query - window + 1), length, device=table.device)
-        slots = table[positions // spec.block_size] * spec.block_size + positions % spec.block_size
-        distance = positions[-len(queries) :, None] - positions
-        visible = (distance >= 0) & (distance < window)
-        keys, values = (cache[slots].float() for cache in kv)
-        grouped = queries.float().unflatten(1, (spec.num_kv_heads, spec.group_size))
-        scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * spec.scale
-        if spec.softcap:
-            scores = spec.softcap * (scores / spec.softcap).tanh()
-        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
-        return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)
+class PortableAttention(_PagedAttention):
+    """Paged attention that loops over sequences on the host. It is the one to read first."""
+
+    reads_device = True
+
+    def attend(self, q: Array, k: Array, v: Array, kv: Tree, meta: Tree) -> tuple[Array, Tree]:
+        starts, lengths = self.device.download((meta.query_starts, meta.lengths)).wait()
+        return self._attend(q, k, v, kv, meta, starts.tolist(), lengths.tolist())
+
+    @compiled(state=3)
+    def _attend(
+        self, q: Array, k: Array, v: Array, kv: Tree, meta: Tree, starts: list[int], ends: list[int]
+    ) -> tuple[Array, Tree]:
+        xp, spec = self.xp, self.spec
+        kv = self._write(k, v, kv, meta.kv_slots)
+        grouped = xp.reshape(q, (q.shape[0], spec.num_kv_heads, spec.group_size, -1))
+        queries = xp.permute_dims(self._float32(grouped), (1, 0, 2, 3))  # [h, tokens, g, d]
+        tiles = []
+        for index, (start, end) in enumerate(pairwise(starts)):
+            if start < end:
+                table = meta.block_tables[index, :]
+                tiles += self._attend_sequence(queries[:, start:end, ...], kv, table, ends[index])
+        if starts[-1] < q.shape[0]:
+            tiles.append(xp.zeros_like(queries[:, starts[-1] :, ...]))
+        out = xp.permute_dims(xp.concat(tiles, axis=1), (1, 0, 2, 3))
+        return self.runtime.cast(xp.reshape(out, q.shape), q.dtype), kv
+
+    def _attend_sequence(self, queries: Array, kv: Tree, table: Array, length: int) -> list[Array]:
+        """Attends with `queries` at the last positions before `length`, and returns its tiles."""
+        xp, runtime, spec = self.xp, self.runtime, self.spec
+        heads, count, group, size = queries.shape
+        window, first_query = spec.window or length, length - count
+        first_block = max(0, first_query - window + 1) // spec.block_size
+        blocks = runtime.take(kv, table[first_block : -(-length // spec.block_size)])
+        entries = xp.permute_dims(xp.reshape(blocks, (-1, heads, 2 * size)), (1, 0, 2))
+        entries, origin = self._float32(entries), first_block * spec.block_size
+
+        tiles, tile_size = [], max(1, min(_MAX_TILE_SIZE, MAX_SCORES // (length * spec.num_heads)))
+        for start, end in pairwise([*range(first_query, length, tile_size), length]):
+            # Slicing leaves out the unwritten slots, whose NaN a mask would not remove.
+            seen = slice(max(0, start - window + 1) - origin, end - origin)
+            tile = queries[:, start - first_query : end - first_query, ...]
+            scores = self._scores(xp.reshape(tile, (heads, -1, size)), entries[:, seen, :size])
+            if end - start > 1:
+                positions = runtime.arange(seen.stop - seen.start)
+                own = positions[start - end :, None, None]
+                visible = (positions <= own) & (positions > own - window)  # [q, 1, k]
+                by_query = xp.reshape(scores, (heads, end - start, group, -1))
+                scores = xp.reshape(xp.where(visible, by_query, -inf), scores.shape)
+            out = runtime.matmul(runtime.softmax(scores), entries[:, seen, size:])
+            tiles.append(xp.reshape(out, tile.shape))
+        return tiles
+
+
+class TiledMeta(NamedTuple):
+    """A step's metadata for `StaticAttention`. A tile has consecutive queries of one sequence."""
+
+    positions: Array
+    """Each token's position in its sequence, `[tokens]`."""
+    kv_slots: Array
+    """Where each token's key and value are written, `[tokens]`."""
+    tiled_indices: Array
+    """Each token's index in the flattened tiles, `[tokens]`. -1 for padding."""
+    tile_tokens: Array
+    """The token at each index of the flattened tiles, `[t * q]`."""
+    tile_positions: Array
+    """Each query's position, `[t, q]`. Padding has -1, and so sees nothing."""
+    tile_tables: Array
+    """The block table of each tile's sequence, `[t, table_width]`."""
+
+
+_SoftmaxState = tuple[Array, Array, Array]
+"""For each query, the highest score so far, the sum of weights, and the weighted values."""
+
+
+class StaticAttention(_PagedAttention):
+    """Paged attention with static shapes: equal tiles of queries, and an online softmax."""
+
+    def prepare(self, batch: AttentionBatch) -> TiledMeta:
+        shape, layout = batch.shape, batch.layout
+        # However the tokens are split among the sequences, this pads them less than twofold.
+        tile_size = -(-shape.tokens // shape.sequences)
+        num_tiles = (shape.tokens + shape.sequences * (tile_size - 1)) // tile_size
+
+        counts = np.diff(layout.query_starts)
+        tiles = -(-counts // tile_size)
+        tokens = np.arange(len(layout.positions), dtype=np.int32)
+        first_indices = (tiles.cumsum(dtype=np.int32) - tiles) * tile_size
+        tiled_indices = tokens + np.repeat(first_indices - layout.query_starts[:-1], counts)
+
+        def tiled(values: HostArray, fill: int) -> HostArray:
+            flat = np.full(num_tiles * tile_size, fill, np.int32)
+            flat[tiled_indices] = values
+            return flat
+
+        return TiledMeta(
+            positions=pad(layout.positions, shape.tokens),
+            kv_slots=pad(layout.kv_slots, shape.tokens, fill=-1),
+            tiled_indices=pad(tiled_indices, shape.tokens, fill=-1),
+            tile_tokens=tiled(tokens, fill=0),
+            tile_positions=tiled(layout.positions, fill=-1).reshape(num_tiles, tile_size),
+            tile_tables=pad(layout.block_tables.repeat(tiles, 0), num_tiles, shape.table_width),
+        )
+
+    @compiled(state=3)
+    def attend(self, q: Array, k: Array, v: Array, kv: Tree, meta: Tree) -> tuple[Array, Tree]:
+        xp, runtime, spec = self.xp, self.runtime, self.spec
+        kv = self._write(k, v, kv, meta.kv_slots)
+        (t, tile_size), h, g = meta.tile_positions.shape, spec.num_kv_heads, spec.group_size
+        tiles = xp.reshape(runtime.take(q, meta.tile_tokens), (t, tile_size, h, g, -1))
+        out = self._attend_tiles(xp.permute_dims(tiles, (0, 2, 1, 3, 4)), kv, meta)
+        out = xp.reshape(xp.permute_dims(out, (0, 2, 1, 3, 4)), (t * tile_size, -1))
+        is_padding = meta.tiled_indices < 0
+        out = runtime.take(out, xp.where(is_padding, 0, meta.tiled_indices))
+        return runtime.cast(xp.where(is_padding[:, None], 0.0, out), q.dtype), kv
+
+    def _attend_tiles(self, queries: Array, cache: Array, meta: TiledMeta) -> Array:
+        """Attends with `[t, h, q, g, d]` queries, in passes over a few blocks of each table."""
+        xp, runtime, spec = self.xp, self.runtime, self.spec
+        (t, h, q, g, d), width = queries.shape, meta.tile_tables.shape[1]
+        last = meta.tile_positions  # [t, q]: each query sees the positions from `first` to `last`
+        first = last - (spec.window or width * spec.block_size) + 1
+        first_blocks = xp.where(first[:, :1] < 0, 0, first[:, :1]) // spec.block_size
+        max_blocks = min(width, (spec.window + q) // spec.block_size + 2) if spec.window else width
+        max_keys = _KEYS_PER_LOOP if runtime.fori_loop else MAX_SCORES // (t * h * max(q * g, d))
+        pass_blocks = min(max_blocks, -(-max(1, max_keys) // spec.block_size))
+
+        def one_pass(index: Array, state: _SoftmaxState) -> _SoftmaxState:
+            maximum, total, acc = state
+            start = first_blocks + index * pass_blocks
+            columns = start + runtime.arange(pass_blocks)
+            ids = meta.tile_tables[
+                runtime.arange(t)[:, None], xp.where(columns < width, columns, 0)
+            ]
+            entries = xp.reshape(runtime.take(cache, xp.reshape(ids, (-1,))), (t, -1, h, 2 * d))
+            positions = (start * spec.block_size + runtime.arange(entries.shape[1]))[:, None, :]
+            visible = (first[..., None] <= positions) & (positions <= last[..., None])  # [t, q, k]
+            # A weight of zero would not cancel the NaN that an unwritten slot may hold.
+            is_used = xp.any(visible, axis=1)[..., None, None]
+            entries = xp.where(is_used, runtime.cast(entries, queries.dtype), 0)
+            entries = xp.permute_dims(entries, (0, 2, 1, 3))  # [t, h, k, 2 * d]
+
+            scores = self._scores(xp.reshape(queries, (t, h, q * g, d)), entries[..., :d])
+            scores = xp.reshape(scores, (t, h, q, g, -1))
+            scores = xp.where(visible[:, None, :, None, :], scores, -inf)
+            new_maximum = xp.maximum(maximum, xp.max(scores, axis=4, keepdims=True))
+            weights, decay = xp.exp(scores - new_maximum), xp.exp(maximum - new_maximum)
+            update = runtime.matmul(xp.reshape(weights, (t, h, q * g, -1)), entries[..., d:])
+            total = total * decay + xp.sum(weights, axis=4, keepdims=True)
+            return new_maximum, total, acc * decay + xp.reshape(update, acc.shape)
+
+        acc = xp.zeros_like(queries, dtype=xp.float32)
+        state = (acc[..., :1] - FLOAT32_MAX, acc[..., :1], acc)
+        if runtime.fori_loop:
+            num_passes = xp.max(last // spec.block_size - first_blocks) // pass_blocks + 1
+            state = runtime.fori_loop(0, num_passes, one_pass, state)
+        else:
+            for index in range(-(-max_blocks // pass_blocks)):
+                state = one_pass(index, state)
+        _, total, acc = state
+        return acc / total  # NaN for a tile's padding, which no token takes

@@ -1,4 +1,4 @@
-"""The `portable` backend, which runs the plain torch ops eagerly on any torch device."""
+"""The `portable` backend, which runs the portable ops eagerly on any torch device."""
 
 from importlib.metadata import version
 from typing import Any
@@ -23,7 +23,7 @@ class PortableOptions(BackendOptions):
 
 
 class PortableBackend(RunnerBackend):
-    """Runs models with plain torch ops and no graphs. It is the reference for other backends."""
+    """Runs models with the portable ops and no graphs. It is the reference for other backends."""
 
     name = "portable"
     contract_version = 1

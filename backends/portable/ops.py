@@ -1,132 +1,120 @@
-"""The primitive ops in plain torch. None reads a value on the host, so graphs can hold them."""
+"""The primitive ops over the array API. None reads a value on the host, so graphs can hold them."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional
 
+from ferrule.backends.portable.base import Portable, compiled
 from ferrule.backends.sdk import (
-    Activation,
     Add,
+    Array,
     Embedding,
     GatedActivation,
     HostArray,
     Linear,
-    Op,
     RMSNorm,
     Rope,
     TakeRows,
     Tree,
 )
 
-ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu": torch.relu,
-    "tanh": torch.tanh,
-    "sigmoid": torch.sigmoid,
-    "identity": torch.clone,
-}
+_WIDENED_ROWS = 8192
+"""The rows of a matrix that are converted to float32 at a time, which bounds memory."""
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`functional.linear` on a contiguous input: with AMX, torch reads past a bfloat16 slice."""
-    return functional.linear(x.contiguous(), weight, bias)
-
-
-def _linear_in_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Multiplies in float32, converting the matrix a piece at a time to bound memory."""
-    x = x.float()
-    out = torch.cat([linear(x, part.float()) for part in weight.split(8192)], 1)
-    return out if bias is None else out + bias
-
-
-class Portable:
-    """A mixin that gives the portable ops their name and their fallback priority."""
-
-    name = "portable"
-    priority = -100
-
-
-class PortableLinear(Portable, Linear[Tensor]):
-    """The reference `Linear`, which stacks its matrices into one matmul."""
+class PortableLinear(Portable, Linear[Array]):
+    """The portable `Linear`, which stacks its matrices into one matmul."""
 
     def pack(self, weights: Sequence[HostArray], biases: Sequence[HostArray] = ()) -> Tree:
         return self._stack(weights), self._stack(biases) if biases else None
 
-    def __call__(self, params: Tree, x: Tensor) -> tuple[Tensor, ...]:
+    @compiled()
+    def __call__(self, params: Tree, x: Array) -> tuple[Array, ...]:
         in_float32 = self.spec.logits and self.precision.float32_logits
-        out = _linear_in_float32(x, *params) if in_float32 else linear(x, *params)
-        outputs: tuple[Tensor, ...] = out.split(self.spec.out_features, 1)
-        return outputs
+        y = self._in_float32(x, *params) if in_float32 else self.runtime.linear(x, *params)
+        if len(self.spec.out_features) == 1:
+            return (y,)
+        edges = pairwise(accumulate(self.spec.out_features, initial=0))
+        return tuple(y[:, start:end] for start, end in edges)
 
-    def _stack(self, parts: Sequence[HostArray]) -> Tensor:
+    def _in_float32(self, x: Array, weight: Array, bias: Array | None) -> Array:
+        edges = pairwise([*range(0, weight.shape[0], _WIDENED_ROWS), weight.shape[0]])
+        parts = [self.runtime.matmul(x, weight[start:end, :].T) for start, end in edges]
+        y = self.xp.concat(parts, axis=1)
+        return y if bias is None else y + self._float32(bias)
+
+    def _stack(self, parts: Sequence[HostArray]) -> Array:
         if len({part.dtype for part in parts}) > 1:
             parts = [part.astype(np.float32) for part in parts]
         stacked = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return self.device.store(stacked, self.precision.activations)  # torch wants one type
+        return self.device.store(stacked, self.precision.activations)  # a matmul has one type
 
 
-class PortableEmbedding(Portable, Embedding[Tensor]):
-    """The reference `Embedding`, which can share a tied `PortableLinear`'s matrix."""
+class PortableEmbedding(Portable, Embedding[Array]):
+    """The portable `Embedding`, which can share a tied `PortableLinear`'s matrix."""
 
     def pack(self, table: HostArray) -> Tree:
         return self.device.store(table, self.precision.activations)
 
-    def share(self, head: Linear[Tensor], head_params: Tree) -> Tree | None:
+    def share(self, head: Linear[Array], head_params: Tree) -> Tree | None:
         return head_params[0] if isinstance(head, PortableLinear) else None
 
-    def __call__(self, params: Tree, token_ids: Tensor) -> Tensor:
-        return functional.embedding(token_ids, params)
+    @compiled()
+    def __call__(self, params: Tree, token_ids: Array) -> Array:
+        return self.runtime.take(params, token_ids)
 
 
-class PortableRMSNorm(Portable, RMSNorm[Tensor]):
-    """The reference `RMSNorm`, computed in float32."""
+class PortableRMSNorm(Portable, RMSNorm[Array]):
+    """The portable `RMSNorm`, computed in float32."""
 
-    def __call__(self, weight: Tensor, x: Tensor) -> Tensor:
-        groups = x.float().unflatten(1, (-1, self.spec.size))
-        scale = torch.rsqrt(groups.square().mean(-1, keepdim=True) + self.spec.eps)
-        normalised: Tensor = groups * scale * weight
-        return normalised.flatten(1).to(x.dtype)
-
-
-class PortableRope(Portable, Rope[Tensor]):
-    """The reference `Rope`, computed in float32."""
-
-    def __call__(self, table: Tensor, positions: Tensor, x: Tensor) -> Tensor:
-        cos, sin = table.index_select(0, positions)[:, None].chunk(2, -1)
-        first, second = x.float().unflatten(1, (-1, self.spec)).chunk(2, -1)
-        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
-        return rotated.flatten(1).to(x.dtype)
+    @compiled()
+    def __call__(self, weight: Array, x: Array) -> Array:
+        xp = self.xp
+        groups = xp.reshape(self._float32(x), (-1, self.spec.size))
+        scale = (xp.mean(groups * groups, axis=1, keepdims=True) + self.spec.eps) ** -0.5
+        return self.runtime.cast(xp.reshape(groups * scale * weight, x.shape), x.dtype)
 
 
-class PortableGatedActivation(Portable, GatedActivation[Tensor]):
-    """The reference `GatedActivation`."""
+class PortableRope(Portable, Rope[Array]):
+    """The portable `Rope`, computed in float32."""
 
-    def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
-        return ACTIVATIONS[self.spec](gate) * up
+    @compiled()
+    def __call__(self, table: Array, positions: Array, x: Array) -> Array:
+        xp, half = self.xp, self.spec // 2
+        angles = self.runtime.take(table, positions)[:, None, :]
+        heads = xp.reshape(self._float32(x), (x.shape[0], -1, self.spec))
+        cos, sin = angles[..., :half], angles[..., half:]
+        first, second = heads[..., :half], heads[..., half:]
+        rotated = xp.concat([first * cos - second * sin, second * cos + first * sin], axis=2)
+        return self.runtime.cast(xp.reshape(rotated, x.shape), x.dtype)
 
 
-class PortableAdd(Portable, Add[Tensor]):
-    """The reference `Add`."""
+class PortableGatedActivation(Portable, GatedActivation[Array]):
+    """The portable `GatedActivation`."""
 
-    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
+    @compiled()
+    def __call__(self, gate: Array, up: Array) -> Array:
+        return self.runtime.activate(self.spec, gate) * up
+
+
+class PortableAdd(Portable, Add[Array]):
+    """The portable `Add`."""
+
+    @compiled()
+    def __call__(self, x: Array, y: Array) -> Array:
         return x + y
 
 
-class PortableTakeRows(Portable, TakeRows[Tensor]):
-    """The reference `TakeRows`."""
+class PortableTakeRows(Portable, TakeRows[Array]):
+    """The portable `TakeRows`."""
 
-    def __call__(self, x: Tensor, indices: Tensor) -> Tensor:
-        return x.index_select(0, indices)
+    @compiled()
+    def __call__(self, x: Array, indices: Array) -> Array:
+        return self.runtime.take(x, indices)
 
 
-OPS: list[type[Op[Any, Any]]] = [
+OPS: list[type[Portable]] = [
     PortableLinear,
     PortableEmbedding,
     PortableRMSNorm,

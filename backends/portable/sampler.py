@@ -1,155 +1,133 @@
-"""Sampling and logprobs in plain torch. Shapes never depend on values, so graphs can hold them."""
+"""Sampling and logprobs over the array API. Shapes never depend on values."""
 
-from typing import Any
+from math import inf, isqrt
 
-import torch
-from torch import Tensor
-
-from ferrule.backends.portable.ops import Portable
+from ferrule.backends.portable.base import FLOAT32_MAX, Portable, compiled
 from ferrule.backends.sdk import (
+    Array,
     FillTokens,
     LogprobRows,
     Logprobs,
-    Op,
-    Ops,
-    PutRow,
-    PutSparseRows,
     Sampler,
     SamplingRows,
     SlotState,
-    SparseRows,
 )
-from ferrule.backends.sdk_torch import TorchDevice
-
-_LOW_32 = 0xFFFFFFFF
-_MASK_CHUNK_ROWS = 16
-"""The masks unpacked at a time. Each bit takes a few bytes, which no memory plan reserves."""
 
 
-class PortableSampler(Portable, Sampler[Tensor]):
-    """The reference `Sampler`, which sorts each row for top-k and top-p."""
+class PortableSampler(Portable, Sampler[Array]):
+    """The portable `Sampler`, which sorts each row for top-k and top-p."""
 
-    device: TorchDevice
-
+    @compiled(state=2)
     def __call__(
-        self, logits: Tensor, rows: SamplingRows[Tensor], state: SlotState[Tensor]
-    ) -> tuple[Tensor, SlotState[Tensor]]:
-        scores = self._apply_penalties(logits.float(), rows, state).nan_to_num(nan=-torch.inf)
-        token_ids = scores.argmax(1)
-        if self.device.may_have(rows.temperature > 0):
-            token_ids = torch.where(
-                rows.temperature > 0, self._gumbel_argmax(scores, rows), token_ids
-            )
-        state.history[rows.slots, token_ids] += 2
-        state.last_tokens[rows.slots] = token_ids.int()
-        return token_ids.int(), state
-
-    def _apply_penalties(
-        self, scores: Tensor, rows: SamplingRows[Tensor], state: SlotState[Tensor]
-    ) -> Tensor:
-        if self.device.may_have(rows.biased):
-            scores = torch.where(rows.biased[:, None] > 0, scores + state.bias[rows.slots], scores)
-        repetition = rows.repetition_penalty[:, None]
-        frequency, presence = rows.frequency_penalty[:, None], rows.presence_penalty[:, None]
-        if not self.device.may_have((repetition != 1) | (frequency != 0) | (presence != 0)):
-            return scores
-        history = state.history[rows.slots]
-        repeated = torch.where(scores > 0, scores / repetition, scores * repetition)
-        counts = history // 2
-        scores = torch.where(history > 0, repeated, scores)
-        return scores - frequency * counts - presence * (counts > 0)
-
-    def _gumbel_argmax(self, scores: Tensor, rows: SamplingRows[Tensor]) -> Tensor:
-        temperature = torch.where(rows.temperature > 0, rows.temperature, 1)[:, None]
-        weights = ((scores - scores.amax(1, keepdim=True)) / temperature).exp()  # the best has 1
-        threshold = rows.min_p[:, None]
-        if self.device.may_have((rows.top_k < self.spec) | (rows.top_p < 1)):
-            threshold = torch.maximum(
-                threshold, _top_k_top_p_threshold(weights, rows.top_k, rows.top_p)
-            )
-        uniform = _uniform_noise(rows.noise_keys, self.spec)
-        return torch.where(weights >= threshold, weights / -torch.log1p(-uniform), -1).argmax(1)
-
-
-def _top_k_top_p_threshold(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """Returns the lowest weight in each row that top-k and top-p keep, `[rows, 1]`."""
-    ordered = weights.sort(1, descending=True).values
-    kth = ordered.gather(1, top_k[:, None].long() - 1)
-    mass = torch.where(ordered >= kth, ordered, 0).cumsum(1)
-    last = (mass < top_p[:, None] * mass[:, -1:]).sum(1, keepdim=True)
-    return torch.where(top_p[:, None] < 1, ordered.gather(1, last), kth)
-
-
-def _uniform_noise(keys: Tensor, vocab_size: int) -> Tensor:
-    """Returns the contract's `u` for each row and token, in int64 since torch lacks uint32 ops."""
-
-    def fmix32(x: Tensor) -> Tensor:
-        x = x & _LOW_32
-        x = (x ^ (x >> 16)) * 0x85EBCA6B & _LOW_32
-        x = (x ^ (x >> 13)) * 0xC2B2AE35 & _LOW_32
-        return x ^ (x >> 16)
-
-    tokens = torch.arange(vocab_size, device=keys.device)
-    return (fmix32(fmix32(tokens ^ keys[:, :1]) + keys[:, 1:]).float() + 0.5) / 2**32
-
-
-class PortableLogprobs(Portable, Logprobs[Tensor]):
-    """The reference `Logprobs`: a float32 log-softmax and a top-k."""
-
-    def __call__(self, logits: Tensor, targets: Tensor, top_counts: Tensor) -> LogprobRows[Tensor]:
-        logprobs = logits.float().log_softmax(1)
-        chosen = logprobs.gather(1, targets[:, None].long())
-        top = logprobs.topk(self.spec.max_top, 1)
-        ranks = 1 + (logprobs > chosen).sum(1)
-        return LogprobRows(chosen[:, 0], ranks.int(), top.indices.int(), top.values)
-
-
-class PortableFillTokens(Portable, FillTokens[Tensor]):
-    """The reference `FillTokens`."""
-
-    def __call__(self, token_ids: Tensor, last_tokens: Tensor) -> Tensor:
-        return torch.where(token_ids < 0, last_tokens[(-1 - token_ids).clamp(min=0)], token_ids)
-
-
-class PortablePutRow(Portable, PutRow[Tensor]):
-    """The reference `PutRow`."""
-
-    def __call__(self, table: Tensor, index: Tensor, row: Tensor) -> Tensor:
-        table[index] = row
-        return table
-
-
-class PortablePutSparseRows(Portable, PutSparseRows[Tensor]):
-    """Uploads token masks as bits, and unpacks them on the device."""
-
-    @classmethod
-    def why_unsupported(cls, spec: int, ops: Ops[Tensor]) -> str | None:
-        is_replaced = ops.get(PutRow).name not in (cls.name, Portable.name)
-        return "the device brings its own put_row in place of torch's" if is_replaced else None
-
-    def __call__(self, table: Tensor, rows: SparseRows) -> Tensor:
-        # Not every device takes empty arrays.
-        entries = rows.entry_slots, rows.entry_tokens, rows.entry_values
-        slots, masks, uploaded = self.device.upload(
-            (rows.slots, rows.masks, entries if len(rows.entry_slots) else None)
+        self, logits: Array, rows: SamplingRows[Array], state: SlotState[Array]
+    ) -> tuple[Array, SlotState[Array]]:
+        xp, runtime = self.xp, self.runtime
+        raw = self._float32(logits)
+        biased = runtime.when(rows.biased != 0, lambda: self._add_bias(raw, rows, state.bias), raw)
+        is_penalised = rows.repetition_penalty != 1
+        is_penalised = is_penalised | (rows.frequency_penalty != 0) | (rows.presence_penalty != 0)
+        scores = runtime.when(
+            is_penalised, lambda: self._penalise(biased, rows, state.history), biased
         )
-        if masks is None:
-            table.index_fill_(0, slots.long(), 0)
-        else:
-            bits = 1 << torch.arange(32, dtype=torch.int32, device=table.device)
-            chunks = zip(slots.split(_MASK_CHUNK_ROWS), masks.split(_MASK_CHUNK_ROWS), strict=True)
-            for chunk_slots, words in chunks:
-                banned = (words[:, :, None] & bits == 0).flatten(1)[:, : self.spec]
-                table[chunk_slots] = torch.where(banned, -torch.inf, 0).to(table.dtype)
-        if uploaded is not None:
-            table[uploaded[:2]] = uploaded[2]
-        return table
+        # NaN never wins, and +inf, which a penalty can also give, wins without making NaN.
+        scores = xp.where(
+            scores > FLOAT32_MAX, FLOAT32_MAX, xp.where(xp.isnan(scores), -inf, scores)
+        )
+        best, is_random = self._int32(xp.argmax(scores, axis=1)), rows.temperature > 0
+        token_ids = runtime.when(
+            is_random, lambda: xp.where(is_random, self._gumbel_argmax(scores, rows), best), best
+        )
+        sampled = rows.slots, token_ids
+        return token_ids, state._replace(
+            last_tokens=runtime.scatter(state.last_tokens, (rows.slots,), token_ids),
+            history=runtime.scatter(state.history, sampled, state.history[sampled] + 2),
+        )
+
+    def _add_bias(self, scores: Array, rows: SamplingRows[Array], bias: Array) -> Array:
+        biased = scores + self.runtime.take(bias, rows.slots)
+        return self.xp.where(rows.biased[:, None] != 0, biased, scores)
+
+    def _penalise(self, scores: Array, rows: SamplingRows[Array], history: Array) -> Array:
+        xp, history = self.xp, self.runtime.take(history, rows.slots)
+        repetition = rows.repetition_penalty[:, None]
+        repeated = xp.where(scores > 0, scores / repetition, scores * repetition)
+        scores = xp.where(history > 0, repeated, scores)
+        scores = scores - rows.frequency_penalty[:, None] * self._float32(history >> 1)
+        return xp.where(history > 1, scores - rows.presence_penalty[:, None], scores)
+
+    def _gumbel_argmax(self, scores: Array, rows: SamplingRows[Array]) -> Array:
+        xp, temperature = self.xp, self.xp.where(rows.temperature > 0, rows.temperature, 1.0)
+        below_best = scores - xp.max(scores, axis=1, keepdims=True)
+        weights = xp.exp(below_best / temperature[:, None])  # the best has 1
+        threshold = self.runtime.when(  # sorting costs more than all the rest
+            (rows.top_k < self.spec) | (rows.top_p < 1),
+            lambda: xp.maximum(rows.min_p, self._lowest_kept(weights, rows.top_k, rows.top_p)),
+            rows.min_p,
+        )
+        noisy = weights / -xp.log1p(-self._uniform_noise(rows.noise_keys))
+        return self._int32(xp.argmax(xp.where(weights >= threshold[:, None], noisy, -1.0), axis=1))
+
+    def _lowest_kept(self, weights: Array, top_k: Array, top_p: Array) -> Array:
+        """Returns the lowest weight in each row that top-k and top-p keep."""
+        xp, rows = self.xp, self.runtime.arange(weights.shape[0])
+        ordered = -xp.sort(-weights, axis=1)
+        kth = ordered[rows, top_k - 1]
+        mass = self._cumulative_sum(xp.where(ordered >= kth[:, None], ordered, 0.0))
+        last = xp.sum(self._int32(mass < top_p[:, None] * mass[:, -1:]), axis=1)
+        return xp.where(top_p < 1, xp.maximum(kth, ordered[rows, last]), kth)
+
+    def _cumulative_sum(self, x: Array) -> Array:
+        """Sums along rows in two levels, since one long float32 sum loses a vocabulary's tail."""
+        xp, (rows, width), group = self.xp, x.shape, isqrt(x.shape[1])
+        padded = xp.concat([x, xp.zeros_like(x[:, : -width % group])], axis=1)
+        within = xp.cumulative_sum(xp.reshape(padded, (rows, -1, group)), axis=2)
+        totals = xp.cumulative_sum(within[:, :, -1], axis=1)
+        before = xp.concat([xp.zeros_like(totals[:, :1]), totals[:, :-1]], axis=1)
+        return xp.reshape(within + before[:, :, None], (rows, -1))[:, :width]
+
+    def _uniform_noise(self, keys: Array) -> Array:
+        """Returns the contract's `u` for each row and token."""
+        bits = _fmix32(_fmix32(self.runtime.arange(self.spec) ^ keys[:, :1]) + keys[:, 1:])
+        unsigned = self._float32(_shift(bits, 16)) * 2**16 + self._float32(bits & 0xFFFF)
+        return (unsigned + 0.5) * 2.0**-32
 
 
-OPS: list[type[Op[Any, Any]]] = [
-    PortableSampler,
-    PortableLogprobs,
-    PortableFillTokens,
-    PortablePutRow,
-    PortablePutSparseRows,
-]
+def _fmix32(x: Array) -> Array:
+    """MurmurHash3's finaliser on int32, whose products wrap alike. torch has no uint32 shift."""
+    x = (x ^ _shift(x, 16)) * (0x85EBCA6B - 2**32)
+    x = (x ^ _shift(x, 13)) * (0xC2B2AE35 - 2**32)
+    return x ^ _shift(x, 16)
+
+
+def _shift(x: Array, bits: int) -> Array:
+    """Shifts int32 values to the right as if they were unsigned."""
+    return (x >> bits) & (2 ** (32 - bits) - 1)
+
+
+class PortableLogprobs(Portable, Logprobs[Array]):
+    """The portable `Logprobs`, computed in float32."""
+
+    @compiled()
+    def __call__(self, logits: Array, targets: Array, top_counts: Array) -> LogprobRows[Array]:
+        xp, logits = self.xp, self._float32(logits)
+        top_ids = self._int32(self.runtime.top_k(logits, self.spec.max_top))
+        # One expression serves the target and the top tokens, so that they get the same bits.
+        token_ids = xp.concat([targets[:, None], top_ids], axis=1)
+        chosen = logits[self.runtime.arange(logits.shape[0])[:, None], token_ids]
+        best = xp.max(logits, axis=1, keepdims=True)
+        logprobs = chosen - best - xp.log(xp.sum(xp.exp(logits - best), axis=1, keepdims=True))
+        ranks = 1 + self._int32(xp.count_nonzero(logits > chosen[:, :1], axis=1))
+        return LogprobRows(logprobs[:, 0], ranks, top_ids, logprobs[:, 1:])
+
+
+class PortableFillTokens(Portable, FillTokens[Array]):
+    """The portable `FillTokens`."""
+
+    @compiled()
+    def __call__(self, token_ids: Array, last_tokens: Array) -> Array:
+        is_slot = token_ids < 0
+        last = self.runtime.take(last_tokens, self.xp.where(is_slot, ~token_ids, 0))
+        return self.xp.where(is_slot, last, token_ids)
+
+
+OPS: list[type[Portable]] = [PortableSampler, PortableLogprobs, PortableFillTokens]

@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar
 from numpy.typing import NDArray
 
 from ferrule.core.config import FloatType, Quantization
+from ferrule.core.contract.arrays import ArrayRuntime
 from ferrule.core.tree import Tree
 
 A = TypeVar("A")
@@ -115,6 +116,10 @@ class Device(ABC, Generic[A]):
     @abstractmethod
     def memory(self) -> MemoryReading:
         """Waits for the work issued so far, and then reports the device's memory use."""
+
+    def array_runtime(self) -> ArrayRuntime | None:
+        """Returns the library of this device's arrays, through which it gets the portable ops."""
+        return None
 
     def is_out_of_memory(self, error: Exception) -> bool:
         """Whether `error` is this device's way of saying that an allocation failed."""

@@ -1,7 +1,6 @@
 """Tests the JAX plugin, where arrays are immutable and every shape is compiled."""
 
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -11,11 +10,10 @@ import transformers
 from ferrule.backends.sdk import (
     BackendError,
     ConfigError,
-    PackedAttentionSpec,
     SamplingParams,
     leaves,
 )
-from ferrule_jax import backend, optional, sampler
+from ferrule_jax import backend
 from tests.support.checkpoints import SMOLLM2, save_tiny_model
 from tests.support.device_free import ShiftingConstraint
 from tests.support.engines import Reference, generate, greedy, open_engine, random_prompts
@@ -96,7 +94,6 @@ def test_nothing_compiles_after_warmup(engine):
 @pytest.mark.extended
 def test_a_missing_bucket_fails_start_up(model, monkeypatch):
     monkeypatch.setattr(backend.JaxBackend, "buckets", lambda self, settings: [])
-    monkeypatch.setattr(sampler, "_sample", lambda logits, rows, state: (rows.slots, state))
     with pytest.raises(BackendError, match="'jax: a chunked prompt compiles nothing' failed"):
         open_engine(model, **SMALLEST)
 
@@ -125,14 +122,6 @@ def test_no_step_holds_a_copy_of_the_kv_cache(tmp_path, dtype):
     for graph in bodies:
         memory = graph.executable.memory_analysis()
         assert memory.alias_size_in_bytes >= pool.nbytes > 20 * memory.temp_size_in_bytes
-
-
-def test_an_overflow_affects_only_its_own_packed_sequence():
-    spec = PackedAttentionSpec(num_heads=1, head_size=2, scale=1)
-    attend = optional.JaxPackedAttention(spec, SimpleNamespace(device=None, precision=None))
-    ones = jax.numpy.ones((4, 2))
-    out = attend(ones, ones, ones.at[1, 0].set(np.inf), jax.numpy.array([0, 0, 1, -1]))
-    assert np.isfinite(out).all(1).tolist() == [False, False, True, True]
 
 
 def test_logprobs_match_transformers(engine, model):

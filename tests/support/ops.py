@@ -5,12 +5,12 @@ import torch
 from hypothesis import settings
 
 from ferrule.backends import sdk
-from ferrule.backends.portable import ops, sampler
+from ferrule.backends.portable import ops, sampler, slot_rows
 from ferrule.backends.portable.attention import PortableAttention
 from ferrule.backends.runner.op_table import OpTable
 
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
-PLAIN = [*ops.OPS, *sampler.OPS, PortableAttention]
+PLAIN = [*ops.OPS, *sampler.OPS, *slot_rows.OPS, PortableAttention]
 
 
 def all_in(dtype):

@@ -74,7 +74,7 @@ class OpChecker:
     def _reference(self) -> OpTable[Any]:
         """The portable float32 ops, on the device if they run there and else on the slower host."""
         backend, device = self._backend, self._device
-        if not any(op.name == REFERENCE for op in self._plugins.ops(backend)):
+        if device.array_runtime() is None:
             config = backend.config.model_copy(update={"backend_options": {}})
             backend = self._plugins.choose_backend(REFERENCE)(config)  # type: ignore[assignment]
             device = backend.create_device(0)

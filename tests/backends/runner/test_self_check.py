@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ferrule.backends import sdk
-from ferrule.backends.portable import ops, optional, sampler
+from ferrule.backends.portable import ops, optional, sampler, slot_rows
 from ferrule.backends.portable.attention import PortableAttention
 from ferrule.backends.runner.self_check import verdicts
 from ferrule.backends.runner.self_check.ops import TRIALS
@@ -18,7 +18,7 @@ from tests.conformance import faults
 from tests.support.checkpoints import save_tiny_model
 from tests.support.engines import Reference, generate, greedy, open_engine, random_prompts
 
-PORTABLE = [*ops.OPS, *optional.OPS, *sampler.OPS, PortableAttention]
+PORTABLE = [*ops.OPS, *optional.OPS, *sampler.OPS, *slot_rows.OPS, PortableAttention]
 
 
 @pytest.fixture(autouse=True)

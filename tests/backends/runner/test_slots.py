@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ferrule.backends import sdk
-from ferrule.backends.portable.sampler import PortablePutRow
+from ferrule.backends.portable.slot_rows import PortablePutRow
 from ferrule.backends.sdk_torch import TorchDevice
 from ferrule.core.request import Request
 from ferrule.core.sampling import SamplingParams

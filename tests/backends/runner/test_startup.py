@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from ferrule.backends.portable.ops import PortableAdd, PortableLinear
-from ferrule.backends.portable.sampler import PortablePutRow
+from ferrule.backends.portable.slot_rows import PortablePutRow
 from ferrule.backends.sdk import (
     CAPTURE_ORDER,
     BackendError,

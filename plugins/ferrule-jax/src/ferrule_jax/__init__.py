@@ -5,7 +5,7 @@ Every start-up imports this module, so JAX is imported only once the backend is 
 
 from typing import Any
 
-from ferrule.backends.sdk import Attention, Backend, Op, WarmupTask, hookimpl
+from ferrule.backends.sdk import Backend, Op, WarmupTask, hookimpl
 from ferrule_jax.backend import JaxBackend
 
 
@@ -18,18 +18,9 @@ def ferrule_register_backends() -> list[type[Backend]]:
 def ferrule_register_ops(backend: Backend) -> list[type[Op[Any, Any]]]:
     if backend.runtime != "jax":
         return []
-    from ferrule_jax import ops, optional, sampler
+    from ferrule_jax.experts import JaxExperts
 
-    return [*ops.OPS, *optional.OPS, *sampler.OPS]
-
-
-@hookimpl
-def ferrule_register_attention(backend: Backend) -> list[type[Attention[Any]]]:
-    if backend.runtime != "jax":
-        return []
-    from ferrule_jax.attention import JaxAttention
-
-    return [JaxAttention]
+    return [JaxExperts]
 
 
 @hookimpl

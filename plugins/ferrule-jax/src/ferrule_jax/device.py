@@ -8,44 +8,35 @@ import numpy as np
 from jax import Array
 from jax import numpy as jnp
 
-from ferrule.backends.sdk import (
-    ConfigError,
-    Device,
-    Download,
-    DType,
-    HostArray,
-    MemoryReading,
-    Tree,
-    leaves,
-    map_leaves,
-    total_and_free_bytes,
-)
+from ferrule.backends import sdk
+from ferrule_jax.runtime import JaxRuntime
 
 
 def find_devices(platform: str | None) -> list[Any]:
     try:
         return list(jax.local_devices(backend=platform))
     except RuntimeError as error:
-        raise ConfigError(f"--backend-option platform={platform}: {error}") from None
+        raise sdk.ConfigError(f"--backend-option platform={platform}: {error}") from None
 
 
-class JaxDownload(Download):
+class JaxDownload(sdk.Download):
     """An asynchronous copy of JAX arrays to the host."""
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: sdk.Tree) -> None:
         # Copies, because a later step may be donated the originals, which deletes them.
         self._tree = jax.device_put(tree, may_alias=False)
-        for array in leaves(self._tree):
+        for array in sdk.leaves(self._tree):
             array.copy_to_host_async()
 
-    def wait(self) -> Tree:
-        return map_leaves(np.asarray, self._tree)
+    def wait(self) -> sdk.Tree:
+        return sdk.map_leaves(np.asarray, self._tree)
 
 
-class JaxDevice(Device[Array]):
+class JaxDevice(sdk.ArrayDevice):
     """One JAX device. It counts compilations by listening to JAX's monitoring events."""
 
     def __init__(self, jax_device: Any) -> None:
+        super().__init__(JaxRuntime(), f"jax {jax.__version__} on {jax_device.device_kind}")
         self._device = jax_device
         self.shares_host_memory = jax_device.platform == "cpu"
         self._compilations = 0
@@ -53,32 +44,29 @@ class JaxDevice(Device[Array]):
         jax.monitoring.register_event_duration_secs_listener(self._on_event)
         self._listeners.callback(jax.monitoring.unregister_event_duration_listener, self._on_event)
 
-    def describe(self) -> str:
-        return f"jax {jax.__version__} on {self._device.device_kind}"
-
-    def store(self, array: HostArray, dtype: DType) -> Array:
+    def store(self, array: sdk.HostArray, dtype: sdk.DType) -> Array:
         stored: Array = jax.device_put(array.astype(jnp.dtype(dtype)), self._device)
         return stored
 
-    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
+    def zeros(self, shape: tuple[int, ...], dtype: sdk.DType) -> Array:
         return jnp.zeros(shape, dtype, device=self._device)
 
-    def upload(self, tree: Tree) -> Tree:
+    def upload(self, tree: sdk.Tree) -> sdk.Tree:
         return jax.device_put(tree, self._device)
 
-    def download(self, tree: Tree) -> Download:
+    def download(self, tree: sdk.Tree) -> sdk.Download:
         return JaxDownload(tree)
 
-    def memory(self) -> MemoryReading:
+    def memory(self) -> sdk.MemoryReading:
         arrays = [a for a in jax.live_arrays(self._device.platform) if self._device in a.devices()]
         jax.block_until_ready(arrays)
         if self.shares_host_memory:  # the CPU client keeps no statistics
             held = sum(array.nbytes for array in arrays)
-            return MemoryReading(*total_and_free_bytes(), held, held)
+            return sdk.MemoryReading(*sdk.total_and_free_bytes(), held, held)
         stats = self._device.memory_stats()
         total, held = stats["bytes_limit"], stats["bytes_in_use"]
         # JAX cannot restart the peak, so it errs towards a smaller KV cache.
-        return MemoryReading(total, total - held, held, stats["peak_bytes_in_use"])
+        return sdk.MemoryReading(total, total - held, held, stats["peak_bytes_in_use"])
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)

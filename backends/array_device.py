@@ -1,0 +1,115 @@
+"""A complete `Device` for any library that follows the array API standard."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from time import perf_counter
+
+import ml_dtypes
+import numpy as np
+
+from ferrule.backends.host_memory import map_zeros, total_and_free_bytes
+from ferrule.core.contract.arrays import Array, ArrayRuntime
+from ferrule.core.contract.device import (
+    Device,
+    Download,
+    DType,
+    HostArray,
+    MemoryReading,
+    Peaks,
+    Precision,
+)
+from ferrule.core.tree import Tree, map_leaves
+
+
+@dataclass(frozen=True, slots=True)
+class FinishedDownload(Download):
+    """A copy to the host that has already ended."""
+
+    tree: Tree
+
+    def wait(self) -> Tree:
+        return self.tree
+
+
+class ArrayDevice(Device[Array]):
+    """A `Device` whose arrays are those of an `ArrayRuntime`, in host memory. Its copies block.
+
+    A device with memory of its own sets `shares_host_memory` to False and overrides `memory`. So
+    does one with immutable arrays override `memory`, since the default counts only those made here.
+    """
+
+    shares_host_memory = True
+
+    def __init__(self, runtime: ArrayRuntime, description: str) -> None:
+        self.runtime = runtime
+        self._description = description
+        self._held_bytes = 0
+
+    def array_runtime(self) -> ArrayRuntime:
+        return self.runtime
+
+    def describe(self) -> str:
+        return self._description
+
+    def to_device(self, array: HostArray) -> Array:
+        """Returns a host array's values on the device. The two may share memory."""
+        return self.runtime.xp.asarray(array, device=self.runtime.device)
+
+    def to_host(self, array: Array) -> HostArray:
+        """Waits for an array, and returns a copy of it on the host."""
+        return np.array(array)
+
+    def store(self, array: HostArray, dtype: DType) -> Array:
+        return self._hold(array.astype(_numpy_type(dtype), order="C"))
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        element = _numpy_type(dtype)
+        return self._hold(map_zeros(prod(shape) * element.itemsize).view(element).reshape(shape))
+
+    def upload(self, tree: Tree) -> Tree:
+        return map_leaves(self.to_device, tree)
+
+    def download(self, tree: Tree) -> Download:
+        return FinishedDownload(map_leaves(self.to_host, tree))
+
+    def memory(self) -> MemoryReading:
+        return MemoryReading(*total_and_free_bytes(), self._held_bytes, self._held_bytes)
+
+    def measure_peaks(self, precision: Precision, working_set_bytes: int) -> Peaks:
+        """Measures the rates that the library's matmul reaches with one row and with many."""
+        dtype, linear = precision.activations, self.runtime.compile(self.runtime.linear)
+        side = 1024 if self.shares_host_memory else 8192
+        rows = max(side, working_set_bytes // (side * _numpy_type(dtype).itemsize))
+        tall, square, row = (
+            self.store(np.broadcast_to(np.float32(1 / side), (count, side)), dtype)
+            for count in (rows, side, 1)
+        )
+
+        def seconds(work: Callable[[], Array]) -> float:
+            times = []
+            for _ in range(5):
+                start = perf_counter()
+                self.to_host(work()[:1, :1])
+                times.append(perf_counter() - start)
+            return min(times)
+
+        return Peaks(
+            rows * side * _numpy_type(dtype).itemsize / seconds(lambda: linear(row, tall)),
+            2 * side**3 / seconds(lambda: linear(square, square)),
+        )
+
+    def _hold(self, array: HostArray) -> Array:
+        """Moves an array to the device, and counts it as held for as long as it lives."""
+        held = self.to_device(array)
+        self._add_held_bytes(array.nbytes)
+        weakref.finalize(held, self._add_held_bytes, -array.nbytes)
+        return held
+
+    def _add_held_bytes(self, num_bytes: int) -> None:
+        self._held_bytes += num_bytes
+
+
+def _numpy_type(dtype: DType) -> np.dtype[np.generic]:
+    return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
