@@ -5,12 +5,14 @@ expected results.
 """
 
 from ferrule.conformance.check import Failure
-from ferrule.conformance.report import REPORT_VERSION, Report, Result, Status
+from ferrule.conformance.report import REPORT_VERSION, OpResult, OpStatus, Report, Result, Status
 from ferrule.conformance.suite import Suite, check_names, run_conformance
 
 __all__ = [
     "REPORT_VERSION",
     "Failure",
+    "OpResult",
+    "OpStatus",
     "Report",
     "Result",
     "Status",

@@ -1,5 +1,6 @@
 """The backend under test, from which checks get their configs and harnesses."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Any, Literal, NoReturn, TypeVar
 
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.conformance.check import (
+    Check,
     Mismatch,
     NotApplicable,
     NotClaimed,
@@ -25,6 +27,8 @@ from ferrule.conformance.harness.attention import page_size
 from ferrule.conformance.harness.engine import EngineHarness
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.harness.traffic import TrafficGenerator
+from ferrule.conformance.harness.watched_ops import WatchedOpHarness
+from ferrule.conformance.op_usage import OpUsage, TrackedPlugins
 from ferrule.conformance.profile import Profile
 from ferrule.core.config import EngineConfig, EngineOptions, FloatType, ModelSpec
 from ferrule.core.contract.attention import Attention
@@ -58,7 +62,8 @@ class BackendUnderTest:
     ) -> None:
         self.backend_class = plugins.choose_backend(device)
         self.device = self.backend_class.name
-        self.plugins = plugins
+        self.usage = OpUsage()
+        self.plugins = TrackedPlugins(plugins, self.usage)
         self.profile = profile
         self.backend_options = backend_options
         self.attention_backend = attention_backend
@@ -68,6 +73,8 @@ class BackendUnderTest:
         self._specs: dict[str, ModelSpec] = {}
         self._cache: dict[Callable[..., Any], Any] = {}
         self._engine: EngineHarness | None = None
+        self._captured_calls: set[str] = set()
+        self._traffic: TrafficGenerator | None = None
         self._failed_starts: list[tuple[EngineConfig, Exception]] = []
         try:
             self.backend = self.backend_class(self.unsized_config(BASE_FAMILY))
@@ -196,49 +203,62 @@ class BackendUnderTest:
             raise NotApplicable("the backend brings its own executor")
         return backend
 
+    def run(self, check: Check) -> str:
+        """Runs a check, and credits it with the ops that it called if it passes."""
+        self._traffic = None
+        with self.usage.checking(check.name):
+            detail = check.run(self)
+            self._credit_traffic()
+        return detail
+
     @contextmanager
     def op_harness(self, config: EngineConfig) -> Iterator[OpHarness]:
         """Stops any running engine, and opens the device for calling single ops."""
         backend = self.runner_backend(config)
         self.stop_engine()
-        harness = OpHarness(backend, self.plugins)
+        harness = WatchedOpHarness(backend, self.plugins, self.usage)
         try:
             meaning = f" ({harness.precision.describe()})" * (config.dtype == "auto")
-            with case(f"dtype {config.dtype}{meaning}"):
+            with case(f"dtype {config.dtype}{meaning}"), self.usage.case():
                 yield harness
         finally:
             harness.device.close()
+
+    def swept_options(self, dtypes: Sequence[DTypeFlag] | None = None) -> list[dict[str, Any]]:
+        return [{"dtype": dtype} for dtype in dtypes or self.swept_dtypes]
 
     def sweep(
         self,
         kind: type[Op[Any, Any]],
         cases: Sequence[Case],
         attempt: Callable[[OpHarness, Case], None],
+        dtypes: Sequence[DTypeFlag] | None = None,
+        **options: Any,
     ) -> str:
-        """Tries each case in each of `swept_dtypes`.
+        """Tries each case in each of `dtypes`, by default `swept_dtypes`, with engine `options`.
 
-        Returns the report's detail, which names the implementations of `kind` that ran.
+        Returns the report's detail, which says how many cases each implementation of `kind` ran.
         """
         if not cases:
             raise NotRun("only in the full profile")
-        names: dict[str, None] = {}
+        served: Counter[str] = Counter()
         refusals = []
-        dtypes = self.swept_dtypes
-        for dtype in dtypes:
-            with self.op_harness(self.config(dtype=dtype)) as harness:
+        for precision in self.swept_options(dtypes):
+            with self.op_harness(self.config(**precision | options)) as harness:
                 harness.tolerance = op_tolerance(harness.precision, kind.kind)
                 for each in cases:
                     try:
-                        with case(str(each)):
+                        with case(str(each)), self.usage.case(kind.kind) as seen:
                             attempt(harness, each)
                     except Refused as refusal:
                         refusals.append(str(refusal))
-                names |= {op.name: None for op in harness.ops.chosen if op.kind == kind.kind}
-        tried = len(cases) * len(dtypes) - len(refusals)
-        if not tried:
+                    else:
+                        served[self.usage.describe(seen, kind.kind)] += 1
+        if not served:
             raise NotClaimed(refusals[0])
-        refused = f", {len(refusals)} refused" if refusals else ""
-        return f"{pluralize(tried, 'case')} on {' and '.join(names)}{refused}"
+        (first, count), *others = served.items()
+        parts = [f"{pluralize(count, 'case')} on {first}", *(f"{n} on {op}" for op, n in others)]
+        return ", ".join(parts + [f"{len(refusals)} refused"] * bool(refusals))
 
     def engine(self, config: EngineConfig | None = None) -> EngineHarness:
         """Returns an engine for `config`, reusing the running one. No failed start is retried."""
@@ -250,7 +270,8 @@ class BackendUnderTest:
                 raise type(outcome)(*outcome.args)
         self.stop_engine()
         try:
-            self._engine = EngineHarness(self.backend_class, config, self.plugins)
+            with self.usage.watch() as start_up:
+                self._engine = EngineHarness(self.backend_class, config, self.plugins)
         except Exception as error:
             if isinstance(error, Refused) and config.spec != self._specs[BASE_FAMILY]:
                 self._failed_starts.append((config, NotClaimed(str(error))))
@@ -263,6 +284,7 @@ class BackendUnderTest:
             cause = "every backend must have the ops of a small Llama, in each claimed dtype"
             require(not isinstance(error, Refused), "the model to load", error, cause)
             raise
+        self._captured_calls = start_up.called if self._engine.recorder.captured else set()
         return self._engine
 
     def traffic(
@@ -275,6 +297,8 @@ class BackendUnderTest:
         default = self.sizes()["num_kv_blocks"] * self.block_size
         traffic = TrafficGenerator(self.engine(config), pool_tokens or default, **options)
         traffic.tolerance = logprob_tolerance(traffic.harness.precision)
+        self._credit_traffic()
+        self._traffic = traffic
         return traffic
 
     def require_overlap(self) -> None:
@@ -291,6 +315,7 @@ class BackendUnderTest:
         raise Mismatch(f"{feature}, which is not claimed, to be refused", str(accepted), cause)
 
     def stop_engine(self) -> None:
+        self._credit_traffic()
         engine, self._engine = self._engine, None
         if engine is not None:
             engine.close()
@@ -298,6 +323,12 @@ class BackendUnderTest:
     def close(self) -> None:
         self.stop_engine()
         self._folder.cleanup()
+
+    def _credit_traffic(self) -> None:
+        """Counts the engine's calls as judged, if its latest requests were compared."""
+        traffic, self._traffic = self._traffic, None
+        if traffic is not None and traffic.largest_error > 0:
+            self.usage.credit_model(self.usage.seen.called | self._captured_calls)
 
     def _options(self) -> dict[str, Any]:
         return {
@@ -309,7 +340,7 @@ class BackendUnderTest:
     def _check_options(self) -> type[Op[Any, Any]] | None:
         """Raises for a bad option, before any check runs. Returns the named attention class."""
         with closing(self.backend.create_executor(self.plugins, rank=0)):  # must precede the hooks
-            ops = self.plugins.ops(self.backend)
+            ops = [op for op, _ in self.plugins.find_own(self.backend, "--dtype auto")]
         if self.attention_backend is None:
             return None
         offered = {op.name: op for op in ops if op.kind == Attention.kind}

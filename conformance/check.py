@@ -27,7 +27,10 @@ class Failure:
 
 
 class Mismatch(Exception):
-    """The backend broke the rule. `cause`, if given, replaces the check's likely cause."""
+    """The backend broke the rule. `cause`, if given, replaces the check's usual suspects."""
+
+    suspects: str | None = None
+    """The usual suspects, if they are not those of the check that reports the failure."""
 
     def __init__(self, expected: str, actual: str, cause: str | None = None) -> None:
         super().__init__(f"expected {expected}, got {actual}")
@@ -48,6 +51,10 @@ class NotApplicable(Exception):
 
 class NotRun(Exception):
     """The rule applies, but this profile or this machine cannot try it."""
+
+
+WITHOUT_VERDICT = NotClaimed, NotApplicable, NotRun
+"""The exceptions that end a check with neither a pass nor a failure."""
 
 
 def require(holds: object, expected: str, actual: object, cause: str | None = None) -> None:

@@ -3,18 +3,33 @@
 It only saves the results. Judging them here could take one rank out of step with the others.
 """
 
+import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.conformance.collective_cases import CollectiveCase, collective_cases
+from ferrule.conformance.op_usage import RANK_CALLS_FILE, OpUsage, TrackedPlugins
 from ferrule.core.contract.backend import Backend
 from ferrule.core.contract.collectives import Collectives
 from ferrule.core.contract.device import Device
 from ferrule.core.contract.executor import Executor
 from ferrule.core.plugins import Plugins
 from ferrule.distributed.tensor_parallel.worker import run_worker
+
+
+class _SavedCalls(set[str]):
+    """The own ops that were called, saved at each new one because a worker may be killed."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def add(self, key: str) -> None:
+        if key not in self:
+            super().add(key)
+            self._path.write_text(json.dumps(sorted(self)))
 
 
 def _run_case(
@@ -50,6 +65,10 @@ def _create_executor(backend: Backend, plugins: Plugins) -> Executor:
 
         placement, backend = backend.placement, UnderTest(backend.config)
         backend.placement = placement
+        if placement.rank == 0:
+            usage, checkpoint = OpUsage(), Path(backend.config.spec.weight_files[0])
+            usage.seen.called = _SavedCalls(checkpoint.with_name(RANK_CALLS_FILE))
+            plugins = TrackedPlugins(plugins, usage)
     return backend.create_executor(plugins, backend.placement.local_rank)
 
 

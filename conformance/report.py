@@ -2,11 +2,12 @@
 
 import json
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
+from textwrap import fill
 from typing import Any
 
-from ferrule.conformance.check import Failure
+from ferrule.conformance.check import Failure, pluralize
 
 REPORT_VERSION = 1
 """The version of the JSON report. It rises when a field is removed or changes its meaning."""
@@ -51,6 +52,47 @@ class Result:
         return "\n".join([f"{self.name} FAILED", *lines])
 
 
+class OpStatus(StrEnum):
+    """What a run showed of one of the backend's own ops."""
+
+    PROVED = "proved"
+    FAILED = "failed"
+    NEVER_RAN = "never ran"
+    UNPROVED = "unproved"
+    NOT_SELECTED = "not selected"
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """One reason for which an op declined, and the number of specs that it declined so."""
+
+    reason: str
+    specs: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OpResult:
+    """One own op's outcome."""
+
+    kind: str
+    name: str
+    implementation: str
+    """The name of its class."""
+    plugin: str
+    status: OpStatus
+    detail: str
+    cases: int
+    """The cases of passed checks that called it directly. 0 if only models called it."""
+    checks: tuple[str, ...]
+    """The passed checks that called it."""
+    refusals: tuple[Refusal, ...]
+
+    def extent(self) -> str:
+        return (
+            str(self.cases) if self.cases else f"in models, {pluralize(len(self.checks), 'check')}"
+        )
+
+
 @dataclass(frozen=True, slots=True)
 class Report:
     """The results of one run. `str(report)` gives the whole table and the summary."""
@@ -59,6 +101,10 @@ class Report:
     run: dict[str, Any]
     """The arguments of the run, and the versions that it ran on."""
     results: tuple[Result, ...]
+    ops: tuple[OpResult, ...] = ()
+    """The ops of the plugins under test."""
+    fallbacks: dict[str, list[str]] = field(default_factory=dict)
+    """For each kind of op, the portable or composed ops that served some of its cases."""
 
     @property
     def failures(self) -> list[Result]:
@@ -77,7 +123,7 @@ class Report:
         return {status.value: found[status] for status in Status}
 
     def summary(self) -> str:
-        """Returns an explanation of each failure, then one line of totals."""
+        """Returns an explanation of each failure, what was proved, and one line of totals."""
         failures = self.failures
         # Later tracebacks are mostly the first one again. The JSON keeps them all.
         parts = [result.explain(traceback=result is failures[0]) for result in failures]
@@ -88,7 +134,40 @@ class Report:
         )
         if len(failures) > 1:
             verdict += f"\nFix {failures[0].name} first: later checks build on it."
-        return "\n\n".join([*parts, verdict])
+        return "\n\n".join([*parts, "\n".join([*self._scope(), verdict])])
+
+    def _scope(self) -> list[str]:
+        """Returns lines on the precision that ran, and on the ops that did and did not."""
+        lines = []
+        if dtypes := self.run.get("op_dtypes"):
+            meaning = f" ({self.run['precision']})" if self.run["precision"] else ""
+            lines += [f"precision: dtype {self.run['dtype']}{meaning}; ops in {', '.join(dtypes)}"]
+        judged = [op for op in self.ops if op.status is not OpStatus.NOT_SELECTED]
+        proved: dict[str, list[str]] = {}
+        for op in judged:
+            if op.status is OpStatus.PROVED:
+                label = f"{op.name}, {op.detail}" if op.detail else op.name
+                proved.setdefault(label, []).append(f"{op.kind}\N{NO-BREAK SPACE}({op.extent()})")
+        if self.ops:
+            rest = len(self.ops) - len(judged)
+            count = f"{sum(map(len, proved.values()))} of {len(judged)} proved"
+            lines += [f"own ops (cases): {count}" + f", {rest} more not selected" * bool(rest)]
+        lines += [f"  {name}: {', '.join(kinds)}" for name, kinds in proved.items()]
+        for op in judged:
+            if op.status is not OpStatus.PROVED:
+                lines += [f"  {op.status}: {op.name} {op.kind}: {op.detail}"]
+            elif op.refusals:
+                count = pluralize(sum(each.specs for each in op.refusals), "spec")
+                reasons = "; ".join(each.reason for each in op.refusals[:3])
+                more = "; ..." * (len(op.refusals) > 3)
+                lines += [f"  {op.name} {op.kind} refused {count}: {reasons}{more}"]
+        if self.fallbacks:
+            kinds = (f"{kind} ({', '.join(names)})" for kind, names in self.fallbacks.items())
+            lines += [f"ran on fallbacks: {', '.join(kinds)}"]
+        wrapped = (
+            fill(line, 100, subsequent_indent="    ", break_on_hyphens=False) for line in lines
+        )
+        return [line.replace("\N{NO-BREAK SPACE}", " ") for line in wrapped]
 
     def to_json(self) -> str:
         document = {
@@ -98,6 +177,8 @@ class Report:
             "counts": self.counts(),
             "run": self.run,
             "results": [asdict(result) for result in self.results],
+            "ops": [asdict(op) for op in self.ops],
+            "fallbacks": self.fallbacks,
         }
         return json.dumps(document, indent=2, default=str) + "\n"
 

@@ -9,10 +9,11 @@ from importlib.metadata import version
 from time import perf_counter
 from typing import Any, Self
 
+from ferrule.conformance import own_ops
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Check, Failure, Mismatch, NotApplicable, NotClaimed, NotRun
 from ferrule.conformance.profile import PROFILES
-from ferrule.conformance.report import Report, Result, Status
+from ferrule.conformance.report import OpResult, Report, Result, Status
 from ferrule.conformance.tiers import CHECKPOINT_TIER, CHECKS
 from ferrule.core.contract.backend import CONTRACT_VERSION
 from ferrule.core.errors import ConfigError
@@ -24,13 +25,14 @@ Patterns = str | Sequence[str] | None
 def check_names(only: Patterns = None, *, with_model: bool = False) -> list[str]:
     """Returns the names of the checks to run, in order. A pattern is a glob or a dotted prefix."""
     names = [name for name, check in CHECKS.items() if with_model or check.tier != CHECKPOINT_TIER]
+    names.append(own_ops.NAME)
     if not only:
         return names
     chosen: set[str] = set()
     for pattern in [only] if isinstance(only, str) else only:
         found = {n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")}
         if not found:
-            tiers = ", ".join(dict.fromkeys(CHECKS[name].tier for name in names))
+            tiers = ", ".join(dict.fromkeys(name.partition(".")[0] for name in names))
             more = "" if with_model else f" (give --model for {CHECKPOINT_TIER})"
             raise ConfigError(f"--only {pattern!r} matches no check; the tiers are {tiers}{more}")
         chosen |= found
@@ -64,6 +66,8 @@ class Suite:
             model=model,
             dtype=dtype,
         )
+        self._results: dict[str, Result] = {}
+        self._ops: tuple[OpResult, ...] = ()
 
     def run(
         self,
@@ -72,11 +76,17 @@ class Suite:
         on_start: Callable[[str], None] = lambda name: None,
         on_result: Callable[[Result], None] = lambda result: None,
     ) -> Report:
+        """Runs the chosen checks. The check of own ops always runs, and is listed if it fails."""
         target, results = self._target, []
-        for name in check_names(only, with_model=target.real_config is not None):
+        names = check_names(only, with_model=target.real_config is not None)
+        for name in names:
             on_start(name)
-            results.append(self.run_check(name))
+            results.append(self.run_check(name, only))
             on_result(results[-1])
+        if own_ops.NAME not in names and (last := self.run_check(own_ops.NAME, only)).failure:
+            on_start(last.name)
+            results.append(last)
+            on_result(last)
         precision = target.precision(target.main_dtype)
         run = {
             "profile": target.profile.name,
@@ -92,12 +102,27 @@ class Suite:
             "python": platform.python_version(),
             "platform": platform.platform(),
         }
-        return Report(target.device, run, tuple(results))
+        fallbacks = {kind: list(names) for kind, names in target.usage.fallbacks.items()}
+        return Report(target.device, run, tuple(results), self._ops, fallbacks)
 
-    def run_check(self, name: str) -> Result:
-        check, began, failure = CHECKS[name], perf_counter(), None
+    def run_check(self, name: str, only: Patterns = None) -> Result:
+        """Runs one check. `only` tells the check of own ops which checks the whole run has."""
+        if name != own_ops.NAME:
+            self._results[name] = self._attempt(CHECKS[name], self._target.run)
+            return self._results[name]
+        with_model = self._target.real_config is not None
+        selected = [each for each in check_names(only, with_model=with_model) if each != name]
+        selected = selected or check_names(with_model=with_model)[:-1]
+        last = own_ops.OwnOpsCheck(self._target, selected, self._results, self.run_check)
+        check = Check(name, own_ops.RULE, own_ops.CAUSE, last.run)
+        result = self._attempt(check, lambda _: last.run(self._target))
+        self._ops = last.ops
+        return result
+
+    def _attempt(self, check: Check, run: Callable[[Check], str]) -> Result:
+        began, failure = perf_counter(), None
         try:
-            status, detail = Status.PASSED, check.run(self._target)
+            status, detail = Status.PASSED, run(check)
         except NotClaimed as reason:
             status, detail = Status.NOT_CLAIMED, str(reason)
         except NotApplicable as reason:
@@ -112,7 +137,7 @@ class Suite:
             with suppress(Exception):
                 self._target.stop_engine()
         seconds = round(perf_counter() - began, 3)
-        return Result(name, check.tier, check.rule, status, detail, seconds, failure)
+        return Result(check.name, check.tier, check.rule, status, detail, seconds, failure)
 
     def close(self) -> None:
         self._target.close()
@@ -151,7 +176,9 @@ def run_conformance(
 def _failure(check: Check, error: Exception) -> Failure:
     tried = "; ".join(reversed(getattr(error, "__notes__", [])))
     if isinstance(error, Mismatch):
-        return Failure(tried, error.expected, error.actual, error.cause or check.likely_cause)
+        return Failure(
+            tried, error.expected, error.actual, error.cause or error.suspects or check.likely_cause
+        )
     return Failure(
         tried,
         expected="no exception",

@@ -5,6 +5,7 @@ from typing import Any
 
 import pytest
 
+from ferrule.conformance import own_ops
 from ferrule.conformance.report import Status
 from ferrule.conformance.suite import Patterns, Suite, check_names
 from ferrule.core.plugins import Plugins
@@ -23,8 +24,10 @@ def conformance_tests(
 ) -> type:
     """Returns a class with a test for each check: `TestConformance = conformance_tests("mine")`.
 
-    A check that is not claimed, not applicable or not run is skipped, with the reason.
+    A check that is not claimed, not applicable or not run is skipped, with the reason. The last
+    test requires that the backend's own ops ran. Alone, it runs the checks that it needs.
     """
+    names = dict.fromkeys([*check_names(only, with_model=model is not None), own_ops.NAME])
 
     class Conformance:
         @pytest.fixture(scope="class")
@@ -41,9 +44,9 @@ def conformance_tests(
             ) as opened:
                 yield opened
 
-        @pytest.mark.parametrize("name", check_names(only, with_model=model is not None))
+        @pytest.mark.parametrize("name", list(names))
         def test_check(self, suite: Suite, name: str) -> None:
-            result = suite.run_check(name)
+            result = suite.run_check(name, only)
             if result.status is Status.FAILED:
                 pytest.fail(result.explain(), pytrace=False)
             if result.status is not Status.PASSED:

@@ -76,7 +76,7 @@ class OpTable(Ops[A]):
         refusals: list[str] = []
         is_fallback = False
         for op in self._candidates(kind):
-            reason = _undeclared(op, spec) or op.why_unsupported(spec, self)
+            reason = why_undeclared(op, spec) or op.why_unsupported(spec, self)
             if reason is None and self._check_op:
                 reason = self._check_op(op, spec, self)
             if reason is None:
@@ -102,7 +102,7 @@ class OpTable(Ops[A]):
         return named
 
 
-def _undeclared(op: OpClass, spec: Hashable) -> str | None:
+def why_undeclared(op: OpClass, spec: Hashable) -> str | None:
     """Returns what the spec needs that the op's class attributes do not declare, or None."""
     if not (issubclass(op, Attention) and isinstance(spec, AttentionSpec)):
         return None
