@@ -8,7 +8,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, NoReturn
 
@@ -54,6 +54,7 @@ class OwnOpsCheck:
     """The checks that have run. `run_check` adds to it."""
     run_check: Callable[[str], object]
     ops: tuple[OpResult, ...] = ()
+    _caught_up: list[str] = field(default_factory=list)
 
     def run(self, target: BackendUnderTest) -> str:
         if not isinstance(target.backend, RunnerBackend):
@@ -75,6 +76,10 @@ class OwnOpsCheck:
         return self._conclude()
 
     def _conclude(self) -> str:
+        for name in self._caught_up:  # this run reports them nowhere else
+            if failure := self.results[name].failure:
+                with case(name), case(failure.case):
+                    raise Mismatch(failure.expected, failure.actual, failure.likely_cause)
         if not self.ops:
             raise NotApplicable("the backend has no ops of its own")
         if idle := [op for op in self.ops if op.status is OpStatus.NEVER_RAN]:
@@ -173,6 +178,7 @@ class OwnOpsCheck:
                 return
             if name not in self.results:
                 self.run_check(name)
+                self._caught_up.append(name)
 
     def _force_sweeps(self, op: OwnOp, chosen: Sequence[str], its_checks: Sequence[str]) -> None:
         target, profile = self.target, self.target.profile
