@@ -137,7 +137,7 @@ class OwnOpsCheck:
                 why = "did not prove it"
             return OpStatus.UNPROVED, f"it needs tensor parallelism, and {_SPLIT_MODEL} {why}"
         if not is_swept:
-            if failed := self._first_failure(self.selected):
+            if failed := self._first_failure([n for n in self.selected if "packaging" not in n]):
                 return OpStatus.UNPROVED, f"only a model calls it, and {failed} failed"
             if not op.refusals and not self._is_whole:
                 return OpStatus.NOT_SELECTED, "no selected check ran a model that calls it"

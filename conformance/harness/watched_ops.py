@@ -25,7 +25,8 @@ class WatchedOpHarness(OpHarness):
             if own.kind == kind.kind and (reason := why_undeclared(own.source, spec)):
                 usage.refuse(own, spec, reason)
         op, forced = super().op(kind, spec), usage.forced
-        if forced and forced.kind == op.kind and own_key(op) != forced.key and not usage.is_helper:
+        is_wanted = forced is not None and forced.kind == op.kind and not usage.is_helper
+        if forced and is_wanted and forced.key not in map(own_key, [op, *usage.seen.requested]):
             raise Refused(f"{forced} does not take it")
         usage.seen.requested.append(op)
         return op
