@@ -98,7 +98,7 @@ def trace_against_reference(harness: OpHarness, plugins: Plugins, token_ids: Hos
 
 def _run_model(harness: OpHarness, plugins: Plugins, token_ids: HostArray) -> deque[_Call]:
     config, settings, ops = harness.backend.config, harness.backend.settings, _TracingOps(harness)
-    model = plugins.model(config.spec.architecture)(config.spec, ops, settings)
+    model = plugins.model(config.spec.architecture, harness.backend)(config.spec, ops, settings)
     weights = open_weights(config)
     params = model.load(weights)
     hidden = hidden_states(model, params, harness.device, settings, token_ids.tolist())

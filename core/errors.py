@@ -21,6 +21,10 @@ class BackendError(FerruleError):
     """A device or a plugin cannot do what was asked."""
 
 
+class InterfaceError(BackendError):
+    """A plugin's class lacks a method or an attribute, or a hook returns the wrong thing."""
+
+
 class InvalidRequestError(FerruleError, ValueError):
     """A request is invalid and is refused. The engine carries on."""
 

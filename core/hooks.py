@@ -11,11 +11,10 @@ import pluggy
 
 from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.backend import Backend
+from ferrule.core.contract.interface import GROUP as GROUP
 from ferrule.core.contract.model import Model
 from ferrule.core.contract.ops import Op
 from ferrule.core.contract.warmup import WarmupTask
-
-GROUP = "ferrule"
 
 hookspec = pluggy.HookspecMarker(GROUP)
 hookimpl = pluggy.HookimplMarker(GROUP)
@@ -42,5 +41,9 @@ def ferrule_register_warmup(backend: Backend) -> Iterable[WarmupTask] | None:
 
 
 @hookspec
-def ferrule_register_models() -> Mapping[str, type[Model[Any]]] | None:
-    """Returns model classes, by the name that `config.json` gives under `architectures`."""
+def ferrule_register_models(backend: Backend) -> Mapping[str, type[Model[Any]]] | None:
+    """Returns model classes for `backend`, by the name under `architectures` in `config.json`.
+
+    A hook that takes no argument offers its classes on every device. The frontend calls the hook
+    too, with no device open, and before `backend.config.spec` has its pooling and weight files.
+    """

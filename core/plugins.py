@@ -2,23 +2,29 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import entry_points
-from typing import Any
+from typing import Any, TypeVar
 
 import pluggy
 
-from ferrule.core import hooks
-from ferrule.core.contract.backend import CONTRACT_VERSION, Backend, Probe
+from ferrule.core import hook_results, hooks
+from ferrule.core.contract.attention import Attention
+from ferrule.core.contract.backend import Backend, Probe
+from ferrule.core.contract.interface import full_name
 from ferrule.core.contract.model import Model
 from ferrule.core.contract.ops import Op
 from ferrule.core.contract.warmup import WarmupTask
-from ferrule.core.errors import BackendError, ModelError
+from ferrule.core.errors import BackendError, InterfaceError, ModelError
 
 logger = logging.getLogger(__name__)
 
 _PLUGIN_FAILURES = (Exception, SystemExit)  # some vendors' libraries exit when a driver is missing
-_Unpack = Callable[[Any], Iterable[Any]]
+_MODELS_HOOK = "ferrule_register_models"
+
+T = TypeVar("T")
+_Unpack = Callable[[object], Iterable[T]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +36,18 @@ class DeviceEntry:
     probe: Probe
 
 
+@dataclass(frozen=True, slots=True)
+class ModelOffer:
+    """A model class, and the plugin that registered it."""
+
+    plugin: str
+    model: type[Model[Any]]
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.plugin.startswith("ferrule:")
+
+
 class Plugins:
     """The plugins of one engine. `errors` maps each plugin that failed to what went wrong."""
 
@@ -38,6 +56,9 @@ class Plugins:
         self._manager.add_hookspecs(hooks)
         self._backends: dict[str, tuple[str, type[Backend]]] = {}
         self.errors: dict[str, str] = {}
+        self.interface_errors: dict[str, str] = {}
+        """The plugins among those that offered a faulty op, task or model."""
+        self._reported_clashes: set[str] = set()
 
     @classmethod
     def discover(cls) -> "Plugins":
@@ -59,6 +80,7 @@ class Plugins:
 
     def devices(self) -> list[DeviceEntry]:
         """Probes every backend, which may import their runtimes."""
+        self._collect_models(None)  # so that a plugin with a faulty model shows as broken
         return [
             DeviceEntry(name, plugin, self._probe(name))
             for name, (plugin, _) in self._backends.items()
@@ -80,25 +102,88 @@ class Plugins:
 
     def ops(self, backend: Backend) -> list[type[Op[Any, Any]]]:
         """Returns every op and attention implementation on offer for `backend`."""
-        return [
-            *self._collect_for(backend, "ferrule_register_ops"),
-            *self._collect_for(backend, "ferrule_register_attention"),
-        ]
+        ops = self._collect_for(backend, "ferrule_register_ops", hook_results.ops)
+        failed_before = set(self.errors)
+        ops += self._collect_for(backend, "ferrule_register_attention", hook_results.ops)
+        wanted = backend.config.attention_backend
+        is_offered = any(op.kind == Attention.kind and op.name == wanted for op in ops)
+        if wanted and not is_offered:  # it may be what a plugin has just failed to offer
+            self._raise_if_failed(*self.errors.keys() - failed_before)
+        return ops
 
     def warmup_tasks(self, backend: Backend) -> list[WarmupTask]:
-        return self._collect_for(backend, "ferrule_register_warmup")
+        return self._collect_for(backend, "ferrule_register_warmup", hook_results.warmup_tasks)
 
-    def model(self, architecture: str) -> type[Model[Any]]:
-        """Returns the model class for an architecture. A plugin's own replaces a built-in one."""
-        models: dict[str, type[Model[Any]]] = dict(
-            self._collect("ferrule_register_models", lambda found: found.items())
-        )
-        if architecture not in models:
+    def model(self, architecture: str, backend: Backend | None = None) -> type[Model[Any]]:
+        """Returns the model class that runs an architecture on `backend`.
+
+        With no backend, only the classes that are offered on every device are considered.
+        """
+        return self.model_offers(architecture, backend)[0].model
+
+    def model_offers(self, architecture: str, backend: Backend | None) -> list[ModelOffer]:
+        """Lists each plugin's class for an architecture, the one that is used first.
+
+        A hook that takes `backend` beats one that does not, and of those that do, the device's own
+        plugin comes first. Among equals the last loaded wins, and the built-in one loads first.
+        """
+        scoped, owner = self._plugins_with_device_models(), self._owner(backend)
+        found = self._collect_models(backend)
+        self._raise_if_failed(owner)
+        offers = [ModelOffer(plugin, cls) for plugin, (name, cls) in found if name == architecture]
+        if not offers:
+            known = ", ".join(sorted({name for _, (name, _) in found}))
             raise ModelError(
-                f"the architecture {architecture!r} is not supported; "
-                f"these are: {', '.join(sorted(models))}{self._describe_failures()}"
+                f"the architecture {architecture!r} is not supported"
+                f"{self._describe_other_devices(architecture, backend)}; "
+                f"these are: {known}{self._describe_failures()}"
             )
-        return models[architecture]
+        offers.sort(key=lambda offer: (offer.plugin in scoped) * (1 + (offer.plugin == owner)))
+        offers.reverse()
+        rivals = {offer.model for offer in offers if not offer.is_built_in}
+        if len(rivals) > 1 and architecture not in self._reported_clashes:
+            self._reported_clashes.add(architecture)
+            names = ", ".join(offer.plugin for offer in offers if not offer.is_built_in)
+            logger.warning("plugins %s each offer %s; the first is used", names, architecture)
+        return offers
+
+    def describe_model(self, architecture: str, backend: Backend) -> dict[str, str]:
+        """Returns the start-up log's line on a model that a plugin brings, by topic."""
+        used, *others = self.model_offers(architecture, backend)
+        line = f"{full_name(used.model)} of plugin {used.plugin}"
+        line += ", in place of the built-in one" * any(other.is_built_in for other in others)
+        return {} if used.is_built_in else {"model class": line}
+
+    @property
+    def has_device_models(self) -> bool:
+        """Whether a model class may depend on the device."""
+        return bool(self._plugins_with_device_models())
+
+    def _collect_models(
+        self, backend: Backend | None
+    ) -> list[tuple[str, tuple[str, type[Model[Any]]]]]:
+        scoped = self._plugins_with_device_models()
+        asked = [plugin for plugin in self.loaded() if backend or plugin not in scoped]
+        return self._collect(_MODELS_HOOK, hook_results.models, backend, asked)
+
+    def _plugins_with_device_models(self) -> set[str]:
+        hook = getattr(self._manager.hook, _MODELS_HOOK)
+        return {each.plugin_name for each in hook.get_hookimpls() if "backend" in each.argnames}
+
+    def _describe_other_devices(self, architecture: str, backend: Backend | None) -> str:
+        """Names the devices that have an architecture, for the error that this one lacks it."""
+        if backend is None:
+            return " on every device" * self.has_device_models
+        devices = []
+        for device, (_, backend_class) in self._backends.items():
+            config = backend.config.model_copy(update={"device": device, "backend_options": {}})
+            for plugin in self._plugins_with_device_models():
+                with suppress(*_PLUGIN_FAILURES):  # that device's driver may not be installed
+                    other = backend_class(config)
+                    found = self._call_hook(plugin, _MODELS_HOOK, hook_results.models, other)
+                    devices += [device for name, _ in found if name == architecture]
+        others = " or ".join(device for device in dict.fromkeys(devices) if device != backend.name)
+        return f" on device {backend.name!r}, only with --device {others}" if others else ""
 
     def _load(self, name: str, load: Callable[[], object]) -> None:
         if self._manager.has_plugin(name) or name in self.errors:
@@ -108,8 +193,11 @@ class Plugins:
             self._manager.register(load(), name)
             self._manager.check_pending()
             backends = dict(self._backends)
-            for backend in self._call_hook(name, "ferrule_register_backends", list):
-                _check_backend(backend, taken_names={"auto", *backends})
+            for backend in self._call_hook(
+                name, "ferrule_register_backends", hook_results.backends
+            ):
+                if backend.name in ("auto", *backends):
+                    raise BackendError(f"the device name {backend.name!r} is taken")
                 backends[backend.name] = (name, backend)
         except _PLUGIN_FAILURES as error:
             self._disable(name, error)
@@ -132,28 +220,48 @@ class Plugins:
         except _PLUGIN_FAILURES as error:
             return Probe(available=False, detail=_describe(error))
 
-    def _call_hook(self, plugin: str, hook: str, unpack: _Unpack, **arguments: object) -> list[Any]:
+    def _call_hook(
+        self, plugin: str, hook: str, unpack: _Unpack[T], backend: Backend | None = None
+    ) -> list[T]:
         """Calls a hook on one plugin alone, so that its failure cannot hide the others' results."""
         others = [other for name, other in self._manager.list_name_plugin() if name != plugin]
-        results = self._manager.subset_hook_caller(hook, others)(**arguments)
-        return [item for result in results for item in unpack(result)]
+        results = self._manager.subset_hook_caller(hook, others)(backend=backend)
+        try:
+            return [item for result in results for item in unpack(result)]
+        except InterfaceError as error:
+            raise InterfaceError(f"in {hook}, {error}") from None
 
-    def _collect(self, hook: str, unpack: _Unpack, **arguments: object) -> list[Any]:
+    def _collect(
+        self, hook: str, unpack: _Unpack[T], backend: Backend | None, plugins: Iterable[str]
+    ) -> list[tuple[str, T]]:
         collected = []
-        for plugin, _ in self._manager.list_name_plugin():
+        for plugin in plugins:
             try:
-                collected += self._call_hook(plugin, hook, unpack, **arguments)
+                items = self._call_hook(plugin, hook, unpack, backend)
+                collected += [(plugin, item) for item in items]
             except _PLUGIN_FAILURES as error:
                 self._disable(plugin, error)
+                if isinstance(error, InterfaceError):
+                    self.interface_errors[plugin] = str(error)
         return collected
 
-    def _collect_for(self, backend: Backend, hook: str) -> list[Any]:
-        collected = self._collect(hook, list, backend=backend)
-        plugin, _ = self._backends.get(backend.name, (None, None))
-        if plugin in self.errors:
-            # Carrying on would run the device on fallbacks that nobody chose.
-            raise BackendError(f"plugin {plugin} failed: {self.errors[plugin]}")
-        return collected
+    def _collect_for(self, backend: Backend, hook: str, unpack: _Unpack[T]) -> list[T]:
+        collected = self._collect(hook, unpack, backend, self.loaded())
+        # Carrying on would run the device on fallbacks that nobody chose.
+        self._raise_if_failed(self._owner(backend))
+        return [item for _, item in collected]
+
+    def _owner(self, backend: Backend | None) -> str | None:
+        """Returns the plugin that registered the backend."""
+        known = self._backends.get(backend.name) if backend else None
+        return known[0] if known else None
+
+    def _raise_if_failed(self, *plugins: str | None) -> None:
+        for plugin in plugins:
+            if plugin in self.interface_errors:
+                raise InterfaceError(f"plugin {plugin} failed: {self.interface_errors[plugin]}")
+            if plugin in self.errors:
+                raise BackendError(f"plugin {plugin} failed: {self.errors[plugin]}")
 
     def _disable(self, name: str, error: BaseException) -> None:
         self.errors[name] = _describe(error)
@@ -165,21 +273,6 @@ class Plugins:
     def _describe_failures(self) -> str:
         """Lists the failed plugins, for an error about a name that one of them may have brought."""
         return "".join(f". Plugin {name} failed: {why}" for name, why in self.errors.items())
-
-
-def _check_backend(backend: type[Backend], taken_names: set[str]) -> None:
-    if not (isinstance(backend, type) and issubclass(backend, Backend)):
-        raise BackendError(f"{backend!r} is not a subclass of Backend")
-    if backend.contract_version != CONTRACT_VERSION:
-        raise BackendError(
-            f"device {backend.name!r} is written for contract version "
-            f"{backend.contract_version}, and this Ferrule has version {CONTRACT_VERSION}"
-        )
-    if backend.__abstractmethods__:
-        missing = ", ".join(sorted(backend.__abstractmethods__))
-        raise BackendError(f"device {backend.name!r} does not implement {missing}")
-    if backend.name in taken_names:
-        raise BackendError(f"the device name {backend.name!r} is taken")
 
 
 def _describe(error: BaseException) -> str:

@@ -51,7 +51,7 @@ class ModelRunner(Executor):
         self._plugins = plugins
         self._config = backend.config
         self._settings = backend.settings
-        self._model_class = plugins.model(backend.config.spec.architecture)
+        self._model_class = plugins.model(backend.config.spec.architecture, backend)
         self._device: Device[Any] = backend.create_device(rank)
         self._buckets: list[StepShape] = []  # empty until they are captured
         self._counters = ExecutorCounters()
@@ -170,6 +170,7 @@ class ModelRunner(Executor):
 
     def describe(self) -> dict[str, str]:
         return {
+            **self._plugins.describe_model(self._config.spec.architecture, self._backend),
             "device": f"{self._backend.name} ({self._device.describe()})",
             "precision": self._ops.precision.describe(),
             "ops": self._ops.describe(),

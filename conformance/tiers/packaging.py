@@ -1,4 +1,4 @@
-"""Checks that a plugin imports no runtime early, uses only the SDK and patches nothing."""
+"""Checks that a plugin is complete, imports only the SDK and no runtime, and patches nothing."""
 
 import ast
 import inspect
@@ -15,15 +15,26 @@ from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any
 
+from ferrule.backends.runner.backend import RunnerBackend
+from ferrule.backends.runner.model_runner import ModelRunner
 from ferrule.conformance import import_inspector
 from ferrule.conformance.backend_under_test import BackendUnderTest
-from ferrule.conformance.check import Checks, NotApplicable, NotRun, case, pluralize, require
+from ferrule.conformance.check import (
+    Checks,
+    Mismatch,
+    NotApplicable,
+    NotRun,
+    case,
+    pluralize,
+    require,
+)
 from ferrule.core.contract.backend import CONTRACT_VERSION
+from ferrule.core.errors import InterfaceError
 from ferrule.core.hooks import GROUP
 
 checks = Checks("packaging")
 
-_SDK = ("ferrule.backends.sdk", "ferrule.backends.sdk_torch")
+_SDK = ("ferrule.backends.sdk", "ferrule.backends.sdk_models", "ferrule.backends.sdk_torch")
 _RUNTIMES = {"jax", "tensorflow", "torch", "transformers", "triton"}
 
 
@@ -87,6 +98,27 @@ def _import_in_subprocess(target: BackendUnderTest) -> dict[str, Any]:
 
 
 @checks.add(
+    "complete-classes",
+    rule="each hook returns classes, and each class has its `name` and its abstract methods",
+    cause="a method is missing or misspelt, or the class is a base that is not meant to be used",
+)
+def complete_classes(target: BackendUnderTest) -> str:
+    target.stop_engine()
+    plugins, backend, expected = target.plugins, target.backend_class(target.config()), "no fault"
+    try:
+        with closing(backend.create_executor(plugins, rank=0)) as executor:
+            offered = [*plugins.ops(backend), *plugins.warmup_tasks(backend)]
+            if isinstance(backend, RunnerBackend) and isinstance(executor, ModelRunner):
+                backend.create_capturer(executor.device)
+    except InterfaceError as error:
+        raise Mismatch(expected, str(error)) from None
+    # Such a plugin is disabled, so the other checks would pass on the ops that stand in for it.
+    faults = [f"plugin {name}: {fault}" for name, fault in plugins.interface_errors.items()]
+    require(not faults, expected, "; ".join(faults))
+    return f"{len(offered)} ops and tasks"
+
+
+@checks.add(
     "contract-version",
     rule="`contract_version` is the literal number that the backend was written against",
     cause="it is set from `CONTRACT_VERSION`, and so would claim to fit every later contract too",
@@ -125,7 +157,7 @@ def light_discovery(target: BackendUnderTest) -> str:
 
 @checks.add(
     "sdk-only",
-    rule="the plugin imports nothing from Ferrule but `backends.sdk` and `backends.sdk_torch`",
+    rule="the plugin imports nothing from Ferrule but `sdk`, `sdk_models` and `sdk_torch`",
     cause="an internal name is used, which may change in any release",
 )
 def sdk_only(target: BackendUnderTest) -> str:

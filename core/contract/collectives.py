@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic
 
+from ferrule.core.contract.interface import Interface
 from ferrule.core.contract.device import A
 
 
@@ -29,7 +30,7 @@ class Placement:
     """
 
 
-class Collectives(ABC, Generic[A]):
+class Collectives(Interface, Generic[A]):
     """The all-reduce and all-gather between tensor-parallel ranks.
 
     Every rank makes the same calls in the same order, and must get bit-identical results.

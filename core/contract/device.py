@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
 
+from ferrule.core.contract.interface import Interface
 from ferrule.core.config import FloatType, Quantization
 from ferrule.core.contract.arrays import ArrayRuntime
 from ferrule.core.tree import Tree
@@ -66,7 +67,7 @@ class Peaks:
     flops_per_second: float
 
 
-class Download(ABC):
+class Download(Interface):
     """A device-to-host copy that may still be in flight."""
 
     @abstractmethod
@@ -74,7 +75,7 @@ class Download(ABC):
         """Waits for the copy, and returns the tree as NumPy arrays that nothing changes later."""
 
 
-class Device(ABC, Generic[A]):
+class Device(Interface, Generic[A]):
     """One accelerator or CPU: allocates arrays, copies them, and reports its memory.
 
     Work on a device must take effect in the order in which it was issued.

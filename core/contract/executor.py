@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
+from ferrule.core.contract.interface import Interface
 from ferrule.core.plan import StepOutput, StepPlan
 
 
@@ -30,7 +31,7 @@ class ExecutorCounters:
     graph_misses: int = 0
 
 
-class PendingStep(ABC):
+class PendingStep(Interface):
     """A submitted step whose result is not yet collected. No later step may change that result."""
 
     @abstractmethod
@@ -38,7 +39,7 @@ class PendingStep(ABC):
         """Waits for the step and returns its output. Called at most once, in submission order."""
 
 
-class Executor(ABC):
+class Executor(Interface):
     """Holds the model and its KV cache on a device, and runs the steps that the scheduler plans.
 
     Start-up calls `load`, `plan_memory`, `allocate` and `warm_up` once each, in that order.

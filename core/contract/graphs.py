@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from ferrule.core.contract.interface import Interface
 from ferrule.core.contract.ops import OpT
 from ferrule.core.tree import Tree
 
@@ -48,7 +49,7 @@ class GraphKey:
     """The step's bucket, for a function whose inputs are sized by the step's tokens, or None."""
 
 
-class Graph(ABC):
+class Graph(Interface):
     """A captured `StepFunction` that can be replayed."""
 
     @abstractmethod
@@ -60,7 +61,7 @@ class Graph(ABC):
         """
 
 
-class GraphCapturer(ABC):
+class GraphCapturer(Interface):
     """Captures graphs for one device. It is called only during warmup, largest bucket first."""
 
     replays_host_reads: bool = False

@@ -32,7 +32,7 @@ def measure_engine(config: EngineConfig, repeats: int) -> Report:
     """Starts an engine, and times each workload `repeats` times."""
     plugins = Plugins.discover()
     backend = plugins.choose_backend(config.device)(config)
-    model = plugins.model(config.spec.architecture)
+    model = plugins.model(config.spec.architecture, backend)
     with ExitStack() as stack:
         engine = stack.enter_context(closing(launch_engine(config, plugins)))
         longest = max(workload.prompt_tokens + workload.output_tokens for workload in WORKLOADS)

@@ -37,6 +37,8 @@ _DTYPES: dict[str | None, FloatType] = {
     "float16": "float16",
     "bfloat16": "bfloat16",
 }
+_UNREAD: dict[str, Any] = {"weight_files": (), "dtype": "float32", "vocab_size": 1, "max_length": 1}
+"""Stand-ins for the rest of the spec, with which to look up a model whose config is unreadable."""
 
 
 def resolve_config(
@@ -52,18 +54,18 @@ def resolve_config(
     if stored is None:
         raise files.error(_unsupported_format(files) or "it has no config.json")
     architecture = _architecture(files, stored)
-    model_class = (plugins or Plugins.discover()).model(architecture)
-    _refuse_quantized(files, stored)
-
-    config = _config_with_defaults(files, stored)
+    plugins = plugins or Plugins.discover()
+    if plugins.has_device_models:  # every process must then take "auto" for the same device
+        options = options.model_copy(update={"device": plugins.choose_backend(options.device).name})
+    spec = ModelSpec(architecture=architecture, config=stored, **_UNREAD)
     try:
-        vocab_size, short_context = positive_int(config, "vocab_size"), resolve_longrope(config)
-        max_length = max_context_length(config)
-    except ModelError as error:
-        raise files.error(str(error)) from None
+        spec = _read_config(files, architecture, stored)
+    finally:  # an unknown architecture is a better reason than any fault in its config
+        model_class = _model_class(plugins, options, spec)
+    config = spec.config
     traits = _traits(files, model_class, config)
     check_tensor_parallel_size(options, traits.splits)
-    max_length -= traits.reserved_positions
+    max_length = spec.max_length - traits.reserved_positions
     pooling = resolve_pooling(files, architecture, config, traits)
     check_task(options, pooling.task if pooling else "generate")
     _check_ignored_parts(files, stored, is_pooling=pooling is not None)
@@ -72,18 +74,42 @@ def resolve_config(
     else:
         eos_ids, max_length = (), min(max_length, max_seq_length(files) or max_length)
     spec = ModelSpec(
-        architecture=architecture,
-        config=config,
-        dtype=_dtype(files, stored),
-        vocab_size=vocab_size,
+        **spec.model_dump(exclude={"max_length", "pooling", "eos_token_ids", "weight_files"}),
         max_length=max_length,
-        short_context=short_context,
         pooling=pooling,
         eos_token_ids=eos_ids,
         weight_files=() if options.load_format == "dummy" else _weight_files(files, stored),
     )
     files.warn_unverified()
     return EngineConfig(**{**dict(options), "spec": spec})
+
+
+def _read_config(files: CheckpointFiles, architecture: str, stored: dict[str, Any]) -> ModelSpec:
+    """Returns as much of the spec as `config.json` gives without the model's class."""
+    _refuse_quantized(files, stored)
+    config = _config_with_defaults(files, stored)
+    try:
+        vocab_size, short_context = positive_int(config, "vocab_size"), resolve_longrope(config)
+        max_length = max_context_length(config)
+    except ModelError as error:
+        raise files.error(str(error)) from None
+    return ModelSpec(
+        architecture=architecture,
+        config=config,
+        weight_files=(),
+        dtype=_dtype(files, stored),
+        vocab_size=vocab_size,
+        max_length=max_length,
+        short_context=short_context,
+    )
+
+
+def _model_class(plugins: Plugins, options: EngineOptions, spec: ModelSpec) -> type[Model[Any]]:
+    """Returns the class that the workers will run. It asks the device only if a plugin cares."""
+    if not plugins.has_device_models:
+        return plugins.model(spec.architecture)
+    config = EngineConfig(**{**dict(options), "spec": spec})
+    return plugins.model(spec.architecture, plugins.choose_backend(options.device)(config))
 
 
 def _architecture(files: CheckpointFiles, stored: dict[str, Any]) -> str:

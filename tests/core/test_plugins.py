@@ -7,6 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from ferrule.core.contract.backend import Backend, Probe
+from ferrule.core.contract.model import Model
+from ferrule.core.contract.ops import Add
+from ferrule.core.contract.warmup import WarmupTask
 from ferrule.core.errors import BackendError, ModelError
 from ferrule.core.hooks import hookimpl
 from ferrule.core.plugins import Plugins
@@ -20,6 +23,14 @@ plugin = BackendPlugin(device({!r}))
 
 def device(name, **attributes):
     return type("Device", (DeviceFreeBackend,), {"name": name, **attributes})
+
+
+def model(name):
+    return type(name, (Model,), dict.fromkeys(Model.__abstractmethods__, fail))
+
+
+def op(name):
+    return type("Op", (Add,), {"name": name, "__call__": fail})
 
 
 def fail(*_):
@@ -114,15 +125,15 @@ def test_a_faulty_plugin_is_set_aside_whole(plugin, error):
 
 
 def test_a_second_plugin_of_the_same_name_leaves_the_first_working(caplog):
-    plugins = plugins_of(acme=plugin_with(models=lambda: {"Net": "first"}))
-    plugins.add("acme", plugin_with(models=lambda: {"Net": "second"}))
-    assert plugins.model("Net") == "first"
+    plugins = plugins_of(acme=plugin_with(models=lambda: {"Net": model("First")}))
+    plugins.add("acme", plugin_with(models=lambda: {"Net": model("Second")}))
+    assert plugins.model("Net").__name__ == "First"
     assert "a second plugin named acme" in caplog.text
 
 
 def test_an_unknown_name_lists_the_known_ones_and_the_broken_plugins():
     plugins = plugins_of(
-        sound=plugin_with(device("cpu"), models=lambda: {"Net": object}),
+        sound=plugin_with(device("cpu"), models=lambda: {"Net": model("Net")}),
         acme=plugin_with(backends=lambda: fail()),
     )
     with pytest.raises(BackendError, match=r"'npu'; choose from auto, cpu.*acme.*no driver"):
@@ -160,18 +171,19 @@ def test_choosing_a_device_by_name_probes_no_other():
 
 def test_answers_are_gathered_from_every_plugin_that_works():
     def breaks_midway(backend):
-        yield "half"
+        yield op("half")
         fail()
 
+    task = WarmupTask("task", fail)
     plugins = plugins_of(
-        own=plugin_with(DeviceFreeBackend, ops=lambda backend: [backend.name]),
-        broken=plugin_with(device("npu"), ops=breaks_midway, warmup=lambda backend: ["unused"]),
+        own=plugin_with(DeviceFreeBackend, ops=lambda backend: [op(backend.name)]),
+        broken=plugin_with(device("npu"), ops=breaks_midway, warmup=lambda backend: [task]),
         silent=plugin_with(ops=lambda backend: None),
-        extra=plugin_with(attention=lambda backend: ["paged"], warmup=lambda backend: ["task"]),
+        extra=plugin_with(attention=lambda backend: [op("paged")], warmup=lambda backend: [task]),
     )
     backend = DeviceFreeBackend(device_free_config())
-    assert plugins.ops(backend) == ["device-free", "paged"]
-    assert plugins.warmup_tasks(backend) == ["task"]
+    assert [each.name for each in plugins.ops(backend)] == ["device-free", "paged"]
+    assert plugins.warmup_tasks(backend) == [task]
     assert list(plugins.errors) == ["broken"]
     with pytest.raises(BackendError, match="no driver"):
         plugins.choose_backend("npu")
@@ -180,18 +192,12 @@ def test_answers_are_gathered_from_every_plugin_that_works():
 @pytest.mark.parametrize("hooks", [{"ops": lambda backend: fail()}, {"models": lambda: fail()}])
 def test_a_device_whose_own_plugin_fails_does_not_run_on_fallbacks(hooks):
     plugins = plugins_of(
-        fallback=plugin_with(ops=lambda backend: ["plain"], models=lambda: {"Net": object}),
+        fallback=plugin_with(
+            ops=lambda backend: [op("plain")], models=lambda: {"Net": model("Net")}
+        ),
         own=plugin_with(DeviceFreeBackend, **hooks),
     )
     backend = plugins.choose_backend("device-free")(device_free_config())
     plugins.model("Net")
     with pytest.raises(BackendError, match=r"plugin own failed.*no driver"):
         plugins.ops(backend)
-
-
-def test_a_later_plugin_replaces_a_model():
-    plugins = plugins_of(
-        built_in=plugin_with(models=lambda: {"Net": "plain", "Other": "kept"}),
-        acme=plugin_with(models=lambda: {"Net": "tuned"}),
-    )
-    assert (plugins.model("Net"), plugins.model("Other")) == ("tuned", "kept")

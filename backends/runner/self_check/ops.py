@@ -53,7 +53,7 @@ class OpChecker:
         # Only the model knows at which widths it calls the ops that have none in their spec.
         ops = OpTable(device, backend.precision(), plugins.ops(backend), collectives=collectives)
         spec = backend.config.spec
-        hidden = plugins.model(spec.architecture)(spec, ops, backend.settings).hidden_size
+        hidden = plugins.model(spec.architecture, backend)(spec, ops, backend.settings).hidden_size
         inner = {getattr(op.spec, "intermediate_size", hidden) for op in ops.built}
         self.widths = [hidden, *sorted(inner - {hidden})]
 

@@ -71,7 +71,7 @@ def _ferrule_logits(config: sdk.EngineConfig, windows: list[list[int]]) -> Itera
     assert isinstance(backend, sdk.RunnerBackend)
     with closing(backend.create_device(0)) as device:
         ops = OpTable(device, backend.precision(), plugins.ops(backend))
-        model = plugins.model(config.spec.architecture)(config.spec, ops, backend.settings)
+        model = plugins.model(config.spec.architecture, backend)(config.spec, ops, backend.settings)
         params = model.load(open_weights(config))
         for window in windows:
             hidden = hidden_states(model, params, device, backend.settings, window)

@@ -79,7 +79,7 @@ def compare(
     plugins = Plugins.discover()
     backend, costs = plugins.choose_backend(config.device)(config), None
     if isinstance(backend, RunnerBackend) and not config.spec.pooling:
-        model = plugins.model(config.spec.architecture)
+        model = plugins.model(config.spec.architecture, backend)
         costs = model_costs(model, config.spec, backend.precision())
     if costs is None or not isinstance(backend, RunnerBackend):
         raise ConfigError(

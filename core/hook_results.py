@@ -1,0 +1,76 @@
+"""Checks what each hook returns, so that a mistake is reported by name before it is used."""
+
+from abc import ABC
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ferrule.core.contract.backend import CONTRACT_VERSION, Backend
+from ferrule.core.contract.interface import full_name, why_incomplete
+from ferrule.core.contract.model import Model
+from ferrule.core.contract.ops import Op
+from ferrule.core.contract.warmup import WarmupTask
+from ferrule.core.errors import BackendError, InterfaceError
+
+
+def backends(result: object) -> list[type[Backend]]:
+    found = _listed(result)
+    for backend in found:
+        _check_subclass(backend, Backend)
+        # The version comes first, since it explains any method that seems to be missing.
+        version = getattr(backend, "contract_version", CONTRACT_VERSION)
+        if version != CONTRACT_VERSION:
+            raise BackendError(
+                f"device {getattr(backend, 'name', backend.__name__)!r} is written for contract "
+                f"version {version}, and this Ferrule has version {CONTRACT_VERSION}"
+            )
+        _check_complete(backend, "name", "contract_version")
+    return found
+
+
+def ops(result: object) -> list[type[Op[Any, Any]]]:
+    found = _listed(result)
+    for op in found:
+        _check_subclass(op, Op)
+        _check_complete(op, "kind", "name")
+    return found
+
+
+def warmup_tasks(result: object) -> list[WarmupTask]:
+    found = _listed(result)
+    for task in found:
+        if not isinstance(task, WarmupTask):
+            raise InterfaceError(f"{_describe(task)} is not a WarmupTask")
+    return found
+
+
+def models(result: object) -> list[tuple[str, type[Model[Any]]]]:
+    if not isinstance(result, Mapping):
+        raise InterfaceError(f"the hook returns {_describe(result)}, not a dict of classes")
+    for model in result.values():
+        _check_subclass(model, Model)
+        _check_complete(model)
+    return list(result.items())
+
+
+def _listed(result: object) -> list[Any]:
+    if not isinstance(result, Iterable):
+        raise InterfaceError(f"the hook returns {_describe(result)}, not a list")
+    return list(result)
+
+
+def _check_subclass(value: object, base: type) -> None:
+    if isinstance(value, base):
+        raise InterfaceError(f"the hook returns {_describe(value)}; return the class itself")
+    if not (isinstance(value, type) and issubclass(value, base)):
+        raise InterfaceError(f"{_describe(value)} is not a subclass of {base.__name__}")
+
+
+def _check_complete(cls: type[ABC], *attributes: str) -> None:
+    if reason := why_incomplete(cls, *attributes):
+        raise InterfaceError(reason)
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, type):
+        return f"class {full_name(value)}"
+    return f"an instance of {full_name(type(value))}" if isinstance(value, ABC) else repr(value)
