@@ -76,16 +76,23 @@ def devices(argv: list[str]) -> None:
 
 
 def new_backend(argv: list[str]) -> None:
-    """Write the package of a working backend for a torch device."""
+    """Write the package of a working backend, on torch or on NumPy."""
     parser = Parser("new-backend", new_backend.__doc__, "NAME [DIR]")
     add = parser.add_argument
     add("name", metavar="NAME", help="What --device will call it.")
     add("folder", metavar="DIR", nargs="?", type=Path, help="A new folder. Default: ferrule-NAME.")
+    add(
+        "--runtime",
+        metavar="{torch,numpy}",
+        default="torch",
+        help="Default: torch. For any other array library, start from numpy.",
+    )
     args = parser.parse(argv)
     from ferrule.core.plugins import Plugins
     from ferrule.new_backend import next_steps, write_backend
 
-    print(next_steps(args.name, write_backend(args.name, args.folder, Plugins.discover())))
+    folder = write_backend(args.name, args.folder, Plugins.discover(), args.runtime)
+    print(next_steps(args.name, folder))
 
 
 _COMMANDS: dict[str, Command] = {

@@ -1,8 +1,9 @@
-"""`ferrule new-backend`: writes the package of a working backend for a torch device."""
+"""`ferrule new-backend`: writes the package of a working backend, on torch or on NumPy."""
 
 import re
 import shlex
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from importlib.util import find_spec
 from pathlib import Path
 from string import Template
@@ -13,19 +14,18 @@ from ferrule.core.plugins import Plugins
 
 _NAME = re.compile(r"[a-z][a-z0-9]*(-[a-z0-9]+)*")
 _LONGEST_NAME = 24
-_FILES = [
-    "pyproject.toml",
-    "README.md",
-    "src/$package/__init__.py",
-    "src/$package/backend.py",
-    "src/$package/attention.py",
-    "tests/test_conformance.py",
-]
-"""The files to generate. Each comes from the template with the same file name."""
+_REQUIREMENTS = {"torch": "torch", "numpy": "numpy>=2.1"}  # 2.0 lacks `cumulative_sum`
+"""The runtimes that have a folder in `template/`, each with its requirement for pip."""
 
 
-def write_backend(name: str, folder: Path | None, plugins: Plugins) -> Path:
+def write_backend(name: str, folder: Path | None, plugins: Plugins, runtime: str = "torch") -> Path:
     """Writes the package into a new folder, and returns the folder. An existing one is refused."""
+    if runtime.lower() not in _REQUIREMENTS:
+        raise ConfigError(
+            f"--runtime {runtime!r} has no template: choose torch for a device that torch drives, "
+            "or numpy as the start for any other array library"
+        )
+    runtime = runtime.lower()
     package = f"ferrule_{name.replace('-', '_')}"
     _check_name(name, package, plugins)
     folder = folder or Path(f"ferrule-{name}")
@@ -34,14 +34,14 @@ def write_backend(name: str, folder: Path | None, plugins: Plugins) -> Path:
         "package": package,
         "Name": name.title().replace("-", ""),
         "contract_version": CONTRACT_VERSION,
+        "requirement": _REQUIREMENTS[runtime],
     }
     if folder.exists() or folder.is_symlink():
         raise ConfigError(f"{str(folder)!r} already exists; give a DIR that does not")
     try:
         folder.mkdir(parents=True)
-        for file in _FILES:
-            path = folder / Template(file).substitute(values)
-            template = files(__name__) / "template" / f"{path.name}.tmpl"
+        for file, template in _templates(runtime, package).items():
+            path = folder / file
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(Template(template.read_text("utf-8")).substitute(values), "utf-8")
     except OSError as error:
@@ -56,6 +56,20 @@ def next_steps(name: str, folder: Path) -> str:
         f"  pip install --editable {shlex.quote(str(folder.absolute()))}\n"
         f"  ferrule conformance --device {name}"
     )
+
+
+def _templates(runtime: str, package: str) -> dict[str, Traversable]:
+    """Returns the template of each file to generate, by the file's path in the project."""
+    root = files(__name__) / "template"
+    return {
+        "pyproject.toml": root / "pyproject.toml.tmpl",
+        "README.md": root / runtime / "README.md.tmpl",
+        "tests/test_conformance.py": root / "test_conformance.py.tmpl",
+    } | {
+        f"src/{package}/{template.name.removesuffix('.tmpl')}": template
+        for template in (root / runtime).iterdir()
+        if template.name.endswith(".py.tmpl")
+    }
 
 
 def _check_name(name: str, package: str, plugins: Plugins) -> None:
