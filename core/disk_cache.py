@@ -13,10 +13,16 @@ def cache_folder() -> Path:
 
 def write_atomically(path: Path, text: str) -> None:
     """Writes a text file so that other processes see the old or the new one, never a part."""
+    write_bytes_atomically(path, text.encode())
+
+
+def write_bytes_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
+    """Writes a file as `write_atomically` does, with the permissions `mode` less the umask."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f".{uuid4()}.tmp")
     try:
-        unfinished.write_text(text, "utf-8")
+        unfinished.touch(mode)
+        unfinished.write_bytes(data)
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)

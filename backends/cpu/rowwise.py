@@ -23,9 +23,7 @@ from ferrule.backends.sdk import (
     Rope,
     SparseRows,
     TakeRows,
-    map_leaves,
 )
-from ferrule.backends.sdk_torch import to_tensor
 
 
 def _norm(op: NativeOp[NormSpec], weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
@@ -124,11 +122,11 @@ class NativeTakeRows(NativeOp[None], TakeRows[Tensor]):
 
 
 class NativePutSparseRows(NativeOp[int], PutSparseRows[Tensor]):
-    """Rewrites rows of the sampler's state straight from the host arrays, with no upload."""
+    """Rewrites rows of the sampler's state in one kernel."""
 
-    def __call__(self, table: Tensor, rows: SparseRows) -> Tensor:
-        fields = rows.slots, rows.masks, rows.entry_slots, rows.entry_tokens, rows.entry_values
-        arrays, counts = map_leaves(to_tensor, fields), (len(rows.slots), len(rows.entry_slots))
+    def __call__(self, table: Tensor, rows: SparseRows[Tensor]) -> Tensor:
+        arrays = rows.slots, rows.masks, *(rows.entries or (None, None, None))
+        counts = rows.slots.shape[0], rows.entries[0].shape[0] if rows.entries else 0
         self.device.launch("put_sparse_rows", *matrix_args(table), *arrays, *counts)
         return table
 

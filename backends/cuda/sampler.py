@@ -116,17 +116,15 @@ class TritonLogprobs(TritonOp[LogprobsSpec], Logprobs[Tensor]):
 
 
 class TritonPutSparseRows(TritonOp[int], PutSparseRows[Tensor]):
-    """Uploads token masks as bits, and unpacks them on the device."""
+    """Rewrites rows of the sampler's state, unpacking token masks on the device."""
 
-    def __call__(self, table: Tensor, rows: SparseRows) -> Tensor:
-        slots, masks, entry_slots, entry_tokens, entry_values = self.device.upload(
-            (rows.slots, rows.masks, rows.entry_slots, rows.entry_tokens, rows.entry_values)
-        )
+    def __call__(self, table: Tensor, rows: SparseRows[Tensor]) -> Tensor:
+        slots, masks, entries = rows
         if masks is None:
             table.index_fill_(0, slots.long(), 0)
         else:
             grid = len(slots), cdiv(self.spec, _MASK_WIDTH)
             self.launch(unpack_masks, grid, table, slots, masks, VOCAB=self.spec, WIDTH=_MASK_WIDTH)
-        if len(entry_slots):
-            table[entry_slots, entry_tokens] = entry_values
+        if entries:
+            table[entries[:2]] = entries[2]
         return table

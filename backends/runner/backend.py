@@ -47,7 +47,7 @@ class RunnerBackend(Backend):
         return Precision(dtype, dtype, dtype, self.config.quantization)
 
     def buckets(self, settings: Settings) -> Sequence[StepShape]:
-        """Lists the step shapes to capture. A step that none of them holds runs eagerly."""
+        """Lists the step shapes to capture. A step that none holds runs eagerly, if it may."""
         return decode_buckets(settings)
 
     def select(self, buckets: Sequence[StepShape], step: StepShape) -> StepShape | None:

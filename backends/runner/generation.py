@@ -32,7 +32,6 @@ from ferrule.core.contract.executor import PendingStep
 from ferrule.core.contract.graphs import GraphKey, StepShape
 from ferrule.core.contract.model import Model, Weights
 from ferrule.core.contract.sampler import LogprobRows, LogprobsSpec, SlotState
-from ferrule.core.contract.slot_rows import PutSparseRows
 from ferrule.core.plan import StepPlan, TokenMasks
 from ferrule.core.tree import Tree
 
@@ -50,6 +49,11 @@ def _head_key(rows: int, logprobs: bool) -> GraphKey:
 
 def _score_key(shape: StepShape) -> GraphKey:
     return GraphKey("score", SCORE_TILE_ROWS, shape)
+
+
+@cache
+def _write_key(table: str, is_masked: bool) -> GraphKey:
+    return GraphKey(f"put_masked_{table}" if is_masked else f"put_{table}", 1)
 
 
 def _head_sizes(buckets: Sequence[StepShape]) -> list[int]:
@@ -76,7 +80,6 @@ class GenerationRunner(ModelRunner):
         self._sampling = SamplingState(self._slots, self._config.spec.vocab_size)
         self._captured_head_sizes: list[int] = []
         self._deferred: _DeferredSampling | None = None
-        self._has_eager_steps = self._backend.capabilities().eager_fallback
         device, shape = self._device, (self._slots.scratch_slot + 1, self._config.spec.vocab_size)
         with memory.explain_oom(device, "allocating request slots", "Lower --max-num-seqs"):
             self._slot_state = SlotState(
@@ -88,15 +91,13 @@ class GenerationRunner(ModelRunner):
     def sample(self, token_masks: TokenMasks) -> None:
         assert self._deferred is not None
         (batch, head_rows, hidden, result), self._deferred = self._deferred, None
-        if token_masks:
-            self._write_rows(self._sampling.apply_masks(token_masks))
+        writes = [self._sampling.apply_masks(token_masks)] if token_masks else []
         sampled, inputs = self._head_inputs(batch, head_rows)
-        self._launch_head(sampled, hidden, self._device.upload(inputs), result)
+        self._launch_head(sampled, hidden, self._write_and_upload(writes, inputs), result)
 
     def _build_head(self, model: Model[Any]) -> None:
         logprobs = LogprobsSpec(self._config.spec.vocab_size, self._settings.max_logprobs)
         self._functions = StepFunctions(model, self._ops, logprobs)
-        self._put_rows: PutSparseRows[Any] = self._ops.get(PutSparseRows, logprobs.vocab_size)
 
     def _load_params(self, model: Model[Any], weights: Weights) -> Tree:
         return model.load(weights)
@@ -106,28 +107,33 @@ class GenerationRunner(ModelRunner):
             *map(body_key, buckets),
             *(_head_key(rows, wanted) for rows in _head_sizes(buckets) for wanted in (False, True)),
             *(_score_key(bucket) for bucket in buckets if self._can_score(bucket)),
+            *(_write_key(w.table, w.rows.masks is not None) for w in self._captured_writes()),
         ]
+
+    def _captured_writes(self) -> list[RowWrite]:
+        """Lists the kinds of row writes that get graphs. Where it may, one runs unpadded."""
+        return [] if self._runs_eagerly else self._sampling.padding_writes()
 
     def _can_score(self, bucket: StepShape) -> bool:
         is_small = bucket.tokens <= _LARGEST_SCORED_BUCKET
-        return not bucket.decode_only and (is_small or not self._has_eager_steps)
+        return not bucket.decode_only and (is_small or not self._runs_eagerly)
 
-    def _capture_graphs(self) -> None:
-        super()._capture_graphs()
-        self._captured_head_sizes = _head_sizes(self._buckets)
+    def _run_each_function(self, buckets: Sequence[StepShape]) -> None:
+        super()._run_each_function(buckets)
+        self._write_and_upload(self._captured_writes(), None)
+        self._captured_head_sizes = _head_sizes(buckets)
 
     def _execute(self, plan: StepPlan, batch: InputBatch) -> PendingStep:
-        for write in self._sampling.update(plan):
-            self._write_rows(write)
+        writes = self._sampling.update(plan)
         if plan.token_masks:
-            self._write_rows(self._sampling.apply_masks(plan.token_masks))
+            writes.append(self._sampling.apply_masks(plan.token_masks))
 
         device, step = self._device, batch.shape(self._settings.block_size)
         spans = scored_spans(batch.prefill_chunks, self._slots.admissions)
         bucket = self._backend.select(self._buckets, step)
         if spans and bucket and not self._can_score(bucket):
             bucket = None
-        self._count_step(bucket)
+        self._count_step(step, bucket)
 
         shape, num_sampled = bucket or step, step.sequences - batch.first_output
         # A decode step's hidden states go to the head as they are, with no rows taken or added.
@@ -136,8 +142,8 @@ class GenerationRunner(ModelRunner):
         sampled = head_inputs = None
         if num_sampled and not plan.masks_follow:
             sampled, head_inputs = self._head_inputs(batch, head_rows)
-        body_inputs, head_inputs, tiles = device.upload(
-            (self._body_inputs(batch, shape, head_rows), head_inputs, score_tiles(spans))
+        body_inputs, head_inputs, tiles = self._write_and_upload(
+            writes, (self._body_inputs(batch, shape, head_rows), head_inputs, score_tiles(spans))
         )
         sampled_hidden, hidden = self._body(shape, body_inputs, step.tokens, bool(spans))
         scores = [device.download(self._score(shape, hidden, t, SCORE_TILE_ROWS)) for t in tiles]
@@ -185,7 +191,7 @@ class GenerationRunner(ModelRunner):
                 score_tile([]),
             )
         )
-        is_eager = self._launcher.capturer is None and not shape.decode_only
+        is_eager = self._launcher.capture is None and not shape.decode_only
         scores = is_eager or self._can_score(shape)
         sampled_hidden, hidden = self._body(shape, body_inputs, 0, scores)
         for logprobs in (True, False):
@@ -199,8 +205,25 @@ class GenerationRunner(ModelRunner):
         index = bisect_left(sizes, num_sampled)
         return sizes[index] if index < len(sizes) else max(num_sampled, 1)  # no empty arrays
 
-    def _write_rows(self, write: RowWrite) -> None:
-        table = self._put_rows(getattr(self._slot_state, write.table), write.rows)
+    def _write_and_upload(self, writes: Sequence[RowWrite], inputs: Tree) -> Tree:
+        """Rewrites rows of the slots' state, and uploads `inputs` along with the last of them."""
+        if not writes:
+            return self._device.upload(inputs)
+        padding_slot = None if self._runs_eagerly else self._slots.scratch_slot
+        prepare = self._functions.put_sparse_rows.prepare
+        parts = ((write, part) for write in writes for part in prepare(write.rows, padding_slot))
+        write, part = next(parts)
+        for following in parts:  # one at a time, since a part may be a whole dense row
+            self._put_rows(write, self._device.upload(part))
+            write, part = following
+        inputs, part = self._device.upload((inputs, part))
+        self._put_rows(write, part)
+        return inputs
+
+    def _put_rows(self, write: RowWrite, part: Tree) -> None:
+        key = _write_key(write.table, write.rows.masks is not None)
+        table = getattr(self._slot_state, write.table)
+        _, table = self._launcher.run(key, self._functions.put_rows, table, part, key.rows)
         self._slot_state = self._slot_state._replace(**{write.table: table})
 
     def _body(

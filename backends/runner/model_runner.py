@@ -2,17 +2,20 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from ferrule.backends.runner import memory
-from ferrule.backends.runner.buckets import full_table_width
+from ferrule.backends.runner.buckets import edge_steps, full_table_width
+from ferrule.backends.runner.fingerprint import engine_fingerprint
+from ferrule.backends.runner.graph_cache import GraphCache
 from ferrule.backends.runner.input_batch import InputBatch, InputBuilder
 from ferrule.backends.runner.launcher import Launcher
-from ferrule.backends.runner.op_table import OpCheck, OpTable
+from ferrule.backends.runner.op_graphs import no_capturer_error
+from ferrule.backends.runner.op_table import OpCheck, OpClass, OpTable
 from ferrule.backends.runner.self_check.check import SelfCheck
 from ferrule.backends.runner.self_check.graphs import serve_trial_requests
 from ferrule.backends.runner.slots import SlotTable
@@ -20,13 +23,14 @@ from ferrule.backends.runner.warmup import RunnerWarmup, run_one_request
 from ferrule.core.collective_tracker import collective_tracker
 from ferrule.core.config import check_tensor_parallel_size
 from ferrule.core.contract.collectives import Collectives
-from ferrule.core.contract.device import Device, HostArray
+from ferrule.core.contract.device import Device, HostArray, MemoryReading
 from ferrule.core.contract.executor import Executor, ExecutorCounters, MemoryPlan, PendingStep
 from ferrule.core.contract.graphs import GraphKey, StepShape
 from ferrule.core.contract.model import Model, Weights
+from ferrule.core.contract.ops import Ops
 from ferrule.core.contract.warmup import CAPTURE_ORDER, WarmupTask
 from ferrule.core.disk_cache import cache_folder
-from ferrule.core.errors import BackendError, FerruleError
+from ferrule.core.errors import BackendError, ConfigError, FerruleError
 from ferrule.core.plan import StepPlan
 from ferrule.core.plugins import Plugins
 from ferrule.core.tree import Tree
@@ -52,6 +56,13 @@ class ModelRunner(Executor):
         self._config = backend.config
         self._settings = backend.settings
         self._model_class = plugins.model(backend.config.spec.architecture, backend)
+        self._capabilities = backend.capabilities()
+        self._runs_eagerly = _may_run_eagerly(backend)
+        self._has_fixed_shapes = not backend.config.enforce_eager and (
+            self._capabilities.caches_graphs or not self._runs_eagerly
+        )
+        """Whether graphs are fingerprinted, and so must have the same shapes at every start."""
+        self._graph_cache: GraphCache | None = None
         self._device: Device[Any] = backend.create_device(rank)
         self._buckets: list[StepShape] = []  # empty until they are captured
         self._counters = ExecutorCounters()
@@ -66,6 +77,16 @@ class ModelRunner(Executor):
         """Builds the model and looks up its ops, without reading any weights."""
         config, device = self._config, self._device
         self._capturer = None if config.enforce_eager else self._backend.create_capturer(device)
+        if not (self._capturer or self._runs_eagerly):
+            raise no_capturer_error(self._backend.name)
+
+        def why_skipped(op: OpClass, spec: Hashable, ops: Ops[Any]) -> str | None:
+            if not (self._runs_eagerly or self._graphs_can_hold(op)):
+                return (
+                    "it reads device memory, which a graph cannot, and there is no eager fallback"
+                )
+            return check_op(op, spec, ops) if check_op else None
+
         self._ops = OpTable(
             device,
             self._backend.precision(),
@@ -73,7 +94,7 @@ class ModelRunner(Executor):
             attention_name=config.attention_backend,
             capturer=self._capturer,
             collectives=collectives,
-            check_op=check_op,
+            check_op=why_skipped,
         )
         self._model = self._model_class(config.spec, self._ops, self._settings)
         self._build_head(self._model)
@@ -92,7 +113,7 @@ class ModelRunner(Executor):
         self._self_check = check
         self.choose_ops(collectives, check.check_op if check else None)
         self._report_op_choices()
-        if check:
+        if check and self._runs_eagerly:  # or else there is no choice but to keep the graphs
             capturer = self._capturer
             failure = check.cached_graph_failure(self._ops, capturer) if capturer else None
             self._disable_graphs_if(failure)
@@ -103,7 +124,7 @@ class ModelRunner(Executor):
             params = self._load_params(self._model, weights)
             weights.check_all_read()
         self._weight_bytes = device.memory().held - held_before
-        self._launcher = Launcher(params)
+        self._launcher = Launcher(params, self._runs_eagerly)
         self._slots = SlotTable(self._settings)
         self._input_builder = InputBuilder(self._slots, self._model, self._settings.block_size)
 
@@ -116,33 +137,42 @@ class ModelRunner(Executor):
             return MemoryPlan(full if self._config.spec.keeps_kv else 0, 0, uses)
         blocks = memory.requested_blocks(self._config, self._settings, reading, block_bytes)
         if blocks is None and self._device.shares_host_memory:
-            per_rank = replace(reading, free=reading.free // self._backend.placement.local_size)
-            blocks = memory.host_blocks(self._settings, per_rank, block_bytes)
+            blocks = self._host_blocks(reading, block_bytes)
         elif blocks is None:
-            with memory.explain_oom(self._device, "trying the largest step", _SMALLER_STEPS):
-                reserves = self._profile_run()
-            reading = self._device.memory()
-            spare = memory.spare_bytes(reading, self._config.gpu_memory_utilization)
-            # One block's worth is kept for the scratch that padding may need.
-            blocks = max(0, (spare - sum(reserves.values())) // block_bytes - 1)
-            uses |= reserves | ({"overhead": reading.overhead} if reading.overhead else {})
+            blocks, reserves = self._device_blocks(block_bytes)
+            uses |= reserves
         return MemoryPlan(min(blocks, memory.max_num_blocks(self._settings)), block_bytes, uses)
 
     def allocate(self, num_blocks: int, max_model_len: int) -> None:
         self._settings = replace(self._settings, max_model_len=max_model_len)
         self._num_blocks = num_blocks
+        if not self._runs_eagerly:
+            self._check_buckets()
         with memory.explain_oom(self._device, "allocating the KV pool", _SMALLER_CACHE):
             self._allocate_kv(num_blocks)
 
     def warm_up(self) -> None:
-        context = RunnerWarmup(self._device, self._settings, self._config, self, self._num_blocks)
+        plugin_tasks = self._plugins.warmup_tasks(self._backend)
+
+        def capture() -> None:
+            if not self._buckets:
+                self._capture_graphs([task for task in plugin_tasks if task.order <= CAPTURE_ORDER])
+
+        context = RunnerWarmup(
+            self._device,
+            self._settings,
+            self._config,
+            self,
+            self._num_blocks,
+            before_requests=None if self._runs_eagerly else capture,
+        )
         tasks = [
-            WarmupTask("capture graphs", lambda _: self._capture_graphs(), CAPTURE_ORDER),
+            WarmupTask("capture graphs", lambda _: capture(), CAPTURE_ORDER),
             WarmupTask("check graphs", lambda _: self._check_graphs(context), CAPTURE_ORDER + 1),
             WarmupTask("first request", run_one_request, CAPTURE_ORDER + 1),
-            *self._plugins.warmup_tasks(self._backend),
+            *plugin_tasks,
         ]
-        advice = f"{_SMALLER_CACHE}, or pass --enforce-eager"
+        advice = _SMALLER_CACHE + ", or pass --enforce-eager" * self._capabilities.eager_fallback
         for task in sorted(tasks, key=lambda task: (task.order, task.name)):
             try:
                 with memory.explain_oom(self._device, f"warming up ({task.name})", advice):
@@ -175,6 +205,7 @@ class ModelRunner(Executor):
             "precision": self._ops.precision.describe(),
             "ops": self._ops.describe(),
             "graphs": _describe_buckets(self._buckets),
+            **(self._graph_cache.describe() if self._graph_cache else {}),
             **({"self-check": self._self_check.describe()} if self._self_check else {}),
         }
 
@@ -200,7 +231,9 @@ class ModelRunner(Executor):
     def _graph_keys(self, buckets: Sequence[StepShape]) -> list[GraphKey]:
         """Lists every graph that these buckets need."""
 
-    def _count_step(self, bucket: StepShape | None) -> None:
+    def _count_step(self, step: StepShape, bucket: StepShape | None) -> None:
+        if bucket is None and not self._runs_eagerly:
+            raise self._no_bucket_error(step)
         self._counters.graph_replays += bucket is not None
         self._counters.graph_misses += bucket is None
 
@@ -212,10 +245,15 @@ class ModelRunner(Executor):
             logger.warning("the checkpoint is float32, and runs in %s%s", activations, advice)
         for fallback in self._ops.fallbacks:
             logger.warning("%s", fallback)
-        readers = [f"{op.name} {op.kind}" for op in self._ops.chosen if op.reads_device]
-        if readers and self._capturer and not self._capturer.replays_host_reads:
+        readers = [
+            f"{op.name} {op.kind}" for op in self._ops.chosen if not self._graphs_can_hold(op)
+        ]
+        if readers:
             logger.warning("no graphs are captured: %s reads device memory", ", ".join(readers))
             self._capturer = None
+
+    def _graphs_can_hold(self, op: OpClass) -> bool:
+        return not (op.reads_device and self._capturer and not self._capturer.replays_host_reads)
 
     def _allocate_kv(self, num_blocks: int) -> None:
         self._launcher.kv = tuple(op.allocate(num_blocks) for op in self._model.attentions)
@@ -223,6 +261,50 @@ class ModelRunner(Executor):
     def _planned_buckets(self) -> list[StepShape]:
         buckets = set(self._backend.buckets(self._settings)) if self._capturer else set()
         return sorted(each for each in buckets if self._has_decode_steps or not each.decode_only)
+
+    def _check_buckets(self) -> None:
+        buckets = self._planned_buckets()
+        for step in edge_steps(self._settings, buckets, self._has_decode_steps):
+            if self._backend.select(buckets, step) is None:
+                raise self._no_bucket_error(step)
+
+    def _no_bucket_error(self, step: StepShape) -> BackendError:
+        return BackendError(
+            f"device {self._backend.name!r} has no eager fallback, and no bucket holds {step}. "
+            "Its `buckets` must hold every step that its `step_limits` and the flags allow"
+        )
+
+    def _host_blocks(self, reading: MemoryReading, block_bytes: int) -> int:
+        workers = self._backend.placement.local_size
+        if not self._has_fixed_shapes:
+            per_rank = replace(reading, free=reading.free // workers)
+            return memory.host_blocks(self._settings, per_rank, block_bytes)
+        blocks = memory.fixed_host_blocks(self._settings, reading, workers, block_bytes)
+        # This engine's ranks allocate together. Other replicas may have done so already.
+        ranks = self._config.tensor_parallel_size // self._config.nnodes
+        memory.check_free(blocks, block_bytes, reading.free // ranks)
+        return blocks
+
+    def _device_blocks(self, block_bytes: int) -> tuple[int, dict[str, int]]:
+        """Returns the number of blocks in a device's own memory, and the other reserves."""
+        with memory.explain_oom(self._device, "trying the largest step", _SMALLER_STEPS):
+            reserves = self._profile_run() if self._runs_eagerly else self._estimate_reserves()
+        reading, reserved = self._device.memory(), sum(reserves.values())
+        spare_bytes = memory.fixed_spare_bytes if self._has_fixed_shapes else memory.spare_bytes
+        spare = spare_bytes(reading, self._config.gpu_memory_utilization)
+        # One block's worth is kept for the scratch that padding may need.
+        blocks = max(0, (spare - reserved) // block_bytes - 1)
+        if self._has_fixed_shapes:
+            memory.check_free(blocks, block_bytes, reading.free - reserved - block_bytes)
+        return blocks, reserves | ({"overhead": reading.overhead} if reading.overhead else {})
+
+    def _estimate_reserves(self) -> dict[str, int]:
+        """Returns the bytes to reserve for activations and graphs, without running anything."""
+        assert self._capturer is not None
+        sizes = self._config, self._settings, self._model.hidden_size, self._ops.built
+        step_bytes, buckets = memory.estimate_step_bytes(*sizes), self._planned_buckets()
+        graphs = self._capturer.estimate(self._graph_keys(buckets), step_bytes) if buckets else 0
+        return {"activations": step_bytes, "graphs": graphs}
 
     def _profile_run(self) -> dict[str, int]:
         """Measures the bytes to reserve for activations and graphs, by running the largest step."""
@@ -245,12 +327,23 @@ class ModelRunner(Executor):
         self._launcher.kv = ()
         return reserves
 
-    def _capture_graphs(self) -> None:
-        buckets = self._planned_buckets()
-        self._launcher.capturer = self._capturer
+    def _run_each_function(self, buckets: Sequence[StepShape]) -> None:
+        """Runs each function that needs a graph, on padding, so that the launcher captures it."""
         for bucket in reversed(buckets):  # largest first, so that the rest reuse its memory
             self._dummy_run(bucket)
-        self._launcher.capturer = None
+
+    def _capture_graphs(self, earlier_tasks: Sequence[WarmupTask]) -> None:
+        buckets, capturer = self._planned_buckets(), self._capturer
+        if capturer and self._has_fixed_shapes:
+            parts = [self._model, capturer, *(task.run for task in earlier_tasks)]
+            sizes = self._settings, self._num_blocks
+            fingerprint = engine_fingerprint(self._backend, self._ops, parts, *sizes)
+            self._graph_cache = GraphCache(capturer, fingerprint, self._capabilities.caches_graphs)
+            self._launcher.capture = self._graph_cache.capture
+        elif capturer:
+            self._launcher.capture = capturer.capture
+        self._run_each_function(buckets)
+        self._launcher.capture = None
         self._buckets = buckets
         if not buckets and self._device.count_compilations() is not None:
             # Compiles the kernels for prompt logprobs, which no warmup request asks for.
@@ -261,7 +354,7 @@ class ModelRunner(Executor):
             self._launcher.replays = replays
             return serve_trial_requests(context)
 
-        if self._self_check and self._capturer and self._backend.capabilities().eager_fallback:
+        if self._self_check and self._capturer and self._runs_eagerly:
             self._disable_graphs_if(self._self_check.check_graphs(self._ops, self._capturer, serve))
             self._launcher.replays = self._capturer is not None
 
@@ -280,6 +373,16 @@ class ModelRunner(Executor):
         if failure:
             logger.warning("no graph is replayed: %s", failure)
             self._capturer, self._buckets = None, []
+
+
+def _may_run_eagerly(backend: "RunnerBackend") -> bool:
+    """Whether ops may run outside graphs. `--enforce-eager` overrides a lack of eager fallback."""
+    claimed, is_forced = backend.capabilities(), backend.config.enforce_eager
+    if not claimed.eager_ops and is_forced:
+        raise ConfigError(f"--enforce-eager: device {backend.name!r} runs nothing outside a graph")
+    if not claimed.eager_ops and claimed.eager_fallback:
+        raise BackendError(f"device {backend.name!r} claims `eager_fallback` without `eager_ops`")
+    return claimed.eager_fallback or is_forced
 
 
 def _describe_buckets(buckets: list[StepShape]) -> str:

@@ -50,7 +50,7 @@ class PoolingRunner(ModelRunner):
     def _execute(self, plan: StepPlan, batch: InputBatch) -> PendingStep:
         step = batch.shape(self._settings.block_size)
         bucket = self._backend.select(self._buckets, step)
-        self._count_step(bucket)
+        self._count_step(step, bucket)
         pooled = self._run(batch, bucket or step, step.tokens)
         finished = [row.request_id for row in plan.last_chunks]
         return PendingPooling(finished, self._device.download(pooled) if finished else None)

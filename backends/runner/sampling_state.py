@@ -24,7 +24,7 @@ class RowWrite(NamedTuple):
     """Rows of the device's `SlotState` that must be replaced before the step is sampled."""
 
     table: Literal["history", "bias"]
-    rows: SparseRows
+    rows: SparseRows[HostArray]
 
 
 class LogprobsRequest(NamedTuple):
@@ -96,6 +96,16 @@ class SamplingState:
         admissions = [self._admissions[slot] for slot in slots]
         rows = bias_rows(admissions, self._vocab_size, self._stops_banned_until, masks)
         return RowWrite("bias", rows)
+
+    def padding_writes(self) -> list[RowWrite]:
+        """Returns a write of each kind that changes only the scratch slot, to capture it with."""
+        slot, zero = np.array([self._scratch_slot], np.int32), np.zeros(1, np.int32)
+        all_allowed = np.full((1, -(-self._vocab_size // 32)), -1, np.int32)
+        return [
+            RowWrite("history", SparseRows(slot, None, (slot, zero, zero))),
+            RowWrite("bias", SparseRows(slot, None, None)),
+            RowWrite("bias", SparseRows(slot, all_allowed, None)),
+        ]
 
     def batch(self, slots: HostArray, num_rows: int) -> SamplingBatch:
         """Returns the settings of `slots`, padded. Most steps reuse the previous step's."""

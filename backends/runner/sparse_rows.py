@@ -5,11 +5,12 @@ from itertools import chain
 
 import numpy as np
 
+from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.slot_rows import SparseRows
 from ferrule.core.plan import Admission
 
 
-def history_rows(admissions: Sequence[Admission], vocab_size: int) -> SparseRows:
+def history_rows(admissions: Sequence[Admission], vocab_size: int) -> SparseRows[HostArray]:
     """Builds penalty history: twice each token's count in the output, plus 1 if in the prompt."""
     slots = np.array([admission.slot for admission in admissions], np.int32)
     lengths = [len(admission.token_ids) for admission in admissions]
@@ -21,7 +22,7 @@ def history_rows(admissions: Sequence[Admission], vocab_size: int) -> SparseRows
     values = 2 * np.bincount(entries[is_output], minlength=len(indices)).astype(np.int32)
     values[entries[~is_output]] |= 1
     entry_slots, entry_tokens = np.array(np.divmod(indices, vocab_size), np.int32)
-    return SparseRows(slots, None, entry_slots, entry_tokens, values)
+    return SparseRows(slots, None, (entry_slots, entry_tokens, values))
 
 
 def bias_rows(
@@ -29,7 +30,7 @@ def bias_rows(
     vocab_size: int,
     slots_banning_stops: Container[int],
     masks: Mapping[int, bytes] | None = None,
-) -> SparseRows:
+) -> SparseRows[HostArray]:
     """Builds the logit bias of each request, with its stop-token bans and its grammar mask.
 
     `masks` is keyed by slot, and covers either all of the admissions or none.
@@ -50,13 +51,11 @@ def bias_rows(
         size = 4 * -(-vocab_size // 32)  # a tokenizer may have more tokens than the model, or fewer
         joined = bytearray().join([masks[slot][:size].ljust(size, b"\0") for slot in slots])
         words = np.frombuffer(joined, np.int32).reshape(len(slots), -1)
-    return SparseRows(
-        np.array(slots, np.int32),
-        words,
-        np.array(entry_slots, np.int32),
-        np.array(entry_tokens, np.int32),
-        np.array(entry_values, np.float32),
-    )
+    if not entry_slots:  # not every device takes empty arrays
+        return SparseRows(np.array(slots, np.int32), words, None)
+    places = np.array(entry_slots, np.int32), np.array(entry_tokens, np.int32)
+    values = np.array(entry_values, np.float32)
+    return SparseRows(np.array(slots, np.int32), words, (*places, values))
 
 
 def _bias_entries(

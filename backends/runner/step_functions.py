@@ -1,6 +1,7 @@
 """The pure functions that a step is made of, each of which can be run eagerly or captured.
 
 The body runs the model, the head computes logits and samples, and `score` takes prompt logprobs.
+Before them, `put_rows` rewrites the slots' penalty history and bias.
 """
 
 from dataclasses import replace
@@ -19,6 +20,7 @@ from ferrule.core.contract.sampler import (
     SamplingRows,
     SlotState,
 )
+from ferrule.core.contract.slot_rows import PutSparseRows
 from ferrule.core.tree import Tree
 
 
@@ -107,6 +109,10 @@ class StepFunctions(Generic[A]):
         # An op may list `max_top` tokens whether or not they are read.
         narrow = replace(logprobs, max_top=min(logprobs.max_top, 1))
         self._token_logprobs: Logprobs[A] = ops.get(Logprobs, narrow)
+        self.put_sparse_rows: PutSparseRows[A] = ops.get(PutSparseRows, logprobs.vocab_size)
+
+    def put_rows(self, params: Tree, state: A, inputs: Tree) -> tuple[None, A]:
+        return None, self.put_sparse_rows(state, inputs)
 
     def body(
         self, params: Tree, state: BodyState[A], inputs: BodyInputs[A]

@@ -1,6 +1,6 @@
 """The context that warmup tasks run in, and the dummy requests that they use."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,9 +36,13 @@ class RunnerWarmup:
     config: EngineConfig
     executor: Executor
     num_blocks: int
+    before_requests: Callable[[], None] | None = None
+    """Captures the graphs if they are not captured yet, where no step can run without them."""
 
     def create_engine(self) -> Engine:
         """Creates a temporary engine, so that the one that serves starts with a clean state."""
+        if self.before_requests:
+            self.before_requests()
         config = self.config.model_copy(update={"enable_prefix_caching": False})
         return Engine(config, replace(self.settings, overlap=False), self.executor, self.num_blocks)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from ferrule.core.contract.interface import Interface
@@ -47,6 +47,12 @@ class GraphKey:
     rows: int
     bucket: StepShape | None = None
     """The step's bucket, for a function whose inputs are sized by the step's tokens, or None."""
+    fingerprint: str = field(default="", compare=False)
+    """A hex digest of all that decides the traced program, by which to cache it on disk.
+
+    The values of the weights are not part of it, so a graph must take them as arguments. `capture`
+    is given one if the backend has `caches_graphs` or no `eager_fallback`. Never cache by "".
+    """
 
 
 class Graph(Interface):
@@ -71,7 +77,9 @@ class GraphCapturer(Interface):
     def estimate(self, keys: Sequence[GraphKey], step_bytes: int) -> int:
         """Returns the bytes that these graphs will keep, which the KV cache then leaves free.
 
-        `step_bytes` is the peak memory of the largest step when it runs eagerly.
+        `step_bytes` is the peak memory of the largest step when it runs eagerly. With no
+        `eager_fallback` it is worked out from the model's widths, and leaves out the scores and
+        workspaces of attention: add what those take.
         """
 
     @abstractmethod
@@ -82,6 +90,20 @@ class GraphCapturer(Interface):
 
         `inputs` is all padding, so it is safe to run the function on it.
         """
+
+    def serialize(self, graph: Graph) -> bytes | None:
+        """Returns a captured graph as bytes for Ferrule's cache on disk, or None to keep nothing.
+
+        It is called only if the backend has `caches_graphs`.
+        """
+        return None
+
+    def deserialize(self, data: bytes, params: Tree, state: Tree, inputs: Tree) -> Graph:
+        """Rebuilds a graph from what `serialize` gave for the same fingerprint, with no tracing.
+
+        The other arguments are those of `capture`, which is called after all if this raises.
+        """
+        raise NotImplementedError("the capturer has `serialize`, but no `deserialize`")
 
     def adapt(self, op: OpT) -> OpT:
         """Returns the op to use in place of each chosen op, such as a wrapper that records it."""

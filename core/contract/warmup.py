@@ -8,7 +8,10 @@ from ferrule.core.contract.backend import Settings
 from ferrule.core.contract.device import Device
 
 CAPTURE_ORDER = 100
-"""The order at which graphs are captured. A task with a lower order runs its steps eagerly."""
+"""The order at which graphs are captured. A task with a lower order runs its steps eagerly.
+
+With no `eager_fallback`, the graphs are instead captured as soon as such a task runs requests.
+"""
 
 
 class WarmupContext(Protocol):

@@ -102,10 +102,13 @@ def _put_sparse_rows(harness: Harness, op: PutSparseRows[Any]) -> list[HostArray
     vocab, slots, results = op.spec, np.array([2, 0], np.int32), []
     masks = harness.rng.integers(-(2**31), 2**31, (2, -(-vocab // 32)), np.int32)
     tokens = np.array([vocab - 1, 0], np.int32)
+    padding_slot = None if harness.backend.capabilities().eager_fallback else 3
     for dtype, mask in (np.int32, None), (np.float32, None), (np.float32, masks):
         table = harness.put(np.ones((4, vocab), dtype), "float32")
-        rows = SparseRows(slots, mask, slots, tokens, np.array([5, 3], dtype))
-        results += harness.get(op(table, rows))
+        rows = SparseRows(slots, mask, (slots, tokens, np.array([5, 3], dtype)))
+        for part in op.prepare(rows, padding_slot):
+            table = op(table, harness.ops.device.upload(part))
+        results.append(harness.get(table)[0][:3])  # the last row is for padding
     return results
 
 

@@ -127,8 +127,7 @@ def remaining_kernels(runtime):
         ids, ids, ids, setting, setting, setting, setting, ids, setting, setting
     )
     ops.get(sdk.Sampler, vocab)(logits, rows, sdk.SlotState(ids, ids, logits))
-    none = np.zeros(0, np.int32)
-    masks = sdk.SparseRows(np.zeros(1, np.int32), np.zeros((1, 4008), np.int32), none, none, none)
+    masks = sdk.SparseRows(zeros((1,), "int32"), zeros((1, 4008), "int32"), None)
     ops.get(sdk.PutSparseRows, vocab)(logits, masks)
     # The cautious variant is cuBLAS, so AMD compiles the usual one.
     usual = OpTable(ops.device, ops.precision, list_ops(quantized=False))

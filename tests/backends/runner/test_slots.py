@@ -55,13 +55,13 @@ def wide_engine(tmp_path, monkeypatch):
         yield engine, sizes
 
 
-def test_a_batch_of_requests_is_admitted_in_two_small_uploads(wide_engine):
+def test_a_batch_of_requests_is_admitted_and_run_in_two_small_uploads(wide_engine):
     engine, sizes = wide_engine
     params = greedy(1, repetition_penalty=1.2, logit_bias={7: 1})
     generate(engine, random_prompts(*[10] * 64), params)
-    bias, history, _ = sizes
+    bias, history_and_step = sizes
     assert bias <= 64 * 16
-    assert history <= 64 * (4 + 10 * 12)
+    assert history_and_step < 32_000  # a quarter of one dense row
 
 
 def test_the_masks_of_a_step_go_up_together_as_bits(wide_engine):
@@ -70,15 +70,18 @@ def test_the_masks_of_a_step_go_up_together_as_bits(wide_engine):
         engine.add(Request(index, [5], greedy(3)), ForcedTokens([index, 1, 2]))
     while engine.has_work:
         engine.step()
-    assert [size for size in sizes if size > 8000] == [64 * (4 + 32_000 // 8)] * 3
+    assert [size // (64 * 32_000 // 8) for size in sizes if size > 8000] == [1] * 3
 
 
 def test_a_backend_with_only_put_row_gets_the_same_rows():
     device, ids = TorchDevice("cpu"), np.array([[2, 0], [0, 2], [1, 33]], np.int32)
     masks = np.array([[0b101, 0b10], [-1, 0]], np.int32)
-    rows = sdk.SparseRows(ids[0], masks, ids[1], ids[2], np.array([4, 5], np.float32))
+    rows = sdk.SparseRows(ids[0], masks, (ids[1], ids[2], np.array([4, 5], np.float32)))
     op = get_op(device, sdk.PutSparseRows, 34, [PortablePutRow])
-    assert op(device.zeros((3, 34), "float32") + 1, rows).tolist() == [
+    table = device.zeros((3, 34), "float32") + 1
+    for part in op.prepare(rows, None):
+        table = op(table, device.upload(part))
+    assert table.tolist() == [
         [0, 4, *[0] * 30, -np.inf, -np.inf],
         [1] * 34,
         [0, -np.inf, 0, *[-np.inf] * 30, 5],
