@@ -70,7 +70,10 @@ class TensorParallelExecutor(Executor):
     def warm_up(self) -> None:
         replies = self._group.collective_rpc(messages.WarmUp(), "warming up")
         ranks = f"{len(replies)}, and the memory is that of each"
-        self._description, self._is_warm = replies[0].description | {"ranks": ranks}, True
+        for reply in replies:  # rank 0's lines, and any topic that only another rank has
+            for topic, line in reply.description.items():
+                self._description.setdefault(topic, line)
+        self._description["ranks"], self._is_warm = ranks, True
         self.takes_late_masks = replies[0].takes_late_masks
 
     def submit(self, plan: StepPlan) -> PendingStep:

@@ -6,6 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ferrule.cli.bench import bench
+from ferrule.cli.compile import compile_graphs
 from ferrule.cli.conformance import conformance
 from ferrule.cli.flags import engine_options, engine_parser
 from ferrule.cli.parser import Command, Parser, dispatch
@@ -98,6 +99,7 @@ def new_backend(argv: list[str]) -> None:
 _COMMANDS: dict[str, Command] = {
     "serve": serve,
     "chat": chat,
+    "compile": compile_graphs,
     "tune": tune,
     "devices": devices,
     "new-backend": new_backend,

@@ -51,8 +51,8 @@ class ServeParser(Parser):
 
     list_nargs = "+"
 
-    def __init__(self, description: str | None) -> None:
-        super().__init__("serve", description, "MODEL")
+    def __init__(self, description: str | None, command: str = "serve") -> None:
+        super().__init__(command, description, "MODEL")
         self.exit_on_error = False
         self._problems: list[str] = []
         self._written: dict[str, str] = {}  # each flag as the user gave it, by `dest`
