@@ -1,26 +1,14 @@
-"""Warmup tasks that run requests with tracing forbidden, so a missed shape fails start-up."""
-
-from collections.abc import Sequence
+"""A warmup task that serves requests with tracing forbidden, so a hidden compile fails start-up."""
 
 import jax
 
 from ferrule.backends.sdk import WarmupContext, WarmupTask
 
 
-def _run_without_tracing(context: WarmupContext, prompt_lengths: Sequence[int]) -> None:
+def _serve_without_tracing(context: WarmupContext) -> None:
+    limits = context.settings.limits
     with jax.no_tracing(True):
-        context.run_requests(prompt_lengths)
+        context.run_requests([limits.max_tokens + 1, *[1] * (limits.capacity - 1)])
 
 
-def _check_chunked_prompt(context: WarmupContext) -> None:
-    _run_without_tracing(context, [context.settings.limits.max_tokens + 1])
-
-
-def _check_full_batch(context: WarmupContext) -> None:
-    _run_without_tracing(context, [1] * context.settings.limits.capacity)
-
-
-TASKS = [
-    WarmupTask("jax: a chunked prompt compiles nothing", _check_chunked_prompt),
-    WarmupTask("jax: a full batch compiles nothing", _check_full_batch),
-]
+TASKS = [WarmupTask("jax: serving compiles nothing", _serve_without_tracing)]
