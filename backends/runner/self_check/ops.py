@@ -5,6 +5,7 @@ from functools import cached_property
 from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 
+from ferrule.backends.runner.op_graphs import op_graphs
 from ferrule.backends.runner.op_table import OpTable
 from ferrule.backends.runner.self_check import attention, layers, tokens
 from ferrule.backends.runner.self_check.harness import Harness, describe_mismatch
@@ -64,6 +65,8 @@ class OpChecker:
     def check(self, op: Op[Any, Any], ops: Ops[Any], expected: list[HostArray]) -> str | None:
         """Returns what is wrong with the op's results, or None. The op's exceptions propagate."""
         matrices, self._matrices = self._matrices, {}
+        if not self._backend.capabilities().eager_fallback:
+            op = op_graphs(self._backend, self._device).adapt(op)
         with self._device.poisoning():
             actual = TRIALS[op.kind](Harness(ops, self._backend, self.widths, matrices), op)
         # The token ops compute in float32, from inputs that both sides hold exactly.
@@ -74,7 +77,7 @@ class OpChecker:
     def _reference(self) -> OpTable[Any]:
         """The portable float32 ops, on the device if they run there and else on the slower host."""
         backend, device = self._backend, self._device
-        if device.array_runtime() is None:
+        if device.array_runtime() is None or not backend.capabilities().eager_fallback:
             config = backend.config.model_copy(update={"backend_options": {}})
             backend = self._plugins.choose_backend(REFERENCE)(config)  # type: ignore[assignment]
             device = backend.create_device(0)

@@ -1,14 +1,13 @@
 """The self-check's cache: a file for each verdict, named by a hash of all that it depends on."""
 
-import sys
 from contextlib import suppress
-from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from ferrule.backends.runner.source_digest import source_digest
 from ferrule.core.disk_cache import write_atomically
 
 
@@ -30,7 +29,7 @@ def verdict_path(folder: Path, subject: str, *classes: type) -> Path:
         # Any other library is too large to read, and its version is in the device's fingerprint.
         if _top_level(base) in ("ferrule", _top_level(each))
     }
-    sources = sorted(set(map(_source_digest, [__name__, *modules])))
+    sources = sorted(set(map(source_digest, [__name__, *modules])))
     return folder / f"{sha256(repr((subject, sources)).encode()).hexdigest()[:32]}.json"
 
 
@@ -54,22 +53,3 @@ def write_verdict(path: Path, subject: str, failure: str | None) -> bool:
 
 def _top_level(kind: type) -> str:
     return kind.__module__.partition(".")[0]
-
-
-def _source_digest(module_name: str) -> str:
-    """Hashes the module's whole package, since kernels seldom live in the file of their op."""
-    module = sys.modules.get(module_name)
-    file = getattr(module, "__file__", None)
-    if file is None:
-        return ""
-    return _digest(Path(file).parent if getattr(module, "__package__", "") else Path(file))
-
-
-@cache
-def _digest(source: Path) -> str:
-    digest = sha256()
-    for path in sorted([source, *source.rglob("*")]):
-        if "__pycache__" not in path.parts:
-            with suppress(OSError):  # a folder
-                digest.update(path.read_bytes())
-    return digest.hexdigest()

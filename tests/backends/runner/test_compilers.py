@@ -1,5 +1,6 @@
 """Tests the runner on a device that compiles ahead of time, and runs nothing outside a graph."""
 
+import logging
 import os
 import re
 import subprocess
@@ -110,6 +111,26 @@ def test_graphs_are_captured_when_an_early_task_first_runs_requests(tiny_llama, 
     with start(tiny_llama, tasks=[sdk.WarmupTask("early", task, sdk.CAPTURE_ORDER - 1)]) as engine:
         assert engine.executor.describe()["graph cache"].startswith(f"{seen[1]} compiled and 0 ")
     assert seen[0] is False
+
+
+def test_the_self_check_tries_ops_in_graphs(tiny_llama, caplog):
+    def only_in_graphs(op):
+        def call(self, *arguments):
+            assert self.device.in_graph
+            return op.__call__(self, *arguments)
+
+        return variant(op, __call__=call)
+
+    class Wrong(PortableAdd):
+        def __call__(self, x, y):
+            return x - y
+
+    portable = plugins_with(StrictBackend).ops(StrictBackend(resolve(tiny_llama)))
+    right = [op for op in portable if op.kind in ("sampler", "put_sparse_rows", "rms_norm")]
+    backend = variant(own_ops=[*map(only_in_graphs, [*right, Wrong])], self_checks=lambda _: True)
+    with caplog.at_level(logging.WARNING), start(tiny_llama, backend) as engine:
+        assert engine.executor.describe()["self-check"].endswith(", 1 failed")
+    assert re.fullmatch(r"add falls back to portable .* are wrong, .*", caplog.messages[0])
 
 
 def test_an_op_that_no_graph_can_hold_is_passed_over(tiny_llama, caplog):

@@ -11,6 +11,7 @@ import torch
 from ferrule.backends import sdk
 from ferrule.backends.portable import ops, optional, sampler, slot_rows
 from ferrule.backends.portable.attention import PortableAttention
+from ferrule.backends.runner import source_digest
 from ferrule.backends.runner.self_check import verdicts
 from ferrule.backends.runner.self_check.ops import TRIALS
 from ferrule.core.contract.fused import ComposedGatedMLP
@@ -208,7 +209,7 @@ def test_a_kernel_in_another_file_of_the_package_counts_as_source(tmp_path, monk
     path = partial(verdicts.verdict_path, tmp_path, "subject", __import__("vendor_ops").Mine)
     before = path()
     (package / "kernel.cu").write_text("// changed")
-    verdicts._digest.cache_clear()
+    source_digest._digest.cache_clear()
     assert path() != before
 
 

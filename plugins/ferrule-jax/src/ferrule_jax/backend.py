@@ -49,7 +49,7 @@ class JaxBackend(RunnerBackend):
         return Probe(available=True, detail=f"XLA through jax {version('jax')}")
 
     def capabilities(self) -> Capabilities:
-        return Capabilities(eager_fallback=False)  # an eager step would compile
+        return Capabilities(eager_fallback=False, caches_graphs=True)  # an eager step compiles
 
     def defaults(self) -> Defaults:
         return Defaults(max_num_seqs=16, max_num_batched_tokens=128, block_size=32, overlap=True)

@@ -9,6 +9,7 @@ from jax import Array
 from jax import numpy as jnp
 
 from ferrule.backends import sdk
+from ferrule_jax.graphs import describe_compiler
 from ferrule_jax.runtime import JaxRuntime
 
 
@@ -43,6 +44,9 @@ class JaxDevice(sdk.ArrayDevice):
         self._listeners = ExitStack()
         jax.monitoring.register_event_duration_secs_listener(self._on_event)
         self._listeners.callback(jax.monitoring.unregister_event_duration_listener, self._on_event)
+
+    def fingerprint(self) -> str:
+        return describe_compiler(self._device)
 
     def store(self, array: sdk.HostArray, dtype: sdk.DType) -> Array:
         stored: Array = jax.device_put(array.astype(jnp.dtype(dtype)), self._device)
