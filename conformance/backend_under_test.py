@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from math import lcm
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,6 +22,8 @@ from ferrule.conformance.check import (
     require,
 )
 from ferrule.conformance.compare import FLOAT_TYPES, logprob_tolerance, op_tolerance
+from ferrule.conformance.diagnosis.logprobs import read_traffic
+from ferrule.conformance.diagnosis.sweeps import investigate
 from ferrule.conformance.families import BASE_FAMILY, FAMILIES, write_checkpoint
 from ferrule.conformance.harness.attention import page_size
 from ferrule.conformance.harness.engine import EngineHarness
@@ -75,6 +77,8 @@ class BackendUnderTest:
         self._engine: EngineHarness | None = None
         self._captured_calls: set[str] = set()
         self._traffic: TrafficGenerator | None = None
+        self._passed: list[tuple[str, str]] = []
+        """The dtype and the description of each case that the running check has passed."""
         self._failed_starts: list[tuple[EngineConfig, Exception]] = []
         try:
             self.backend = self.backend_class(self.unsized_config(BASE_FAMILY))
@@ -205,9 +209,14 @@ class BackendUnderTest:
 
     def run(self, check: Check) -> str:
         """Runs a check, and credits it with the ops that it called if it passes."""
-        self._traffic = None
+        self._traffic, self._passed = None, []
         with self.usage.checking(check.name):
-            detail = check.run(self)
+            try:
+                detail = check.run(self)
+            except Mismatch as mismatch:
+                if self._traffic is not None and not (mismatch.cause or mismatch.evidence):
+                    mismatch.finding = read_traffic(self._traffic)
+                raise
             self._credit_traffic()
         return detail
 
@@ -230,13 +239,14 @@ class BackendUnderTest:
     def sweep(
         self,
         kind: type[Op[Any, Any]],
-        cases: Sequence[Case],
+        cases: Sequence[Case] | Callable[[OpHarness], Sequence[Case]],
         attempt: Callable[[OpHarness, Case], None],
         dtypes: Sequence[DTypeFlag] | None = None,
         **options: Any,
     ) -> str:
         """Tries each case in each of `dtypes`, by default `swept_dtypes`, with engine `options`.
 
+        If the cases depend on the precision, pass a function of the harness that lists them.
         Returns the report's detail, which says how many cases each implementation of `kind` ran.
         """
         if not cases:
@@ -246,14 +256,13 @@ class BackendUnderTest:
         for precision in self.swept_options(dtypes):
             with self.op_harness(self.config(**precision | options)) as harness:
                 harness.tolerance = op_tolerance(harness.precision, kind.kind)
-                for each in cases:
+                listed = cases(harness) if callable(cases) else cases
+                attempts = [(str(each), partial(attempt, harness, each)) for each in listed]
+                for index in range(len(attempts)):
                     try:
-                        with case(str(each)), self.usage.case(kind.kind) as seen:
-                            attempt(harness, each)
+                        served[self._try_first(kind.kind, harness, attempts[index:])] += 1
                     except Refused as refusal:
                         refusals.append(str(refusal))
-                    else:
-                        served[self.usage.describe(seen, kind.kind)] += 1
         if not served:
             raise NotClaimed(refusals[0])
         (first, count), *others = served.items()
@@ -323,6 +332,21 @@ class BackendUnderTest:
     def close(self) -> None:
         self.stop_engine()
         self._folder.cleanup()
+
+    def _try_first(
+        self, kind: str, harness: OpHarness, attempts: Sequence[tuple[str, Callable[[], None]]]
+    ) -> str:
+        """Runs the first case and names the ops that served it. The rest may explain a failure."""
+        description, attempt = attempts[0]
+        try:
+            with case(description), self.usage.case(kind) as seen:
+                attempt()
+        except Mismatch as mismatch:
+            asked = [op for op in seen.requested if op.kind == kind]
+            investigate(mismatch, asked, harness.backend, self._passed, attempts[:3])
+            raise
+        self._passed.append((harness.backend.config.dtype, description))
+        return self.usage.describe(seen, kind)
 
     def _credit_traffic(self) -> None:
         """Counts the engine's calls as judged, if its latest requests were compared."""

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
+from ferrule.conformance.diagnosis.evidence import Circumstances, Evidence, Finding
+
 if TYPE_CHECKING:
     from ferrule.conformance.backend_under_test import BackendUnderTest
 
@@ -27,14 +29,21 @@ class Failure:
 
 
 class Mismatch(Exception):
-    """The backend broke the rule. `cause`, if given, replaces the check's usual suspects."""
+    """The backend broke the rule. `cause`, if given, is reported as the likely one."""
 
     suspects: str | None = None
     """The usual suspects, if they are not those of the check that reports the failure."""
 
-    def __init__(self, expected: str, actual: str, cause: str | None = None) -> None:
+    finding: Finding | None = None
+    """What the errors show, once they have been read."""
+
+    def __init__(
+        self, expected: str, actual: str, cause: str | None = None, evidence: Evidence | None = None
+    ) -> None:
         super().__init__(f"expected {expected}, got {actual}")
         self.expected, self.actual, self.cause = expected, actual, cause
+        self.evidence = evidence
+        self.circumstances = evidence.circumstances if evidence else Circumstances()
 
 
 class NotClaimed(Exception):
@@ -68,12 +77,17 @@ def pluralize(count: int, noun: str) -> str:
 
 
 @contextmanager
-def case(description: str) -> Iterator[None]:
-    """Adds a description of the current case to any exception. Nested cases are joined."""
+def case(description: str, cause: str | None = None) -> Iterator[None]:
+    """Adds a description of the current case to any exception. Nested cases are joined.
+
+    Give a `cause` if the case changes one thing about a call that has just passed.
+    """
     try:
         yield
     except Exception as error:
         error.add_note(description)
+        if isinstance(error, Mismatch):
+            error.cause = error.cause or cause
         raise
 
 

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from ferrule.conformance.check import Mismatch, require
+from ferrule.conformance.diagnosis.evidence import Evidence
 from ferrule.core.config import FloatType, Quantization
 from ferrule.core.contract.device import HostArray, Precision
 from ferrule.core.contract.fused import MLP, GatedMLP
@@ -64,16 +65,16 @@ def require_close(
     what: str, actual: HostArray, expected: HostArray, tolerance: float, cause: str | None = None
 ) -> None:
     require(actual.shape == expected.shape, f"{what} of shape {expected.shape}", actual.shape)
-    actual = actual.astype(np.float64)
     typical = np.sqrt(np.mean(np.square(expected, dtype=np.float64), -1, keepdims=True))
     allowed = tolerance * (abs(expected) + typical)
-    wrong = ~(abs(actual - expected) <= allowed)  # so that NaN is wrong
+    wrong = ~(abs(actual.astype(np.float64) - expected) <= allowed)  # so that NaN is wrong
     if wrong.any():
         first = _first(wrong)
         raise Mismatch(
             f"{what}{list(first)} = {expected[first]:.7g} ± {allowed[first]:.2g}",
-            f"{actual[first]:.7g}; {wrong.sum()} of {wrong.size} values are off",
+            f"{float(actual[first]):.7g}; {wrong.sum()} of {wrong.size} values are off",
             cause,
+            Evidence(actual, expected, wrong, tolerance),
         )
 
 
@@ -89,6 +90,7 @@ def require_equal(
             f"{what}{list(first)} = {expected[first]}",
             f"{actual[first]}; {wrong.sum()} of {wrong.size} values differ",
             cause,
+            Evidence(actual, expected, wrong, tolerance=0),
         )
 
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from ferrule.backends.runner.one_prompt import hidden_states
-from ferrule.conformance.check import NotRun, case, require
+from ferrule.conformance.check import Mismatch, NotRun, case, require
 from ferrule.conformance.compare import OP_TOLERANCE, PRODUCTS, QUANTIZED_TOLERANCE, coarsest
+from ferrule.conformance.diagnosis.evidence import Evidence, scale_of
 from ferrule.conformance.families import reference_for
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.reference.base import Stage
@@ -123,11 +124,14 @@ def _row_error(actual: HostArray, expected: HostArray, tolerance: float, quantiz
     # as an attention sink's values do.
     least = max(float(np.median(lengths)) * quantized, 1e-30)
     errors = np.linalg.norm(gaps, axis=1) / np.maximum(lengths, least)
-    for row, error in enumerate(errors):
+    if not np.all(errors <= tolerance):
+        row = int(np.argmin(errors <= tolerance))
         column = np.argmax(abs(gaps[row]))
-        require(
-            error <= tolerance,
+        # Half the tolerance, because a row beyond it has at least one such value.
+        wrong = ~(errors <= tolerance)[:, None] & ~(abs(gaps) <= tolerance / 2 * scale_of(expected))
+        raise Mismatch(
             f"row {row} within {tolerance:.1g}, with {expected[row, column]:.6g} at {column}",
-            f"an error of {error:.2g}, with {float(actual[row, column]):.6g} there",
+            f"an error of {errors[row]:.2g}, with {float(actual[row, column]):.6g} there",
+            evidence=Evidence(actual, expected, wrong, tolerance / 2),
         )
     return float(errors.max())

@@ -14,6 +14,7 @@ from typing import Any, cast
 from ferrule.backends import portable
 from ferrule.backends.runner.op_table import OpClass
 from ferrule.conformance.check import WITHOUT_VERDICT
+from ferrule.core import hook_results
 from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.backend import Backend
 from ferrule.core.contract.ops import Op, Ops
@@ -187,11 +188,13 @@ class TrackedPlugins(Plugins):
             _identity(op): plugin
             for plugin in reversed(self.loaded())
             for hook in ("ferrule_register_ops", "ferrule_register_attention")
-            for op in self._call_hook(plugin, hook, list, backend=backend)
+            for op in self._call_hook(plugin, hook, hook_results.ops, backend)
         }
         attentions = [op for op in offered if op.kind == Attention.kind]
-        under_test = {origins[_identity(op)] for op in attentions if op.name == named}
-        under_test.add(self._backends[backend.name][0])
+        under_test: set[str | None] = {
+            origins[_identity(op)] for op in attentions if op.name == named
+        }
+        under_test.add(self._owner(backend))
         found: list[tuple[OpClass, OwnOp | None]] = []
         repeats: Counter[str] = Counter()
         for op in offered:
@@ -206,9 +209,9 @@ class TrackedPlugins(Plugins):
                 found.append((op, None))
         return found
 
-    def architectures(self, plugin: str) -> list[str]:
+    def architectures(self, plugin: str, backend: Backend) -> list[str]:
         """Returns the architectures for which a plugin has models of its own."""
-        return self._call_hook(plugin, "ferrule_register_models", list)
+        return [name for owner, (name, _) in self._collect_models(backend) if owner == plugin]
 
 
 def _identity(op: OpClass) -> str:

@@ -160,7 +160,8 @@ class OwnOpsCheck:
         profile, real = self.target.profile, self.target.real_config
         ran = {f.architecture for f in FAMILIES.values() if profile.is_full or f.in_small_profile}
         ran |= {real.spec.architecture} if real else set()
-        return ", ".join(a for a in self.target.plugins.architectures(op.plugin) if a not in ran)
+        own = self.target.plugins.architectures(op.plugin, self.target.backend)
+        return ", ".join(architecture for architecture in own if architecture not in ran)
 
     def _is_used(self, op: OwnOp) -> bool:
         """Whether a judged model called the op, in this process or in a tensor-parallel rank."""
@@ -272,7 +273,7 @@ class _Variant(BackendUnderTest):
     def sweep(
         self,
         kind: type[Op[Any, Any]],
-        cases: Sequence[Case],
+        cases: Sequence[Case] | Callable[[OpHarness], Sequence[Case]],
         attempt: Callable[[OpHarness, Case], None],
         dtypes: Sequence[DTypeFlag] | None = None,
         **options: Any,

@@ -12,6 +12,7 @@ from typing import Any, Self
 from ferrule.conformance import own_ops
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Check, Failure, Mismatch, NotApplicable, NotClaimed, NotRun
+from ferrule.conformance.diagnosis.explain import explain
 from ferrule.conformance.profile import PROFILES
 from ferrule.conformance.report import OpResult, Report, Result, Status
 from ferrule.conformance.tiers import CHECKPOINT_TIER, CHECKS
@@ -177,7 +178,10 @@ def _failure(check: Check, error: Exception) -> Failure:
     tried = "; ".join(reversed(getattr(error, "__notes__", [])))
     if isinstance(error, Mismatch):
         return Failure(
-            tried, error.expected, error.actual, error.cause or error.suspects or check.likely_cause
+            tried,
+            error.expected,
+            error.actual,
+            error.cause or explain(error, error.suspects or check.likely_cause),
         )
     return Failure(
         tried,
