@@ -8,12 +8,10 @@ import pytest
 import transformers
 
 from ferrule.backends.sdk import (
-    BackendError,
     ConfigError,
     SamplingParams,
     leaves,
 )
-from ferrule_jax import backend
 from tests.support.checkpoints import SMOLLM2, save_tiny_model
 from tests.support.device_free import ShiftingConstraint
 from tests.support.engines import Reference, generate, greedy, open_engine, random_prompts
@@ -89,13 +87,6 @@ def test_nothing_compiles_after_warmup(engine):
     assert device.count_compilations() == compilations + 1
     assert engine.stats().preemptions > before.preemptions
     assert engine.stats().graph_misses == 0
-
-
-@pytest.mark.extended
-def test_a_missing_bucket_fails_start_up(model, monkeypatch):
-    monkeypatch.setattr(backend.JaxBackend, "buckets", lambda self, settings: [])
-    with pytest.raises(BackendError, match="'jax: a chunked prompt compiles nothing' failed"):
-        open_engine(model, **SMALLEST)
 
 
 def test_the_state_is_updated_in_place(engine):

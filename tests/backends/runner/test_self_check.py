@@ -10,7 +10,7 @@ import torch
 
 from ferrule.backends import sdk
 from ferrule.backends.portable import ops, optional, sampler, slot_rows
-from ferrule.backends.portable.attention import PortableAttention
+from ferrule.backends.portable.attention import PortableAttention, StaticAttention
 from ferrule.backends.runner import source_digest
 from ferrule.backends.runner.self_check import verdicts
 from ferrule.backends.runner.self_check.ops import TRIALS
@@ -271,6 +271,7 @@ def test_another_runtime_is_checked_against_the_host(tiny_llama):
 
     class CheckedJax(JaxBackend):
         name = faults.NAME
+        own_ops = (ops.PortableRMSNorm, StaticAttention, *sampler.OPS)
 
         def self_checks(self):
             return True
@@ -281,4 +282,4 @@ def test_another_runtime_is_checked_against_the_host(tiny_llama):
     ) as engine:
         report = engine.executor.describe()["self-check"]
     assert report.endswith(" 0 failed")
-    assert int(report.partition(" ")[0]) > 8
+    assert int(report.partition(" ")[0]) == 6

@@ -5,25 +5,10 @@ from typing import Any
 
 from pydantic import Field
 
-from ferrule.backends.sdk import (
-    BackendOptions,
-    Capabilities,
-    Defaults,
-    Device,
-    GraphCapturer,
-    Precision,
-    Probe,
-    RunnerBackend,
-    Settings,
-    StepLimits,
-    StepShape,
-    full_table_width,
-)
-
-_SMALLEST_PROMPT_BUCKET = 32
+from ferrule.backends import sdk
 
 
-class JaxOptions(BackendOptions):
+class JaxOptions(sdk.BackendOptions):
     """The keys of `--backend-option` for `--device jax`."""
 
     platform: str | None = None
@@ -34,7 +19,7 @@ class JaxOptions(BackendOptions):
     """The ratio between consecutive buckets. A lower one pads less and compiles more."""
 
 
-class JaxBackend(RunnerBackend):
+class JaxBackend(sdk.RunnerBackend):
     """Runs models on a JAX device, with an XLA executable for each bucket."""
 
     name = "jax"
@@ -44,44 +29,45 @@ class JaxBackend(RunnerBackend):
     options: JaxOptions
 
     @classmethod
-    def probe(cls) -> Probe:
+    def probe(cls) -> sdk.Probe:
         # Asking JAX for its devices would claim them, and `ferrule devices` must not.
-        return Probe(available=True, detail=f"XLA through jax {version('jax')}")
+        return sdk.Probe(available=True, detail=f"XLA through jax {version('jax')}")
 
-    def capabilities(self) -> Capabilities:
-        return Capabilities(eager_fallback=False, caches_graphs=True)  # an eager step compiles
+    def capabilities(self) -> sdk.Capabilities:
+        return sdk.Capabilities(eager_fallback=False, caches_graphs=True)  # an eager step compiles
 
-    def defaults(self) -> Defaults:
-        return Defaults(max_num_seqs=16, max_num_batched_tokens=128, block_size=32, overlap=True)
+    def defaults(self) -> sdk.Defaults:
+        return sdk.Defaults(
+            max_num_seqs=16, max_num_batched_tokens=128, block_size=32, overlap=True
+        )
 
-    def step_limits(self) -> StepLimits:
+    def step_limits(self) -> sdk.StepLimits:
         # With the phases apart, buckets are two short lists and not their product.
-        return StepLimits(max_prefills=self.options.max_prefills, mixed_phases=False)
+        return sdk.StepLimits(max_prefills=self.options.max_prefills, mixed_phases=False)
 
-    def precision(self) -> Precision:
+    def precision(self) -> sdk.Precision:
         from ferrule_jax.device import find_devices
 
         if self.config.dtype == "auto" and find_devices(self.options.platform)[0].platform == "cpu":
-            return Precision("float32", "float32", "float32")  # XLA widens 16 bits at every use
+            return sdk.Precision("float32", "float32", "float32")  # XLA widens 16 bits at every use
         return super().precision()
 
-    def buckets(self, settings: Settings) -> list[StepShape]:
+    def buckets(self, settings: sdk.Settings) -> list[sdk.StepShape]:
         """Returns decode and prefill buckets of one table width: attention skips unused blocks."""
-        limits, width = settings.limits, full_table_width(settings)
+        limits, width = settings.limits, sdk.full_table_width(settings)
         prefills = min(limits.max_prefills, limits.capacity)
-        decode = self._sizes(1, limits.capacity)
-        prefill = self._sizes(_SMALLEST_PROMPT_BUCKET, limits.max_tokens)
+        decode, prefill = self._sizes(1, limits.capacity), self._sizes(32, limits.max_tokens)
         return [
-            *(StepShape(size, size, width, decode_only=True) for size in decode),
-            *(StepShape(size, min(size, prefills), width, decode_only=False) for size in prefill),
+            *(sdk.StepShape(n, n, width, decode_only=True) for n in decode),
+            *(sdk.StepShape(n, min(n, prefills), width, decode_only=False) for n in prefill),
         ]
 
-    def create_device(self, rank: int) -> Device[Any]:
+    def create_device(self, rank: int) -> sdk.Device[Any]:
         from ferrule_jax.device import JaxDevice, find_devices
 
         return JaxDevice(find_devices(self.options.platform)[rank])
 
-    def create_capturer(self, device: Any) -> GraphCapturer:
+    def create_capturer(self, device: Any) -> sdk.GraphCapturer:
         from ferrule_jax.graphs import XlaCompiler
 
         return XlaCompiler()

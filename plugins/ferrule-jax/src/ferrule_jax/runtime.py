@@ -1,6 +1,7 @@
 """JAX as an `ArrayRuntime`, which gives the device every portable op and attention."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,6 +9,9 @@ from jax import Array, lax
 from jax import numpy as jnp
 
 from ferrule.backends.sdk import ArrayRuntime
+
+# At its default precision, XLA may round float32 operands.
+_einsum = partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
 
 
 class JaxRuntime(ArrayRuntime):
@@ -32,10 +36,11 @@ class JaxRuntime(ArrayRuntime):
         return x[indices]  # `jnp.take` would also fill in what is out of range
 
     def matmul(self, x: Array, y: Array) -> Array:
-        # At its default precision, XLA may round float32 operands.
-        return jnp.matmul(
-            x.astype(y.dtype), y, precision="highest", preferred_element_type=jnp.float32
-        )
+        return _einsum("...ik,...kj->...ij", x.astype(y.dtype), y)
+
+    def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
+        y = _einsum("ri,oi->ro", x, weight)  # for one row, XLA is slower with `weight.T`
+        return (y if bias is None else y + bias).astype(x.dtype)
 
     def top_k(self, x: Array, k: int) -> Array:
         return lax.top_k(x, k)[1]
