@@ -1,5 +1,8 @@
 """The `ferrule conformance` command."""
 
+import json
+from typing import Any
+
 from ferrule.cli.flags import parse_backend_options
 from ferrule.cli.parser import Parser, output_file
 from ferrule.cli.report_file import check_writable, write_report
@@ -12,13 +15,14 @@ def conformance(argv: list[str]) -> int:
     parser = Parser("conformance", conformance.__doc__, "--device NAME")
     add = parser.add_argument
     add("--device", metavar="NAME", required=True, help="The backend to check.")
-    add("--model", help="Also trace this checkpoint, op by op.")
+    add("--model", help="Also trace this checkpoint, op by op; or the shapes for --bench.")
     add("--report", metavar="FILE.json", type=output_file, help="Also write the report here.")
     add("--backend-option", metavar="KEY=VALUE", action="append", help="An option of the backend.")
     add("--attention-backend", metavar="NAME", help="The attention implementation to check.")
     add("--profile", default="full", help="full (the default), or small for a simulator.")
     add("--dtype", metavar="TYPE", help="For checks that run in one type. Default: the finest.")
     add("--only", metavar="PATTERN", action="append", help="A tier, check or glob; repeatable.")
+    add("--bench", action="store_true", help="Check the ops alone, then time them in a model.")
     args = parser.parse(argv)
     from rich.console import Console
     from rich.text import Text
@@ -26,7 +30,20 @@ def conformance(argv: list[str]) -> int:
     from ferrule.conformance import Result, Suite, check_names
 
     check_writable("--report", args.report)
-    width = max(map(len, check_names(args.only, with_model=args.model is not None)))
+    target: dict[str, Any] = {
+        "backend_options": parse_backend_options(args.backend_option),
+        "attention_backend": args.attention_backend,
+        "dtype": args.dtype,
+    }
+    bench, only, profile, model = None, args.only, args.profile, args.model
+    if args.bench:
+        from ferrule.conformance.bench import OP_TIERS, OpBench
+
+        bench = OpBench(args.device, only=only, profile=profile, model=model, **target)
+        model = None  # the checks would download its weights
+        if not only:
+            only, profile = OP_TIERS, "small"
+    width = max(map(len, check_names(only, with_model=model is not None)))
     console = Console(soft_wrap=True)
 
     def show_name(name: str) -> None:
@@ -37,15 +54,15 @@ def conformance(argv: list[str]) -> int:
         status = Text(f"{result.status:<14}", _COLORS.get(result.status, "yellow"))
         console.print(Text.assemble(status, f"{result.seconds:6.1f} s  {result.detail}".rstrip()))
 
-    with Suite(
-        args.device,
-        backend_options=parse_backend_options(args.backend_option),
-        attention_backend=args.attention_backend,
-        profile=args.profile,
-        model=args.model,
-        dtype=args.dtype,
-    ) as suite:
-        report = suite.run(args.only, on_start=show_name, on_result=show_result)
+    with Suite(args.device, profile=profile, model=model, **target) as suite:
+        report = suite.run(only, on_start=show_name, on_result=show_result)
     console.print(Text(f"\n{report.summary()}"))
     write_report("--report", args.report, report.to_json())
+    if bench and not report.passed:
+        console.print(Text("Nothing is timed, because a wrong kernel's speed means nothing."))
+    elif bench:
+        timings = bench.run()
+        console.print(Text(f"\n{timings}"))
+        document = json.loads(report.to_json()) | {"bench": timings.to_dict()}
+        write_report("--report", args.report, json.dumps(document, indent=2) + "\n")
     return 0 if report.passed else 1

@@ -1,0 +1,103 @@
+"""Counts the least memory traffic and arithmetic that one call of an op needs."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ferrule.conformance.bench.trace import TracedCall, itemsize
+from ferrule.conformance.bench.workloads import Workload
+from ferrule.core.contract.device import HostArray
+
+
+class Cost(NamedTuple):
+    """The bytes that a call reads and writes, and the FLOPs of its matrix products."""
+
+    num_bytes: int
+    flops: int = 0
+
+
+def cost_of(traced: TracedCall, workload: Workload) -> Cost | None:
+    """Returns a call's cost, without its padding. None for a kind of op that has no cost model."""
+    count = _COSTS.get(traced.op.kind)
+    return count(traced, workload) if count else None
+
+
+def _bytes(traced: TracedCall, arrays: list[HostArray]) -> int:
+    return sum(array[: traced.call.live_rows].nbytes for array in arrays)
+
+
+def _rows(traced: TracedCall) -> int:
+    return min(len(traced.outputs[0]), traced.call.live_rows)
+
+
+def _rowwise(traced: TracedCall, workload: Workload) -> Cost:
+    return Cost(_bytes(traced, traced.inputs + traced.outputs))
+
+
+def _gather(traced: TracedCall, workload: Workload) -> Cost:
+    return Cost(2 * _bytes(traced, traced.outputs))
+
+
+def _take_rows(traced: TracedCall, workload: Workload) -> Cost:
+    # From the hidden states it takes a row for each sequence, and from a table one for each token.
+    rows = workload.sequences if traced.inputs else _rows(traced)
+    return Cost(2 * traced.outputs[0][:rows].nbytes)
+
+
+def _mean_rows(traced: TracedCall, workload: Workload) -> Cost:
+    starts, ends = traced.op.device.download(traced.call.arguments[1:]).wait()
+    rows = int((ends - starts)[: workload.sequences].sum()) + workload.sequences
+    return Cost(rows * traced.outputs[0][0].nbytes)
+
+
+def _matrices(entries: Callable[[Any], int]) -> Callable[[TracedCall, Workload], Cost]:
+    def count(traced: TracedCall, workload: Workload) -> Cost:
+        weights = sum(each.num_bytes for each in traced.call.copies)
+        flops = 2 * _rows(traced) * entries(traced.op.spec)
+        return Cost(weights + _rowwise(traced, workload).num_bytes, flops)
+
+    return count
+
+
+def _experts(traced: TracedCall, workload: Workload) -> Cost:
+    spec, rows = traced.op.spec, _rows(traced)
+    logits = traced.inputs[-1][:rows].astype(np.float32)
+    chosen = np.unique(np.argsort(-logits, axis=1, kind="stable")[:, : spec.top_k])
+    weights = traced.call.copies[0].num_bytes * len(chosen) // spec.num_experts
+    flops = 2 * rows * spec.top_k * 3 * spec.hidden_size * spec.intermediate_size
+    return Cost(weights + _rowwise(traced, workload).num_bytes, flops)
+
+
+def _attention(traced: TracedCall, workload: Workload) -> Cost:
+    spec, window = traced.op.spec, traced.op.spec.window or workload.length
+    pairs = sum(min(end, window) for end in range(workload.cached + 1, workload.length + 1))
+    positions = min(workload.cached, window - 1) + workload.tokens  # read, and then written
+    position_bytes = 2 * spec.num_kv_heads * spec.head_size * itemsize(traced.op.precision.kv)
+    return Cost(
+        workload.sequences * positions * position_bytes + _rowwise(traced, workload).num_bytes,
+        workload.sequences * pairs * 4 * spec.num_heads * spec.head_size,
+    )
+
+
+def _packed_attention(traced: TracedCall, workload: Workload) -> Cost:
+    spec, pairs = traced.op.spec, workload.sequences * workload.tokens**2
+    return Cost(_rowwise(traced, workload).num_bytes, pairs * 4 * spec.num_heads * spec.head_size)
+
+
+_ROWWISE = (
+    *("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm", "add", "rope"),
+    *("activate", "gated_activation", "sampler", "logprobs"),
+)
+_COSTS: dict[str, Callable[[TracedCall, Workload], Cost]] = {
+    **dict.fromkeys(_ROWWISE, _rowwise),
+    **dict.fromkeys(("embedding", "fill_tokens"), _gather),
+    "mean_rows": _mean_rows,
+    "take_rows": _take_rows,
+    "linear": _matrices(lambda spec: spec.in_features * sum(spec.out_features)),
+    "mlp": _matrices(lambda spec: 2 * spec.hidden_size * spec.intermediate_size),
+    "gated_mlp": _matrices(lambda spec: 3 * spec.hidden_size * spec.intermediate_size),
+    "experts": _experts,
+    "attention": _attention,
+    "packed_attention": _packed_attention,
+}

@@ -1,0 +1,248 @@
+"""Traces and times a model's steps with a backend's ops, and again with the portable ops."""
+
+import gc
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import astuple, replace
+from typing import Any
+
+from ferrule.backends.runner.backend import RunnerBackend
+from ferrule.backends.runner.memory import explain_oom
+from ferrule.backends.runner.self_check.ops import describe_error
+from ferrule.conformance.bench.cost import cost_of
+from ferrule.conformance.bench.measure import TracedModel
+from ferrule.conformance.bench.report import BenchReport, OpTiming, WorkloadTiming
+from ferrule.conformance.bench.selection import kinds_checked_by
+from ferrule.conformance.bench.timer import WORKING_SET_BYTES
+from ferrule.conformance.bench.trace import PORTABLE, CallKey, Trace, TracedCall
+from ferrule.conformance.bench.workloads import (
+    Workload,
+    built_in_model,
+    default_workloads,
+    fit_workloads,
+)
+from ferrule.conformance.profile import PROFILES
+from ferrule.conformance.suite import Patterns
+from ferrule.core.config import EngineConfig, EngineOptions
+from ferrule.core.contract.attention import Attention, AttentionSpec
+from ferrule.core.contract.device import Device, Peaks, Precision
+from ferrule.core.contract.fused import GatedMLPSpec, MLPSpec
+from ferrule.core.contract.ops import LinearSpec
+from ferrule.core.contract.optional import ExpertsSpec, PackedAttentionSpec
+from ferrule.core.errors import ConfigError
+from ferrule.core.plugins import Plugins
+
+_Timings = dict[CallKey, OpTiming]
+
+
+class OpBench:
+    """Times a backend's ops at a model's shapes. It checks the arguments, and `run` measures.
+
+    `only` takes the suite's patterns, and keeps the ops that those checks are about.
+    """
+
+    def __init__(
+        self,
+        device: str,
+        *,
+        backend_options: Mapping[str, Any] | None = None,
+        attention_backend: str | None = None,
+        profile: str = "full",
+        only: Patterns = None,
+        plugins: Plugins | None = None,
+        model: str | None = None,
+        dtype: str | None = None,
+        quantization: str | None = None,
+        workloads: Sequence[Workload] = (),
+    ) -> None:
+        if profile not in PROFILES:
+            raise ConfigError(
+                f"--profile {profile!r} is unknown; choose from {', '.join(PROFILES)}"
+            )
+        self._is_full = PROFILES[profile].is_full
+        self._kinds = kinds_checked_by(only) if only else None
+        self._fills_kv = self._is_full and (self._kinds is None or Attention.kind in self._kinds)
+        self._plugins = plugins or Plugins.discover()
+        backend_class = self._plugins.choose_backend(device)
+        if not issubclass(backend_class, RunnerBackend):
+            raise ConfigError(
+                f"--bench: device {backend_class.name!r} brings its own executor, so it has no "
+                "ops to time; `ferrule bench` times its whole steps"
+            )
+        name, spec = built_in_model(self._is_full)
+        options: dict[str, Any] = {
+            "model": model or name,
+            "device": backend_class.name,
+            "backend_options": dict(backend_options or {}),
+            "attention_backend": attention_backend,
+            "dtype": dtype or "auto",
+            "quantization": quantization,
+            "load_format": "dummy",
+        }
+        if model is None:
+            config = EngineConfig(spec=spec, **options)
+        else:
+            from ferrule.frontend.checkpoint.resolve import resolve_config  # imports transformers
+
+            config = resolve_config(EngineOptions(**options), self._plugins)
+        wanted = workloads or default_workloads(config.spec, self._is_full)
+        config, self._workloads = fit_workloads(backend_class, config, wanted)
+        self._backend = backend_class(config)
+
+    def run(self) -> BenchReport:
+        advice = "Try a smaller --model, or --profile small"
+        with (
+            closing(self._backend.create_device(rank=0)) as device,
+            explain_oom(device, "timing the ops", advice),
+        ):
+            return self._measure(device)
+
+    def _measure(self, device: Device[Any]) -> BenchReport:
+        backend, notes, readings = self._backend, [], []
+        precision = backend.precision()
+        # The portable ops quantise nothing, and hold weights in the type that they multiply in.
+        plain = replace(
+            precision, weights=precision.activations, quantization=None, quantizes_inputs=False
+        )
+
+        def read_peaks() -> None:
+            gc.collect()  # the model and its stand-in ops are a cycle, which holds the weights
+            if self._is_full and (peaks := device.measure_peaks(precision, WORKING_SET_BYTES)):
+                readings.append(peaks)
+
+        read_peaks()
+        steps, is_whole_step = self._time_own_ops(device, precision)
+        read_peaks()
+        if any(op.implementation != PORTABLE for step in steps for op in step.values()):
+            try:
+                self._add_portable_times(device, plain, steps)
+            except Exception as error:  # the backend's figures stand without the comparison
+                cause = "; ".join([describe_error(error), *getattr(error, "__notes__", ())])
+                notes.append(f"No portable op is compared, since they do not run here: {cause}")
+            read_peaks()
+
+        timed = [op for step in steps for op in step.values()]
+        peaks = _highest(map(astuple, readings))  # a shared host's peaks drift
+        if not self._is_full:
+            notes.append(
+                "The small profile times single calls with warm caches, and measures no limits."
+            )
+        elif peaks is None and is_whole_step:
+            # Matrix products and attention, whose weights and KV were not in cache.
+            peaks = _highest(
+                (op.num_bytes / op.seconds, op.flops / op.seconds)
+                for op in timed
+                if op.num_bytes and op.flops
+            )
+            notes.append(
+                "The device has no measure_peaks, so its best op is at 100% by definition. That op "
+                "may still have time to gain."
+            )
+        is_compared = any(op.portable_seconds for op in timed)
+        return BenchReport(
+            device=f"{backend.name} ({device.describe()})",
+            model=backend.config.model,
+            precision=precision.describe(),
+            portable_precision=plain.describe() if is_compared else None,
+            peaks=peaks,
+            peaks_source="device" if readings else "ops" if peaks else None,
+            is_whole_step=is_whole_step,
+            notes=tuple(notes),
+            workloads=tuple(
+                WorkloadTiming(
+                    workload, tuple(sorted(step.values(), key=lambda op: -op.total_seconds))
+                )
+                for workload, step in zip(self._workloads, steps, strict=True)
+                if step
+            ),
+        )
+
+    def _time_own_ops(
+        self, device: Device[Any], precision: Precision
+    ) -> tuple[list[_Timings], bool]:
+        """Returns each workload's timings, and whether they leave no call out."""
+        model = TracedModel(self._backend, self._plugins, device, precision, is_full=self._is_full)
+        traces = model.trace(self._workloads, self._fills_kv)
+        counts = [_selected(trace, self._kinds) for trace in traces]
+        if not any(counts):
+            raise ConfigError(f"--only: {self._backend.config.model} runs none of these ops")
+        steps = list(zip(self._workloads, traces, counts, strict=True))
+        seconds = model.time(trace.calls[key] for _, trace, keys in steps for key in keys)
+        timings = [
+            {
+                key: _timing(trace.calls[key], calls, seconds[trace.calls[key]], workload)
+                for key, calls in keys.items()
+            }
+            for workload, trace, keys in steps
+        ]
+        return timings, all(len(keys) == len(trace.calls) for _, trace, keys in steps)
+
+    def _add_portable_times(
+        self, device: Device[Any], precision: Precision, steps: list[_Timings]
+    ) -> None:
+        """Gives each of the backend's own ops the time of the portable ones that do its work."""
+        model = TracedModel(
+            self._backend, self._plugins, device, precision, is_full=self._is_full, portable=True
+        )
+        pairs = []
+        for step, trace in zip(steps, model.trace(self._workloads, self._fills_kv), strict=True):
+            for key, timing in step.items():
+                parts = [trace.calls[part] for part in trace.parts.get(key, ())]
+                if timing.implementation != PORTABLE and {p.op.name for p in parts} == {PORTABLE}:
+                    pairs.append((step, key, parts))
+        seconds = model.time(part for _, _, parts in pairs for part in parts)
+        for step, key, parts in pairs:
+            step[key] = replace(step[key], portable_seconds=sum(seconds[part] for part in parts))
+
+
+def _highest(rates: Iterable[tuple[float, ...]]) -> Peaks | None:
+    columns = list(zip(*rates, strict=True))
+    return Peaks(*map(max, columns)) if columns else None
+
+
+def _selected(trace: Trace, kinds: Collection[str] | None) -> dict[CallKey, int]:
+    """Counts the calls of ops of these kinds, and those that composite ops of these kinds make."""
+    wanted = {
+        part
+        for key, parts in trace.parts.items()
+        if kinds is None or key.kind in kinds
+        for part in parts
+    }
+    return Counter(key for key in trace.order if key in wanted)
+
+
+def _timing(traced: TracedCall, calls: int, seconds: float, workload: Workload) -> OpTiming:
+    num_bytes, flops = cost_of(traced, workload) or (None, None)
+    return OpTiming(
+        kind=traced.op.kind,
+        shape=_describe(traced.op.spec) or _describe_rows(traced),
+        implementation=traced.op.name,
+        calls=calls,
+        in_graph=traced.call.in_graph,
+        seconds=seconds,
+        num_bytes=num_bytes,
+        flops=flops,
+        portable_seconds=None,
+    )
+
+
+def _describe(spec: Hashable) -> str | None:
+    match spec:
+        case LinearSpec():
+            return f"{spec.in_features}>{sum(spec.out_features)}"
+        case GatedMLPSpec() | MLPSpec():
+            return f"{spec.hidden_size}>{spec.intermediate_size}"
+        case ExpertsSpec():
+            return f"{spec.top_k}/{spec.num_experts} {spec.hidden_size}>{spec.intermediate_size}"
+        case AttentionSpec():
+            window = f" w{spec.window}" if spec.window else ""
+            return f"{spec.num_heads}/{spec.num_kv_heads}x{spec.head_size}{window}"
+        case PackedAttentionSpec():
+            return f"{spec.num_heads}x{spec.head_size}"
+    return None
+
+
+def _describe_rows(traced: TracedCall) -> str:
+    matrices = [array for array in traced.inputs + traced.outputs if array.ndim == 2]
+    return str(matrices[0].shape[1]) if matrices else ""
