@@ -32,12 +32,13 @@ from ferrule.conformance.harness.traffic import TrafficGenerator
 from ferrule.conformance.harness.watched_ops import WatchedOpHarness
 from ferrule.conformance.op_usage import OpUsage, TrackedPlugins
 from ferrule.conformance.profile import Profile
+from ferrule.core.block_sizes import nearest_block_size
 from ferrule.core.config import EngineConfig, EngineOptions, FloatType, ModelSpec
 from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.backend import Backend
 from ferrule.core.contract.device import Precision
 from ferrule.core.contract.ops import Op
-from ferrule.core.errors import ConfigError
+from ferrule.core.errors import ConfigError, InterfaceError
 from ferrule.core.plugins import Plugins
 
 Case = TypeVar("Case")
@@ -80,6 +81,11 @@ class BackendUnderTest:
         self._passed: list[tuple[str, str]] = []
         """The dtype and the description of each case that the running check has passed."""
         self._failed_starts: list[tuple[EngineConfig, Exception]] = []
+        self._forced_options: dict[str, Any] = {}
+        self.attention_class: type[Attention[Any]] | None = None
+        self.real_config: EngineConfig | None = None
+        self.incomplete: InterfaceError | None = None
+        """The error, if a class of the backend lacks a method. No check can then pass."""
         try:
             self.backend = self.backend_class(self.unsized_config(BASE_FAMILY))
             # Stricter than the engine, which also takes "auto" and aliases such as "half".
@@ -88,7 +94,10 @@ class BackendUnderTest:
                     f"--dtype {dtype}: device {self.device!r} supports {', '.join(claimed)}"
                 )
             self.attention_class = self._check_options()
+            self._fit_block_size()
             self.real_config = None if model is None else self._resolve(model)
+        except InterfaceError as error:
+            self.incomplete = error
         except BaseException:
             self._folder.cleanup()
             raise
@@ -152,6 +161,12 @@ class BackendUnderTest:
         with self.op_harness(self.config()) as harness:
             return not harness.device.shares_host_memory
 
+    def use_block_size(self, size: int) -> None:
+        self._forced_options = {"block_size": size}
+        self.backend = self.backend_class(self.unsized_config(BASE_FAMILY))
+        for derived in ("block_size", "page_size", "prefix_unit"):
+            vars(self).pop(derived, None)
+
     def cached(self, compute: Callable[["BackendUnderTest"], T]) -> T:
         """Returns `compute(self)`, computed once for all the checks that ask for it."""
         if compute not in self._cache:
@@ -188,7 +203,7 @@ class BackendUnderTest:
             coarse = family != BASE_FAMILY and self.main_dtype != "float32"
             spec = write_checkpoint(self.folder, family, all_experts=coarse)
             self._specs[family] = spec.model_copy(update={"dtype": "bfloat16"})
-        return EngineConfig(model=family, spec=self._specs[family], **self._options(), **options)
+        return EngineConfig(model=family, spec=self._specs[family], **self._options() | options)
 
     def main_config(self) -> EngineConfig:
         """Returns the config that most checks share. An accelerator sizes its own pool."""
@@ -209,6 +224,8 @@ class BackendUnderTest:
 
     def run(self, check: Check) -> str:
         """Runs a check, and credits it with the ops that it called if it passes."""
+        if self.incomplete is not None:
+            raise self.incomplete
         self._traffic, self._passed = None, []
         with self.usage.checking(check.name):
             try:
@@ -359,15 +376,23 @@ class BackendUnderTest:
             "device": self.device,
             "backend_options": self.backend_options,
             "attention_backend": self.attention_backend,
-        }
+        } | self._forced_options
 
-    def _check_options(self) -> type[Op[Any, Any]] | None:
+    def _fit_block_size(self) -> None:
+        """Takes another block size, as a user would, if `--attention-backend` lacks the default."""
+        attention, default = self.attention_class, self.backend.settings.block_size
+        if attention is not None and default not in attention.block_sizes:
+            claimed = self.backend.capabilities().block_sizes
+            if legal := [size for size in attention.block_sizes if size in claimed]:
+                self.use_block_size(nearest_block_size(default, legal))
+
+    def _check_options(self) -> type[Attention[Any]] | None:
         """Raises for a bad option, before any check runs. Returns the named attention class."""
         with closing(self.backend.create_executor(self.plugins, rank=0)):  # must precede the hooks
             ops = [op for op, _ in self.plugins.find_own(self.backend, "--dtype auto")]
         if self.attention_backend is None:
             return None
-        offered = {op.name: op for op in ops if op.kind == Attention.kind}
+        offered = {op.name: op for op in ops if issubclass(op, Attention)}
         if self.attention_backend not in offered:
             raise ConfigError(
                 f"--attention-backend {self.attention_backend!r} is unknown; "

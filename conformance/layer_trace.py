@@ -16,6 +16,7 @@ from ferrule.conformance.reference.base import Stage
 from ferrule.conformance.reference.ops import to_f64
 from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.device import HostArray
+from ferrule.core.contract.model import Model
 from ferrule.core.contract.ops import Linear, Ops, OpT
 from ferrule.core.contract.optional import PackedAttention
 from ferrule.core.plugins import Plugins
@@ -70,6 +71,11 @@ def trace_against_reference(harness: OpHarness, plugins: Plugins, token_ids: Hos
     """
     precision, spec = harness.precision, harness.backend.config.spec
     errors: list[tuple[float, str]] = []
+    # A plugin's own model may call other ops in another order than the reference does.
+    offers = plugins.model_offers(spec.architecture, harness.backend)
+    built_in = next((offer for offer in offers if offer.is_built_in), None)
+    if built_in is None:
+        raise NotRun(f"only a plugin has {spec.architecture}, so its steps are not known")
 
     def compare(stage: Stage, expected: tuple[HostArray, ...]) -> tuple[HostArray, ...]:
         skipped = ""  # ops for which the reference has no stage, such as a gather of positions
@@ -91,15 +97,18 @@ def trace_against_reference(harness: OpHarness, plugins: Plugins, token_ids: Hos
         return tuple(map(to_f64, call.results))
 
     reference = reference_for(spec, precision, compare)
-    calls = _run_model(harness, plugins, token_ids)
+    calls = _run_model(harness, built_in.model, token_ids)
     (reference.pooled if spec.pooling else reference.logits)(token_ids.tolist())
     error, module = max(errors)
-    return f"{len(errors)} ops; the furthest off is in {module}, by {error:.1e}"
+    rest = "; the plugin's own model is left to checkpoint.engine" * (offers[0] is not built_in)
+    return f"{len(errors)} ops; the furthest off is in {module}, by {error:.1e}{rest}"
 
 
-def _run_model(harness: OpHarness, plugins: Plugins, token_ids: HostArray) -> deque[_Call]:
+def _run_model(
+    harness: OpHarness, model_class: type[Model[Any]], token_ids: HostArray
+) -> deque[_Call]:
     config, settings, ops = harness.backend.config, harness.backend.settings, _TracingOps(harness)
-    model = plugins.model(config.spec.architecture, harness.backend)(config.spec, ops, settings)
+    model = model_class(config.spec, ops, settings)
     weights = open_weights(config)
     params = model.load(weights)
     hidden = hidden_states(model, params, harness.device, settings, token_ids.tolist())

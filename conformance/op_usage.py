@@ -4,7 +4,6 @@ The suite offers each such op as a subclass that notes its calls and refusals, a
 else. A graph calls an op when it is captured, so its replays leave no trace.
 """
 
-import inspect
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -153,7 +152,7 @@ class OpUsage:
             op.refusals[repr(spec), reason] = None
 
 
-def own_key(op: Op[Any, Any] | OpClass) -> str | None:
+def own_key(op: object) -> str | None:
     """Returns the key of an own op, or None for any other."""
     key: str | None = getattr(op, "_conformance_key", None)
     return key
@@ -176,9 +175,7 @@ class TrackedPlugins(Plugins):
         for op, own in self.find_own(backend):
             if own is not None:
                 own.offered_with = None
-            # A subclass would hide a missing `__call__`, which start-up reports by name.
-            is_tracked = own is not None and not inspect.isabstract(op)
-            offered.append(_tracked(op, own, self._usage) if own and is_tracked else op)
+            offered.append(_tracked(op, own, self._usage) if own else op)
         return offered
 
     def find_own(self, backend: Backend, flags: str = "") -> list[tuple[OpClass, OwnOp | None]]:

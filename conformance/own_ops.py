@@ -23,7 +23,7 @@ from ferrule.conformance.check import (
     case,
     pluralize,
 )
-from ferrule.conformance.families import BASE_FAMILY, FAMILIES
+from ferrule.conformance.families import FAMILIES
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.op_usage import RANK_CALLS_FILE, OwnOp
 from ferrule.conformance.profile import PROFILES, Profile
@@ -31,6 +31,7 @@ from ferrule.conformance.report import OpResult, OpStatus, Refusal, Result, Stat
 from ferrule.conformance.tiers import CHECKPOINT_TIER, CHECKS
 from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.ops import Op
+from ferrule.core.errors import InterfaceError
 
 NAME = "coverage.own-ops"
 RULE = "each op that the plugin offers is called in a check that judges its results"
@@ -39,6 +40,7 @@ CAUSE = (
 )
 
 _OP_TIERS = "ops", "attention"
+_MODEL_TIERS = "engine", "models"
 _SPLIT_MODEL = "collectives.split-model"
 _PUT_FIRST = "only when put ahead of another op"
 _Options = dict[str, Any]
@@ -60,6 +62,10 @@ class OwnOpsCheck:
         if not isinstance(target.backend, RunnerBackend):
             raise NotApplicable("the backend brings its own executor")
         self._find_all()
+        # Such a plugin is disabled, so its checks have passed on other ops.
+        faults = [f"plugin {name}: {why}" for name, why in target.plugins.interface_errors.items()]
+        if faults and not self._first_failure(self.selected):
+            raise InterfaceError("; ".join(faults))
         errors: list[Exception] = []
         verdicts = {}
         for op in list(target.usage.ops.values()):
@@ -68,8 +74,6 @@ class OwnOpsCheck:
             except Exception as error:
                 verdicts[op] = OpStatus.FAILED, "it failed when it was put ahead of the others"
                 errors.append(error)
-                with suppress(Exception):  # a faulted device may not close
-                    target.stop_engine()
         self.ops = tuple(_result(op, *verdict) for op, verdict in verdicts.items())
         if errors:
             raise errors[0]
@@ -123,7 +127,7 @@ class OwnOpsCheck:
         if not op.cases:
             self._catch_up(op, self.selected)
             if not its_checks and not self._is_used(op):
-                self._force_model(op)
+                self._force_models(op)
         if op.cases or self._is_used(op):
             return OpStatus.PROVED, op.extra_run
         return self._excuse(op, is_swept=bool(its_checks))
@@ -139,11 +143,10 @@ class OwnOpsCheck:
         if not is_swept:
             if failed := self._first_failure([n for n in self.selected if "packaging" not in n]):
                 return OpStatus.UNPROVED, f"only a model calls it, and {failed} failed"
-            if not op.refusals and not self._is_whole:
+            if not self._has_models:
                 return OpStatus.NOT_SELECTED, "no selected check ran a model that calls it"
-            if not op.refusals and (others := self._models_left_out(op)):
-                remedy = "--model" if self.target.profile.is_full else "--model or the full profile"
-                return OpStatus.UNPROVED, f"no model asked for it; try {others} with {remedy}"
+            if not op.refusals and (others := ", ".join(self._models_left_out(op))):
+                return OpStatus.UNPROVED, f"no model asked for it; give --model with a {others}"
         if not op.refusals:
             return OpStatus.NEVER_RAN, "no check and no model called it"
         reasons = ", ".join(f'"{each.reason}"' for each in _refusals(op)[:3])
@@ -153,15 +156,23 @@ class OwnOpsCheck:
     def _is_whole(self) -> bool:
         return all(n in self.selected or each.tier == CHECKPOINT_TIER for n, each in CHECKS.items())
 
+    @property
+    def _has_models(self) -> bool:
+        """Whether the checks of an op that only models call were selected."""
+        tiers = ([n for n in CHECKS if CHECKS[n].tier == tier] for tier in _MODEL_TIERS)
+        return any(names and set(names) <= set(self.selected) for names in tiers)
+
     def _first_failure(self, names: Sequence[str]) -> str | None:
         return next((n for n in names if n in self.results and self.results[n].failure), None)
 
-    def _models_left_out(self, op: OwnOp) -> str:
-        profile, real = self.target.profile, self.target.real_config
-        ran = {f.architecture for f in FAMILIES.values() if profile.is_full or f.in_small_profile}
-        ran |= {real.spec.architecture} if real else set()
-        own = self.target.plugins.architectures(op.plugin, self.target.backend)
-        return ", ".join(architecture for architecture in own if architecture not in ran)
+    def _models_left_out(self, op: OwnOp) -> list[str]:
+        """Returns the architectures of the op's plugin for which the run has no checkpoint."""
+        target, real = self.target, self.target.real_config
+        known = {family.architecture for family in FAMILIES.values()}
+        known |= {real.spec.architecture} if real else set()
+        return [
+            a for a in target.plugins.architectures(op.plugin, target.backend) if a not in known
+        ]
 
     def _is_used(self, op: OwnOp) -> bool:
         """Whether a judged model called the op, in this process or in a tensor-parallel rank."""
@@ -204,12 +215,26 @@ class OwnOpsCheck:
         size = next(legal, None)
         return {"block_size": size} if size and has_sibling else {}
 
-    def _force_model(self, op: OwnOp) -> None:
-        """Puts the op first in a check whose model used another op of its kind."""
-        for sibling in self.target.usage.ops.values():
+    def _force_models(self, op: OwnOp) -> None:
+        """Puts the op first where a sibling served, then in each other dtype and family."""
+        target = self.target
+        for sibling in list(target.usage.ops.values()):
             names = [name for name in sibling.used_by if name != _SPLIT_MODEL]
             if sibling.kind == op.kind and names and not op.used_by:
-                _force(op, names[0], self.target, _PUT_FIRST)
+                _force(op, names[0], target, _PUT_FIRST)
+        if target.profile.is_full or not self._has_models or self._first_failure(self.selected):
+            return
+        own = target.plugins.architectures(op.plugin, target.backend)
+        names = [f"engine.{dtype}" for dtype in target.dtypes if op.refusals]
+        for name, family in FAMILIES.items():
+            if not family.in_small_profile and (op.refusals or family.architecture in own):
+                names.append(
+                    f"pooling.{name}.rows" if family.pooling else f"engine.{name}.chunking"
+                )
+        for name in names:
+            if name in CHECKS and not op.used_by:
+                full = _Variant(target, PROFILES["full"], [])
+                _force(op, name, full, f"only in the full profile's {name}")
 
 
 def _settled(op: OwnOp) -> tuple[OpStatus, str] | None:
@@ -239,12 +264,13 @@ def _force(op: OwnOp, name: str, target: BackendUnderTest, how: str) -> None:
     try:
         with case(f"{name}, with {op} put first"), suppress(*WITHOUT_VERDICT):
             target.run(check)
-        target.stop_engine()
     except Mismatch as mismatch:
         mismatch.suspects = check.likely_cause
         raise
     finally:
         target.usage.forced = None
+        with suppress(Exception):  # a faulted device may not close
+            target.stop_engine()
     op.extra_run = how if op.cases or op.used_by != before else ""
 
 
@@ -263,9 +289,7 @@ class _Variant(BackendUnderTest):
         vars(self).update(vars(target))
         self.profile, self._swept, self._once = profile, options, once
         if options and (size := options[0].get("block_size")):
-            self.backend = self.backend_class(self.unsized_config(BASE_FAMILY, block_size=size))
-            for derived in ("block_size", "page_size", "prefix_unit"):
-                vars(self).pop(derived, None)
+            self.use_block_size(size)
 
     def swept_options(self, dtypes: Sequence[DTypeFlag] | None = None) -> list[_Options]:
         return self._swept[: len(dtypes) if dtypes else None]

@@ -162,8 +162,11 @@ class Report:
                 more = "; ..." * (len(op.refusals) > 3)
                 lines += [f"  {op.name} {op.kind} refused {count}: {reasons}{more}"]
         if self.fallbacks:
-            kinds = (f"{kind} ({', '.join(names)})" for kind, names in self.fallbacks.items())
-            lines += [f"ran on fallbacks: {', '.join(kinds)}"]
+            served: dict[str, list[str]] = {}
+            for kind, names in self.fallbacks.items():
+                served.setdefault(", ".join(names), []).append(kind)
+            groups = (f"{', '.join(kinds)} ({names})" for names, kinds in served.items())
+            lines += [f"ran on fallbacks: {'; '.join(groups)}"]
         wrapped = (
             fill(line, 100, subsequent_indent="    ", break_on_hyphens=False) for line in lines
         )

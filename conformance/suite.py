@@ -17,8 +17,10 @@ from ferrule.conformance.profile import PROFILES
 from ferrule.conformance.report import OpResult, Report, Result, Status
 from ferrule.conformance.tiers import CHECKPOINT_TIER, CHECKS
 from ferrule.core.contract.backend import CONTRACT_VERSION
-from ferrule.core.errors import ConfigError
+from ferrule.core.errors import ConfigError, InterfaceError
 from ferrule.core.plugins import Plugins
+
+_COMPLETE_CLASSES = "packaging.complete-classes"
 
 Patterns = str | Sequence[str] | None
 
@@ -80,11 +82,14 @@ class Suite:
         """Runs the chosen checks. The check of own ops always runs, and is listed if it fails."""
         target, results = self._target, []
         names = check_names(only, with_model=target.real_config is not None)
+        if target.incomplete:  # every check would fail alike
+            names = [_COMPLETE_CLASSES]
         for name in names:
             on_start(name)
             results.append(self.run_check(name, only))
             on_result(results[-1])
-        if own_ops.NAME not in names and (last := self.run_check(own_ops.NAME, only)).failure:
+        is_due = own_ops.NAME not in names and not target.incomplete
+        if is_due and (last := self.run_check(own_ops.NAME, only)).failure:
             on_start(last.name)
             results.append(last)
             on_result(last)
@@ -176,6 +181,8 @@ def run_conformance(
 
 def _failure(check: Check, error: Exception) -> Failure:
     tried = "; ".join(reversed(getattr(error, "__notes__", [])))
+    if isinstance(error, InterfaceError):
+        return Failure(tried, "a complete class", str(error), "a method is missing or misspelt")
     if isinstance(error, Mismatch):
         return Failure(
             tried,

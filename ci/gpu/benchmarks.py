@@ -22,6 +22,7 @@ from ferrule.backends.runner.op_table import OpTable
 from ferrule.backends.runner.warmup import FixedMask
 from ferrule.bench.cost import model_costs
 from ferrule.bench.workloads import Workload, time_workload
+from ferrule.conformance.bench import OpBench
 from ferrule.core.engine import Engine
 from ferrule.core.request import Request
 
@@ -38,6 +39,15 @@ def machine(context: StepContext) -> None:
     square = device.zeros((side, side), "bfloat16").normal_()
     seconds = seconds_on_device(device, lambda: square @ square, context.repeats)
     report("bfloat16 TFLOP/s", 2 * side**3 / seconds / 1e12)
+
+
+def op_times(context: StepContext) -> None:
+    """Times each op at a dense and an MoE model's shapes, as `ferrule conformance --bench` does."""
+    for shape in ("llama-3.1-8b", "qwen3-30b-a3b"):
+        folder, profile = context.model_folder(shape), context.pick("full", "small")
+        timings = OpBench(context.device, model=str(folder), profile=profile).run()
+        print(timings, flush=True)
+        report(f"op times, {shape}", timings.to_dict())
 
 
 def one_stream(

@@ -48,7 +48,16 @@ PARTS = {
     },
 }
 """Each part's steps and their seconds, most valuable first. Unused time goes to the next step."""
-BY_NAME_ONLY = "throughput-transformers", "conformance-full"
+BY_NAME_ONLY = "throughput-transformers", "op-times", "conformance-ops", "conformance-engines"
+_OTHER_TIERS = "packaging graphs memory sampling engine pooling precision collectives"
+CONFORMANCE = {
+    # bfloat16 is the backend's default, and naming it spares compiling each kernel for float32.
+    "conformance": ["--profile=small", "--dtype=bfloat16"],
+    # The full profile compiles too many kernels for one part, so it runs in two halves.
+    "conformance-ops": ["--only=ops", "--only=attention"],
+    "conformance-engines": [f"--only={tier}" for tier in _OTHER_TIERS.split()],
+}
+"""The flags of each step that runs the suite."""
 
 
 @dataclass
@@ -69,10 +78,10 @@ class StepRunner:
             names = "runtime", "engine", "self_check", "kernels"
             files = [f"tests/backends/cuda/test_{each}.py" for each in names]
             return [*pytest, "-n", "6", *files]  # they mostly wait for the compiler
-        if name.startswith("conformance"):
+        if name in CONFORMANCE:
             flags = ["--device", device, "--report", str(self.results / f"{name}.json")]
-            flags += ["--profile", "small", "--dtype", "bfloat16"] * (name == "conformance")
-            return [*python, "ferrule", "conformance", *flags, *["--only=packaging"] * self.dry_run]
+            flags += ["--only=packaging"] if self.dry_run else CONFORMANCE[name]
+            return [*python, "ferrule", "conformance", *flags]
         step = [*python, "ci.gpu.steps", "dry" if self.dry_run else "full", str(self.results), name]
         if name == "sanitizer" and not self.dry_run:
             # Without the allocator's cache, each tensor has bounds of its own.

@@ -33,6 +33,7 @@ STEPS: dict[str, Callable[[StepContext], None]] = {
     "nccl": checks.nccl,
     "fault": checks.fault,
     "start-up": startup,
+    "op-times": benchmarks.op_times,
     "throughput-transformers": benchmarks.throughput_of_transformers,
 }
 

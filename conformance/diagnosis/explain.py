@@ -42,7 +42,8 @@ def read_arrays(evidence: Evidence) -> Finding:
 
 def explain(mismatch: Mismatch, suspects: str) -> str:
     """Returns the observation, then its cause. `suspects` are the faults that the check aims at."""
-    finding, circumstances, parts = mismatch.finding, mismatch.circumstances, []
+    finding, circumstances = mismatch.finding, mismatch.circumstances
+    parts: list[str] = []
     if finding is None and mismatch.evidence is not None:
         finding = read_arrays(mismatch.evidence)
     if finding is not None:

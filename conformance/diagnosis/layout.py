@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ferrule.conformance.diagnosis.evidence import Evidence, Finding
+from ferrule.conformance.diagnosis.evidence import Evidence, Finding, Sample
 from ferrule.core.contract.device import HostArray
 
 _PROBES = 16
@@ -56,7 +56,7 @@ def _other_rows(evidence: Evidence) -> Finding | None:
     candidates = evidence.expected[:, probes].astype(np.float64)
     rows, actual = sample.rows[:_PROBES], sample.actual[:_PROBES]
     sources = np.array([abs(candidates - row[probes]).sum(1).argmin() for row in actual])
-    few = sample._make(part[:_PROBES] for part in sample)
+    few = Sample(*(part[:_PROBES] for part in sample))
     if np.any(sources == rows) or not few.fits(evidence.expected[sources]):
         return None
     if len(set(sources)) == 1 and (len(rows) > 1 or sources[0] == 0):

@@ -11,6 +11,7 @@ from ferrule.backends.portable.ops import PortableLinear, PortableRMSNorm
 from ferrule.backends.sdk import Add, Op, Plugins, hookimpl
 from ferrule.conformance import OpStatus, Status, Suite, run_conformance
 from ferrule.conformance.testing import conformance_tests
+from tests.conformance import norm_for_ranks
 from tests.conformance.faults import NAME, SoundBackend
 from tests.conformance.plain_attention import PlainAttention
 from tests.support.cli import run_cli
@@ -254,8 +255,8 @@ class AcmeScale(Scale):
         return torch.clone(x)
 
 
-def scaled_llama(*, calls=True):
-    class Scaled(Plugins.discover().model("LlamaForCausalLM")):
+def scaled_llama(*, calls=True, architecture="LlamaForCausalLM"):
+    class Scaled(Plugins.discover().model(architecture)):
         def __init__(self, spec, ops, settings):
             super().__init__(spec, ops, settings)
             self.own_scale = ops.get(Scale)
@@ -287,5 +288,44 @@ def test_a_plugins_own_kind_is_proved_by_the_engine_checks_that_call_it():
     ("architecture", "status"), [("LlamaForCausalLM", "never ran"), ("AcmeForCausalLM", "unproved")]
 )
 def test_a_kind_that_no_model_called_fails_unless_its_model_was_left_out(architecture, status):
-    (op,) = run([AcmeScale], None, models={architecture: scaled_llama(calls=False)}).ops
+    (op,) = run([AcmeScale], "engine", models={architecture: scaled_llama(calls=False)}).ops
     assert op.status == status, op.detail
+
+
+@pytest.mark.slow
+def test_a_kind_that_only_a_family_of_the_full_profile_uses_is_reached():
+    models = {"MistralForCausalLM": scaled_llama(architecture="MistralForCausalLM")}
+    (op,) = run([AcmeScale], "engine", models=models).ops
+    assert op.detail == "only in the full profile's engine.mistral.chunking"
+
+
+def test_a_named_attention_is_checked_at_a_block_size_that_it_takes():
+    class Wide(AcmeAttention):
+        block_sizes = (32, 64)
+
+    report = run([Wide], ["attention.causal", "engine.llama.chunking"], attention_backend="acme")
+    assert report.counts()["passed"] == 2, str(report)
+    assert not report.ops[0].detail
+
+
+@pytest.mark.parametrize(
+    ("backend", "name"), [(SoundBackend, "packaging.complete-classes"), (None, LAST)]
+)
+def test_an_incomplete_op_fails_whatever_is_selected(backend, name):
+    class Unfinished(Add):
+        name = "acme"
+
+    (failed,) = run([Unfinished], "ops.add", backend=backend).failures
+    assert failed.name == name
+    assert "__call__" in failed.failure.actual
+
+
+@pytest.mark.slow
+def test_an_op_that_only_ranks_call_is_proved_by_them():
+    plugins = Plugins.discover()
+    plugins.add("ranks", norm_for_ranks)
+    report = run_conformance(
+        "portable", plugins=plugins, profile="small", only=["ops.rms-norm", "collectives"]
+    )
+    (op,) = report.ops
+    assert (op.status, op.checks) == (OpStatus.PROVED, ("collectives.split-model",)), op.detail

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from ci.gpu.run import CONFORMANCE
 from ferrule.backends.cpu.linear import NativeLinear
 from ferrule.backends.portable.ops import PortableLinear, PortableRMSNorm
 from ferrule.backends.sdk import (
@@ -14,6 +15,7 @@ from ferrule.backends.sdk import (
     Capabilities,
     ConfigError,
     Plugins,
+    Precision,
     StepLimits,
     hookimpl,
 )
@@ -21,6 +23,7 @@ from ferrule.conformance import REPORT_VERSION, Status, check_names, run_conform
 from ferrule.core.errors import FerruleError
 from tests.conformance.broken_ops import AddWorksInPlace
 from tests.conformance.faults import NAME, SoundBackend, StaticCapturer, plugins_with
+from tests.conformance.plain_attention import PlainAttention
 from tests.models.test_families import FAMILIES as MODELS
 from tests.support.checkpoints import SMOLLM2, save_tiny_model
 from tests.support.cli import run_cli
@@ -80,6 +83,59 @@ def test_the_docs_name_every_check():
     docs = (Path(__file__).parents[2] / "docs/conformance.md").read_text()
     names = check_names(with_model=True)
     assert [name for name in names if f"`{name.rpartition('.')[2]}`" not in docs] == []
+
+
+def test_the_gpu_steps_share_out_the_full_profile():
+    halves = (CONFORMANCE[f"conformance-{half}"] for half in ("ops", "engines"))
+    names = [name for half in halves for name in check_names([f.partition("=")[2] for f in half])]
+    assert sorted(names) == sorted(check_names()[:-1])  # the last runs with any selection
+
+
+class ServesBFloat16(SoundBackend):
+    def precision(self):
+        dtype = self.config.spec.dtype if self.config.dtype == "auto" else self.config.dtype
+        return Precision(dtype, dtype, dtype)
+
+
+class ServesAMixture(SoundBackend):
+    def precision(self):
+        dtype = "float32" if self.config.dtype == "auto" else self.config.dtype
+        return Precision(dtype, dtype, "float16" if self.config.dtype == "auto" else dtype)
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype", "profile"),
+    [
+        (ServesBFloat16, "bfloat16", "small"),
+        (ServesAMixture, "auto", "small"),
+        (ServesAMixture, "auto", "full"),
+    ],
+)
+def test_each_profile_tests_the_precision_that_is_served_by_default(backend, dtype, profile):
+    class WrongByDefault(PlainAttention):
+        def mix(self, scores, values):
+            is_default = self.precision.kv == "bfloat16" and backend is ServesBFloat16
+            is_default |= self.precision.kv != self.precision.activations
+            return super().mix(scores, values) * (1 + is_default)
+
+    part = type("Part", (backend,), {"own_ops": [WrongByDefault]})
+    engine = ["engine.llama.chunking"] * (profile == "small")
+    report = run(part, ["attention.causal", *engine], profile=profile)
+    assert len(report.failures) == len(report.results)
+    assert report.failures[0].failure.case.startswith(f"dtype {dtype}")
+    assert "passed in float32" in report.failures[0].failure.likely_cause
+    assert dtype in report.run["op_dtypes"]
+    assert (f"precision: dtype {dtype} (" in report.summary()) == (profile == "small")
+
+
+def test_the_small_profile_still_finds_what_the_default_tolerance_would_hide():
+    class SlightlyOff(PlainAttention):
+        def mix(self, scores, values):
+            return super().mix(scores, values) * 1.001
+
+    part = type("Part", (ServesBFloat16,), {"own_ops": [SlightlyOff]})
+    assert not run(part, "attention.causal", profile="small").passed
+    assert run(part, "attention.causal", profile="small", dtype="bfloat16").passed
 
 
 def test_the_full_profile_tries_each_claimed_dtype():
