@@ -157,12 +157,34 @@ FAMILIES = {
 }
 
 
+LONG_MODEL, DEEP_MODEL = "llama-long", "llama-deep"
+LARGE_VOCABULARY_MODEL, FLAGS_MODEL = "llama-large-vocabulary", "llama-heads-of-128"
+_THIN = _LLAMA | {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+_LLAMA_VARIANTS = {
+    # Each frequency is a power of two, so that float32 holds the angles of far positions exactly.
+    LONG_MODEL: _THIN
+    | {"max_position_embeddings": 2**18, "rope_parameters": _ROPE | {"rope_theta": 2.0**32}},
+    DEEP_MODEL: _THIN | {"num_hidden_layers": 65},
+    LARGE_VOCABULARY_MODEL: _THIN | {"vocab_size": 2**18 + 3, "tie_word_embeddings": True},
+    # Nearly every kernel takes the heads of Llama 3 8B.
+    FLAGS_MODEL: _LLAMA | {"head_dim": 128, "num_key_value_heads": 1},
+}
+"""The configs of Llamas that each go to the far end of one axis."""
+
+
 def write_checkpoint(folder: Path, name: str, *, all_experts: bool = False) -> ModelSpec:
     """Writes a family's seeded weights to `folder`, and returns the model's spec.
 
     With `all_experts` the router picks every expert, so rounding cannot change its choice.
     """
-    family, config = FAMILIES[name], FAMILIES[name].config
+    family = FAMILIES[BASE_FAMILY if name in _LLAMA_VARIANTS else name]
+    config = _LLAMA_VARIANTS.get(name, family.config)
     if all_experts and "num_local_experts" in config:
         config = config | {"num_experts_per_tok": config["num_local_experts"]}
     tensors = family.tensors(config)

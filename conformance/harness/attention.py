@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -19,10 +19,13 @@ from ferrule.core.contract.attention import (
 )
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.graphs import StepShape
-from ferrule.core.tree import map_leaves
+from ferrule.core.limits import StepLimits
+from ferrule.core.tree import Tree, map_leaves
 
 _MIN_POOL_PAGES = 16
 """The smallest pool. Most checks fit it, so a backend that compiles per size compiles once."""
+_REFERENCE_TILE = 256
+"""The queries that the reference scores at once, which bounds its memory."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +36,8 @@ class PagedSequence:
     q: HostArray
     k: HostArray
     v: HostArray
+    rotated_at: HostArray
+    """The position at which each key was last written, and so rotated."""
 
 
 class Span(NamedTuple):
@@ -80,16 +85,23 @@ class AttentionHarness:
         self._pool_pages = max(num_pages, _MIN_POOL_PAGES)
         self.op: Attention[Any] = ops.op(Attention, spec)
         self.kv = self.op.allocate(self._pool_pages * self.blocks_per_page)
-        self._tolerance = OP_TOLERANCE[coarsest(ops.precision.activations, ops.precision.kv)]
+        self.tolerance = OP_TOLERANCE[coarsest(ops.precision.activations, ops.precision.kv)]
         size = (longest or self._pool_pages * self.page_size, spec.head_size // 2)
-        self._freqs_cis = np.exp(1j * rotates * ops.rng.uniform(0, 2 * np.pi, size))
+        self.freqs_cis = np.exp(1j * rotates * ops.rng.uniform(0, 2 * np.pi, size))
         norms = [1 + ops.random(spec.head_size, std=0.25) for _ in "qk"]
         self._norms = norms if spec.qk_norm_eps is not None else []
-        table = np.hstack([self._freqs_cis.real, self._freqs_cis.imag])
+        table = np.hstack([self.freqs_cis.real, self.freqs_cis.imag])
         self._params = AttentionParams(*(ops.put(x, "float32") for x in [table, *self._norms]))
 
+    @classmethod
+    def for_tokens(cls, ops: OpHarness, spec: AttentionSpec, length: int) -> Self:
+        """Returns a harness whose pool holds one sequence of `length` tokens."""
+        return cls(ops, spec, -(-length // page_size(spec.block_size)))
+
     def seq(self, pages: Sequence[int]) -> PagedSequence:
-        return PagedSequence(list(pages), *self._random_inputs(len(pages) * self.page_size))
+        length = len(pages) * self.page_size
+        q, k, v = self._random_inputs(length)
+        return PagedSequence(list(pages), q, k, v, np.arange(length))
 
     def branch(
         self, parent: PagedSequence, shared_pages: int, own_pages: Sequence[int]
@@ -104,11 +116,20 @@ class AttentionHarness:
         """Fills every KV slot with NaN by running steps, which works for any layout."""
         seq = self.seq(range(self.num_pages))
         seq.k[...] = seq.v[...] = np.nan
-        for spans in self._steps([Span(seq, 0, len(seq.k))]):
+        for spans in self._steps([Span(seq, 0, len(seq.k))], self.limits):
             self._launch(spans, self._bucket(self.shape_of(spans)))
 
-    def fits(self, spans: Sequence[Span]) -> bool:
-        prompts, limits = sum(not span.is_decode for span in spans), self.limits
+    def write(self, *spans: Span) -> None:
+        """Runs the spans only for their keys and values: unjudged, and in no bucket."""
+        for step in filter(None, self._steps(spans, self.ops.backend.settings.limits)):
+            shape = self.shape_of(step)
+            q, k, v = map(self.ops.put, self._inputs(step, shape))
+            meta = self.ops.device.upload(self._meta(step, shape))
+            out, self.kv = self.op(self._params, q, k, v, self.kv, meta)
+            self.ops.get(out)  # waits, since the next upload may reuse this one's memory
+
+    def fits(self, spans: Sequence[Span], limits: StepLimits | None = None) -> bool:
+        prompts, limits = sum(not span.is_decode for span in spans), limits or self.limits
         return (
             len(spans) <= limits.max_sequences
             and prompts <= limits.max_prefills
@@ -126,31 +147,39 @@ class AttentionHarness:
 
     def run(self, *spans: Span, padded: bool = False, sliced: bool = False) -> None:
         """Runs and checks the spans in as few steps as fit. Pass prefills before decodes."""
-        for step in self._steps(spans):
+        for step in self._steps(spans, self.limits):
             shape = self.shape_of(step)
             self.step(step, self._larger(shape) if padded else shape, sliced=sliced)
 
     def step(self, spans: Sequence[Span], shape: StepShape, *, sliced: bool = False) -> None:
-        rows, shape = ", ".join(f"{s.start}:{s.end}" for s in spans) or "none", self._bucket(shape)
+        rows, shape = ", ".join(f"{s.start}:{s.end}" for s in spans[:6]), self._bucket(shape)
+        rows = f"{rows} and {len(spans) - 6} more" if len(spans) > 6 else rows or "none"
         with case(f"positions {rows} in a step of {shape.tokens} tokens"):
             out = self._launch(spans, shape, sliced)
             wanted = (shape.tokens, self.spec.num_heads * self.spec.head_size)
             require(out.shape == wanted, f"an output of shape {wanted}", out.shape)
             live = sum(span.end - span.start for span in spans)
             if spans:
-                expected = np.vstack([self._expected(span) for span in spans])
-                require_close("output", out[:live], expected, self._tolerance)
+                self._compare(spans, out[:live])
             finite = np.isfinite(out[live:].astype(np.float32)).all()
             cause = "a padding row divides by an empty sum, or its output is never written"
             require(finite, "finite outputs for padding tokens", "NaN or infinity", cause)
 
-    def _steps(self, spans: Sequence[Span]) -> Iterator[list[Span]]:
-        longest = self.limits.max_tokens - self.limits.max_tokens % self.limits.chunk_alignment
+    def _compare(self, spans: Sequence[Span], out: HostArray) -> None:
+        tiles = [
+            self._expected(seq, first, min(first + _REFERENCE_TILE, end))
+            for seq, start, end, _ in spans
+            for first in range(start, end, _REFERENCE_TILE)
+        ]
+        require_close("output", out, np.vstack(tiles), self.tolerance)
+
+    def _steps(self, spans: Sequence[Span], limits: StepLimits) -> Iterator[list[Span]]:
+        longest = limits.max_tokens - limits.max_tokens % limits.chunk_alignment
         step: list[Span] = []
         for span in spans:
             for start in range(span.start, span.end, longest):
                 piece = span._replace(start=start, end=min(start + longest, span.end))
-                if step and (start > span.start or not self.fits([*step, piece])):
+                if step and (start > span.start or not self.fits([*step, piece], limits)):
                     yield step
                     step = []
                 step.append(piece)
@@ -174,19 +203,25 @@ class AttentionHarness:
         heads = spec.num_heads, spec.num_kv_heads, spec.num_kv_heads
         return [self.ops.random(rows, count * spec.head_size) for count in heads]
 
-    def _launch(self, spans: Sequence[Span], shape: StepShape, sliced: bool = False) -> HostArray:
-        ops, inputs, row = self.ops, self._random_inputs(shape.tokens), 0
+    def _inputs(self, spans: Sequence[Span], shape: StepShape) -> list[HostArray]:
+        parts = [[x[start:end] for x in (seq.q, seq.k, seq.v)] for seq, start, end, _ in spans]
+        parts.append(self._random_inputs(shape.tokens - sum(len(q) for q, _, _ in parts)))
         for seq, start, end, _ in spans:
-            for target, source in zip(inputs, (seq.q, seq.k, seq.v), strict=True):
-                target[row : row + end - start] = source[start:end]
-            row += end - start
+            seq.rotated_at[start:end] = np.arange(start, end)
+        return [np.vstack(column) for column in zip(*parts, strict=True)]
+
+    def _meta(self, spans: Sequence[Span], shape: StepShape) -> Tree:
+        rows = [(self._block_table(span.seq), span.start, span.end) for span in spans]
+        return self.op.prepare(AttentionBatch(shape, layout_of(rows, self.spec.block_size)))
+
+    def _launch(self, spans: Sequence[Span], shape: StepShape, sliced: bool = False) -> HostArray:
+        ops, inputs = self.ops, self._inputs(spans, shape)
         placed = [ops.put_between_guards(x) if sliced else (ops.put(x), None) for x in inputs]
         q, k, v = (array for array, _ in placed)
 
-        rows = [(self._block_table(span.seq), span.start, span.end) for span in spans]
-        meta = self.op.prepare(AttentionBatch(shape, layout_of(rows, self.spec.block_size)))
-        empty = self.op.prepare(AttentionBatch(shape, layout_of([], self.spec.block_size)))
-        sizes, empty_sizes = (map_leaves(np.shape, tree) for tree in (meta, empty))
+        empty_sizes = map_leaves(np.shape, self._meta([], shape))
+        meta = self._meta(spans, shape)
+        sizes = map_leaves(np.shape, meta)
         cause = "`prepare` sizes an array by the batch's contents, which no graph can replay"
         require(sizes == empty_sizes, f"meta of shapes {empty_sizes}", sizes, cause)
 
@@ -198,15 +233,13 @@ class AttentionHarness:
         result: HostArray = ops.get(out)
         return result
 
-    def _expected(self, span: Span) -> HostArray:
-        spec, (seq, start, end, _) = self.spec, span
-        q, k = seq.q[start:end], seq.k[:end]
+    def _expected(self, seq: PagedSequence, start: int, end: int) -> HostArray:
+        spec = self.spec
+        seen = slice(max(0, start + 1 - (spec.window or end)), end)
+        q, k, v = seq.q[start:end], seq.k[seen], seq.v[seen]
         if spec.qk_norm_eps is not None:
             q = reference.rms_norm(q, self._norms[0], spec.qk_norm_eps)
             k = reference.rms_norm(k, self._norms[1], spec.qk_norm_eps)
-        q, k = (
-            reference.rope(q, self._freqs_cis[start:end]),
-            reference.rope(k, self._freqs_cis[:end]),
-        )
-        v = seq.v[:end]
+        q = reference.rope(q, self.freqs_cis[start:end])
+        k = reference.rope(k, self.freqs_cis[seq.rotated_at[seen]])
         return reference.attention(q, k, v, spec.head_size, spec.scale, spec.window, spec.softcap)

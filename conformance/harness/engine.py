@@ -54,6 +54,9 @@ class EngineHarness:
         with _as_refusal():
             executor.load()
         self.plan = executor.plan_memory()
+        if self.config.max_model_len is None and self.config.num_kv_blocks:
+            length = min(settings.max_model_len, self.config.num_kv_blocks * settings.block_size)
+            self.settings = settings = replace(settings, max_model_len=length)
         needed = -(-settings.max_model_len // settings.block_size) * self.config.spec.keeps_kv
         require(
             self.plan.num_blocks >= needed,

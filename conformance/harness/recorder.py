@@ -1,5 +1,6 @@
 """Records the device and the graphs that a backend creates for the shared runner."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,7 @@ class Recorder:
 
     device: Device[Any] | None = None
     captured: list[GraphKey] = field(default_factory=list)
+    replays: Counter[GraphKey] = field(default_factory=Counter)
     held_outputs: dict[GraphKey, tuple[Tree, Tree]] | None = None
     """Each graph's last outputs and a host copy of them. None turns the tracking off."""
 
@@ -86,5 +88,6 @@ class _RecordingGraph(Graph):
 
     def run(self, params: Tree, state: Tree, inputs: Tree, live_rows: int) -> tuple[Tree, Tree]:
         outputs, state = self._graph.run(params, state, inputs, live_rows)
+        self._recorder.replays[self._key] += 1
         self._recorder.check_held_outputs(self._key, outputs)
         return outputs, state

@@ -58,9 +58,10 @@ class RequestRecord:
                 len(self.token_ids) * (params.logprobs is not None),
             )
             require(counts == wanted, f"{wanted} prompt and output logprobs", counts)
-            logits, errors = reference.logits(tokens[:-1]), [0.0]
+            start, errors = 0 if self.prompt_logprobs else first, [0.0]
+            logits = dict(enumerate(reference.logits(tokens[:-1], start), start))
             entries = dict(enumerate(self.prompt_logprobs)) | dict(enumerate(self.logprobs, first))
-            for position in sorted({*entries, *range(first, len(logits))}):
+            for position in sorted({*entries, *range(first, len(tokens) - 1)}):
                 with case(f"position {position}, in {self.steps[position]}"):
                     if position in entries:
                         top = params.prompt_logprobs if position < first else params.logprobs

@@ -26,9 +26,9 @@ def greedy(max_tokens: int | None, **settings: Any) -> SamplingParams:
     return SamplingParams(max_tokens=max_tokens, **defaults | settings)
 
 
-def ascending_tokens(max_tokens: int, **settings: Any) -> SamplingParams:
-    """Returns parameters that give tokens 10, 11, 12... only if penalties track the output."""
-    bias = {10 + step: 100 - 15 * step for step in range(5)}
+def ascending_tokens(max_tokens: int | None, first: int = 10, **settings: Any) -> SamplingParams:
+    """Returns parameters that give `first` and its successors only if penalties track output."""
+    bias = {first + step: 100 - 15 * step for step in range(5)}
     defaults = {"logit_bias": bias, "repetition_penalty": 4}
     return greedy(max_tokens, **defaults | settings)
 
@@ -47,8 +47,7 @@ def uniform_sampling(max_tokens: int, **settings: Any) -> SamplingParams:
 class TrafficGenerator:
     """Runs requests on a fresh scheduler, and verifies their outputs against the reference.
 
-    The prefix cache starts empty, and only `pool_tokens` of the KV pool are used. With `both_ends`,
-    blocks are handed out alternately from the start and the end of the pool.
+    The prefix cache starts empty, and only `pool_tokens` of the KV pool are used.
     """
 
     def __init__(
@@ -57,7 +56,6 @@ class TrafficGenerator:
         pool_tokens: int,
         *,
         overlap: bool = False,
-        both_ends: bool = False,
     ) -> None:
         self.harness = harness
         self.plans: list[StepPlan] = []
@@ -66,9 +64,10 @@ class TrafficGenerator:
             coarsest(harness.precision.activations, harness.precision.kv)
         ]
         self.largest_error = 0.0
-        self._both_ends = both_ends
+        self.block_ids: Sequence[int] | None = None
+        """If set, the executor's block for each of the scheduler's."""
         self._verified: set[RequestRecord] = set()
-        self._rng = np.random.default_rng(0)
+        self.reseed(0)
         size = harness.settings.block_size
         num_blocks = min(harness.plan.num_blocks, pool_tokens // size)
         longest = harness.settings.max_model_len
@@ -80,9 +79,12 @@ class TrafficGenerator:
         # This object stands in as the executor: the engine calls `submit`, `sample` and `counters`.
         self.engine = Engine(harness.config, settings, cast(Executor, self), num_blocks)
 
+    def reseed(self, seed: int) -> None:
+        self.rng = np.random.default_rng(seed)
+
     def prompt(self, length: int) -> list[int]:
         """Returns random token ids, none of which is the poison token."""
-        tokens: list[int] = self._rng.integers(POISON_TOKEN, size=length).tolist()
+        tokens: list[int] = self.rng.integers(POISON_TOKEN, size=length).tolist()
         return tokens
 
     def add(
@@ -180,7 +182,7 @@ class TrafficGenerator:
         for row in plan.rows:
             for position in range(row.start, row.start + row.length):
                 self.records[row.request_id].steps.setdefault(position, description)
-        pending = self.harness.submit(self._remap_blocks(plan) if self._both_ends else plan)
+        pending = self.harness.submit(_moved(plan, self.block_ids) if self.block_ids else plan)
         return _CheckedPoolingStep(pending, plan) if self.harness.config.spec.pooling else pending
 
     def sample(self, token_masks: TokenMasks) -> None:
@@ -196,18 +198,18 @@ class TrafficGenerator:
             f"a decode step of {size}",
         )
 
-    def _remap_blocks(self, plan: StepPlan) -> StepPlan:
-        def moved(blocks: tuple[int, ...]) -> tuple[int, ...]:
-            last = self.harness.plan.num_blocks - 1
-            return tuple(last - block // 2 if block % 2 else block // 2 for block in blocks)
 
-        return replace(
-            plan,
-            admitted=tuple(replace(a, block_ids=moved(a.block_ids)) for a in plan.admitted),
-            generation=tuple(
-                row._replace(new_block_ids=moved(row.new_block_ids)) for row in plan.generation
-            ),
-        )
+def _moved(plan: StepPlan, block_ids: Sequence[int]) -> StepPlan:
+    def moved(blocks: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(block_ids[block] for block in blocks)
+
+    return replace(
+        plan,
+        admitted=tuple(replace(a, block_ids=moved(a.block_ids)) for a in plan.admitted),
+        generation=tuple(
+            row._replace(new_block_ids=moved(row.new_block_ids)) for row in plan.generation
+        ),
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -238,5 +240,5 @@ class _ShiftingConstraint:
 
     def advance(self, token_id: int) -> None:
         self._masks.append(
-            ((self._token_ids - token_id) % 7 == 1) & (self._token_ids < POISON_TOKEN)
+            ((self._token_ids - token_id) % 7 == 1) & (self._token_ids != POISON_TOKEN)
         )

@@ -53,8 +53,8 @@ class Reference(ABC):
     def hidden(self, token_ids: Sequence[int], second_segment: int | None = None) -> HostArray:
         """Returns the final hidden states, `[tokens, hidden_size]`."""
 
-    def logits(self, token_ids: Sequence[int]) -> HostArray:
-        """Returns the next-token logits at each position, `[tokens, vocab]`."""
+    def logits(self, token_ids: Sequence[int], first: int = 0) -> HostArray:
+        """Returns the next-token logits at each position from `first` on, `[tokens, vocab]`."""
         raise NotRun("the model does not generate")
 
     def pooled(self, token_ids: Sequence[int], second_segment: int | None = None) -> HostArray:

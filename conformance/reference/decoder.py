@@ -35,15 +35,20 @@ class ReferenceDecoder(Reference):
     }
 
     def hidden(self, token_ids: Sequence[int], second_segment: int | None = None) -> HostArray:
+        return self._hidden(token_ids, 0, np.arange(len(token_ids)))
+
+    def _hidden(self, token_ids: Sequence[int], first: int, positions: HostArray) -> HostArray:
+        depth = self.config.get("num_hidden_layers") or self.config["n_layer"]
         residual = self.stage("embed_tokens", "embedding", self.rows("embed_tokens", token_ids))
         if self._is("gemma"):
             residual = self.stage("embed_tokens", "activate", residual * residual.shape[1] ** 0.5)
         if self.has("wpe"):
-            residual = self.stage("wpe", "add", residual + self.rows("wpe", range(len(residual))))
+            residual = self.stage("wpe", "add", residual + self.rows("wpe", positions))
         x = self._norm("layers.0.input_layernorm", residual)
-        for index in range(self.config.get("num_hidden_layers") or self.config["n_layer"]):
-            layer = f"layers.{index}"
-            x = self._attention(index, x)
+        for index in range(depth):
+            # Only the last layer can leave out rows, since each other makes the next one's keys.
+            layer, skipped = f"layers.{index}", first if index == depth - 1 else 0
+            x, residual = self._attention(index, x, skipped, positions), residual[skipped:]
             if self.has(f"{layer}.pre_feedforward_layernorm"):  # a norm on each side of each part
                 x = self._norm(f"{layer}.post_attention_layernorm", x)
                 x, residual = self._add_norm(f"{layer}.pre_feedforward_layernorm", x, residual)
@@ -55,9 +60,14 @@ class ReferenceDecoder(Reference):
             x, residual = self._add_norm(following if self.has(following) else "norm", x, residual)
         return x
 
-    def logits(self, token_ids: Sequence[int]) -> HostArray:
+    def logits(
+        self, token_ids: Sequence[int], first: int = 0, positions: HostArray | None = None
+    ) -> HostArray:
+        """Returns the logits from `first` on. `positions` are what rope takes the tokens' to be."""
+        positions = np.arange(len(token_ids)) if positions is None else positions
+        hidden = self._hidden(token_ids, first, positions)
         is_tied = self.config.get("tie_word_embeddings") or not self.has("lm_head")
-        logits = self.linear("embed_tokens" if is_tied else "lm_head", self.hidden(token_ids))
+        logits = self.linear("embed_tokens" if is_tied else "lm_head", hidden)
         logits = self.stage("lm_head", "linear", logits)
         if self._is("gemma") and (cap := self.config["final_logit_softcapping"]):
             return self.stage("lm_head", "activate", cap * np.tanh(logits / cap))
@@ -84,7 +94,7 @@ class ReferenceDecoder(Reference):
         kind, normalised = self._apply_norm(module, x + residual)
         return self.stages(module, f"add_{kind}", normalised, x + residual)
 
-    def _attention(self, index: int, x: HostArray) -> HostArray:
+    def _attention(self, index: int, x: HostArray, first: int, positions: HostArray) -> HostArray:
         config, module = self.config, f"layers.{index}.self_attn"
         heads = config.get("num_attention_heads") or config["n_head"]
         if self.has(f"{module}.qkv_proj"):
@@ -92,8 +102,10 @@ class ReferenceDecoder(Reference):
             kv_heads = heads if self._is("gpt2") else config["num_key_value_heads"]
             size = fused.shape[1] // (heads + 2 * kv_heads)
             q, k, v = np.split(fused, [heads * size, (heads + kv_heads) * size], 1)
+            q = q[first:]
         else:
-            q, k, v = (self._project(f"{module}.{part}_proj", x) for part in "qkv")
+            q = self._project(f"{module}.q_proj", x[first:])
+            k, v = (self._project(f"{module}.{part}_proj", x) for part in "kv")
             size = q.shape[1] // heads
         layer_type = (config.get("layer_types") or ["sliding_attention"] * (index + 1))[index]
         rope = config.get("rope_parameters") or {}
@@ -104,8 +116,8 @@ class ReferenceDecoder(Reference):
         if self.has(f"{module}.q_norm"):
             q, k = (self._apply_norm(f"{module}.{n}_norm", y)[1] for n, y in (("q", q), ("k", k)))
         if not self._is("gpt2"):
-            freqs_cis = rope_freqs_cis(rope, rotary_dim, len(x))
-            q, k = (_partial_rope(y, freqs_cis, size) for y in (q, k))
+            freqs_cis = rope_freqs_cis(rope, rotary_dim, positions)
+            q, k = _partial_rope(q, freqs_cis[first:], size), _partial_rope(k, freqs_cis, size)
 
         is_windowed = layer_type == "sliding_attention" and not self._is("llama", "gpt2")
         output = ops.attention(

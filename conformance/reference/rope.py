@@ -10,7 +10,7 @@ from ferrule.conformance.reference import ops
 from ferrule.core.contract.device import HostArray
 
 
-def rope_freqs_cis(settings: Mapping[str, Any], head_size: int, num_positions: int) -> HostArray:
+def rope_freqs_cis(settings: Mapping[str, Any], head_size: int, positions: HostArray) -> HostArray:
     """Returns complex `[positions, head_size / 2]` rotations from float32 angles, as trained."""
     kind, theta = settings.get("rope_type", "default"), settings["rope_theta"]
     pairs, factor = np.arange(head_size // 2), settings.get("factor", 1)
@@ -36,13 +36,13 @@ def rope_freqs_cis(settings: Mapping[str, Any], head_size: int, num_positions: i
             1 + below * growth
         )
     elif kind == "longrope":
-        is_long = num_positions > trained_length
+        is_long = len(positions) > trained_length
         inv_freq = inv_freq / np.array(settings["long_factor" if is_long else "short_factor"])
         stretch = np.log(max(factor, 1)) / np.log(trained_length)
         attention_factor = settings.get("attention_factor") or np.sqrt(1 + stretch)
     elif kind != "default":
         raise NotRun(f"the suite has no reference for rope of type {kind}")
     inv_freq = inv_freq * (extrapolation + (1 - extrapolation) / factor)
-    angles = np.arange(num_positions, dtype=np.float32)[:, None] * inv_freq.astype(np.float32)
+    angles = positions.astype(np.float32)[:, None] * inv_freq.astype(np.float32)
     freqs_cis: HostArray = attention_factor * np.exp(1j * ops.to_f64(angles))
     return freqs_cis

@@ -1,19 +1,18 @@
 """Checks paged attention. The KV layout is opaque, so the cache is tested by attending to it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import psutil
 
 from ferrule.conformance.backend_under_test import BackendUnderTest
-from ferrule.conformance.check import Checks, NotClaimed, NotRun, case, require
+from ferrule.conformance.check import Checks, NotClaimed, case, require
 from ferrule.conformance.compare import differs
 from ferrule.conformance.harness.attention import AttentionHarness, Span, decode_span
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.memory_budget import ALLOCATOR_ROUNDING, TEST_ARRAY_BYTES, mib
+from ferrule.conformance.tiers.attention_cases import Heads, Subject, costly_dtypes, sweep_heads
 from ferrule.core.contract.attention import Attention, AttentionSpec
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.graphs import StepShape
@@ -22,46 +21,19 @@ from ferrule.core.tree import leaves
 checks = Checks("attention")
 
 
-@dataclass(frozen=True, slots=True)
-class Heads:
-    """One attention case: an `AttentionSpec` without the block size, which is the backend's."""
-
-    queries: int = 4
-    kv: int = 2
-    size: int = 64
-    window: int | None = None
-    qk_norm: bool = False
-    softcap: float | None = None
-
-    def spec(self, block_size: int) -> AttentionSpec:
-        return AttentionSpec(
-            num_heads=self.queries,
-            num_kv_heads=self.kv,
-            head_size=self.size,
-            scale=1.25 * self.size**-0.5,  # not the usual value, which a kernel might assume
-            block_size=block_size,
-            window=self.window,
-            qk_norm_eps=1e-5 if self.qk_norm else None,
-            softcap=self.softcap,
-        )
-
-    def __str__(self) -> str:
-        window = f", window {self.window}" if self.window else ""
-        extras = ", QK-norm" * self.qk_norm + (f", softcap {self.softcap}" if self.softcap else "")
-        return f"{self.queries}/{self.kv} heads of {self.size}{window}{extras}"
-
-
 def _sweep(
     target: BackendUnderTest,
     scenario: Callable[[AttentionHarness], None],
     num_pages: int,
     cases: Sequence[Heads] = (Heads(),),
+    *,
+    keep: Subject = None,
     **options: Any,
 ) -> str:
-    def attempt(ops: OpHarness, heads: Heads) -> None:
-        scenario(AttentionHarness(ops, heads.spec(target.block_size), num_pages, **options))
+    def attempt(ops: OpHarness, spec: AttentionSpec) -> None:
+        scenario(AttentionHarness(ops, spec, num_pages, **options))
 
-    return target.sweep(Attention, cases, attempt)
+    return sweep_heads(target, cases, attempt, keep=keep)
 
 
 def _prompt_then_token(harness: AttentionHarness) -> None:
@@ -96,7 +68,7 @@ def causal(target: BackendUnderTest) -> str:
 )
 def grouped_heads(target: BackendUnderTest) -> str:
     cases = target.profile.cases([Heads(6, 2)], [Heads(8, 1), Heads(9, 3), Heads(14, 2)])
-    return _sweep(target, _prompt_then_token, 2, cases)
+    return _sweep(target, _prompt_then_token, 2, cases, keep="counts")
 
 
 @checks.add(
@@ -105,8 +77,9 @@ def grouped_heads(target: BackendUnderTest) -> str:
     cause="the head size is taken for a power of two, or for a multiple of the vector width",
 )
 def head_sizes(target: BackendUnderTest) -> str:
-    sizes = sorted(target.profile.cases([80], [10, 16, 128, 256]))
-    return _sweep(target, _prompt_then_token, 2, [Heads(size=size) for size in sizes])
+    sizes = sorted(target.profile.cases([80], [10, 16, 32, 96, 112, 128, 192, 256]))
+    cases = [Heads(size=size) for size in sizes]
+    return _sweep(target, _prompt_then_token, 2, cases, keep="size")
 
 
 @checks.add(
@@ -239,6 +212,26 @@ def mixed_batch(target: BackendUnderTest) -> str:
 
 
 @checks.add(
+    "repeated-steps",
+    rule="steps of one shape are right with other contents, and in two layers that take turns",
+    cause="a plan, a counter or a pointer is kept from an earlier call that had the same shape",
+)
+def repeated_steps(target: BackendUnderTest) -> str:
+    def attempt(ops: OpHarness, spec: AttentionSpec) -> None:
+        layers = [AttentionHarness(ops, spec, 4) for _ in "ab"]  # one op, with two pools
+        turns = [
+            (layer, [Span(layer.seq([page]), 0, length) for page, length in rows])
+            for layer, rows in zip(layers, ([(0, 2), (1, 5)], [(2, 5), (0, 2)]), strict=True)
+        ]
+        for layer, spans in turns:
+            layer.run(*spans)
+        for layer, spans in turns:
+            layer.run(*(decode_span(span.seq, span.end) for span in spans))
+
+    return sweep_heads(target, [Heads()], attempt, dtypes=costly_dtypes(target))
+
+
+@checks.add(
     "long-context",
     rule="a long sequence is right, also beside a very short one",
     cause="partial results of KV tiles or splits are merged wrongly, or an empty split gives NaN",
@@ -308,62 +301,27 @@ def padding(target: BackendUnderTest) -> str:
     return _sweep(target, scenario, 3, bucketed=False)
 
 
+def require_block_bytes(ops: OpHarness, spec: AttentionSpec) -> None:
+    op: Attention[Any] = ops.op(Attention, spec)
+    reported = op.bytes_per_block()
+    if ops.device.shares_host_memory:
+        few, more = (sum(x.nbytes for x in leaves(ops.get(op.allocate(n)))) for n in (16, 32))
+        require(more - few == 16 * reported, f"{reported} bytes a block", (more - few) / 16)
+        return
+    num_blocks, before = TEST_ARRAY_BYTES // reported, ops.device.memory().held
+    pool = op.allocate(num_blocks)
+    taken = ops.device.memory().held - before
+    del pool
+    # One more block may be scratch.
+    close = abs(taken - num_blocks * reported) <= reported + ALLOCATOR_ROUNDING
+    require(close, f"{mib(num_blocks * reported)} for {num_blocks} blocks", mib(taken))
+
+
 @checks.add(
     "block-bytes",
     rule="`bytes_per_block` is what each further block of `allocate` takes",
     cause="it leaves out the values or some padding, or counts a type that the pool does not have",
 )
 def block_bytes(target: BackendUnderTest) -> str:
-    def attempt(ops: OpHarness, heads: Heads) -> None:
-        op: Attention[Any] = ops.op(Attention, heads.spec(target.block_size))
-        reported = op.bytes_per_block()
-        if ops.device.shares_host_memory:
-            few, more = (sum(x.nbytes for x in leaves(ops.get(op.allocate(n)))) for n in (16, 32))
-            require(more - few == 16 * reported, f"{reported} bytes a block", (more - few) / 16)
-            return
-        num_blocks, before = TEST_ARRAY_BYTES // reported, ops.device.memory().held
-        pool = op.allocate(num_blocks)
-        taken = ops.device.memory().held - before
-        del pool
-        # One more block may be scratch.
-        close = abs(taken - num_blocks * reported) <= reported + ALLOCATOR_ROUNDING
-        require(close, f"{mib(num_blocks * reported)} for {num_blocks} blocks", mib(taken))
-
-    return target.sweep(Attention, target.profile.cases([Heads()], [Heads(3, 3, 80)]), attempt)
-
-
-@checks.add(
-    "large-pool",
-    rule="the highest block of a pool of more than 2**31 elements is addressable",
-    cause="an offset into the pool is computed in 32 bits",
-)
-def large_pool(target: BackendUnderTest) -> str:
-    target.profile.require_full()
-    spec = Heads(8, 8, 128).spec(target.block_size)
-
-    def exercise(ops: OpHarness, num_blocks: int) -> None:
-        page = target.page_size
-        num_pages = -(-num_blocks * spec.block_size // page)
-        harness = AttentionHarness(ops, spec, num_pages, longest=2 * page)
-        sequences = harness.seq([0, 1]), harness.seq([num_pages - 1, num_pages - 2])
-        harness.run(*(Span(seq, 0, page + 3) for seq in sequences))
-        harness.run(*(decode_span(seq, page + 3) for seq in sequences))
-        if ops.device.shares_host_memory and resident() - began > TEST_ARRAY_BYTES // 2:
-            raise NotRun(f"the pool would really take {size / 2**30:.0f} GiB of host memory")
-
-    def resident() -> int:
-        return psutil.Process().memory_info().rss
-
-    with target.op_harness(target.config(dtype=target.dtypes[-1])) as ops:
-        op: Attention[Any] = ops.op(Attention, spec)
-        one, two = (max(x.size for x in leaves(ops.get(op.allocate(n)))) for n in (1, 2))
-        num_blocks = 2**31 // (two - one) + 4
-        size = num_blocks * op.bytes_per_block()
-        if size > ops.device.memory().free // 2:
-            raise NotRun(f"a pool of {size / 2**30:.0f} GiB is over half of the free memory")
-        began = resident()
-        # The smaller pool shows whether untouched blocks cost host memory.
-        for blocks in (TEST_ARRAY_BYTES // op.bytes_per_block(), num_blocks):
-            with case(f"{blocks} blocks"):
-                exercise(ops, blocks)
-    return f"{num_blocks} blocks, {size / 2**30:.0f} GiB"
+    cases = target.profile.cases([Heads()], [Heads(3, 3, 80)])
+    return sweep_heads(target, cases, require_block_bytes)

@@ -6,10 +6,15 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from ferrule.conformance.backend_under_test import BackendUnderTest
-from ferrule.conformance.check import Checks, NotClaimed, NotRun, case, require
+from ferrule.conformance.check import Checks, NotClaimed, case, require
 from ferrule.conformance.compare import FLOAT_TYPES
 from ferrule.conformance.families import BASE_FAMILY, FAMILIES, POISON_TOKEN
-from ferrule.conformance.harness.traffic import ascending_tokens, greedy, uniform_sampling
+from ferrule.conformance.harness.traffic import (
+    TrafficGenerator,
+    ascending_tokens,
+    greedy,
+    uniform_sampling,
+)
 from ferrule.core.config import EngineConfig, FloatType
 from ferrule.core.contract.executor import MemoryPlan
 
@@ -74,7 +79,7 @@ def preemption(target: BackendUnderTest, config: EngineConfig) -> str:
     seeded = uniform_sampling(count, seed=5)
     # `min_tokens` delays this stop token to the end, unless the resumed slot miscounts its output.
     stopping = ascending_tokens(count, stop_token_ids=[10], min_tokens=count - 1)
-    victims = target.profile.cases([stopping], [seeded])
+    victims = target.profile.cases([stopping], [greedy(count, prompt_logprobs=1), seeded])
     traffic = target.traffic(config, (1 + len(victims)) * unit)
     added = [traffic.add(unit - 2, params) for params in (greedy(count), *victims)]
     traffic.until(lambda: traffic.engine.stats().preemptions, "a preemption")
@@ -95,18 +100,44 @@ def preemption(target: BackendUnderTest, config: EngineConfig) -> str:
 )
 def abort(target: BackendUnderTest, config: EngineConfig) -> str:
     traffic = target.traffic(config, overlap=target.capabilities.overlap)
-    settings = traffic.harness.settings
+    settings, unit = traffic.harness.settings, target.prefix_unit
     running = traffic.add(2, ascending_tokens(8))
     traffic.until(lambda: running.token_ids, "a first token")
     traffic.abort(running)
     chunked = traffic.add(
-        min(settings.limits.max_tokens + 2, settings.max_model_len - 2), greedy(1)
+        min(settings.limits.max_tokens + 2, settings.max_model_len - 2), ascending_tokens(2, 20)
     )
     queued = traffic.add(1, greedy(1))
     traffic.until(lambda: chunked.steps, "a first chunk")
     traffic.abort(chunked, queued)
-    traffic.run([chunked.prompt[: target.prefix_unit + 1], running.prompt], greedy(2))
+    fillers = [2] * (settings.limits.capacity - 2)  # so that every slot is used again
+    traffic.run([chunked.prompt[: unit + 1], running.prompt, *fillers], greedy(2))
+    if target.profile.is_full:
+        with case("aborts beside requests that go on, and share the aborted ones' blocks"):
+            _abort_in_a_crowd(traffic, unit)
     return traffic.summary()
+
+
+def _abort_in_a_crowd(traffic: TrafficGenerator, unit: int) -> None:
+    """Aborts requests of each kind after one, two and three steps, and reuses their slots."""
+    prefix, longest = traffic.prompt(unit), traffic.engine.settings.max_model_len
+    survivors = [traffic.add(prefix + traffic.prompt(1), greedy(14))]
+    for steps in (1, 2, 3):
+        doomed = [
+            traffic.add(2, greedy(None, frequency_penalty=-2), constrained=True),
+            traffic.add(prefix + traffic.prompt(2), ascending_tokens(None, min_tokens=9)),
+            traffic.add(prefix + traffic.prompt(longest // 2), greedy(1, prompt_logprobs=1)),
+        ]
+        survivors.append(traffic.add(1, greedy(4, presence_penalty=1)))
+        for _ in range(steps):
+            traffic.step()
+        traffic.abort(*doomed)
+        survivors += [traffic.add(length, greedy(2)) for length in (3, 1)]
+        traffic.step()
+    traffic.finish()
+    counts = [len(record.token_ids) for record in survivors]
+    wanted = [record.params and record.params.max_tokens for record in survivors]
+    require(counts == wanted, f"{wanted} tokens for the others", counts)
 
 
 @_for_each_family(
@@ -119,10 +150,29 @@ def overlap(target: BackendUnderTest, config: EngineConfig) -> str:
     traffic, count = target.traffic(config, overlap=True), target.profile.output_tokens
     traffic.add(1, ascending_tokens(count, stop_token_ids=[11]))  # its stop is seen a step late
     traffic.add(3, ascending_tokens(count))
-    for length in target.profile.cases([2], [target.prefix_unit - 2, 40, 1, 7, 19, 5]):
+    for length in target.profile.cases(
+        [target.prefix_unit], [target.prefix_unit - 2, 40, 1, 7, 19, 5]
+    ):
         traffic.add(length, greedy(count))
     traffic.finish()
+    if target.profile.is_full:
+        _overlap_changes_no_token(target, config)
     return traffic.summary()
+
+
+def _overlap_changes_no_token(target: BackendUnderTest, config: EngineConfig) -> None:
+    """Compares draws with and without overlap, in a pool so small that requests are preempted."""
+    unit, outputs = target.prefix_unit, []
+    for is_overlapped in (False, True):
+        traffic = target.traffic(config, 3 * unit, overlap=is_overlapped)
+        traffic.add(unit - 3, ascending_tokens(6, stop_token_ids=[10], min_tokens=4))
+        traffic.step()
+        traffic.add(unit - 1, greedy(5), constrained=True)
+        drawn = [traffic.add(unit - 2, uniform_sampling(6, seed=seed)) for seed in (1, 2)]
+        traffic.finish()
+        outputs.append([record.token_ids for record in drawn])
+    with case("seeded requests"):
+        require(outputs[1] == outputs[0], f"{outputs[0]}, as without overlap", outputs[1])
 
 
 @_for_each_family(
@@ -238,26 +288,3 @@ def pool_size(target: BackendUnderTest) -> str:
     block_bytes = plan(num_kv_blocks=wanted).bytes_per_block
     plan(num_kv_blocks=None, kv_cache_memory_bytes=(wanted + 1) * block_bytes - 1)
     return f"{wanted} blocks of {block_bytes} bytes"
-
-
-@checks.add(
-    "default-sizes",
-    rule="with the backend's own defaults, a full batch and the largest step are right, and "
-    "compile nothing",
-    cause="a grid, an offset or a workspace is sized for small steps, or warmup misses a shape",
-)
-def default_sizes(target: BackendUnderTest) -> str:
-    target.profile.require_full()
-    limits, unit = target.backend.settings.limits, target.prefix_unit
-    context = 32 * unit
-    pool = (4 * limits.capacity + 2) * unit + limits.max_tokens + context
-    if limits.max_tokens > 2**15 or limits.capacity > 2**10:
-        raise NotRun("the default step is too large for the reference")
-    sizes = {"max_model_len": context, "num_kv_blocks": pool // target.block_size}
-    harness = target.engine(target.unsized_config(BASE_FAMILY, seed=0, **sizes))
-    traffic = target.traffic(harness.config, pool, overlap=harness.settings.overlap)
-    traffic.decode_batches([limits.capacity, limits.capacity // 2 + 1])
-    # The last is cut into a chunk with more to come, so that the first step is full.
-    traffic.run([context - 3] * (limits.max_tokens // (context - 3) + 1), greedy(2))
-    harness.require_no_compilation()
-    return f"{limits.capacity} sequences, {limits.max_tokens} tokens; {traffic.summary()}"

@@ -16,16 +16,14 @@ from ferrule.core.contract.graphs import StepShape
 checks = Checks("graphs")
 
 
-def _graph_traffic(
-    target: BackendUnderTest, pool_tokens: int | None = None, **options: bool
-) -> TrafficGenerator:
+def _graph_traffic(target: BackendUnderTest, pool_tokens: int | None = None) -> TrafficGenerator:
     """Returns traffic for the main engine, or ends the check as not claimed without graphs."""
     recorder = target.engine().recorder
     if recorder.device is not None and not recorder.captured:
         raise NotClaimed("no graphs are captured")
     if recorder.device is None and not target.cached(_reports_replays):
         raise NotClaimed("the executor counts no replays")
-    return target.traffic(None, pool_tokens, **options)
+    return target.traffic(None, pool_tokens)
 
 
 def _reports_replays(target: BackendUnderTest) -> bool:
@@ -137,7 +135,9 @@ def stale_rows(target: BackendUnderTest) -> str:
     cause="a padding row has slot 0 or -1, or the slot of the row that stood there before",
 )
 def padding(target: BackendUnderTest) -> str:
-    traffic, unit = _graph_traffic(target, both_ends=True), target.prefix_unit
+    traffic, unit = _graph_traffic(target), target.prefix_unit
+    last, used = traffic.harness.plan.num_blocks - 1, range(traffic.engine.stats().num_blocks)
+    traffic.block_ids = [last - block // 2 if block % 2 else block // 2 for block in used]
     canary = traffic.prompt(2 * unit + 1)
 
     def run_canary() -> RequestRecord:
@@ -153,7 +153,7 @@ def padding(target: BackendUnderTest) -> str:
         after = run_canary()
         if before.logprobs == again.logprobs:  # the device is bitwise deterministic
             require(after.logprobs == before.logprobs, str(before.logprobs), after.logprobs)
-    return f"blocks 0 and {traffic.harness.plan.num_blocks - 1}; {traffic.summary()}"
+    return f"blocks 0 and {last}; {traffic.summary()}"
 
 
 @checks.add(

@@ -6,6 +6,7 @@ from functools import partial
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Checks, require
 from ferrule.conformance.families import FAMILIES
+from ferrule.conformance.tiers.attention_cases import just_past_powers
 from ferrule.core.config import EngineConfig
 
 checks = Checks("pooling")
@@ -53,6 +54,22 @@ def chunks(target: BackendUnderTest, config: EngineConfig) -> str:
     return f"{cached.num_cached_tokens} cached tokens; {traffic.summary()}"
 
 
+def default_sizes(name: str, target: BackendUnderTest) -> str:
+    target.profile.require_full()
+    limits = target.backend.settings.limits
+    longest = min(FAMILIES[name].config["max_position_embeddings"], limits.max_tokens)
+    longest = min(max(longest, 2**10 + 1), target.backend.step_limits().max_tokens)
+    config = target.unsized_config(name, dtype=target.main_dtype, max_model_len=longest)
+    traffic = target.traffic(config, overlap=target.backend.settings.overlap)
+    limits = traffic.harness.settings.limits
+    for length in reversed(just_past_powers(17, longest)):
+        traffic.run([1, length - 1] if length > 2**9 + 1 else [length, 2, length // 3])
+    traffic.run([longest])
+    for count in [min(limits.capacity, 2**10), *reversed(just_past_powers(3, limits.capacity))]:
+        traffic.run([1 + index % 3 for index in range(count)])
+    return f"{longest} tokens, {limits.capacity} prompts; {traffic.summary()}"
+
+
 def _run(
     scenario: Callable[[BackendUnderTest, EngineConfig], str], name: str, target: BackendUnderTest
 ) -> str:
@@ -87,6 +104,12 @@ def _add_family(name: str, causal: bool) -> None:
             rule="an encoder is given no KV pool",
             cause="`plan_memory` sizes a pool without asking `spec.keeps_kv`",
         )(partial(_run, no_kv, name))
+    if not causal and FAMILIES[name].in_small_profile:
+        checks.add(
+            f"{name}.default-sizes",
+            rule="with the backend's own defaults, long prompts and full batches get their rows",
+            cause="a grid or a workspace is sized for short prompts, or for few",
+        )(partial(default_sizes, name))
 
 
 for _name, _family in FAMILIES.items():

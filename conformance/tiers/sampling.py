@@ -42,6 +42,37 @@ def distribution(target: BackendUnderTest) -> str:
 
 
 @checks.add(
+    "filters",
+    rule="top-k, top-p and min-p each keep all that they should of many equally likely tokens",
+    cause="a filter is ignored, or looks only at a fixed number of candidates",
+)
+def filters(target: BackendUnderTest) -> str:
+    target.profile.require_full()
+    traffic, num_draws = target.traffic(), 120
+    prompt = traffic.prompt(1)
+    logits = traffic.harness.reference.logits(prompt)[0]
+    # The bias ranks the tokens by id, and the temperature then makes them nearly equal.
+    bias = {token: 80 - 0.6 * token - logit for token, logit in enumerate(logits)}
+    for name, value in (("top_k", 150), ("top_p", 0.8), ("min_p", 0.65)):
+        settings: dict[str, Any] = {"temperature": 200, "logit_bias": bias, name: value}
+        params = SamplingParams(**settings)
+        scores = reference.apply_penalties(logits, params, prompt, [])
+        last = int(reference.filter_mask(scores, params).sum()) - 1
+        drawn = [
+            traffic.add(prompt, SamplingParams(max_tokens=1, seed=seed, **settings))
+            for seed in range(num_draws)
+        ]
+        while traffic.engine.has_work:
+            traffic.step()
+        traffic.discard()
+        highest = max(each.token_ids[0] for each in drawn)
+        with case(f"{name}={value}, which keeps tokens 0 to {last}"):
+            wanted = f"a highest of {num_draws} draws from {last * 3 // 4} to {last + 1}"
+            require(last * 3 // 4 <= highest <= last + 1, wanted, highest)
+    return f"{num_draws} draws with each"
+
+
+@checks.add(
     "requests",
     rule="each request gets its own bias, penalties, `min_tokens` and mask, also in a used slot",
     cause="a slot's rows are not rebuilt on admission, or a step's token is not counted",
@@ -111,6 +142,8 @@ def held_results(target: BackendUnderTest) -> str:
     # More requests than slots, ending at different steps: rows move while a result is pending.
     for index in range(traffic.harness.settings.limits.capacity + target.profile.pick(1, 8)):
         traffic.add(1 + index % 2, greedy(1 + index * 2 % 3, logprobs=(3, None, 0, 1)[index % 4]))
+    if target.profile.is_full:  # each chunk's scores are a further download, or several
+        traffic.add(traffic.harness.settings.max_model_len - 1, greedy(1, prompt_logprobs=1))
     traffic.finish()
     return traffic.summary()
 

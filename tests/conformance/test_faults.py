@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ferrule.conformance import Status, check_names, run_conformance
-from tests.conformance import broken_engines, broken_ops
+from tests.conformance import broken_attention, broken_engines, broken_ops
 from tests.conformance.faults import FAULTS, NAME, SoundBackend, WholeExecutor, plugins_with
 
 for path in sorted(Path(__file__).parent.glob("broken_*.py")):
@@ -77,3 +77,15 @@ def test_a_failure_names_the_rule_the_smallest_case_both_values_and_a_cause():
     assert failed.failure.actual.endswith("values are off")
     assert "epsilon" in failed.failure.likely_cause
     assert failed.rule in failed.explain()
+
+
+def test_a_layout_that_ties_blocks_to_their_place_is_prefilled_and_passes():
+    report = run(broken_attention.TagsKeysWithPositions, "attention.far-context")
+    assert report["attention.far-context"].status is Status.PASSED, report.summary()
+
+
+@pytest.mark.extended
+def test_memory_that_grows_up_to_a_bound_is_no_leak():
+    result = run(broken_engines.KeepsRecentPlans, "memory.host-leak", "full")["memory.host-leak"]
+    assert result.status is Status.PASSED, result.explain()
+    assert int(result.detail.split()[2]) > 500  # it waited for the growth to end
