@@ -1,6 +1,8 @@
 """Runs a backend's ops one at a time, without a model."""
 
 from collections.abc import Callable, Hashable
+from itertools import cycle
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from ferrule.conformance.compare import (
     require_close,
     require_unchanged,
 )
+from ferrule.core.config import FloatType
 from ferrule.core.contract.device import Device, DType, HostArray
 from ferrule.core.contract.ops import Linear, LinearSpec, OpT
 from ferrule.core.errors import BackendError
@@ -22,6 +25,17 @@ from ferrule.core.plugins import Plugins
 from ferrule.core.tree import Tree
 
 _GUARD_COLUMNS = 64
+_POOL_SIZE = 2**15
+"""A larger random array is drawn from this many values, which is several times faster."""
+_MAX_FINE_TOLERANCE = 1e-3
+"""Up to this tolerance, it hides no error that matters."""
+_CHECKPOINT_TYPES: tuple[tuple[FloatType, ...], ...] = (
+    ("float32",),
+    ("bfloat16",),
+    ("float16",),
+    ("bfloat16", "float32"),
+)
+"""The types of a layer's tensors in a checkpoint. Layers take turns."""
 
 
 class OpHarness:
@@ -39,6 +53,11 @@ class OpHarness:
         offered, attention = plugins.ops(backend), backend.config.attention_backend
         self.ops = OpTable(self.device, self.precision, offered, attention_name=attention)
         self.rng = np.random.default_rng(0)
+        self._checkpoint_types = cycle(_CHECKPOINT_TYPES)
+
+    @property
+    def logits_type(self) -> FloatType:
+        return "float32" if self.precision.float32_logits else self.precision.activations
 
     def op(self, kind: type[OpT], spec: Hashable = None) -> OpT:
         try:
@@ -47,7 +66,35 @@ class OpHarness:
             raise Refused(str(error)) from None
 
     def random(self, *shape: int, std: float = 1.0) -> HostArray:
+        """Returns normal random values that are exact in every float type."""
         return exact_normal(self.rng, *shape, std=std)
+
+    def values(self, *shape: int, std: float = 1.0, also: tuple[FloatType, ...] = ()) -> HostArray:
+        """Returns random float32 values that fill the bits of the activations' type and of `also`.
+
+        Unlike `random`'s, they show a float32 op that computes in a narrower type.
+        """
+        size = min(prod(shape), _POOL_SIZE)
+        pool: HostArray
+        # int8's tolerance has no room for the rare large errors that a normal's tails cause.
+        if self.precision.quantization == "int8":
+            pool = self.rng.uniform(-(3**0.5), 3**0.5, size)
+        else:
+            pool = self.rng.standard_normal(size, np.float32)
+        pool = exact_in(std * pool, self.precision.activations, *also)
+        if size < _POOL_SIZE:
+            return pool.reshape(shape)
+        return pool.take(self.rng.integers(_POOL_SIZE, size=shape, dtype=np.uint16))
+
+    def checkpoint(self, *shapes: tuple[int, ...]) -> list[HostArray]:
+        """Returns a layer's random matrices and biases, in the next of a checkpoint's types."""
+        types = next(self._checkpoint_types)
+        return [
+            self.values(
+                *shape, std=prod(shape[1:]) ** -0.5, also=(self.precision.weights, dtype)
+            ).astype(numpy_type(dtype), copy=False)
+            for shape, dtype in zip(shapes, cycle(types))
+        ]
 
     def put(self, array: HostArray, dtype: DType | None = None) -> Any:
         """Copies an array to the device: integers as int32, floats as activations by default."""
@@ -87,8 +134,45 @@ class OpHarness:
         require_unchanged("guard array", after[1], before[1], "the op writes out of bounds")
         return results
 
-    def require_activations(self, what: str, actual: HostArray, expected: HostArray) -> None:
-        dtype = numpy_type(self.precision.activations)
-        cause = "the result was not cast to `precision.activations`"
-        require(actual.dtype == dtype, f"{what} of type {dtype}", actual.dtype, cause)
-        require_close(what, actual, expected, self.tolerance)
+    def require_activations(
+        self,
+        what: str,
+        actual: HostArray,
+        expected: HostArray,
+        dtype: FloatType | None = None,
+        tolerance: float | None = None,
+    ) -> None:
+        """Checks a result's type, each of its values, and the mean of their errors."""
+        dtype, tolerance = dtype or self.precision.activations, tolerance or self.tolerance
+        cause = "the result was not cast to the type that `precision` names"
+        require(actual.dtype == numpy_type(dtype), f"{what} of type {dtype}", actual.dtype, cause)
+        require_close(what, actual, expected, tolerance)
+        if tolerance > _MAX_FINE_TOLERANCE:
+            _require_unbiased(what, actual, expected, tolerance)
+
+
+def exact_in(values: HostArray, *dtypes: FloatType) -> HostArray:
+    """Rounds values to float32 ones that each of the types holds exactly, with no subnormals."""
+    for dtype in sorted(set(dtypes)):  # bfloat16 first, whose bits float16 has room for
+        values = values.astype(numpy_type(dtype))
+    values = values.astype(np.float32)
+    return np.where(abs(values) < 2**-14, 0, values) if "float16" in dtypes else values
+
+
+def _require_unbiased(what: str, actual: HostArray, expected: HostArray, tolerance: float) -> None:
+    """Catches errors that a 16-bit tolerance hides one by one, but that all lean the same way.
+
+    Rounding to nearest averages out. A row may share one rounded factor, such as a norm's scale.
+    """
+    energy = np.einsum("ij,ij->i", expected, expected, dtype=np.float64)
+    if not (rows := np.count_nonzero(energy)):
+        return
+    shares = (actual.astype(np.float64) - expected) * expected
+    shares /= rows * np.where(energy, energy, 1)[:, None]
+    allowed = tolerance * (1 / 16 + 1 / (5 * rows**0.5)) + 4 * np.linalg.norm(shares)
+    require(
+        abs(bias := shares.sum()) <= allowed,
+        f"{what} to be right on average, within {allowed:.2%}",
+        f"values that are {abs(bias):.2%} too {'large' if bias > 0 else 'small'} on average",
+        "a conversion truncates where it should round to nearest, or a factor is slightly off",
+    )

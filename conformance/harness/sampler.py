@@ -9,6 +9,7 @@ import numpy as np
 from ferrule.conformance.check import case, require
 from ferrule.conformance.compare import require_equal, require_unchanged
 from ferrule.conformance.harness.ops import OpHarness
+from ferrule.core.contract.attention import pad
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.sampler import Sampler, SamplingRows, SlotState
 from ferrule.core.sampling import SamplingParams
@@ -30,52 +31,71 @@ class Draw:
     banned: Sequence[int] = ()
 
 
-def try_draws(harness: OpHarness, draws: Sequence[Draw], *, sliced: bool = False) -> None:
+def try_draws(
+    harness: OpHarness,
+    draws: Sequence[Draw],
+    *,
+    padding: int = 0,
+    idle_slots: int = 1,
+    sliced: bool = False,
+) -> None:
     """Samples all draws in one call, and checks the tokens and the updated slot state.
 
-    Rows get slots in reverse order, and state that the contract calls stale is filled with junk.
+    Slots are scattered among idle ones, alike in every call of one size. State that the contract
+    calls stale is filled with junk.
     """
-    op: Sampler[Any] = harness.op(Sampler, len(draws[0].logits))
-    slots = np.arange(len(draws), dtype=np.int32)[::-1].copy()
-    before = _state(draws, slots, harness.rng)
-    table = np.stack([draw.logits for draw in draws])
-    logits, guards = harness.put_between_guards(table) if sliced else (harness.put(table), None)
+    size, num_slots = len(draws[0].logits), len(draws) + idle_slots + 1
+    op: Sampler[Any] = harness.op(Sampler, size)
+    slots = np.random.default_rng(0).permutation(num_slots - 2)[: len(draws)].astype(np.int32)
+    slots[0] = num_slots - 2  # the highest that a request can have
+    before = _state(draws, slots, num_slots, harness.rng)
+    padded = [*draws, *[Draw("padding", draws[0].logits, None)] * padding]
+    table = np.stack([draw.logits for draw in padded])
+    logits, guards = (
+        harness.put_between_guards(table)
+        if sliced
+        else (harness.put(table, harness.logits_type), None)
+    )
     state = SlotState(*(harness.put(x, "float32") for x in before))
-    rows = harness.device.upload(_rows(draws, slots))
-    inputs = harness.get((logits, guards))
+    settings = _rows(padded, pad(slots, len(padded), fill=num_slots - 1))
+    rows = harness.device.upload(settings)
+    inputs = harness.get((logits, guards, rows))
     tokens, after = harness.get(op(logits, rows, state))
-    in_place = "the logits are adjusted in place, but logprobs are taken from them afterwards"
-    require_unchanged("logits", harness.get((logits, guards)), inputs, in_place)
+    in_place = "logits or settings are adjusted in place, but the runner uses them again"
+    require_unchanged("argument array", harness.get((logits, guards, rows)), inputs, in_place)
 
-    found = f"{tokens.dtype} {tokens.shape}"
-    require(found == f"int32 {slots.shape}", f"tokens of int32 {slots.shape}", found)
-    for draw, slot, token in zip(draws, slots, tokens.tolist(), strict=True):
-        with case(draw.description):
-            require(0 <= token < len(draw.logits), "a token id within the vocabulary", token)
+    found, wanted = f"{tokens.dtype} {tokens.shape}", f"int32 {(len(padded),)}"
+    require(found == wanted, f"tokens of {wanted}", found)
+    for row, (draw, token) in enumerate(zip(padded, tokens.tolist(), strict=True)):
+        with case(f"row {row} of {len(padded)}: {draw.description}"):
+            require(0 <= token < size, "a token id within the vocabulary", token)
             require(draw.expected in (None, token), f"token {draw.expected}", token)
-        before.last_tokens[slot] = token
-        before.history[slot, token] += 2
+    before.last_tokens[slots] = tokens[: len(draws)]
+    before.history[slots, tokens[: len(draws)]] += 2
     unrecorded = "the token is not recorded, or is recorded by its row and not by its slot"
-    require_equal("last_tokens", after.last_tokens, before.last_tokens, unrecorded)
-    penalized = [slot for draw, slot in zip(draws, slots, strict=True) if draw.params.has_penalties]
-    require_equal("history", after.history[penalized], before.history[penalized], unrecorded)
+    require_equal("last_tokens", after.last_tokens[:-1], before.last_tokens[:-1], unrecorded)
+    stale = [slot for draw, slot in zip(draws, slots, strict=True) if not draw.params.has_penalties]
+    before.history[[*stale, -1]] = after.history[[*stale, -1]]
+    require_equal("history", after.history, before.history, unrecorded)
     require_equal("bias", after.bias, before.bias, "the bias is changed in place")
 
 
-def _state(draws: Sequence[Draw], slots: HostArray, rng: np.random.Generator) -> SlotState[Any]:
-    size = len(draws) + 1, len(draws[0].logits)
-    history = rng.integers(9, size=size, dtype=np.int32)
-    bias = rng.choice(np.array([-np.inf, -50, 50], np.float32), size)
+def _state(
+    draws: Sequence[Draw], slots: HostArray, num_slots: int, rng: np.random.Generator
+) -> SlotState[Any]:
+    size = len(draws[0].logits)
+    junk = rng.integers(9, size=(num_slots, size), dtype=np.uint8)
+    history, bias = junk.astype(np.int32), np.array([-np.inf, -50, 50] * 3, np.float32).take(junk)
     for draw, slot in zip(draws, slots, strict=True):
         if draw.params.has_penalties:
-            history[slot] = 2 * np.bincount(np.array(draw.output, int), minlength=size[1])
+            history[slot] = 2 * np.bincount(np.array(draw.output, int), minlength=size)
             history[slot, list(draw.prompt)] |= 1
         if _is_biased(draw):
             added = draw.params.logit_bias or {}
             bias[slot] = 0
             bias[slot, list(added)] = list(added.values())
             bias[slot, list(draw.banned)] = -np.inf
-    return SlotState(np.full(size[0], 5, np.int32), history, bias)
+    return SlotState(np.full(num_slots, 5, np.int32), history, bias)
 
 
 def _is_biased(draw: Draw) -> bool:

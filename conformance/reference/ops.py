@@ -37,7 +37,10 @@ def layer_norm(x: HostArray, weight: HostArray, bias: HostArray, eps: float) -> 
     return shifted
 
 
-_erfc = np.vectorize(math.erfc)
+def _erfc(x: HostArray) -> HostArray:
+    return np.fromiter(map(math.erfc, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
+
+
 _FUNCTIONS: dict[Activation, Callable[[HostArray], HostArray]] = {
     "silu": lambda x: x * activate("sigmoid", x),
     "gelu": lambda x: x * _erfc(-x / math.sqrt(2)) / 2,
@@ -73,7 +76,9 @@ def experts(
         weights /= weights.sum(1, keepdims=True)
     total = np.zeros(x.shape)
     for weight, (gate, up, down) in zip(weights.T, matrices, strict=True):
-        total += weight[:, None] * linear(gated(function, linear(x, gate), linear(x, up)), down)
+        routed = x[rows := np.flatnonzero(weight)]
+        inner = gated(function, linear(routed, gate), linear(routed, up))
+        total[rows] += weight[rows, None] * linear(inner, down)
     return total
 
 

@@ -54,6 +54,15 @@ def gumbel_scores(
     return perturbed
 
 
+def key_with_bits(first: int, token: int, bits: int) -> list[int]:
+    """Completes a noise key so that `token` hashes to `bits`. Fewer bits give more noise."""
+    word = np.array([bits], np.uint32)
+    word = (word ^ (word >> 16)) * np.uint32(pow(0xC2B2AE35, -1, 2**32))
+    word = (word ^ (word >> 13) ^ (word >> 26)) * np.uint32(pow(0x85EBCA6B, -1, 2**32))
+    second = (word ^ (word >> 16)) - _mix(np.array([token ^ first], np.int32).view(np.uint32))
+    return [first, int(second.view(np.int32)[0])]
+
+
 def _mix(words: HostArray) -> HostArray:
     for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
         words = (words ^ (words >> shift)) * np.uint32(multiplier)

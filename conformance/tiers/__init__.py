@@ -18,12 +18,18 @@ from ferrule.conformance.tiers import (
 )
 from ferrule.conformance.tiers.ops import (
     device,
-    layers,
-    optional,
+    elementwise,
+    indexing,
+    linear,
+    logprobs,
+    mlps,
+    norms,
+    packed_attention,
+    quantization,
+    results,
     sampler,
     self_check,
     slot_rows,
-    tokens,
 )
 
 CHECKPOINT_TIER = checkpoint.checks.tier
@@ -32,10 +38,16 @@ CHECKPOINT_TIER = checkpoint.checks.tier
 _MODULES = (
     packaging,
     device,
-    layers,
-    optional,
-    tokens,
+    linear,
+    elementwise,
+    norms,
+    mlps,
+    quantization,
+    indexing,
+    results,
+    packed_attention,
     slot_rows,
+    logprobs,
     sampler,
     attention,
     attention_sizes,

@@ -4,6 +4,7 @@ from dataclasses import replace
 from time import monotonic
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 
 from ferrule.backends.portable import ops, optional, sampler
@@ -30,6 +31,47 @@ class VendorErrorIsUnknown(Accelerator):
 class DownloadIsPutOff(HostDevice):
     def download(self, tree):
         return SimpleNamespace(wait=lambda: map_leaves(lambda x: to_numpy(x).copy(), tree))
+
+
+@caught_by("ops.copies")
+class StoreTruncates(HostDevice):
+    def store(self, array, dtype):
+        if array.dtype == np.float32 and dtype == "bfloat16":
+            array = (array.view(np.int32) & -(2**16)).view(np.float32)
+        return super().store(array, dtype)
+
+
+@caught_by("ops.copies")
+class StoreGoesThroughFloat16(HostDevice):
+    def store(self, array, dtype):
+        return (
+            super().store(array, "float16").bfloat16()
+            if dtype == "bfloat16"
+            else super().store(array, dtype)
+        )
+
+
+@caught_by("ops.copies", "full")
+class StagingBufferHolds16MiB(HostDevice):
+    def upload(self, tree):
+        def staged(array):
+            copy = array.copy()
+            copy.reshape(-1)[2**22 :] = 0
+            return copy
+
+        return super().upload(map_leaves(staged, tree))
+
+
+@caught_by("ops.copies")
+class DownloadsViewARingOfBuffers(HostDevice):
+    def download(self, tree):
+        def staged(tensor):
+            ring = vars(self).setdefault(f"ring {tensor.shape} {tensor.dtype}", [])
+            ring.append(ring.pop(0).copy_(tensor) if len(ring) == 8 else tensor.clone())
+            return to_numpy(ring[-1])
+
+        arrays = map_leaves(staged, tree)
+        return SimpleNamespace(wait=lambda: arrays)
 
 
 @caught_by("ops.linear")

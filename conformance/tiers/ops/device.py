@@ -6,8 +6,10 @@ import numpy as np
 
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Checks, NotApplicable, NotRun, case, require
-from ferrule.conformance.compare import numpy_type, require_equal
+from ferrule.conformance.compare import FLOAT_TYPES, numpy_type, require_equal, rounded
+from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.memory_budget import ALLOCATOR_ROUNDING, TEST_ARRAY_BYTES, mib
+from ferrule.core.config import FloatType
 from ferrule.core.contract.device import DType
 
 checks = Checks("ops")
@@ -44,6 +46,58 @@ def device(target: BackendUnderTest) -> str:
             device.fault() is None, "no fault", device.fault(), "`fault` reports a sound device"
         )
         return device.describe()
+
+
+def _try_conversions(harness: OpHarness, dtype: FloatType) -> None:
+    """Stores a checkpoint's tensor of each type, with values that need rounding and extremes."""
+    largest = 6e4 if dtype == "float16" else 1e30
+    values = harness.rng.uniform(1, 2, (3, 37)) * np.array([[1], [-(2**-13)], [2**14]])
+    for source_type in FLOAT_TYPES:
+        source = values.astype(numpy_type(source_type))
+        source[0, :5] = np.inf, -np.inf, np.nan, 0, 6e4 if source_type == "float16" else largest
+        with case(f"{source_type} stored as {dtype}"):
+            cause = "the conversion truncates, saturates, or goes through a narrower type"
+            stored = harness.get(harness.device.store(source, dtype))
+            require_equal("array", stored.astype(np.float64), rounded(source, dtype), cause)
+
+
+def _try_size(harness: OpHarness, size: int) -> None:
+    device, values = harness.device, harness.rng.integers(2**31, size=(1, size), dtype=np.int32)
+    require_equal("the stored array", harness.get(device.store(values, "int32")), values)
+    reused = "memory that an earlier array gave up is not cleared"
+    require_equal("zeros", harness.get(device.zeros(values.shape, "int32")), 0 * values, reused)
+    # Odd sizes put the later arrays of a packed upload at odd offsets.
+    tree = values[0, :3].copy(), values, harness.random(3), harness.random(3)
+    for index, actual in enumerate(harness.get(device.upload(tree))):
+        require_equal(f"uploaded array {index}", actual, tree[index])
+
+
+def _try_copies_in_flight(harness: OpHarness, count: int) -> None:
+    device, sent = harness.device, harness.rng.integers(2**31, size=(count, 33), dtype=np.int32)
+    downloads = [device.download(device.upload(row.copy())) for row in sent]
+    arrived = [download.wait() for download in downloads]
+    for row in sent:
+        harness.get(device.upload(~row))
+    cause = "a staging buffer is used again before its copy is done, or while NumPy still views it"
+    require_equal("downloads", np.stack(arrived), sent, cause)
+
+
+@checks.add(
+    "copies",
+    rule="copies of any size arrive whole, round to nearest, and never change afterwards",
+    cause="a copy is cut to a buffer's size, or arrays in one upload overlap",
+)
+def copies(target: BackendUnderTest) -> str:
+    sizes = target.profile.cases([33, 2**16 + 1], [2**power + 1 for power in (10, 18, 20, 22, 24)])
+    with target.op_harness(target.config()) as harness:
+        for dtype in dict.fromkeys(["float32", *target.dtypes]):
+            _try_conversions(harness, dtype)
+        for size in sorted(sizes):
+            with case(f"{size} values"):
+                _try_size(harness, size)
+        with case("uploads and downloads in a row, before any wait"):
+            _try_copies_in_flight(harness, target.profile.pick(5, 70))
+    return f"up to {mib(4 * max(sizes))}"
 
 
 @checks.add(

@@ -1,91 +1,141 @@
-"""Test cases and a checking helper for ops that treat each row separately."""
+"""Tries an op that maps arrays to arrays: its inputs, and the ways in which it is called."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, get_args
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import case, require
+from ferrule.conformance.compare import require_equal, require_unchanged
 from ferrule.conformance.harness.ops import OpHarness
-from ferrule.core.config import Activation
+from ferrule.conformance.tiers.ops.sizes import Case, Cases, sweep
+from ferrule.core.config import FloatType
 from ferrule.core.contract.device import HostArray
+from ferrule.core.contract.ops import Op
 from ferrule.core.tree import Tree, leaves
 
-
-@dataclass(frozen=True, slots=True)
-class Shape:
-    """The size of a test input."""
-
-    rows: int
-    features: int
-
-    def __str__(self) -> str:
-        return f"{self.rows} x {self.features}"
-
-
-def shapes(target: BackendUnderTest) -> list[Shape]:
-    """Returns input sizes on and off the multiples that kernels tile by."""
-    larger = [Shape(5, 128), Shape(17, 100), Shape(67, 576)]
-    return target.profile.cases([Shape(1, 64), Shape(3, 38)], larger)
+_SPECIAL_ROWS = 8
+_SLICED_ROWS = 129, 257, 513, 2049
 
 
 @dataclass(frozen=True, slots=True)
-class ActivationCase:
-    """The size of a test input, and the activation function to apply."""
+class Layer:
+    """An op with one layer's params, inputs for it, and what it must compute."""
 
-    rows: int
-    features: int
-    function: Activation
-
-    def __str__(self) -> str:
-        return f"{self.rows} x {self.features}, {self.function}"
-
-
-def activations(target: BackendUnderTest, default: Activation) -> list[ActivationCase]:
-    """Returns every shape with the default function, then the other functions at one shape."""
-    others = [name for name in get_args(Activation) if name != default]
-    others = target.profile.pick([name for name in others if name.startswith("gelu")], others)
-    sized = [ActivationCase(shape.rows, shape.features, default) for shape in shapes(target)]
-    return sized + [ActivationCase(3, 38, function) for function in others]
+    run: Callable[..., Tree]
+    """Called as `run(params, *inputs)`, on the device."""
+    definition: Callable[..., Tree]
+    """Called as `definition(*inputs)`, on the host."""
+    inputs: Sequence[HostArray]
+    params: Tree = None
+    is_rowwise: bool = True
+    """Whether each row of the results comes from that row of the inputs alone."""
+    dtype: FloatType | None = None
+    tolerance: float | None = None
+    """With `dtype`, what the results are held to if not to the harness's own."""
 
 
-def mixed_magnitudes(harness: OpHarness, shape: Shape) -> HostArray:
-    """Returns random rows. Row 1's squares overflow float16, and epsilon dominates row 2's."""
-    x = harness.random(shape.rows, shape.features)
-    x[1:2] *= 2**9
-    x[2:3] = np.sign(x[2:3]) * 2**-9
+def varied_rows(
+    harness: OpHarness, rows: int, features: int, large: float = 2**9, tiny: float = 2**-9
+) -> HostArray:
+    """Returns random rows, of which the first few each have values that kernels get wrong.
+
+    At the default sizes, row 1's squares overflow float16, and a norm's epsilon dominates row 2's.
+    """
+    x = harness.values(rows, features)
+    x[1:2] *= large
+    x[2:3] = np.where(x[2:3] < 0, -tiny, tiny)
+    x[3:4], x[4:5], x[5:6] = -abs(x[3:4]), abs(x[4:5]), 0
+    if features <= 2048:  # in a longer float32 sum, an outlier rightly absorbs the other terms
+        x[6:7, features // 3] = 4 * large
+    if harness.precision.activations != "float16":
+        x[7:8] *= large**2
     return x
 
 
-def try_rows(
-    harness: OpHarness,
-    run: Callable[..., Tree],
-    definition: Callable[..., Tree],
-    *inputs: HostArray,
-    params: Tree = None,
-    sliced: bool = True,
-) -> None:
-    """Compares `run(params, *inputs)` with `definition`: plain, sliced and between NaN rows."""
-    expected = leaves(definition(*inputs))
+def sweep_layers(
+    target: BackendUnderTest,
+    kind: type[Op[Any, Any]],
+    cases: Cases[Case],
+    build: Callable[[OpHarness, Case], Layer],
+) -> str:
+    """Tries a layer for each case. The basic and varied cases are called in every way."""
 
-    def attempt(arrays: list[Any], guards: Tree = None, rows: slice = slice(None)) -> None:
-        results = leaves(harness.call(run, params, *arrays, guards=guards))
-        require(len(results) == len(expected), f"{len(expected)} results", len(results))
-        for index, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
-            harness.require_activations(f"result {index}", actual[rows], wanted[rows])
+    def attempt(harness: OpHarness, each: Case) -> None:
+        if each in cases.basic or each in cases.varied:
+            try_every_way(harness, partial(build, harness, each))
+        else:
+            try_layer(harness, layer := build(harness, each))
+            # Making a slice takes a square matrix, so only narrow inputs are cut.
+            if each.rows in _SLICED_ROWS and all(x[0].size <= 256 for x in layer.inputs):
+                _try_sliced(harness, layer)
 
-    attempt([harness.put(x) for x in inputs])
-    if len(inputs[0]) == 1:
-        return
-    if sliced:
-        with case("inputs cut from wider arrays, between columns of NaN"):
-            arrays, guards = zip(*map(harness.put_between_guards, inputs), strict=True)
-            attempt(list(arrays), guards)
-    with case("between rows of NaN"):
-        # Row counts stay the same, so that a compiling backend meets no new shape.
-        poisoned = [x.copy() for x in inputs]
-        for x in poisoned:
+    return sweep(target, kind, cases, attempt)
+
+
+def try_every_way(harness: OpHarness, build: Callable[[], Layer]) -> None:
+    """Calls an op as a model would: for two layers, on slices, and on many rows and then one."""
+    layer = build()
+    held = try_layer(harness, layer)
+    at_first, rows = harness.get(held), len(layer.inputs[0])
+    other = build()
+    with case("on new inputs, after another layer's weights were packed"):
+        try_layer(harness, replace(layer, inputs=other.inputs))
+    with case("with that other layer's params, and NaN in new arrays"), harness.device.poisoning():
+        try_layer(harness, other)
+    if layer.is_rowwise and rows > 2:
+        with case("between rows of NaN"):
+            try_layer(harness, layer, poisoned=True)
+        with case("after a call with NaN"):
+            try_layer(harness, layer)
+    if rows > 1:
+        _try_sliced(harness, layer)
+    if layer.is_rowwise and rows > _SPECIAL_ROWS:
+        for row in range(_SPECIAL_ROWS):
+            with case(f"row {row} alone, after more rows"):
+                alone = replace(layer, inputs=[x[row : row + 1] for x in layer.inputs])
+                (try_layer if row else _try_sliced)(harness, alone)
+    reused = "the op writes each result into one buffer, though the last may still be in use"
+    require_unchanged("the first call's result", harness.get(held), at_first, reused)
+
+
+def _try_sliced(harness: OpHarness, layer: Layer) -> None:
+    with case("inputs cut from wider arrays, between columns of NaN"):
+        try_layer(harness, layer, sliced=True)
+
+
+def try_layer(
+    harness: OpHarness, layer: Layer, *, sliced: bool = False, poisoned: bool = False
+) -> Tree:
+    """Calls the op once, compares its results with the definition, and returns them unread."""
+    expected, judged = leaves(layer.definition(*layer.inputs)), slice(None)
+    placed: list[tuple[Any, Tree]] = []
+    for x in layer.inputs:
+        if poisoned and x.dtype.kind == "f":
+            # The row count stays the same, so that a compiling backend meets no new shape.
+            x, judged = x.copy(), slice(1, -1)
             x[[0, -1]] = np.nan
-        attempt([harness.put(x) for x in poisoned], rows=slice(1, -1))
+        is_cut = sliced and x.dtype.kind == "f"
+        placed.append(harness.put_between_guards(x) if is_cut else (harness.put(x), None))
+    arrays, guards = zip(*placed, strict=True)
+    on_device: list[Tree] = []
+
+    def run(*arguments: Tree) -> Tree:
+        on_device.append(layer.run(*arguments))
+        return on_device[0]
+
+    results = leaves(harness.call(run, layer.params, *arrays, guards=guards))
+    require(len(results) == len(expected), f"{len(expected)} results", len(results))
+    for index, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
+        what = f"result {index}"
+        if wanted.dtype.kind == "i":
+            require(actual.dtype == np.int32, f"{what} of type int32", actual.dtype)
+            require_equal(what, actual, wanted)
+        else:
+            harness.require_activations(
+                what, actual[judged], wanted[judged], layer.dtype, layer.tolerance
+            )
+    return on_device[0]

@@ -1,124 +1,74 @@
-"""Checks the sampler op, on logits and noise keys chosen to expose each edge case."""
+"""Checks the sampler op: greedy rows, penalties, noise and filters, and then all at once."""
 
-from collections.abc import Iterator
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
 
 from ferrule.conformance.backend_under_test import BackendUnderTest
-from ferrule.conformance.check import Checks, case, require
+from ferrule.conformance.check import Checks, case
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.harness.sampler import Draw, try_draws
-from ferrule.conformance.reference import sampling as reference
-from ferrule.conformance.tiers.ops.tokens import VocabSize, vocab_sizes
-from ferrule.core.contract.device import HostArray
-from ferrule.core.contract.sampler import Logprobs, LogprobsSpec, Sampler
-from ferrule.core.sampling import SamplingParams
+from ferrule.conformance.tiers.ops.draws import (
+    flat_filter_draws,
+    greedy_draws,
+    noise_draws,
+    penalty_draws,
+    steep_filter_draws,
+)
+from ferrule.conformance.tiers.ops.sizes import Cases, sweep
+from ferrule.core.contract.sampler import Sampler
 
 checks = Checks("ops")
 
-_MIN_MARGIN = 0.01
-"""The lead, in logits, that an expected token needs. Far more than float32 rounding can undo."""
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """The rows in each call, the vocabulary's size, and how many of a check's draws to try."""
+
+    rows: int
+    vocab_size: int
+    draws: int | None = None
+    """None for all. A check's most telling draws come first."""
+
+    def __str__(self) -> str:
+        return f"a vocabulary of {self.vocab_size}"
 
 
-def _penalty_draws(size: int) -> Iterator[Draw]:
-    """Yields two draws for each rule: a rival just below the adjusted token, then just above."""
-    token, rival = size - 1, 3
-    rules: list[tuple[str, float, dict[str, Any], int, int]] = [
-        # A description, the token's logit, the settings, its count in the prompt and the output.
-        ("a bias", -3, {"logit_bias": {token: 5.5}}, 0, 0),
-        ("repetition of a positive logit, in the prompt", 6, {"repetition_penalty": 2}, 1, 0),
-        ("repetition of a negative logit, thrice output", -2, {"repetition_penalty": 2}, 0, 3),
-        ("frequency, which leaves out the prompt", 6, {"frequency_penalty": 1.5}, 1, 3),
-        ("presence, counted once", 6, {"presence_penalty": -1.5}, 0, 3),
-        ("presence, which leaves out the prompt", 6, {"presence_penalty": 2}, 1, 0),
-        (
-            "bias, repetition, frequency and presence, in that order",
-            -2,
-            {"logit_bias": {token: 10}, "repetition_penalty": 4}
-            | {"frequency_penalty": 2, "presence_penalty": 1},
-            0,
-            2,
-        ),
-    ]
-    for description, logit, settings, in_prompt, in_output in rules:
-        params = SamplingParams(temperature=0, **settings)
-        prompt, output = [token] * in_prompt, [token] * in_output
-        for margin, winner in ((-0.125, token), (0.125, rival)):
-            logits = np.full(size, -20, np.float32)
-            logits[token] = logit
-            logits[rival] = (
-                reference.apply_penalties(logits, params, prompt, output)[token] + margin
-            )
-            yield Draw(description, logits, winner, params, prompt=prompt, output=output)
-    ranked = np.zeros(size, np.float32)
-    ranked[[token, rival]] = 9, 1
-    yield Draw("the best token is banned", ranked, rival, banned=[token])
-    all_others = [other for other in range(size) if other != 17]
-    hot = SamplingParams(temperature=5, top_k=4, top_p=0.9)
-    yield Draw("a draw with one token left unbanned", ranked, 17, hot, banned=all_others)
+def _sweep_draws(
+    target: BackendUnderTest, draws: Callable[[OpHarness, int], Iterable[Draw]], far_draws: int
+) -> str:
+    """Tries draws in calls of one size, so that a compiling backend meets few shapes."""
+
+    def attempt(harness: OpHarness, batch: Batch) -> None:
+        remaining = islice(draws(harness, batch.vocab_size), batch.draws)
+        while chunk := list(islice(remaining, batch.rows)):
+            try_draws(harness, chunk, padding=batch.rows - len(chunk))
+
+    cases = Cases(
+        basic=[Batch(8, 259, draws=target.profile.pick(24, None))],
+        # A row alone takes the shortcuts for a batch in which no row has some setting.
+        quick=[Batch(1, 256, draws=12), Batch(2, 65_664, draws=2)],
+        varied=[Batch(1, 256), Batch(8, 4224)],
+        sizes=[Batch(8, 70_001, draws=far_draws), Batch(8, 262_272, draws=8)],
+    )
+    return sweep(target, Sampler, cases, attempt)
 
 
-def _random_key(rng: np.random.Generator) -> list[int]:
-    key: list[int] = rng.integers(-(2**31), 2**31, 2).tolist()
-    return key
+@checks.add(
+    "greedy",
+    rule="at temperature 0 the sampler takes the likeliest token, the lowest id in a tie, and "
+    "records it in the row's slot",
+    cause="the vocabulary's tail is skipped, a tie goes to the higher id, or a stale bias is used",
+)
+def greedy(target: BackendUnderTest) -> str:
+    def draws(harness: OpHarness, size: int) -> list[Draw]:
+        listed = list(greedy_draws(harness, size))
+        if size == 259 and harness.logits_type == harness.precision.activations:
+            with case("logits cut from a wider array, between columns of NaN"):
+                try_draws(harness, listed[:8], sliced=True)
+        return listed
 
-
-def _winner(perturbed: HostArray) -> int | None:
-    """Returns the token with the highest score, or None if its lead is too small."""
-    second, first = np.partition(perturbed, -2)[-2:]
-    return int(perturbed.argmax()) if first - second > _MIN_MARGIN else None
-
-
-def _edge_draws(
-    description: str, logits: HostArray, params: SamplingParams, rng: np.random.Generator
-) -> Iterator[Draw]:
-    """Yields a draw whose noise favours the last token kept, and one for the first token cut."""
-    order = np.argsort(-logits, kind="stable")
-    count = int(reference.filter_mask(logits, params).sum())
-    for place, edge in ((count - 1, "the last token to be kept"), (count, "the first to be cut")):
-        candidates = order[: place + 1]
-        while True:
-            key = _random_key(rng)
-            perturbed = reference.gumbel_scores(
-                logits[candidates], params.temperature, key, candidates
-            )
-            winner = _winner(perturbed[:count])
-            if _winner(perturbed) == place and winner is not None:
-                break
-        label = f"{description}, with noise that favours {edge}"
-        yield Draw(label, logits, int(order[winner]), params, key)
-
-
-def _filter_draws(harness: OpHarness, size: int) -> Iterator[Draw]:
-    """Yields draws at each filter's edge. The top 100 logits fall by 1/32 each, at random ids."""
-    logits = np.full(size, -24, np.float32)
-    top_ids = harness.rng.permutation(size)[:100]
-    logits[top_ids] = 2 - np.arange(100) / 32
-    tied = logits.copy()
-    tied[top_ids[3:6]] = tied[top_ids[3]]
-
-    def top_p(keeping: int, **settings: Any) -> SamplingParams:
-        """Returns parameters whose top-p is midway between keeping one token fewer and more."""
-        cumulative = reference.distribution(logits, SamplingParams(**settings))[top_ids].cumsum()
-        return SamplingParams(top_p=cumulative[keeping - 2 : keeping].mean(), **settings)
-
-    def min_p(keeping: int, temperature: float) -> SamplingParams:
-        floor = np.exp(-(keeping - 0.5) / 32 / temperature)
-        return SamplingParams(min_p=floor, temperature=temperature)
-
-    cases = [
-        ("top-k 2", logits, SamplingParams(top_k=2)),
-        ("top-k 70", logits, SamplingParams(top_k=70, temperature=2)),
-        ("top-k 4, where three tie at the edge", tied, SamplingParams(top_k=4)),
-        ("top-p, after a temperature of 0.5", logits, top_p(9, temperature=0.5)),
-        ("top-p, of what top-k leaves", logits, top_p(5, top_k=8)),
-        ("min-p, after a temperature of 0.5", logits, min_p(6, temperature=0.5)),
-    ]
-    for description, row, params in cases:
-        yield from _edge_draws(description, row, params, harness.rng)
-    tiny = SamplingParams(top_p=1e-9)
-    yield Draw("a tiny top-p", logits, int(top_ids[0]), tiny, _random_key(harness.rng))
+    return _sweep_draws(target, draws, 8)
 
 
 @checks.add(
@@ -127,70 +77,77 @@ def _filter_draws(harness: OpHarness, size: int) -> Iterator[Draw]:
     cause="a negative logit is divided, or the prompt's bit of `history` is taken for a count",
 )
 def penalties(target: BackendUnderTest) -> str:
-    def attempt(harness: OpHarness, size: VocabSize) -> None:
-        try_draws(harness, list(_penalty_draws(size)))
-
-    return target.sweep(Sampler, vocab_sizes(target), attempt)
+    return _sweep_draws(target, penalty_draws, 16)
 
 
 @checks.add(
     "noise",
     rule="the draw is the contract's function of the logits, the temperature and the noise key",
-    cause="the runtime's own generator is used, or the hash shifts a signed integer",
+    cause="the runtime's generator is used, the hash shifts a signed integer, or `u` loses bits",
 )
 def noise(target: BackendUnderTest) -> str:
-    def attempt(harness: OpHarness, size: VocabSize) -> None:
-        draws: list[Draw] = []
-        while len(draws) < 16:
-            temperature = (1, 0.7, 3, 1e-4)[len(draws) % 4]
-            logits, key = harness.random(size, std=2), _random_key(harness.rng)
-            perturbed = reference.gumbel_scores(logits, temperature, key, np.arange(size))
-            if (winner := _winner(perturbed)) is not None:
-                params = SamplingParams(temperature=temperature)
-                draws.append(Draw(f"temperature {temperature}", logits, winner, params, key))
-        draws[-1] = Draw("the logits are NaN", logits * np.nan, None, SamplingParams(top_p=0.5))
-        try_draws(harness, draws)
+    return _sweep_draws(target, noise_draws, 16)
 
-    return target.sweep(Sampler, vocab_sizes(target), attempt)
+
+def _filter_draws(harness: OpHarness, size: int) -> Iterator[Draw]:
+    counts = [2**power + step for power in range(1, size.bit_length()) for step in (0, 1)]
+    counts = [count for count in counts if count < size]
+    if size > 5000:  # the smaller vocabularies have had the lower rungs
+        counts = [50, *(count for count in counts if count > 4097 and count % 2)]
+        yield from flat_filter_draws(harness, size, counts[::-1])
+    steep = steep_filter_draws(harness, size)
+    yield from islice(steep, 14)
+    yield from flat_filter_draws(harness, size, [size - 1, 70])
+    yield from steep
+    yield from flat_filter_draws(harness, size, counts)
 
 
 @checks.add(
     "filters",
     rule="top-k, top-p and min-p keep exactly their tokens, in that order and after temperature",
-    cause="the token that crosses top-p is dropped, or the filters are applied in another order",
+    cause="the token that crosses top-p is dropped, only the likeliest few tokens are looked at, "
+    "or the filters are applied in another order",
 )
 def filters(target: BackendUnderTest) -> str:
-    def attempt(harness: OpHarness, size: VocabSize) -> None:
-        try_draws(harness, list(_filter_draws(harness, size)))
+    return _sweep_draws(target, _filter_draws, 32)
 
-    return target.sweep(Sampler, vocab_sizes(target), attempt)
+
+def _mixed_draws(harness: OpHarness, size: int) -> list[Draw]:
+    """Returns a few draws of each sort, all of which need the far end of the vocabulary."""
+    return list(
+        chain(
+            islice(greedy_draws(harness, size), 2),
+            islice(penalty_draws(harness, size), 2, 5),
+            islice(noise_draws(harness, size), 1),
+            flat_filter_draws(harness, size, [size * 3 // 4]),
+        )
+    )
 
 
 @checks.add(
-    "non-finite-logits",
-    rule="Logprobs gives a non-finite logprob for a row with NaN or +inf, and for no other row",
-    cause="logits are clamped, a maximum or an exponential drops NaN, or a count of 0 is skipped",
+    "sampler-batches",
+    rule="each row gets its own settings and slot, at any size and beside padding and idle slots",
+    cause="a tail of the rows or of the vocabulary is skipped, one row's settings serve for all, "
+    "or something is kept from the last call",
 )
-def non_finite_logits(target: BackendUnderTest) -> str:
-    def attempt(harness: OpHarness, size: VocabSize) -> None:
-        op: Logprobs[Any] = harness.op(Logprobs, LogprobsSpec(int(size), max_top=1))
-        faults = {
-            "NaN first": (0, np.nan),
-            "finite logits": (0, 1.0),
-            "NaN last": (size - 1, np.nan),
-            "+inf": (size // 2, np.inf),
-            "all NaN": (slice(None), np.nan),
-            "all -inf": (slice(None), -np.inf),
-        }
-        logits = harness.random(len(faults), size)
-        for row, (place, value) in zip(logits, faults.values(), strict=True):
-            row[place] = value
-        targets, counts = np.full(len(faults), 7), np.zeros(len(faults), int)
-        scored = harness.call(op, harness.put(logits), harness.put(targets), harness.put(counts))
-        for description, row, logprob in zip(faults, logits, scored.logprobs, strict=True):
-            is_finite = np.isfinite(row).all()
-            with case(description):
-                wanted = "a finite logprob" if is_finite else "NaN or infinity"
-                require(np.isfinite(logprob) == is_finite, wanted, logprob)
+def batches(target: BackendUnderTest) -> str:
+    def attempt(harness: OpHarness, batch: Batch) -> None:
+        draws, padding = _mixed_draws(harness, batch.vocab_size), 2 * (batch.rows % 2 == 0)
+        live, is_small = max(batch.rows - padding, 1), batch.rows * batch.vocab_size < 2**17
+        # The same slots get other settings in the second call.
+        for _ in range(1 + is_small):
+            order = harness.rng.permutation(max(live, len(draws)))[:live] % len(draws)
+            chosen, idle = [draws[index] for index in order], 600 if batch.vocab_size < 600 else 1
+            try_draws(harness, chosen, padding=batch.rows - live, idle_slots=idle)
 
-    return target.sweep(Logprobs, vocab_sizes(target), attempt)
+    sizes = [Batch(9, size) for size in (33, 65, 129)]
+    for power in range(8, 19):
+        rows, size = 2 ** max(18 - power, 3), 2**power
+        sizes += [Batch(rows + 1, size + 128), Batch(max(rows, 12), size), Batch(9, size + 1)]
+        sizes += [Batch(max(rows - 1, 9), size - 1)] * (power % 2 == 0 and power < 18)
+    cases = Cases(
+        basic=[Batch(8, 259)],
+        quick=[Batch(34, 128)],
+        sizes=[*sizes, *(Batch(rows, 1024) for rows in (5, 4, 3, 2))],
+    )
+    return sweep(target, Sampler, cases, attempt)

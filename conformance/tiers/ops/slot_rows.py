@@ -8,7 +8,7 @@ from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Checks, case, require
 from ferrule.conformance.compare import require_equal
 from ferrule.conformance.harness.ops import OpHarness
-from ferrule.conformance.tiers.ops.rowwise import Shape
+from ferrule.conformance.tiers.ops.sizes import Shape
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.sampler import PutRow
 from ferrule.core.contract.slot_rows import PutSparseRows, SparseRows

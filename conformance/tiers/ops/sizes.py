@@ -1,0 +1,135 @@
+"""The sizes at which ops are tried, and which of them run in each profile and dtype."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+from zlib import crc32
+
+import numpy as np
+
+from ferrule.backends.portable.base import Portable
+from ferrule.conformance.backend_under_test import BackendUnderTest
+from ferrule.conformance.compare import PRODUCTS
+from ferrule.conformance.harness.ops import OpHarness
+from ferrule.core.contract.ops import Op
+from ferrule.core.contract.sampler import Logprobs, Sampler
+
+GRID_ROWS = 2**16 + 1
+"""More rows than the second axis of a GPU's grid holds, or than 16 bits count."""
+
+
+class HasRows(Protocol):
+    """A test case. It prints as its description."""
+
+    @property
+    def rows(self) -> int: ...
+
+
+Case = TypeVar("Case", bound=HasRows)
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """The size of a test input."""
+
+    rows: int
+    features: int
+
+    def __str__(self) -> str:
+        return f"{self.rows} x {self.features}"
+
+
+@dataclass(frozen=True, slots=True)
+class Cases(Generic[Case]):
+    """A check's cases, by when they run. Each list goes from small to large."""
+
+    basic: Sequence[Case]
+    """Run in every profile and dtype, and in every variation that the check has."""
+    quick: Sequence[Case] = ()
+    """A few large cases. The small profile runs them on a backend's own ops."""
+    varied: Sequence[Case] = ()
+    """Run like `basic`, but only in the full profile."""
+    sizes: Sequence[Case] = ()
+    """Ladders and the far ends of each axis, for the full profile."""
+
+
+def ladder(widest: int = 14, tallest: int = 13) -> Iterator[Shape]:
+    """Yields sizes at and around each power of two, where kernels change their path.
+
+    Widths fall as rows rise, so that no case is large. Every row count above or at a power of two
+    meets a width that a kernel which needs aligned ones accepts.
+    """
+    for power in range(1, tallest + 1):
+        rows, width = 2**power, 2 ** max(widest + 1 - power, 4)
+        aligned = max(width, 128 if rows <= 2048 else 64)
+        yield Shape(rows - 1, width + 1)
+        yield Shape(rows, aligned)
+        yield Shape(rows + 1, aligned + 128 * (width >= 128))
+        if power % 2 and width > 16:
+            yield Shape(rows + 1, width - 1)
+
+
+def real_rows(tallest: int) -> list[int]:
+    """Returns a row count between each two powers of two, for one shape of a real model."""
+    return [1, *(3 * 2**power + 1 for power in range(tallest - 1))]
+
+
+def row_cases(widest: int = 14) -> Cases[Shape]:
+    """Returns the sizes for an op on `[rows, features]` whose spec has at most the width."""
+    return Cases(
+        basic=[Shape(1, 64), Shape(3, 38)],
+        quick=[Shape(2, 8320), Shape(259, 128)],
+        varied=[Shape(9, 128), Shape(17, 100), Shape(35, 256), Shape(67, 1152)],
+        sizes=[*ladder(widest), Shape(5, 128), Shape(131, 4096), Shape(GRID_ROWS, 32)],
+    )
+
+
+def convert(cases: Cases[Any], function: Callable[[Any], Case]) -> Cases[Case]:
+    lists = cases.basic, cases.quick, cases.varied, cases.sizes
+    return Cases(*([function(each) for each in listed] for listed in lists))
+
+
+def sweep(
+    target: BackendUnderTest,
+    kind: type[Op[Any, Any]],
+    cases: Cases[Case],
+    attempt: Callable[[OpHarness, Case], None],
+) -> str:
+    """Tries the cases that the profile asks for, within the backend's step limits.
+
+    A backend's own op meets every size in every dtype. A portable op is the same code in all of
+    them, so they share the sizes out, and a composed one is made of ops that have met them.
+    """
+    limits, dtypes = target.backend.step_limits(), target.swept_dtypes
+    most_rows = limits.max_sequences if kind in (Sampler, Logprobs) else limits.max_tokens
+    seen: set[object] = set()
+
+    def large_cases(harness: OpHarness) -> list[Case]:
+        precision = harness.precision
+        offered = [op for op in target.plugins.ops(harness.backend) if op.kind == kind.kind]
+        own = tuple(op.name for op in offered if op.priority > Portable.priority)
+        # Dtypes may differ in the weights alone, which most ops never see.
+        types = precision if kind.kind in PRODUCTS else (precision.activations, harness.logits_type)
+        if not offered or (types, own) in seen:
+            return []
+        seen.add((types, own))
+        chosen = target.profile.cases(cases.quick, cases.sizes)
+        if precision.quantization and kind.kind in PRODUCTS:
+            chosen = list(cases.quick)  # `ops.quantization` has sizes that suit its tolerance
+        if not own:
+            turn = dtypes.index(harness.backend.config.dtype)
+            chosen = target.profile.pick([], chosen[turn :: len(dtypes)])
+        return [each for each in chosen if each.rows <= most_rows]
+
+    def seeded(harness: OpHarness, each: Case) -> None:
+        harness.rng = np.random.default_rng(crc32(str(each).encode()))  # whatever ran before it
+        attempt(harness, each)
+
+    return target.sweep(
+        kind,
+        lambda harness: target.profile.cases(cases.basic, cases.varied) + large_cases(harness),
+        seeded,
+        # A device may size its workspace by these.
+        max_num_batched_tokens=min(2 * GRID_ROWS, limits.max_tokens),
+        max_num_seqs=min(2048, limits.max_sequences, limits.max_tokens),
+    )
