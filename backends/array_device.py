@@ -24,20 +24,19 @@ from ferrule.core.tree import Tree, map_leaves
 
 
 @dataclass(frozen=True, slots=True)
-class FinishedDownload(Download):
-    """A copy to the host that has already ended."""
-
-    tree: Tree
+class _DeferredDownload(Download):
+    snapshots: Tree
+    to_host: Callable[[Array], HostArray]
 
     def wait(self) -> Tree:
-        return self.tree
+        return map_leaves(self.to_host, self.snapshots)
 
 
 class ArrayDevice(Device[Array]):
-    """A `Device` whose arrays are those of an `ArrayRuntime`, in host memory. Its copies block.
+    """A `Device` whose arrays are those of an `ArrayRuntime`, in host memory.
 
-    A device with memory of its own sets `shares_host_memory` to False and overrides `memory`. So
-    does one with immutable arrays override `memory`, since the default counts only those made here.
+    The default `memory` counts only the arrays from `store` and `zeros`. Override it if the library
+    replaces them with updated ones, or if the device has its own memory.
     """
 
     shares_host_memory = True
@@ -57,9 +56,13 @@ class ArrayDevice(Device[Array]):
         """Returns a host array's values on the device. The two may share memory."""
         return self.runtime.xp.asarray(array, device=self.runtime.device)
 
+    def snapshot(self, array: Array) -> Array:
+        """Returns a copy that later work leaves alone, for `to_host`. It need not wait."""
+        return self.runtime.xp.asarray(array, copy=True)
+
     def to_host(self, array: Array) -> HostArray:
-        """Waits for an array, and returns a copy of it on the host."""
-        return np.array(array)
+        """Waits for an array, and returns its values on the host. The two may share memory."""
+        return np.asarray(array)
 
     def store(self, array: HostArray, dtype: DType) -> Array:
         return self._hold(array.astype(_numpy_type(dtype), order="C"))
@@ -72,7 +75,7 @@ class ArrayDevice(Device[Array]):
         return map_leaves(self.to_device, tree)
 
     def download(self, tree: Tree) -> Download:
-        return FinishedDownload(map_leaves(self.to_host, tree))
+        return _DeferredDownload(map_leaves(self.snapshot, tree), self.to_host)
 
     def memory(self) -> MemoryReading:
         return MemoryReading(*total_and_free_bytes(), self._held_bytes, self._held_bytes)

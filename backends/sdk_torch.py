@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ferrule.backends.array_device import FinishedDownload
 from ferrule.backends.host_memory import map_zeros, total_and_free_bytes
 from ferrule.backends.torch_collectives import HostCollectives, TorchCollectives, open_store
 from ferrule.backends.torch_runtime import TorchRuntime
@@ -63,6 +62,14 @@ def to_numpy(tensor: Tensor) -> HostArray:
         return tensor.numpy()
     array: HostArray = tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     return array
+
+
+class _FinishedDownload(Download):
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+
+    def wait(self) -> Tree:
+        return self._tree
 
 
 def poison(tensor: Tensor) -> Tensor:
@@ -118,7 +125,7 @@ class TorchDevice(Device[Tensor]):
         return map_leaves(lambda array: to_tensor(array).to(self.torch_device), tree)
 
     def download(self, tree: Tree) -> Download:
-        return FinishedDownload(map_leaves(lambda tensor: to_numpy(tensor.cpu()).copy(), tree))
+        return _FinishedDownload(map_leaves(lambda tensor: to_numpy(tensor.cpu()).copy(), tree))
 
     def may_have(self, condition: Tensor) -> bool:
         """Returns False only if no element of `condition` is true, so that an op can skip work.

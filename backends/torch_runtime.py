@@ -42,9 +42,6 @@ class TorchRuntime(ArrayRuntime):
     def scatter(self, table: Tensor, indices: tuple[Tensor, ...], values: Tensor) -> Tensor:
         return table.index_put_(indices, values)
 
-    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        return x if x.dtype == dtype else x.to(dtype)
-
     def take(self, x: Tensor, indices: Tensor) -> Tensor:
         return x.index_select(0, indices)
 

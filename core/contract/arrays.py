@@ -42,7 +42,7 @@ class ArrayRuntime(ABC):
 
     def cast(self, x: Array, dtype: Any) -> Array:
         """Converts `x` to one of the namespace's types. It may return `x` itself."""
-        return self.xp.astype(x, dtype, copy=False)
+        return x if x.dtype == dtype else self.xp.astype(x, dtype)
 
     def as_cache(self, zeros: Array) -> Array:
         """Returns a new KV cache in the type to keep it in. Values go in and out through `cast`."""

@@ -31,7 +31,7 @@ class StrictRuntime(sdk.ArrayRuntime):
 
 class StrictDevice(sdk.ArrayDevice):
     def to_host(self, array):
-        return np.from_dlpack(array).copy()
+        return np.from_dlpack(array)
 
 
 class StrictBackend(faults.SoundBackend):

@@ -4,7 +4,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 from jax import numpy as jnp
 
@@ -18,19 +17,6 @@ def find_devices(platform: str | None) -> list[Any]:
         return list(jax.local_devices(backend=platform))
     except RuntimeError as error:
         raise sdk.ConfigError(f"--backend-option platform={platform}: {error}") from None
-
-
-class JaxDownload(sdk.Download):
-    """An asynchronous copy of JAX arrays to the host."""
-
-    def __init__(self, tree: sdk.Tree) -> None:
-        # Copies, because a later step may be donated the originals, which deletes them.
-        self._tree = jax.device_put(tree, may_alias=False)
-        for array in sdk.leaves(self._tree):
-            array.copy_to_host_async()
-
-    def wait(self) -> sdk.Tree:
-        return sdk.map_leaves(np.asarray, self._tree)
 
 
 class JaxDevice(sdk.ArrayDevice):
@@ -58,8 +44,11 @@ class JaxDevice(sdk.ArrayDevice):
     def upload(self, tree: sdk.Tree) -> sdk.Tree:
         return jax.device_put(tree, self._device)
 
-    def download(self, tree: sdk.Tree) -> sdk.Download:
-        return JaxDownload(tree)
+    def snapshot(self, array: Array) -> Array:
+        # A later step may be donated the original, which deletes it.
+        copy: Array = jax.device_put(array, may_alias=False)
+        copy.copy_to_host_async()
+        return copy
 
     def memory(self) -> sdk.MemoryReading:
         arrays = [a for a in jax.live_arrays(self._device.platform) if self._device in a.devices()]
