@@ -24,7 +24,7 @@ _PLUGIN_FAILURES = (Exception, SystemExit)  # some vendors' libraries exit when 
 _MODELS_HOOK = "ferrule_register_models"
 
 T = TypeVar("T")
-_Unpack = Callable[[object], Iterable[T]]
+_Unpack = Callable[[Any], Iterable[T]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,7 +190,9 @@ class Plugins:
             logger.warning("a second plugin named %s is not used", name)
             return
         try:
-            self._manager.register(load(), name)
+            plugin = load()
+            hash(plugin)  # pluggy puts it in a set during every other plugin's calls
+            self._manager.register(plugin, name)
             self._manager.check_pending()
             backends = dict(self._backends)
             for backend in self._call_hook(

@@ -1,18 +1,16 @@
 """The Gemma 2 family, and the layers that only Gemma has."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ferrule.core.config import ModelSpec
 from ferrule.core.contract.backend import Settings
 from ferrule.core.contract.device import A, HostArray
 from ferrule.core.contract.ops import Ops
-from ferrule.core.contract.optional import Activate, ActivateSpec
 from ferrule.core.errors import ModelError
-from ferrule.core.tree import Tree
 from ferrule.models.layers.attention import SelfAttention
-from ferrule.models.layers.base import Builder, ForwardContext, InputLayer
+from ferrule.models.layers.base import InputLayer
 from ferrule.models.layers.block import Block, SandwichBlock
-from ferrule.models.layers.embedding import LMHead
+from ferrule.models.layers.embedding import EmbeddingScale, LMHead
 from ferrule.models.layers.norm import Norm, RMSNorm
 from ferrule.models.loader.reader import WeightReader
 from ferrule.models.mistral import MistralForCausalLM
@@ -62,20 +60,3 @@ class GemmaRMSNorm(RMSNorm[A]):
 
     def read(self, reader: WeightReader) -> list[HostArray]:
         return [weight + 1 for weight in super().read(reader)]
-
-
-@dataclass
-class EmbeddingScale(InputLayer[A]):
-    """Multiplies the token embeddings by a constant."""
-
-    scale: float
-
-    def build(self, builder: Builder[A]) -> None:
-        spec = ActivateSpec("identity", outer=self.scale)
-        self._multiply: Activate[A] = builder.ops.get(Activate, spec)
-
-    def load(self, reader: WeightReader) -> None:
-        return None
-
-    def __call__(self, params: Tree, x: A, context: ForwardContext[A]) -> A:
-        return self._multiply(x)

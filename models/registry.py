@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ferrule.core.contract.model import Model
+from ferrule.core.errors import ModelError
 from ferrule.core.hooks import hookimpl
 from ferrule.models.bert import BertModel
 from ferrule.models.gemma2 import Gemma2ForCausalLM
@@ -43,3 +44,11 @@ _ARCHITECTURES: dict[type[Model[Any]], list[str]] = {
 def ferrule_register_models() -> Mapping[str, type[Model[Any]]]:
     """Registers the built-in families, through the same hook that a plugin uses."""
     return {name: model for model, names in _ARCHITECTURES.items() for name in names}
+
+
+def built_in_model(architecture: str) -> type[Model[Any]]:
+    """Returns Ferrule's own class for an architecture, for a plugin to subclass."""
+    models = ferrule_register_models()
+    if architecture not in models:
+        raise ModelError(f"{architecture!r} is not built in; these are: {', '.join(models)}")
+    return models[architecture]

@@ -17,6 +17,7 @@ from ferrule.core.tree import Tree
 from ferrule.models.layers.base import Builder, ForwardContext, InputLayer
 from ferrule.models.layers.block import Block
 from ferrule.models.layers.embedding import LMHead, TokenEmbedding
+from ferrule.models.layers.fused_block import fuse
 from ferrule.models.layers.norm import Norm
 from ferrule.models.loader.reader import WeightReader
 
@@ -81,7 +82,8 @@ class Transformer(Model[A]):
         config, builder = spec.config, Builder(spec, ops, settings)
         self._embedding, self._head = self.make_embedding(config), self.make_head(config)
         self._input_layer = self.make_input_layer(config)
-        self._blocks, self._final_norm = self.make_blocks(config), self.make_final_norm(config)
+        self._blocks = [fuse(block, builder) for block in self.make_blocks(config)]
+        self._final_norm = self.make_final_norm(config)
         self._skipped = list(self.unused_tensors)
         if spec.pooling and self._head:  # an embedder's checkpoint may still hold its head
             self._skipped += self._head.tensor_names

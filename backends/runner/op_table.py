@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from ferrule.core.block_sizes import describe_block_sizes
 from ferrule.core.contract.attention import Attention, AttentionSpec
+from ferrule.core.contract.block import DecoderBlock, DecoderBlockSpec
 from ferrule.core.contract.collective_ops import AllGather, AllReduce
 from ferrule.core.contract.collectives import Collectives
 from ferrule.core.contract.device import A, Device, Precision
@@ -55,12 +56,24 @@ class OpTable(Ops[A]):
 
     def get(self, kind: type[OpT], spec: Hashable = None) -> OpT:
         if (kind.kind, spec) not in self._built:
-            implementation = self._choose(kind.kind, spec)
-            op = implementation(spec, self)
-            self._built[kind.kind, spec] = self._capturer.adapt(op) if self._capturer else op
-            if implementation not in self.chosen:
-                self.chosen.append(implementation)
+            implementation, refusals = self._choose(kind.kind, spec)
+            if implementation is None:
+                reasons = refusals or "none is registered"
+                raise BackendError(
+                    f"this device has no {kind.kind} op that fits the model ({reasons})"
+                )
+            self._build(implementation, spec)
         return cast(OpT, self._built[kind.kind, spec])
+
+    def find(self, kind: type[OpT], spec: Hashable = None) -> OpT | None:
+        if (kind.kind, spec) not in self._built:
+            implementation, refusals = self._choose(kind.kind, spec)
+            if implementation is None:
+                if refusals:
+                    self._note_fallback(f"{kind.kind} falls back to separate ops ({refusals})")
+                return None
+            self._build(implementation, spec)
+        return self.get(kind, spec)
 
     @property
     def built(self) -> list[Op[Any, A]]:
@@ -72,7 +85,18 @@ class OpTable(Ops[A]):
             kinds_by_name.setdefault(op.name, []).append(op.kind)
         return "; ".join(f"{name} ({', '.join(kinds)})" for name, kinds in kinds_by_name.items())
 
-    def _choose(self, kind: str, spec: Hashable) -> OpClass:
+    def _build(self, implementation: OpClass, spec: Hashable) -> None:
+        op = implementation(spec, self)
+        self._built[op.kind, spec] = self._capturer.adapt(op) if self._capturer else op
+        if implementation not in self.chosen:
+            self.chosen.append(implementation)
+
+    def _note_fallback(self, note: str) -> None:
+        if note not in self.fallbacks:
+            self.fallbacks.append(note)
+
+    def _choose(self, kind: str, spec: Hashable) -> tuple[OpClass | None, str]:
+        """Returns the best op that supports the spec, if any, and why those before it do not."""
         refusals: list[str] = []
         is_fallback = False
         for op in self._candidates(kind):
@@ -80,21 +104,20 @@ class OpTable(Ops[A]):
             if reason is None and self._check_op:
                 reason = self._check_op(op, spec, self)
             if reason is None:
-                note = f"{kind} falls back to {op.name} ({'; '.join(refusals)})"
-                if is_fallback and note not in self.fallbacks:
-                    self.fallbacks.append(note)
-                return op
+                if is_fallback:
+                    self._note_fallback(f"{kind} falls back to {op.name} ({'; '.join(refusals)})")
+                return op, "; ".join(refusals)
             refusals.append(f"{op.name}: {reason}")
             is_fallback |= op.priority > _PORTABLE_PRIORITY
-        reasons = "; ".join(refusals) or "none is registered"
-        raise BackendError(f"this device has no {kind} op that fits the model ({reasons})")
+        return None, "; ".join(refusals)
 
     def _candidates(self, kind: str) -> list[OpClass]:
         candidates = [op for op in self._offered if op.kind == kind]
-        if kind != Attention.kind or self._attention_name is None:
+        if kind not in (Attention.kind, DecoderBlock.kind) or self._attention_name is None:
             return candidates
         named = [op for op in candidates if op.name == self._attention_name]
-        if not named:
+        # A fused block has its own way to attend, so one of another name would ignore the flag.
+        if not named and kind == Attention.kind:
             known = ", ".join(dict.fromkeys(op.name for op in candidates))
             raise ConfigError(
                 f"--attention-backend {self._attention_name!r} is unknown; this device has {known}"
@@ -104,10 +127,13 @@ class OpTable(Ops[A]):
 
 def why_undeclared(op: OpClass, spec: Hashable) -> str | None:
     """Returns what the spec needs that the op's class attributes do not declare, or None."""
-    if not (issubclass(op, Attention) and isinstance(spec, AttentionSpec)):
+    if issubclass(op, Attention) and isinstance(spec, AttentionSpec):
+        if spec.block_size not in op.block_sizes:
+            legal = describe_block_sizes(op.block_sizes)
+            return f"--block-size must be among {legal}, not {spec.block_size}"
+        missing = spec.extras - op.extras
+    elif issubclass(op, DecoderBlock) and isinstance(spec, DecoderBlockSpec):
+        missing = spec.extras - op.extras
+    else:
         return None
-    if spec.block_size not in op.block_sizes:
-        legal = describe_block_sizes(op.block_sizes)
-        return f"--block-size must be among {legal}, not {spec.block_size}"
-    missing = spec.extras - op.extras
     return f"it has no {', '.join(sorted(missing))}" if missing else None

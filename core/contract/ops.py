@@ -8,7 +8,7 @@ likes, which comes back as the `params` of each call. An op changes no argument 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from ferrule.core.config import Activation as Activation
 from ferrule.core.contract.collectives import Collectives
@@ -30,6 +30,10 @@ class Ops(ABC, Generic[A]):
     @abstractmethod
     def get(self, kind: type[OpT], spec: Hashable = None) -> OpT:
         """Returns the highest-priority implementation of `kind` that supports `spec`."""
+
+    def find(self, kind: type[OpT], spec: Hashable = None) -> OpT | None:
+        """Like `get`, for an op that the caller can do without: None if none supports `spec`."""
+        return None
 
 
 class Op(ABC, Generic[SpecT, A]):
@@ -72,6 +76,13 @@ class LinearSpec:
     """Whether the layer must never be quantised, being small and sensitive like an MoE router."""
     logits: bool = False
     """Whether the layer is the LM head, which returns float32 under `precision.float32_logits`."""
+
+
+class LinearWeights(NamedTuple):
+    """The matrices and biases of linear layers, as the arguments of an op's `pack`."""
+
+    weights: list[HostArray]
+    biases: list[HostArray]
 
 
 class Linear(Op[LinearSpec, A]):

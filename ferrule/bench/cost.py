@@ -61,7 +61,9 @@ def model_costs(
     """Returns the costs of a decoder that is made of Ferrule's blocks, and None for any other."""
     if not issubclass(model, CausalLM):
         return None
-    return ModelCosts(model.make_blocks(spec.config), spec.vocab_size, precision)
+    blocks = model.make_blocks(spec.config)
+    is_known = all(block.mixer.active_weights and block.mlp.active_weights for block in blocks)
+    return ModelCosts(blocks, spec.vocab_size, precision) if is_known else None
 
 
 def _itemsize(dtype: str) -> int:

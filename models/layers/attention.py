@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ferrule.core.contract.attention import Attention, AttentionParams, AttentionSpec
 from ferrule.core.contract.device import A, HostArray
 from ferrule.core.contract.model import TokenBatch
-from ferrule.core.contract.ops import Linear, LinearSpec
+from ferrule.core.contract.ops import Linear, LinearSpec, LinearWeights
 from ferrule.core.contract.optional import PackedAttention, PackedAttentionSpec
 from ferrule.core.errors import ModelError
 from ferrule.core.tree import Tree
@@ -50,21 +50,29 @@ class AttentionBase(Mixer[A]):
         divisors = (size for size in range(1, heads + 1) if heads % size == 0)
         return {size for size in divisors if kv_heads % size == 0 or size % kv_heads == 0}
 
-    def build(self, builder: Builder[A]) -> None:
+    def shard(self, builder: Builder[A]) -> tuple[LinearSpec, LinearSpec]:
+        """Picks this rank's heads, and returns the specs of the QKV and output projections."""
         ops, hidden = builder.ops, self.hidden_size
         self._q = q = Shard.for_rank(ops, self.num_heads, self.head_size)
         self._kv = kv = Shard.for_rank(ops, self.num_kv_heads, self.head_size)
-        sizes = q.size, kv.size, kv.size
-        self._qkv: Linear[A] = ops.get(Linear, LinearSpec(hidden, sizes, self.qkv_bias))
-        self._out: Linear[A] = ops.get(Linear, LinearSpec(q.size, (hidden,), self.out_bias))
+        qkv = LinearSpec(hidden, (q.size, kv.size, kv.size), self.qkv_bias)
+        return qkv, LinearSpec(q.size, (hidden,), self.out_bias)
+
+    def build(self, builder: Builder[A]) -> None:
+        qkv, out = self.shard(builder)
+        self._qkv: Linear[A] = builder.ops.get(Linear, qkv)
+        self._out: Linear[A] = builder.ops.get(Linear, out)
         self._all_reduce = builder.all_reduce()
 
-    def load(self, reader: WeightReader) -> Tree:
+    def read_projections(self, reader: WeightReader) -> tuple[LinearWeights, LinearWeights]:
         hidden, shards = Shard.whole(self.hidden_size), (self._q, self._kv, self._kv)
         qkv = reader.read_linear(self.qkv_names, shards, hidden, self.qkv_bias)
         for arrays in qkv:  # the weights, then the biases
             arrays[:2] = map(self._permute_qk, arrays[:2])
-        out = reader.read_linear([self.out_name], [hidden], self._q, self.out_bias)
+        return qkv, reader.read_linear([self.out_name], [hidden], self._q, self.out_bias)
+
+    def load(self, reader: WeightReader) -> Tree:
+        qkv, out = self.read_projections(reader)
         return self._qkv.pack(*qkv), self._out.pack(*out)
 
     def _permute_qk(self, array: HostArray) -> HostArray:
@@ -88,7 +96,12 @@ class SelfAttention(AttentionBase[A]):
         self.rope.build(builder)
         if self.qk_norms and not self.rope.is_fused:  # the norms would follow the rotation
             raise ModelError(f"longrope needs --max-model-len {builder.spec.short_context} here")
-        spec = AttentionSpec(
+        self._device = builder.ops.device
+        self._attention: Attention[A] = builder.ops.get(Attention, self.attention_spec(builder))
+        self._cache = builder.add_cache(self._attention)
+
+    def attention_spec(self, builder: Builder[A]) -> AttentionSpec:
+        return AttentionSpec(
             num_heads=self._q.size // self.head_size,
             num_kv_heads=self._kv.size // self.head_size,
             head_size=self.head_size,
@@ -98,13 +111,13 @@ class SelfAttention(AttentionBase[A]):
             qk_norm_eps=self.qk_norms[0].eps if self.qk_norms else None,
             softcap=self.softcap,
         )
-        self._device = builder.ops.device
-        self._attention: Attention[A] = builder.ops.get(Attention, spec)
-        self._cache = builder.add_cache(self._attention)
+
+    def read_qk_norms(self, reader: WeightReader) -> list[HostArray]:
+        return [weight for norm in self.qk_norms for weight in norm.read(reader)]
 
     def load(self, reader: WeightReader) -> Tree:
         qkv, out = super().load(reader)
-        weights = (weight for norm in self.qk_norms for weight in norm.read(reader))
+        weights = self.read_qk_norms(reader)
         return qkv, out, tuple(self._device.store(weight, "float32") for weight in weights)
 
     def __call__(self, params: Tree, x: A, context: ForwardContext[A]) -> A:

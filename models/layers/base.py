@@ -10,11 +10,12 @@ A layer holds ops and no arrays, and is used in four stages:
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from typing import Generic, NamedTuple
+from typing import Generic, NamedTuple, cast
 
 from ferrule.core.config import ModelSpec
 from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.backend import Settings
+from ferrule.core.contract.block import KVCache
 from ferrule.core.contract.collective_ops import AllReduce
 from ferrule.core.contract.device import A, HostArray
 from ferrule.core.contract.model import TokenBatch
@@ -31,15 +32,19 @@ class Builder(Generic[A]):
     share one table or input.
     """
 
+    spec: ModelSpec
+    ops: Ops[A]
+    settings: Settings
+
     def __init__(self, spec: ModelSpec, ops: Ops[A], settings: Settings) -> None:
         self.spec, self.ops, self.settings = spec, ops, settings
         self.caches: list[Attention[A]] = []
         self.tables: dict[Hashable, Callable[[], HostArray]] = {}
         self.inputs: dict[Hashable, Callable[[TokenBatch], Tree]] = {}
 
-    def add_cache(self, op: Attention[A]) -> int:
+    def add_cache(self, op: Attention[A] | KVCache) -> int:
         """Declares a layer's KV cache, which the runner sizes and allocates through `op`."""
-        self.caches.append(op)
+        self.caches.append(cast(Attention[A], op))  # the runner calls only what both have
         return len(self.caches) - 1
 
     def add_table(self, key: Hashable, make: Callable[[], HostArray]) -> int:
@@ -71,6 +76,11 @@ class ForwardContext(NamedTuple, Generic[A]):
 class Layer(ABC, Generic[A]):
     """A part of a model that looks up its own ops and loads its own weights."""
 
+    @property
+    def active_weights(self) -> int:
+        """The matrix entries that one token is multiplied by, over all ranks. 0 if not known."""
+        return 0
+
     @abstractmethod
     def build(self, builder: Builder[A]) -> None: ...
 
@@ -89,14 +99,9 @@ class Mixer(Layer[A]):
     """The part of a block that mixes tokens, such as attention. It declares any cache it needs."""
 
     @property
-    @abstractmethod
-    def active_weights(self) -> int:
-        """The number of matrix entries that one token is multiplied by, over all ranks."""
-
-    @property
-    @abstractmethod
     def tensor_parallel_sizes(self) -> set[int]:
         """The numbers of ranks that the layer can be sharded across."""
+        return {1}
 
     @abstractmethod
     def __call__(self, params: Tree, x: A, context: ForwardContext[A]) -> A: ...
@@ -104,11 +109,6 @@ class Mixer(Layer[A]):
 
 class FeedForward(Layer[A]):
     """The part of a block that transforms each token on its own: an MLP or an MoE."""
-
-    @property
-    @abstractmethod
-    def active_weights(self) -> int:
-        """The number of matrix entries that one token is multiplied by, over all ranks."""
 
     @abstractmethod
     def __call__(self, params: Tree, x: A) -> A: ...

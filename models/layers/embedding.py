@@ -10,7 +10,7 @@ from ferrule.core.contract.device import A, HostArray
 from ferrule.core.contract.ops import Embedding, EmbeddingSpec, Linear, LinearSpec
 from ferrule.core.contract.optional import Activate, ActivateSpec, LocalTokens, TokenRange
 from ferrule.core.tree import Tree
-from ferrule.models.layers.base import Builder, Layer, check_positive
+from ferrule.models.layers.base import Builder, ForwardContext, InputLayer, Layer, check_positive
 from ferrule.models.loader.reader import WeightReader
 from ferrule.models.loader.shard import Shard
 
@@ -68,6 +68,23 @@ class TokenEmbedding(Layer[A]):
 
 
 @dataclass
+class EmbeddingScale(InputLayer[A]):
+    """Multiplies the token embeddings by a constant."""
+
+    scale: float
+
+    def build(self, builder: Builder[A]) -> None:
+        spec = ActivateSpec("identity", outer=self.scale)
+        self._multiply: Activate[A] = builder.ops.get(Activate, spec)
+
+    def load(self, reader: WeightReader) -> None:
+        return None
+
+    def __call__(self, params: Tree, x: A, context: ForwardContext[A]) -> A:
+        return self._multiply(x)
+
+
+@dataclass
 class LMHead(Generic[A]):
     """Projects hidden states to logits. It loads together with the embedding that it may share."""
 
@@ -77,6 +94,8 @@ class LMHead(Generic[A]):
     """The cap `c` that turns each logit `x` into `c * tanh(x / c)`."""
     names: tuple[str, ...] = ("lm_head",)
     """The full module names under which checkpoints store the head."""
+    scale: float = 1.0
+    """The factor on the logits, before any cap."""
 
     @property
     def tensor_names(self) -> list[str]:
@@ -87,11 +106,15 @@ class LMHead(Generic[A]):
         spec = LinearSpec(self.hidden_size, (self._shard.padded_size,), logits=True)
         self._linear: Linear[A] = ops.get(Linear, spec)
         self._all_gather: AllGather[A] | None = None
-        self._cap: Activate[A] | None = None
+        self._adjust: Activate[A] | None = None
         if ops.collectives:
             self._all_gather = ops.get(AllGather, self._shard.widths)
         if self.softcap:
-            self._cap = ops.get(Activate, ActivateSpec("tanh", 1 / self.softcap, self.softcap))
+            self._adjust = ops.get(
+                Activate, ActivateSpec("tanh", self.scale / self.softcap, self.softcap)
+            )
+        elif self.scale != 1:
+            self._adjust = ops.get(Activate, ActivateSpec("identity", self.scale))
 
     def load_with(self, embedding: TokenEmbedding[A], reader: WeightReader) -> tuple[Tree, Tree]:
         """Returns the params of the embedding and of the head, which share memory if they can."""
@@ -115,4 +138,4 @@ class LMHead(Generic[A]):
     def __call__(self, params: Tree, hidden: A) -> A:
         (logits,) = self._linear(params, hidden)
         logits = self._all_gather(logits) if self._all_gather else logits
-        return self._cap(logits) if self._cap else logits
+        return self._adjust(logits) if self._adjust else logits

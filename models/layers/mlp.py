@@ -6,6 +6,7 @@ from typing import ClassVar
 from ferrule.core.config import Activation
 from ferrule.core.contract import fused
 from ferrule.core.contract.device import A
+from ferrule.core.contract.ops import LinearWeights
 from ferrule.core.errors import ModelError
 from ferrule.core.tree import Tree
 from ferrule.models.layers.base import Builder, FeedForward, check_positive
@@ -50,9 +51,13 @@ class MLP(FeedForward[A]):
     def active_weights(self) -> int:
         return (2 + self.gated) * self.hidden_size * self.intermediate_size
 
-    def build(self, builder: Builder[A]) -> None:
+    def shard(self, builder: Builder[A]) -> tuple[int, int, Activation, bool]:
+        """Picks this rank's features, and returns the fields of the op's spec."""
         self._inner = Shard.for_rank(builder.ops, self.intermediate_size)
-        spec = self.hidden_size, self._inner.size, self.activation, self.bias
+        return self.hidden_size, self._inner.size, self.activation, self.bias
+
+    def build(self, builder: Builder[A]) -> None:
+        spec = self.shard(builder)
         self._mlp: fused.GatedMLP[A] | fused.MLP[A]
         if self.gated:
             self._mlp = builder.ops.get(fused.GatedMLP, fused.GatedMLPSpec(*spec))
@@ -60,11 +65,14 @@ class MLP(FeedForward[A]):
             self._mlp = builder.ops.get(fused.MLP, fused.MLPSpec(*spec))
         self._all_reduce = builder.all_reduce()
 
-    def load(self, reader: WeightReader) -> Tree:
+    def read(self, reader: WeightReader) -> LinearWeights:
         hidden, inner = Shard.whole(self.hidden_size), self._inner
         up = reader.read_linear(self.up_names, [inner] * (1 + self.gated), hidden, self.bias)
         down = reader.read_linear([self.down_name], [hidden], inner, self.bias)
-        return self._mlp.pack(up.weights + down.weights, up.biases + down.biases)
+        return LinearWeights(up.weights + down.weights, up.biases + down.biases)
+
+    def load(self, reader: WeightReader) -> Tree:
+        return self._mlp.pack(*self.read(reader))
 
     def __call__(self, params: Tree, x: A) -> A:
         return self._all_reduce(self._mlp(params, x))

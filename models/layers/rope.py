@@ -59,6 +59,10 @@ class RotaryEmbedding(Generic[A]):
         """Returns the queries, the keys and the table to give to the attention op."""
         return q, k, context.tables[self._table]
 
+    def table(self, context: ForwardContext[A]) -> A:
+        """Returns the table of a rope that `is_fused`."""
+        return context.tables[self._table]
+
     def permute(self, array: HostArray) -> HostArray:
         """Reorders the rows of each head in a query or key projection's weight or bias."""
         if not self.is_partial:

@@ -1,20 +1,14 @@
 """The reader through which layers load their weights."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.model import Weights
+from ferrule.core.contract.ops import LinearWeights
 from ferrule.models.loader.shard import Shard
-
-
-class LinearWeights(NamedTuple):
-    """The matrices and biases of linear layers, as the arguments of an op's `pack`."""
-
-    weights: list[HostArray]
-    biases: list[HostArray]
 
 
 class WeightReader:

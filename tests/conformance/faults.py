@@ -11,6 +11,7 @@ from ferrule.backends.sdk import (
     Graph,
     GraphCapturer,
     MemoryReading,
+    Model,
     Op,
     Plugins,
     Probe,
@@ -172,8 +173,11 @@ def plugins_with(part):
     def variant(base, **members):
         return type(base.__name__, (base,), members)
 
+    models = {}
     if issubclass(part, Op):
         backend = variant(SoundBackend, own_ops=[part])
+    elif issubclass(part, Model):
+        backend, models = SoundBackend, {part.architecture: part}
     elif issubclass(part, Backend):
         backend = part
     elif issubclass(part, Executor):
@@ -191,6 +195,10 @@ def plugins_with(part):
         @hookimpl
         def ferrule_register_backends(self):
             return [backend]
+
+        @hookimpl
+        def ferrule_register_models(self):
+            return models
 
         @hookimpl
         def ferrule_register_ops(self):

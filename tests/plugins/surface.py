@@ -5,6 +5,7 @@ It reads the source, because types print differently across versions of Python a
 
 import ast
 import inspect
+import re
 from abc import ABC
 from dataclasses import is_dataclass
 from importlib import import_module
@@ -12,22 +13,61 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from ferrule.backends import sdk, sdk_torch
+from ferrule.backends import sdk, sdk_models, sdk_torch
 from ferrule.core import hooks
 
 SNAPSHOT = Path(__file__).with_name("contract_snapshot.txt")
+LAYERS_SNAPSHOT = Path(__file__).with_name("layers_snapshot.txt")
 REFRESH = "python -m tests.plugins.surface"
 EXPORTS = {name: module for module in (sdk, sdk_torch) for name in module.__all__}
 HOOKS = {name: hooks for name in vars(hooks) if name.startswith("ferrule_")}
+STABLE_MEMBERS = {
+    "Block": "name mixer_norm mixer mlp_norm mlp build load __call__",
+    "Builder": "spec ops settings all_reduce add_cache add_table add_input",
+    "DecoderBlock": "kind extras attention all_reduce __init__ pack __call__",
+    "DecoderBlockSpec": "norm qkv attention out mlp extras",
+    "DecoderBlockWeights": "norms qk_norms qkv out mlp",
+    "EmbeddingScale": "scale",
+    "FeedForward": "__call__",
+    "ForwardContext": "kv metas tables inputs",
+    "GatedMLP": "up_names",
+    "InputLayer": "__call__",
+    "KVCache": "bytes_per_block allocate prepare",
+    "LMHead": "hidden_size tied scale softcap names",
+    "Layer": "build load",
+    "LinearWeights": "weights biases",
+    "LlamaForCausalLM": "prefixes unused_tensors make_block make_attention make_rope make_mlp "
+    "make_norm make_input_layer make_final_norm make_head",
+    "MLP": "hidden_size intermediate_size activation bias up_names down_name",
+    "Mixer": "tensor_parallel_sizes __call__",
+    "Norm": "name size eps read add __call__",
+    "RotaryEmbedding": "build table",
+    "SelfAttention": "hidden_size num_heads num_kv_heads head_size rope scale window softcap "
+    "qkv_bias out_bias qk_norms qkv_names out_name",
+    "Shard": "start stop total size whole for_rank",
+    "WeightReader": "read read_linear under",
+}
+"""What `sdk_models` promises. A layer's new member is not stable until it is listed here."""
 
 
-def surface(names=EXPORTS | HOOKS):
+def layers_surface():
+    """Describes `sdk_models`, whose classes have members that are not stable."""
+    facts = surface(dict.fromkeys(sdk_models.__all__, sdk_models), others=EXPORTS)
+
+    def is_stable(key):
+        match = re.match(r"(\w+)\.(\w+)", key)
+        return not match or match[2] in STABLE_MEMBERS.get(match[1], "").split()
+
+    return {key: value for key, value in facts.items() if is_stable(key)}
+
+
+def surface(names=EXPORTS | HOOKS, others=()):
     facts = {}
     for name, module in names.items():
         value = getattr(module, name)
         facts[name] = f"in {module.__name__}"
         if inspect.isclass(value):
-            facts |= _of_class(name, value, names)
+            facts |= _of_class(name, value, {*names, *others})
         elif inspect.isfunction(value):
             # pluggy passes a hook only the arguments that it asks for.
             facts |= _of_function(name, _parse(value), demands=None if name in HOOKS else "call")
@@ -64,8 +104,8 @@ def members(cls, exported):
     }
 
 
-def read_snapshot():
-    return dict(line.split(" = ", 1) for line in SNAPSHOT.read_text().splitlines())
+def read_snapshot(path=SNAPSHOT):
+    return dict(line.split(" = ", 1) for line in path.read_text().splitlines())
 
 
 def _of_class(name, cls, exported):
@@ -165,7 +205,7 @@ def _parse_module(module):
 
 
 if __name__ == "__main__":
-    current = surface()
-    for line in breaks(read_snapshot(), current):
-        print(f"breaking: {line}")
-    SNAPSHOT.write_text("".join(f"{key} = {value}\n" for key, value in current.items()))
+    for path, current in (SNAPSHOT, surface()), (LAYERS_SNAPSHOT, layers_surface()):
+        for line in breaks(read_snapshot(path), current):
+            print(f"breaking: {line}")
+        path.write_text("".join(f"{key} = {value}\n" for key, value in current.items()))

@@ -8,9 +8,22 @@ from pathlib import Path
 
 import pytest
 
-from tests.plugins.surface import EXPORTS, HOOKS, REFRESH, breaks, members, read_snapshot, surface
+from ferrule.backends import sdk_models
+from tests.plugins.surface import (
+    EXPORTS,
+    HOOKS,
+    LAYERS_SNAPSHOT,
+    REFRESH,
+    STABLE_MEMBERS,
+    breaks,
+    layers_surface,
+    members,
+    read_snapshot,
+    surface,
+)
 
 MANUAL = (Path(__file__).parents[2] / "docs/contract.md").read_text()
+LAYERS_MANUAL = (Path(__file__).parents[2] / "docs/layers.md").read_text()
 DESCRIBED_ELSEWHERE = {"EngineConfig", "Plugins", "SamplingParams"}
 """Classes whose members are flags, request fields or discovery, which other pages document."""
 
@@ -39,12 +52,28 @@ def test_every_member_is_documented_in_a_section_that_names_its_class():
 
 def test_the_manual_names_no_class_or_hook_that_is_gone():
     named = {word for word in code_words(MANUAL) if re.match(r"[A-Z]+[a-z]|ferrule_reg", word)}
-    assert named - {*HOOKS, *EXPORTS} <= {"False", "MemoryError", "None", "Options", "True"}
+    known = {*HOOKS, *EXPORTS, *sdk_models.__all__}
+    assert named - known <= {"False", "MemoryError", "None", "Options", "True"}
 
 
 def test_nothing_that_a_plugin_relies_on_has_changed():
     advice = f"These break plugins. If that is meant, see docs/contract.md and run: {REFRESH}"
     assert breaks(read_snapshot(), surface()) == [], advice
+    assert breaks(read_snapshot(LAYERS_SNAPSHOT), layers_surface()) == [], advice
+
+
+def test_the_layers_names_and_stable_members_are_documented_and_in_their_snapshot():
+    sections, snapshot = (
+        list(map(code_words, LAYERS_MANUAL.split("\n## "))),
+        read_snapshot(LAYERS_SNAPSHOT),
+    )
+    assert set(sdk_models.__all__) - code_words(LAYERS_MANUAL) == set(), "see docs/layers.md"
+    assert set(sdk_models.__all__) - snapshot.keys() == set(), REFRESH
+    for name, stable in STABLE_MEMBERS.items():
+        for member in set(stable.split()) - {"__init__"}:
+            assert any({name, member} <= words for words in sections), f"{name}.{member}"
+            keys = {f"{name}.{member}{suffix}" for suffix in ("", "()", " default")}
+            assert keys & snapshot.keys(), f"{name}.{member}"
 
 
 SAMPLE = """

@@ -47,10 +47,10 @@ class ThreadCollectives(Collectives):
         return parts
 
 
-def on_every_rank(model, size, work, **options):
+def on_every_rank(model, size, work, plugins=None, **options):
     """Starts an engine for each rank, and returns what `work` returns for each."""
     plugins, parts, barrier = (
-        Plugins.discover(),
+        plugins or Plugins.discover(),
         [None] * size,
         threading.Barrier(size, None, TIMEOUT),
     )
