@@ -149,7 +149,8 @@ def contract_version(target: BackendUnderTest) -> str:
 )
 def light_discovery(target: BackendUnderTest) -> str:
     seen = target.cached(_import_in_subprocess)
-    loaded = sorted({*_RUNTIMES, target.backend_class.runtime} & set(seen["modules"]))
+    runtimes = {*_RUNTIMES, target.backend_class.runtime} - {"numpy"}  # the SDK itself imports it
+    loaded = sorted(runtimes & set(seen["modules"]))
     with case(f"import {seen['imported']}"):
         require(not loaded, "no runtime to be imported", ", ".join(loaded))
     return str(seen["imported"])
