@@ -11,6 +11,7 @@ from ferrule.backends.portable.base import Portable
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.compare import PRODUCTS
 from ferrule.conformance.harness.ops import OpHarness
+from ferrule.core.contract.device import Precision
 from ferrule.core.contract.ops import Op
 from ferrule.core.contract.sampler import Logprobs, Sampler
 
@@ -48,7 +49,7 @@ class Cases(Generic[Case]):
     quick: Sequence[Case] = ()
     """A few large cases. The small profile runs them on a backend's own ops."""
     varied: Sequence[Case] = ()
-    """Run like `basic`, but only in the full profile."""
+    """Run in every variation too, but only in the full profile."""
     sizes: Sequence[Case] = ()
     """Ladders and the far ends of each axis, for the full profile."""
 
@@ -100,26 +101,30 @@ def sweep(
     A backend's own op meets every size in every dtype. A portable op is the same code in all of
     them, so they share the sizes out, and a composed one is made of ops that have met them.
     """
-    limits, dtypes = target.backend.step_limits(), target.swept_dtypes
+    limits, profile, seen = target.backend.step_limits(), target.profile, set()
     most_rows = limits.max_sequences if kind in (Sampler, Logprobs) else limits.max_tokens
-    seen: set[object] = set()
 
-    def large_cases(harness: OpHarness) -> list[Case]:
-        precision = harness.precision
+    def types(precision: Precision | None) -> object:
+        """Returns what the op sees of a precision. Dtypes may differ in the weights alone."""
+        if precision is None or kind.kind in PRODUCTS:
+            return precision
+        return precision.activations, precision.float32_logits
+
+    def listed(harness: OpHarness) -> list[Case]:
         offered = [op for op in target.plugins.ops(harness.backend) if op.kind == kind.kind]
         own = tuple(op.name for op in offered if op.priority > Portable.priority)
-        # Dtypes may differ in the weights alone, which most ops never see.
-        types = precision if kind.kind in PRODUCTS else (precision.activations, harness.logits_type)
-        if not offered or (types, own) in seen:
-            return []
-        seen.add((types, own))
-        chosen = target.profile.cases(cases.quick, cases.sizes)
-        if precision.quantization and kind.kind in PRODUCTS:
-            chosen = list(cases.quick)  # `ops.quantization` has sizes that suit its tolerance
+        if (key := (types(harness.precision), own)) in seen:
+            return list(cases.basic)
+        seen.add(key)
+        large = profile.cases(cases.quick, cases.sizes) if offered else []
+        if harness.precision.quantization and kind.kind in PRODUCTS:
+            large = list(cases.quick)  # `ops.quantization` has sizes that suit its tolerance
+        more = profile.cases([], cases.varied) + [each for each in large if each.rows <= most_rows]
+        more = [each for each in dict.fromkeys(more) if each not in cases.basic]
         if not own:
-            turn = dtypes.index(harness.backend.config.dtype)
-            chosen = target.profile.pick([], chosen[turn :: len(dtypes)])
-        return [each for each in chosen if each.rows <= most_rows]
+            turns = len({types(target.precision(dtype)) for dtype in target.swept_dtypes})
+            more = profile.cases([], more[(len(seen) - 1) % turns :: turns])
+        return [*cases.basic, *more]
 
     def seeded(harness: OpHarness, each: Case) -> None:
         harness.rng = np.random.default_rng(crc32(str(each).encode()))  # whatever ran before it
@@ -127,7 +132,7 @@ def sweep(
 
     return target.sweep(
         kind,
-        lambda harness: target.profile.cases(cases.basic, cases.varied) + large_cases(harness),
+        listed,
         seeded,
         # A device may size its workspace by these.
         max_num_batched_tokens=min(2 * GRID_ROWS, limits.max_tokens),
