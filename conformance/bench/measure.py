@@ -44,6 +44,7 @@ class TracedModel:
         )
         model = plugins.model(backend.config.spec.architecture, backend)
         self._tracer = StepTracer(backend, model, ops, self._timer)
+        self.fallbacks = table.fallbacks
         # When serving, one op that reads the device rules out all graphs. The portable ops are
         # each timed in a graph if they can be, or launch overhead would flatter the backend's.
         self._has_graphs = capturer is not None and (

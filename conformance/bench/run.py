@@ -33,6 +33,7 @@ from ferrule.core.contract.optional import ExpertsSpec, PackedAttentionSpec
 from ferrule.core.errors import ConfigError
 from ferrule.core.plugins import Plugins
 
+_VOCABULARY_KINDS = {"embedding", "linear", "activate", "sampler", "logprobs"}
 _Timings = dict[CallKey, OpTiming]
 
 
@@ -86,6 +87,10 @@ class OpBench:
             from ferrule.frontend.checkpoint.resolve import resolve_config  # imports transformers
 
             config = resolve_config(EngineOptions(**options), self._plugins)
+        if self._kinds is not None and not self._kinds & _VOCABULARY_KINDS:
+            # Packing a real vocabulary's matrix would take most of the run.
+            spec = config.spec.model_copy(update={"vocab_size": min(config.spec.vocab_size, 512)})
+            config = config.model_copy(update={"spec": spec})
         wanted = workloads or default_workloads(config.spec, self._is_full)
         config, self._workloads = fit_workloads(backend_class, config, wanted)
         self._backend = backend_class(config)
@@ -99,7 +104,8 @@ class OpBench:
             return self._measure(device)
 
     def _measure(self, device: Device[Any]) -> BenchReport:
-        backend, notes, readings = self._backend, [], []
+        backend, readings = self._backend, []
+        notes: list[str] = []
         precision = backend.precision()
         # The portable ops quantise nothing, and hold weights in the type that they multiply in.
         plain = replace(
@@ -112,7 +118,7 @@ class OpBench:
                 readings.append(peaks)
 
         read_peaks()
-        steps, is_whole_step = self._time_own_ops(device, precision)
+        steps, is_whole_step = self._time_own_ops(device, precision, notes)
         read_peaks()
         if any(op.implementation != PORTABLE for step in steps for op in step.values()):
             try:
@@ -159,11 +165,12 @@ class OpBench:
         )
 
     def _time_own_ops(
-        self, device: Device[Any], precision: Precision
+        self, device: Device[Any], precision: Precision, notes: list[str]
     ) -> tuple[list[_Timings], bool]:
         """Returns each workload's timings, and whether they leave no call out."""
         model = TracedModel(self._backend, self._plugins, device, precision, is_full=self._is_full)
         traces = model.trace(self._workloads, self._fills_kv)
+        notes += [f"{fallback}." for fallback in model.fallbacks]
         counts = [_selected(trace, self._kinds) for trace in traces]
         if not any(counts):
             raise ConfigError(f"--only: {self._backend.config.model} runs none of these ops")

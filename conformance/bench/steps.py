@@ -86,8 +86,10 @@ class StepTracer:
             0,
         )
         self._caches = {op: State(op.allocate(self._num_blocks)) for op in self._attentions}
-        for op in self._attentions if fills_kv else ():
-            self._fill(op)
+        for op in self._attentions:
+            # A fused block with a cache of its own could fill it only by running all its matmuls.
+            if fills_kv and getattr(op, "kind", None) == Attention.kind:
+                self._fill(op)
         return list(map(self._trace_step, workloads))
 
     def _trace_step(self, workload: Workload) -> Trace:
@@ -194,9 +196,8 @@ class StepTracer:
         metas = list(map(meta, range(0, self._num_blocks, sequences * width)))
         launch = self._timer.launcher(
             lambda fixed, kv, meta: attention(*fixed, kv, meta),
-            (params, q, k, v),
             self._caches[op],
-            metas,
+            [((params, q, k, v), each) for each in metas],
             step.tokens,
             in_graph=bucket is not None and self._ops.can_capture(attention),
         )

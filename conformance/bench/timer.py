@@ -103,20 +103,21 @@ class Timer:
     def launcher(
         self,
         function: StepFunction,
-        params: Tree,
         state: State | None,
-        inputs: Sequence[Tree],
+        turns: Sequence[tuple[Tree, Tree]],
         live_rows: int,
         in_graph: bool,
     ) -> Launch:
-        """Returns a launch of `function`, which takes each of `inputs` in turn."""
-        held, turns, graph = state or State(None), cycle(inputs), None
+        """Returns a launch of `function`, which takes each pair of params and inputs in turn."""
+        held, remaining, graph = state or State(None), cycle(turns), None
         if in_graph and self._capturer:
             key = GraphKey(f"bench {next(self._graph_numbers)}", live_rows)
-            graph = self._capturer.capture(key, function, params, held.value, inputs[0])
+            params, inputs = turns[0]
+            graph = self._capturer.capture(key, function, params, held.value, inputs)
 
         def launch() -> Tree:
-            arguments = params, held.value, next(turns)
+            params, inputs = next(remaining)
+            arguments = params, held.value, inputs
             outputs, held.value = (
                 graph.run(*arguments, live_rows) if graph else function(*arguments)
             )
@@ -150,48 +151,63 @@ class Timer:
 
         identities = list(map(id, call.arguments))
         open_positions = [identities.index(id(each)) for each in (*varying, state) if each]
-        # Each call has arguments of its own, even if they are the same arrays, so that a compiler
-        # cannot merge calls.
-        params = tuple(map_leaves(partial(fixed, index), call.arguments) for index in range(calls))
-        inputs = [
-            tuple(tuple(each[(first + i) % needed[each]] for each in varying) for i in range(calls))
-            for first in range(0, max((needed[each] for each in varying), default=1), calls)
-        ]
-        return self.launcher(function, params, state, inputs, call.live_rows, call.in_graph)
+
+        def turn(first: int) -> tuple[Tree, Tree]:
+            # Each call has arguments of its own, even if they are the same arrays, so that a
+            # compiler cannot merge calls. A recorded graph keeps the params of its capture.
+            own = range(first, first + calls)
+            params = [map_leaves(partial(fixed, index), call.arguments) for index in own]
+            inputs = [tuple(each[index % needed[each]] for each in varying) for index in own]
+            return tuple(params), tuple(inputs)
+
+        num_copies = max((needed[each] for each in varying), default=1)
+        turns = list(map(turn, range(0, num_copies, calls)))
+        return self.launcher(function, state, turns, call.live_rows, call.in_graph)
 
     def seconds(
         self, call: OpCall, once: Launch, result_bytes: int, working_set_bytes: int
     ) -> float:
         """Returns the best time of one call. `once` launches it alone, and has run before."""
         is_lazy = self._is_lazy(call.in_graph)
-        seconds = min(self._sample(once, 1, is_lazy) for _ in range(2))
+        seconds = self._best(once, is_lazy, samples=2)
         if seconds >= _LAUNCH_SECONDS or not self._is_thorough:
             return seconds
+        if call.state and self._skips_unused_work(call.in_graph):
+            # Free to reorder calls, the device would copy the state that one reads and the next
+            # writes. In a real step each layer has its own.
+            launch = self.repeater(call, 1, working_set_bytes)
+            self._best(launch, is_lazy)  # on the copy that the cache already holds
+            samples = max(2, min(_CALLS, int(_LAUNCH_SECONDS / seconds)))
+            return self._best(launch, is_lazy, samples)
         copies = [each.needed(working_set_bytes) for each in call.copies if not each.is_input]
         wanted = max([_STATEFUL_CALLS if call.state else _CALLS, *copies])
         most_results = max(1, WORKING_SET_BYTES // max(result_bytes, 1))  # alive at once
         calls = min(wanted, most_results, ceil(_LAUNCH_SECONDS / seconds))
         launch = self.repeater(call, calls, working_set_bytes)
-        self._sample(launch, 1, is_lazy)  # a first run may compile, and touch new pages
-        seconds = self._sample(launch, 1, is_lazy)
+        self._best(launch, is_lazy)  # a first run may compile, and touch new pages
+        seconds = self._best(launch, is_lazy)
         runs = ceil(_SAMPLE_SECONDS / seconds)
         if is_lazy:
             runs = min(runs, most_results // calls)
         samples = _SAMPLES if seconds < _LAUNCH_SECONDS / 2 else 2
-        return min(self._sample(launch, runs, is_lazy) for _ in range(samples)) / calls
+        return self._best(launch, is_lazy, samples, runs) / calls
 
-    def _sample(self, launch: Launch, runs: int, is_lazy: bool) -> float:
-        """Times `runs` launches to their end, and returns the seconds of one."""
-        kept: list[Tree] = []
-        began = self._clock()
-        for _ in range(runs):
-            kept.append(launch())
-            if not is_lazy:  # work ends in the order of issue, so the last result ends it all
-                kept = [kept[-1][-1]]
-        issuing = self._clock() - began
-        # Only a download waits on every device. A second one measures the copy alone.
-        waiting = self._download_seconds(tuple(kept)) - self._download_seconds(tuple(kept))
-        return (issuing + max(waiting, 0)) / runs
+    def _best(self, launch: Launch, is_lazy: bool, samples: int = 1, runs: int = 1) -> float:
+        """Times `runs` launches to their end, `samples` times. Returns the seconds of a launch."""
+        issuing, totals, copying = [], [], []
+        for _ in range(samples):
+            kept: list[Tree] = []
+            began = self._clock()
+            for _ in range(runs):
+                kept.append(launch())
+                if not is_lazy:  # work ends in the order of issue, so the last result ends it all
+                    kept = [kept[-1][-1]]
+            issuing.append(self._clock() - began)
+            # Only a download waits on every device. A second one measures the copy alone.
+            totals.append(issuing[-1] + self._download_seconds(tuple(kept)))
+            copying.append(self._download_seconds(tuple(kept)))
+        # The least difference would instead pick the sample whose second download was held up.
+        return max(min(totals) - min(copying), min(issuing)) / runs
 
     def _download_seconds(self, tree: Tree) -> float:
         began = self._clock()
@@ -217,11 +233,11 @@ class Timer:
 
     def _probe_pruning(self) -> bool:
         """Finds whether a graph leaves out the calls whose results it does not return."""
-
-        def best(launch: Launch) -> float:
-            return min(self._sample(launch, 2, is_lazy=False) for _ in range(_SAMPLES))
-
-        return best(self._chain(_CALLS, 0, True)) < 4 * best(self._chain(1, 0, True))
+        many, one = (
+            self._best(self._chain(length, 0, True), False, _SAMPLES, runs=2)
+            for length in (_CALLS, 1)
+        )
+        return many < 4 * one
 
     def _chain(self, length: int, returned: int, in_graph: bool) -> Launch:
         """Returns a launch of matmuls that each read the last, which gives one's result."""
@@ -235,4 +251,4 @@ class Timer:
             return (links[returned],), state
 
         params = linear.pack([np.eye(size, dtype=np.float32)]), x
-        return self.launcher(function, params, None, [None], rows, in_graph)
+        return self.launcher(function, None, [(params, None)], rows, in_graph)

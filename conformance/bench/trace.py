@@ -90,8 +90,9 @@ class TracingOps(Ops[Any]):
         if (kind.kind, spec) not in self._stand_ins:
             op: Op[Any, Any] = self._table.get(kind, spec)
             # Attention takes a cache and metadata that only its whole call can be given.
-            is_opened = isinstance(op, Op) and op.composite and op.kind != Attention.kind
-            op = type(op)(spec, self) if is_opened else op
+            is_opened = op.composite and op.kind != Attention.kind
+            if is_opened:  # built again, so that the ops which it calls are stand-ins
+                op = type(self.unadapted.get(kind, spec))(spec, self)
             self._stand_ins[kind.kind, spec] = _StandIn(op, self, is_opened)
         return cast(OpT, self._stand_ins[kind.kind, spec])
 

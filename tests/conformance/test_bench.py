@@ -1,15 +1,19 @@
-"""`ferrule conformance --bench`. Nothing here reads a real clock's verdict: time is simulated."""
+"""`ferrule conformance --bench`. No test judges a real time: those that need one simulate it."""
 
 import json
 from collections import Counter
 from dataclasses import dataclass
+from itertools import cycle
 from types import SimpleNamespace
 
 import pytest
 
+from ferrule.backends.portable.attention import PortableAttention
 from ferrule.backends.portable.backend import PortableBackend
+from ferrule.backends.portable.base import Portable
 from ferrule.backends.portable.ops import PortableAdd, PortableLinear, PortableRMSNorm
-from ferrule.backends.sdk import ConfigError, Peaks, Precision, StepLimits, hookimpl, leaves
+from ferrule.backends.sdk import ConfigError, Device, Peaks, Precision, StepLimits, hookimpl, leaves
+from ferrule.backends.sdk_torch import TorchDevice
 from ferrule.bench import workloads as engine_workloads
 from ferrule.bench.cost import model_costs
 from ferrule.conformance.bench import BenchReport, OpBench, OpTiming, Workload, WorkloadTiming
@@ -17,7 +21,9 @@ from ferrule.conformance.bench.timer import Copies, OpCall, State, Timer
 from ferrule.conformance.bench.workloads import built_in_model
 from ferrule.conformance.families import FAMILIES
 from ferrule.core.plugins import Plugins
+from tests.conformance import faults
 from tests.support.cli import run_cli
+from tests.support.strict_backend import StrictBackend
 
 CALL, LAUNCH, COPY, COMPILE = 1e-4, 2e-6, 3e-4, 5.0
 
@@ -100,6 +106,8 @@ class Simulation:
             recorded, self.recorded = self.recorded, None
             if self.graphs == "recorded":  # every call runs, and each output is copied out
                 recorded += [Array(CALL / 2, (each,)) for each in leaves(outputs)]
+            elif state and len(recorded) > 1:  # one call reads the state that the next writes
+                self.now += 100 * CALL
             for array in recorded if self.graphs == "recorded" else leaves(outputs):
                 self.issue(array)
             if state:
@@ -125,6 +133,20 @@ def test_the_timer_finds_a_cold_calls_time_on_every_kind_of_device(execution, gr
     # A recorded graph copies out one result in 8 or 32, or each one if the device is lazy too.
     most = 1.55 if (execution, graphs) == ("lazy", "recorded") else 1.1
     assert 0.99 * CALL <= seconds <= most * CALL
+
+
+def test_a_download_that_is_held_up_does_not_make_an_op_look_fast():
+    device = Simulation("asynchronous", None)
+    download, delays = device.download, cycle([0, 1, 0, 0])
+
+    def noisy_download(tree):
+        device.now += next(delays)
+        return download(tree)
+
+    device.download = noisy_download
+    timer = Timer(device, None, is_thorough=False, clock=lambda: device.now)
+    call = OpCall(lambda x: device.op(device.store(), x), (device.store(),), 1, in_graph=False)
+    assert timer.seconds(call, timer.repeater(call), 1, 0) == pytest.approx(CALL + LAUNCH)
 
 
 def timing(kind, calls, seconds, num_bytes, flops, portable_seconds=None):
@@ -305,6 +327,63 @@ def test_only_keeps_the_ops_that_its_checks_are_about(only, kinds):
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ConfigError, match=message):
         bench(**options)
+
+
+def test_a_device_that_runs_no_op_outside_a_graph_is_timed_in_graphs():
+    report = bench(faults.NAME, plugins=faults.plugins_with(StrictBackend))
+    assert [len(step.ops) for step in report.workloads] == [13, 13, 14]
+    assert all(op.in_graph for step in report.workloads for op in step.ops)
+
+
+def test_a_backend_with_its_own_executor_is_told_so():
+    with pytest.raises(ConfigError, match="own executor, so it has no ops to time"):
+        bench(faults.NAME, plugins=faults.plugins_with(faults.WholeBackend))
+
+
+def test_an_op_that_is_passed_over_is_named_with_its_reason():
+    class Picky(PortableAdd):
+        name, priority = "acme", 0
+
+        @classmethod
+        def why_unsupported(cls, spec, ops):
+            return "it wants float16"
+
+    report = bench("acme", plugins=with_plugin(Picky), only="ops.add")
+    assert "add falls back to portable (acme: it wants float16)" in str(report)
+
+
+def test_own_ops_are_timed_where_the_portable_ones_do_not_run(monkeypatch):
+    def refuse(cls, spec, ops):
+        return "the device has no array_runtime" if cls.name == "portable" else None
+
+    monkeypatch.setattr(Portable, "why_unsupported", classmethod(refuse))
+    report = bench("cpu", workloads=[Workload(1, 1, 8)])
+    assert {(op.implementation, op.portable_seconds) for op in report.workloads[0].ops} == {
+        ("native", None)
+    }
+    assert "has no array_runtime" in report.notes[0]
+
+
+@pytest.mark.slow
+def test_a_device_with_no_peaks_is_held_to_its_best_op_and_reads_written_kv(monkeypatch, tmp_path):
+    config = FAMILIES["llama"].config | {"architectures": ["LlamaForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(TorchDevice, "measure_peaks", Device.measure_peaks)
+    decoded, attend = [], PortableAttention.attend
+
+    def watch(self, q, k, v, kv, meta):
+        if len(q) == 1:
+            is_written = all(leaf[:-1].all() for leaf in leaves(kv))  # but for the spare block
+            decoded.append((int(meta.block_tables[0, 0]), is_written))
+        return attend(self, q, k, v, kv, meta)
+
+    monkeypatch.setattr(PortableAttention, "attend", watch)
+    report = OpBench("portable", model=str(tmp_path), workloads=[Workload(1, 1, 63)]).run()
+    shares = [op["share_of_limit"] for op in report.to_dict()["workloads"][0]["ops"] if op["flops"]]
+    assert (report.peaks_source, max(shares)) == ("ops", pytest.approx(1))
+    first_blocks, written = zip(*decoded, strict=True)
+    assert all(written)
+    assert len(set(first_blocks)) > 8
 
 
 def conformance(monkeypatch, plugins, *arguments):
