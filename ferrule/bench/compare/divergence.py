@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ferrule.backends import sdk
 from ferrule.backends.runner.one_prompt import hidden_states
+from ferrule.backends.runner.op_graphs import op_graphs
 from ferrule.backends.runner.op_table import OpTable
 from ferrule.bench.compare.report import Divergence
 from ferrule.models.loader import open_weights
@@ -70,7 +71,8 @@ def _ferrule_logits(config: sdk.EngineConfig, windows: list[list[int]]) -> Itera
     backend = plugins.choose_backend(config.device)(config)
     assert isinstance(backend, sdk.RunnerBackend)
     with closing(backend.create_device(0)) as device:
-        ops = OpTable(device, backend.precision(), plugins.ops(backend))
+        capturer = None if backend.capabilities().eager_ops else op_graphs(backend, device)
+        ops = OpTable(device, backend.precision(), plugins.ops(backend), capturer=capturer)
         model = plugins.model(config.spec.architecture, backend)(config.spec, ops, backend.settings)
         params = model.load(open_weights(config))
         for window in windows:
