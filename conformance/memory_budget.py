@@ -1,6 +1,6 @@
 """Checks that an engine which sizes its own KV pool stays within its memory budget."""
 
-from ferrule.backends.runner.memory import max_num_blocks, spare_bytes
+from ferrule.backends.runner.memory import fixed_spare_bytes, max_num_blocks, spare_bytes
 from ferrule.conformance.check import case, require
 from ferrule.conformance.harness.traffic import TrafficGenerator, greedy
 
@@ -29,7 +29,9 @@ def require_within_budget(traffic: TrafficGenerator) -> str:
     # Graph pools and the driver's own memory show only in what is no longer free.
     lasting = max(planned.free - warm.free, warm.held - planned.held)
     used = lasting + serving.peak - warm.held
-    budget = spare_bytes(planned, harness.config.gpu_memory_utilization)
+    claims = harness.backend.capabilities()
+    spare = fixed_spare_bytes if claims.caches_graphs or not claims.eager_fallback else spare_bytes
+    budget = spare(planned, harness.config.gpu_memory_utilization)
     with case(harness.plan.describe(harness.settings.block_size)):
         require(
             used <= budget + _MAX_OVERSHOOT * planned.total, f"at most {mib(budget)}", mib(used)

@@ -121,8 +121,12 @@ class AttentionHarness:
 
     def write(self, *spans: Span) -> None:
         """Runs the spans only for their keys and values: unjudged, and in no bucket."""
-        for step in filter(None, self._steps(spans, self.ops.backend.settings.limits)):
-            shape = self.shape_of(step)
+        steps = list(filter(None, self._steps(spans, self.ops.backend.settings.limits)))
+        shapes = [self.shape_of(step) for step in steps]
+        if self._buckets and shapes:  # one shape for all, since each would compile
+            sizes = np.max([(s.tokens, s.sequences, s.table_width) for s in shapes], 0).tolist()
+            shapes = [StepShape(sizes[0], sizes[1], sizes[2], decode_only=False)] * len(steps)
+        for step, shape in zip(steps, shapes, strict=True):
             q, k, v = map(self.ops.put, self._inputs(step, shape))
             meta = self.ops.device.upload(self._meta(step, shape))
             out, self.kv = self.op(self._params, q, k, v, self.kv, meta)

@@ -12,7 +12,13 @@ from ferrule.conformance.compare import differs
 from ferrule.conformance.harness.attention import AttentionHarness, Span, decode_span
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.memory_budget import ALLOCATOR_ROUNDING, TEST_ARRAY_BYTES, mib
-from ferrule.conformance.tiers.attention_cases import Heads, Subject, costly_dtypes, sweep_heads
+from ferrule.conformance.tiers.attention_cases import (
+    Heads,
+    Subject,
+    costly_dtypes,
+    step_sizes,
+    sweep_heads,
+)
 from ferrule.core.contract.attention import Attention, AttentionSpec
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.graphs import StepShape
@@ -77,7 +83,7 @@ def grouped_heads(target: BackendUnderTest) -> str:
     cause="the head size is taken for a power of two, or for a multiple of the vector width",
 )
 def head_sizes(target: BackendUnderTest) -> str:
-    sizes = sorted(target.profile.cases([80], [10, 16, 32, 96, 112, 128, 192, 256]))
+    sizes = sorted(target.profile.cases([80], [10, 16, 32, 96, 128, 256]))
     cases = [Heads(size=size) for size in sizes]
     return _sweep(target, _prompt_then_token, 2, cases, keep="size")
 
@@ -237,14 +243,15 @@ def repeated_steps(target: BackendUnderTest) -> str:
     cause="partial results of KV tiles or splits are merged wrongly, or an empty split gives NaN",
 )
 def long_context(target: BackendUnderTest) -> str:
-    def scenario(harness: AttentionHarness) -> None:
+    def attempt(ops: OpHarness, spec: AttentionSpec) -> None:
+        harness = AttentionHarness(ops, spec, 1100 // target.page_size + 2)
         first, *rest = harness.ops.rng.permutation(harness.num_pages).tolist()
         short, long = harness.seq([first]), harness.seq(rest)
         harness.run(Span(short, 0, 1), Span(long, 0, 1100))
         harness.run(decode_span(short, 1), decode_span(long, 1100))
 
     cases = target.profile.cases([], [Heads(2, 1), Heads(2, 1, window=600)])
-    return _sweep(target, scenario, 1100 // target.page_size + 2, cases)
+    return sweep_heads(target, cases, attempt, max_model_len=1102, **step_sizes(target, 2, 1101))
 
 
 @checks.add(

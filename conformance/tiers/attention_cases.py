@@ -90,8 +90,10 @@ def sweep_heads(
 
 
 def costly_dtypes(target: BackendUnderTest) -> list[DTypeFlag]:
-    """Returns the dtypes of the costly cases: the main one, and in the full profile one other."""
-    others: list[DTypeFlag] = [target.default_dtype, *target.dtypes[::-1]]
+    """Returns the dtypes of the costly cases: the main one, and at most one other."""
+    others: list[DTypeFlag] = [target.default_dtype]
+    if target.capabilities.eager_fallback:  # or a further dtype would compile every shape again
+        others += target.dtypes[::-1]
     return list(dict.fromkeys([target.main_dtype, *others]))[: target.profile.pick(1, 2)]
 
 

@@ -30,8 +30,8 @@ checks = Checks("attention")
 _NARROW = Heads(4, 1)
 _FARTHEST = 2**17 + 2**11 + 3
 _REAL_HEADS = [
-    Heads(12, 2, 128),  # Qwen2.5 1.5B
-    Heads(12, 1),
+    Heads(12, 2, 112),
+    Heads(12, 1, 192),
     Heads(32, 8, 128),  # Llama 3 8B
     Heads(32, 32, 128),  # Llama 2 7B
     Heads(40, 8, 128),  # Qwen3 14B

@@ -1,17 +1,12 @@
 """Checks buckets, graph capture and replay, and warmup."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import product
-
-from ferrule.backends.runner.buckets import full_table_width
+from ferrule.backends.runner.buckets import edge_steps
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Checks, NotApplicable, NotClaimed, case, require
 from ferrule.conformance.families import BASE_FAMILY, POISON_TOKEN
 from ferrule.conformance.harness.request_record import RequestRecord
 from ferrule.conformance.harness.traffic import TrafficGenerator, greedy, uniform_sampling
 from ferrule.conformance.memory_budget import require_within_budget
-from ferrule.core.contract.backend import Settings
-from ferrule.core.contract.graphs import StepShape
 
 checks = Checks("graphs")
 
@@ -31,28 +26,6 @@ def _reports_replays(target: BackendUnderTest) -> bool:
     traffic = target.traffic()
     traffic.run([1], greedy(2))
     return traffic.counters().graph_replays > 0
-
-
-def _edge_sizes(edges: Iterable[int], limit: int) -> list[int]:
-    return sorted(
-        {size for edge in (1, limit, *edges) for size in (edge, edge + 1) if size <= limit}
-    )
-
-
-def _schedulable(settings: Settings, buckets: Sequence[StepShape]) -> Iterator[StepShape]:
-    """Yields the step shapes at and just past each bucket's edges, where a gap would begin."""
-    limits = settings.limits
-    widths = _edge_sizes((bucket.table_width for bucket in buckets), full_table_width(settings))
-    counts = _edge_sizes((bucket.sequences for bucket in buckets), limits.capacity)
-    for count, width in product(counts, widths):
-        yield StepShape(count, count, width, decode_only=True)
-    limit = limits.capacity if limits.mixed_phases else min(limits.capacity, limits.max_prefills)
-    counts = _edge_sizes(counts, limit)
-    lengths = _edge_sizes([*counts, *(bucket.tokens for bucket in buckets)], limits.max_tokens)
-    for tokens, count, width in product(lengths, counts, widths):
-        longest, prompts = width * settings.block_size, min(count, limits.max_prefills)
-        if count <= tokens <= prompts * min(longest, settings.max_model_len) + count - prompts:
-            yield StepShape(tokens, count, width, decode_only=False)
 
 
 @checks.add(
@@ -81,7 +54,7 @@ def coverage(target: BackendUnderTest) -> str:
             for bucket in buckets:
                 square = bucket.tokens == bucket.sequences or not bucket.decode_only
                 require(square, "a token for each sequence of a decode bucket", bucket)
-            for step in _schedulable(settings, buckets):
+            for step in edge_steps(settings, buckets):
                 chosen = backend.select(buckets, step)
                 tried, eager = tried + 1, eager + (chosen is None)
                 with case(str(step)):
