@@ -87,7 +87,7 @@ def case(description: str, cause: str | None = None) -> Iterator[None]:
     except Exception as error:
         error.add_note(description)
         if isinstance(error, Mismatch):
-            error.cause = error.cause or cause
+            error.circumstances.changed = error.circumstances.changed or cause
         raise
 
 

@@ -41,6 +41,7 @@ CAUSE = (
 
 _OP_TIERS = "ops", "attention"
 _MODEL_TIERS = "engine", "models"
+_SMALL_RERUN_CASES = 3
 _SPLIT_MODEL = "collectives.split-model"
 _PUT_FIRST = "only when put ahead of another op"
 _Options = dict[str, Any]
@@ -195,13 +196,16 @@ class OwnOpsCheck:
     def _force_sweeps(self, op: OwnOp, chosen: Sequence[str], its_checks: Sequence[str]) -> None:
         target, profile = self.target, self.target.profile
         usual = target.swept_options() if profile.is_full else [{"dtype": target.main_dtype}]
+        limit = profile.pick(_SMALL_RERUN_CASES, None)
         for name in chosen:
             if profile.is_full or not op.cases:
-                _force(op, name, _Variant(target, profile, usual), _PUT_FIRST)
+                _force(op, name, _Variant(target, profile, usual, limit=limit), _PUT_FIRST)
         profiles, blocks = dict.fromkeys([profile, PROFILES["full"]]), self._block_size_for(op)
         for sizes, options, name in product(profiles, _precisions(target), its_checks):
             if not op.cases:
-                variant = _Variant(target, sizes, [options | blocks], once=sizes is not profile)
+                variant = _Variant(
+                    target, sizes, [options | blocks], limit=limit if sizes is profile else 1
+                )
                 source = name if sizes is profile else f"a case of the full profile's {name}"
                 _force(op, name, variant, f"only in {source} with {_flags(options | blocks)}")
 
@@ -275,7 +279,7 @@ def _force(op: OwnOp, name: str, target: BackendUnderTest, how: str) -> None:
 
 
 class _Variant(BackendUnderTest):
-    """The same target with other sizes and precisions. With `once`, a sweep ends after one case."""
+    """The same target with other sizes and precisions. A sweep ends after `limit` cases."""
 
     def __init__(
         self,
@@ -283,11 +287,11 @@ class _Variant(BackendUnderTest):
         profile: Profile,
         options: list[_Options],
         *,
-        once: bool = False,
+        limit: int | None = None,
     ) -> None:
         target.stop_engine()
         vars(self).update(vars(target))
-        self.profile, self._swept, self._once = profile, options, once
+        self.profile, self._swept, self._limit = profile, options, limit
         if options and (size := options[0].get("block_size")):
             self.use_block_size(size)
 
@@ -305,8 +309,8 @@ class _Variant(BackendUnderTest):
         done: list[Case] = []
 
         def limited(harness: OpHarness, each: Case) -> None:
-            if done and self._once:
-                raise Refused("one case beyond the profile is enough")
+            if len(done) == self._limit:
+                raise Refused("the small profile has had enough cases")
             attempt(harness, each)
             done.append(each)
 

@@ -49,7 +49,7 @@ PARTS = {
 }
 """Each part's steps and their seconds, most valuable first. Unused time goes to the next step."""
 BY_NAME_ONLY = "throughput-transformers", "op-times", "conformance-ops", "conformance-engines"
-_OTHER_TIERS = "packaging graphs memory sampling engine pooling precision collectives"
+_OTHER_TIERS = "packaging models graphs memory sampling engine flags pooling precision collectives"
 CONFORMANCE = {
     # bfloat16 is the backend's default, and naming it spares compiling each kernel for float32.
     "conformance": ["--profile=small", "--dtype=bfloat16"],

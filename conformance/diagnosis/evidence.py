@@ -34,11 +34,15 @@ class Circumstances:
     kind: str = ""
     case: str = ""
     head_size: int | None = None
+    window: int | None = None
+    block_size: int | None = None
     activations: str = ""
     passed_dtypes: list[str] = field(default_factory=list)
     """The dtypes in which the same case passed."""
     passed_cases: list[str] = field(default_factory=list)
     """The cases that passed in the dtype that failed."""
+    changed: str | None = None
+    """The cause that the case points to, because it changes one thing about a call that passed."""
 
 
 class Sample(NamedTuple):
@@ -54,7 +58,7 @@ class Sample(NamedTuple):
         """Whether a prediction explains the values, by default the wrong ones."""
         where = self.wrong if where is None else where
         with np.errstate(invalid="ignore"):
-            # The tolerance follows the values, which a fault may have made much larger or smaller.
+            # The tolerance follows the values, which a fault may have made much larger.
             is_near = abs(self.actual - prediction) <= self.allowed * self.gain
         return bool(where.any() and is_near[where].mean() >= 0.98)
 
@@ -64,7 +68,7 @@ class Sample(NamedTuple):
             np.linalg.norm(each, axis=1, keepdims=True) for each in (self.actual, self.expected)
         )
         ratio: HostArray = next(sizes) / np.maximum(next(sizes), 1e-300)
-        return np.where(np.isfinite(ratio) & (ratio < 1e30), ratio, 1)
+        return np.where(np.isfinite(ratio) & (ratio < 1e30), np.maximum(ratio, 1), 1)
 
 
 class Evidence:

@@ -7,6 +7,7 @@ from ferrule.conformance.diagnosis import extremes, layout, rounding, scaling, s
 from ferrule.conformance.diagnosis.evidence import Evidence, Finding
 from ferrule.conformance.diagnosis.position import place
 
+_NO_PATTERN = "the errors fit no known pattern"
 _PATTERNS = (
     extremes.non_finite,
     extremes.zeros,
@@ -30,7 +31,7 @@ def read_arrays(evidence: Evidence) -> Finding:
     except Exception as error:  # it must not take the place of the failure that it explains
         return Finding(f"the errors could not be analysed: {error!r}", None, is_specific=False)
     if what is None and where is None:
-        return Finding("the errors fit no known pattern", None, is_specific=False)
+        return Finding(_NO_PATTERN, None, is_specific=False)
     subject = f"the values in {where.observation}" if where else "the wrong values"
     subject += "," * (", past" in subject or ", in" in subject)
     observation = f"{subject} are {what.observation}" if what else f"only {subject} are wrong"
@@ -46,6 +47,10 @@ def explain(mismatch: Mismatch, suspects: str) -> str:
     parts: list[str] = []
     if finding is None and mismatch.evidence is not None:
         finding = read_arrays(mismatch.evidence)
+    # Rounding near the tolerance may pass one call and fail the next by chance.
+    if circumstances.changed and not (finding and "like rounding" in (finding.cause or "")):
+        parts += [finding.observation] if finding and finding.observation != _NO_PATTERN else []
+        return _sentences([*parts, circumstances.changed])
     if finding is not None:
         parts += filter(None, [finding.observation, finding.cause])
     is_open = finding is None or not finding.is_specific
@@ -58,4 +63,8 @@ def explain(mismatch: Mismatch, suspects: str) -> str:
         )
     if is_open:
         parts.append(f"usual suspects: {suspects}" if parts else suspects)
+    return _sentences(parts)
+
+
+def _sentences(parts: list[str]) -> str:
     return ". ".join([parts[0], *(part[0].upper() + part[1:] for part in parts[1:])])

@@ -73,10 +73,19 @@ def _rows(evidence: Evidence) -> Finding | None:
     if len(rows) == height:
         return None
     where = f"{_span('row', rows[0], rows[-1])} of {height}"
+    if by_size := _row_sizes(evidence):
+        return by_size
     if not _is_run(rows):
         listed = ", ".join(map(str, rows[:6])) + ", ..." * (len(rows) > 6)
         return Finding(f"rows {listed} of {height}", None, is_specific=False)
     if evidence.kind in ATTENTIONS:
+        known = evidence.circumstances
+        if known.window and rows[0] in (known.window - 1, known.window) and rows[-1] == height - 1:
+            cause = f"tokens are right until the window of {known.window} fills: its edge is wrong"
+            return Finding(where, cause)
+        if known.block_size and rows[0] and rows[0] % known.block_size == 0:
+            cause = "they start at a block edge: a block's id or its offset is computed wrongly"
+            return Finding(where, cause, is_specific=False)
         return Finding(where, _attention_cause(rows, height), is_specific=False)
     if (tile := _tail(rows, height)) and (tile > 4 or evidence.kind not in NORMS):
         cause = "a tile edge: the last, partial tile of rows is skipped or mishandled"
@@ -88,6 +97,22 @@ def _rows(evidence: Evidence) -> Finding | None:
         return Finding(where, f"a grid, a loop or a buffer ends at {rows[0]} rows")
     cause = "a loop over rows starts at 1, or something else writes to row 0"
     return Finding(where, None if rows[-1] else cause, is_specific=False)
+
+
+def _row_sizes(evidence: Evidence) -> Finding | None:
+    """Finds errors in only the rows whose values are much larger, or smaller, than the rest."""
+    if evidence.kind in NORMS:  # their results do not show the size of their inputs
+        return None
+    sizes = abs(evidence.expected).max(1).astype(np.float64)
+    wrong, right = sizes[evidence.wrong_rows], np.delete(sizes, evidence.wrong_rows)
+    where = f"row{'s' * (len(wrong) > 1)} {', '.join(map(str, evidence.wrong_rows[:6]))}"
+    if wrong.min() > 8 * right.max() > 0:
+        cause = "large values are clamped, overflow on the way, or take another branch"
+        return Finding(f"{where} (the largest by far)", cause, is_specific=False)
+    if 0 < 8 * wrong.max() < right.min():
+        cause = "small values underflow, or share a scale with large ones"
+        return Finding(f"{where} (the smallest by far)", cause, is_specific=False)
+    return None
 
 
 def _attention_cause(rows: HostArray, height: int) -> str | None:

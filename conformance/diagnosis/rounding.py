@@ -83,14 +83,15 @@ def _leaning(evidence: Evidence, observation: str) -> Finding | None:
     errors, values = _errors(evidence), sample.expected / scale_of(sample.expected)
     slope = float(np.nansum(errors * values) / np.nansum(values**2))
     correlation = slope * np.sqrt(np.nansum(values**2) / np.sum(errors**2))
-    if abs(correlation) < max(0.4, 3.5 / errors.size**0.5):
+    # A layer norm's bias is not scaled, so it hides a part of the slope.
+    is_centred = evidence.kind.endswith("layer_norm")
+    if abs(correlation) < max(0.3, (2.2 if is_centred else 3.5) / errors.size**0.5):
         return None
     observation += f", and on average {abs(slope):.2%} too {'large' if slope > 0 else 'small'}"
-    if not evidence.kind.endswith("layer_norm"):
+    if not is_centred:
         return Finding(observation, "a scale or a constant is slightly wrong", is_specific=False)
     width = errors.shape[1]
-    # The bias is not scaled, so it hides a part of the slope.
-    if 0.25 < -2 * width * slope < 1.2:
+    if 0.15 < -2 * width * slope < 1.2:
         return Finding(observation, f"the variance divides by {width} - 1, not by {width}")
     cause = "the variance is inexact: a difference of two large means, 16 bits, or a wrong epsilon"
     return Finding(observation, cause)

@@ -21,6 +21,8 @@ def scaled(evidence: Evidence) -> Finding | None:
         return None
     errors = sample.actual - sample.expected
     height, width = errors.shape
+    # Rows differ in size by orders, and the largest would drown the others.
+    weights = 1 / np.maximum(np.mean(sample.expected**2, 1, keepdims=True), 1e-60)
 
     def explains(prediction: HostArray) -> bool:
         left = np.linalg.norm((sample.actual - prediction) / np.maximum(sample.allowed, 1e-300))
@@ -28,11 +30,6 @@ def scaled(evidence: Evidence) -> Finding | None:
         return sample.fits(prediction, np.ones_like(sample.wrong)) and bool(left <= was / 3)
 
     def factors(axis: int | None) -> HostArray:
-        weights = (
-            1 / np.maximum(sample.allowed.max(1, keepdims=True), 1e-100) ** 2
-            if evidence.tolerance
-            else 1
-        )
         products = (weights * each * sample.expected for each in (sample.actual, sample.expected))
         above, below = (each.sum(axis, keepdims=True) for each in products)
         found: HostArray = above / np.where(below == 0, 1, below)
@@ -47,7 +44,7 @@ def scaled(evidence: Evidence) -> Finding | None:
     if width >= 4 and explains(sample.expected + np.median(errors, 1, keepdims=True)):
         cause = "a row's mean, maximum or log-sum is wrong, or is not subtracted"
         return Finding("off by an amount that depends only on the row", cause)
-    if height >= 2 and explains(sample.expected + np.median(errors, 0)):
+    if height >= 2 and explains(sample.expected + (weights * errors).sum(0) / weights.sum()):
         cause = "the bias is lost, added twice, or taken from the wrong columns"
         return Finding("off by an amount that depends only on the column", cause)
     if height >= 2 and explains(factors(0) * sample.expected):

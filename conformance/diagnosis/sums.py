@@ -23,7 +23,7 @@ def terms(evidence: Evidence) -> Finding | None:
     sample, columns = evidence.sample, evidence.wrong_columns
     actual, expected = sample.actual[:, columns], sample.expected[:, columns]
     sizes = np.linalg.norm(expected, axis=1, keepdims=True)
-    if actual.size < _FEWEST_VALUES or sample.wrong[:, columns].mean() < 0.5 or not sizes.all():
+    if actual.size < _FEWEST_VALUES or sample.wrong[:, columns].mean() < 0.4 or not sizes.all():
         return None
     actual, expected = (actual / sizes).ravel(), (expected / sizes).ravel()
     error, chance = actual - expected, 2.5 / actual.size**0.5
@@ -34,15 +34,18 @@ def terms(evidence: Evidence) -> Finding | None:
         return Finding("unrelated to the right ones", cause, is_specific=False)
     if evidence.kind not in _SUMS:
         return None
-    if with_actual < min(chance, with_expected / 1.5):
-        cause = "terms are dropped, such as the tail of the sum past the last whole tile, or a bias"
-        return Finding(f"short of about {share:.0%} of their sum", cause, is_specific=False)
-    if with_expected < min(chance, with_actual / 1.5):
-        cause = (
-            "the sum has extra terms: an accumulator is not cleared, or tiles overlap or overrun"
-        )
-        return Finding("the right ones plus something unrelated", cause, is_specific=False)
-    return None
+    if min(with_actual, with_expected) > 1.5 * chance:
+        cause = "some terms are counted twice: tiles overlap, or an accumulator is not cleared"
+        is_larger = actual @ expected > (1 + chance) * (expected @ expected)
+        return Finding("larger, but like the right ones", cause, False) if is_larger else None
+    dropped = "terms are dropped, such as the tail of the sum past the last whole tile"
+    extra = "the sum has extra terms: an accumulator is not cleared, or tiles overlap or overrun"
+    if abs(with_actual - with_expected) < chance / 2:
+        observation = f"off by {share**0.5:.0%}, as if a few terms of their sums were wrong"
+        return Finding(observation, f"{dropped}; or {extra}", is_specific=False)
+    if with_actual < with_expected:
+        return Finding(f"short of about {share:.0%} of their terms", dropped, is_specific=False)
+    return Finding("the right ones plus something unrelated", extra, is_specific=False)
 
 
 def _cosine(first: HostArray, second: HostArray) -> float:

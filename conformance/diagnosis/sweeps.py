@@ -26,12 +26,15 @@ def investigate(
     op, dtype, known = ops[-1], backend.config.dtype, mismatch.circumstances
     known.kind, known.case, known.activations = op.kind, cases[0][0], op.precision.activations
     known.head_size = op.spec if op.kind == Rope.kind else getattr(op.spec, "head_size", None)
+    known.window, known.block_size = (getattr(op.spec, n, None) for n in ("window", "block_size"))
     known.passed_dtypes = [d for d, each in passed if each == known.case and d != dtype]
     known.passed_cases = [each for d, each in passed if d == dtype]
     if mismatch.evidence is None:
         return
     mismatch.finding = read_arrays(mismatch.evidence)
     if mismatch.finding.is_specific or len(mismatch.evidence.wrong) > 1 or known.passed_cases:
+        return
+    if known.changed:
         return
     for description, attempt in cases[1:]:
         try:

@@ -13,20 +13,15 @@ from tests.conformance.faults import NAME, plugins_with
 from tests.conformance.vendor_bugs import BUGS
 
 
-@pytest.mark.parametrize("name", BUGS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * (BUGS[n].profile == "full")) for n in BUGS],
+)
 def test_the_likely_cause_names_the_bug(name):
     bug = BUGS[name]
     plugins = plugins_with(bug.part)
     report = run_conformance(NAME, plugins=plugins, only=bug.check, profile=bug.profile)
     failure = report[bug.check].failure
-    print(
-        name,
-        "|",
-        failure and failure.case,
-        "|",
-        failure and failure.likely_cause,
-        failure and (failure.traceback or "")[-500:],
-    )
     cause = failure.likely_cause.lower().partition("usual suspects")[0]
     assert re.search(bug.says, cause, re.I), report.summary()
     assert "looks like rounding" not in cause or re.search("rounding|truncat", bug.says)

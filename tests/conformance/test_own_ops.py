@@ -180,7 +180,7 @@ class Quantizing(SoundBackend):
     [
         (lambda spec, ops: ops.precision.activations == "float16", "--dtype float16"),
         (lambda spec, ops: ops.precision.quantization == "int8", "--quantization int8"),
-        (lambda spec, ops: spec.size == 576, "the full profile's ops.rms-norm"),
+        (lambda spec, ops: spec.size == 1152, "the full profile's ops.rms-norm"),
     ],
 )
 def test_an_op_that_the_small_profile_would_miss_is_reached(takes, how):

@@ -39,6 +39,18 @@ class ProductInBFloat16(ops.Linear):
         return (x.bfloat16() @ weight.bfloat16().T).float() + bias
 
 
+@explained("ops.linear", "looks like rounding.*TF32")
+class ProductInTF32(ops.Linear):
+    def one(self, x, weight, bias):
+        return x.half().float() @ weight.half().float().T + bias
+
+
+@explained("ops.add", "clipped at 448")
+class SumSaturates(sdk.Add):
+    def __call__(self, x, y):
+        return (x + y).clamp(-448, 448)
+
+
 @explained("ops.linear", "bias is lost")
 class BiasIsLost(ops.Linear):
     def one(self, x, weight, bias):
@@ -208,3 +220,109 @@ class DecodeSkipsItsOwnKey(PlainAttention):
 @explained("engine.llama.chunking", "looks like rounding to bfloat16")
 class EngineWithBFloat16Products(ProductInBFloat16):
     pass
+
+
+@explained("ops.add", "row stride is taken for the width")
+class StrideIsTakenForTheWidth(sdk.Add):
+    def __call__(self, x, y):
+        return torch.as_strided(x, x.shape, (x.shape[1], 1)) + y
+
+
+# The bugs below were written after the patterns, to measure them.
+
+
+@explained("ops.linear", "added twice|bias")
+class BiasIsAddedByEachSplit(ops.Linear):
+    def one(self, x, weight, bias):
+        pairs = zip(x.chunk(2, 1), weight.chunk(2, 1), strict=True)
+        return sum(left @ right.T + bias for left, right in pairs)
+
+
+@explained("ops.linear", "transposed|another layout")
+class WeightIsReadInTheOtherOrder(ops.Linear):
+    def one(self, x, weight, bias):
+        return x @ weight.reshape(x.shape[1], -1) + bias
+
+
+@explained("ops.linear", "looks like rounding.*8-bit")
+class WeightsInEightBits(ops.Linear):
+    def one(self, x, weight, bias):
+        scale = weight.abs().amax(1, keepdim=True).clamp(1e-30) / 127
+        return x @ ((weight / scale).round() * scale).T + bias
+
+
+@explained("ops.linear", "extra terms|accumulator")
+class LastTileOverlapsTheOneBefore(ops.Linear):
+    def one(self, x, weight, bias):
+        starts = [min(start, max(0, x.shape[1] - 32)) for start in range(0, x.shape[1], 32)]
+        return sum(x[:, at : at + 32] @ weight[:, at : at + 32].T for at in starts) + bias
+
+
+@explained("ops.rms-norm", "not divided by their number")
+class SumOfSquaresForTheMean(ops.RMSNorm):
+    def scale(self, runs):
+        return torch.rsqrt(runs.square().sum(-1, keepdim=True) + self.spec.eps)
+
+
+@explained("ops.rms-norm", "part of the run")
+class OnlyOneWarpIsReduced(ops.RMSNorm):
+    def scale(self, runs):
+        return super().scale(runs[..., :32])
+
+
+@explained("ops.rms-norm", "looks like rounding")
+class NormWeightInFloat16(ops.RMSNorm):
+    def finish(self, normalised, weight):
+        return normalised * weight.half()
+
+
+@explained("ops.layer-norm", "difference of two large means")
+class VarianceFromTwoMeans(ops.LayerNorm):
+    def normalise(self, x):
+        mean = x.mean(1, keepdim=True)
+        variance = x.square().mean(1, keepdim=True) - mean.square()
+        return (x - mean) * torch.rsqrt(variance.clamp(0) + self.spec.eps)
+
+
+@explained("ops.layer-norm", "bias is lost")
+class LayerNormWithoutBias(ops.LayerNorm):
+    def finish(self, normalised, weight, bias):
+        return normalised * weight
+
+
+@explained("ops.rope", "sine's sign")
+class RopeTurnsBackwards(ops.Rope):
+    def turn(self, heads, cos, sin):
+        return super().turn(heads, cos, -sin)
+
+
+@explained("ops.gated-activation", "clamp|clipped")
+class GateIsClamped(ops.GatedActivation):
+    def function(self, x):
+        return super().function(x.clamp(-10, 10))
+
+
+@explained("ops.embedding", "another row|row index|an id")
+class TokenIdsInEightBits(ops.Embedding):
+    def __call__(self, params, token_ids):
+        return params[token_ids.long() & 255]
+
+
+@explained("attention.causal", "softmax's sum")
+class SoftmaxIsNotNormalised(PlainAttention):
+    def mix(self, scores, values):
+        weights = (scores - scores.amax(-1, keepdim=True)).exp()
+        return torch.einsum("hgqk,khd->qhgd", weights, values)
+
+
+@explained("attention.windows", "window")
+class WindowIsOneTooWide(PlainAttention):
+    def visible(self, distance):
+        return (distance >= 0) & (distance <= (self.spec.window or torch.inf))
+
+
+@explained("attention.causal", "block")
+class BlocksAreTakenToStartAtOffsetOne(PlainAttention):
+    def slots(self, table, positions):
+        size = self.spec.block_size
+        return table[positions // (size + 1)].long() * size + positions % size

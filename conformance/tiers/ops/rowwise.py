@@ -18,6 +18,10 @@ from ferrule.core.contract.ops import Op
 from ferrule.core.tree import Tree, leaves
 
 _SPECIAL_ROWS = 8
+_STATEFUL = "the first call passed, so the op keeps something from an earlier call or `pack`"
+_STALE = "the first call passed, so the op keeps a layer's params, or reads what it never wrote"
+_NEIGHBOURS = "these rows passed beside finite ones, so a row reads others, if only to scale by 0"
+_STRIDED = "a row stride is taken for the width, or columns beyond the width are read"
 _SLICED_ROWS = 129, 257, 513, 2049
 
 
@@ -82,14 +86,17 @@ def try_every_way(harness: OpHarness, build: Callable[[], Layer]) -> None:
     held = try_layer(harness, layer)
     at_first, rows = harness.get(held), len(layer.inputs[0])
     other = build()
-    with case("on new inputs, after another layer's weights were packed"):
+    with case("on new inputs, after another layer's weights were packed", _STATEFUL):
         try_layer(harness, replace(layer, inputs=other.inputs))
-    with case("with that other layer's params, and NaN in new arrays"), harness.device.poisoning():
+    with (
+        case("with that other layer's params, and NaN in new arrays", _STALE),
+        harness.device.poisoning(),
+    ):
         try_layer(harness, other)
     if layer.is_rowwise and rows > 2:
-        with case("between rows of NaN"):
+        with case("between rows of NaN", _NEIGHBOURS):
             try_layer(harness, layer, poisoned=True)
-        with case("after a call with NaN"):
+        with case("after a call with NaN", _STATEFUL):
             try_layer(harness, layer)
     if rows > 1:
         _try_sliced(harness, layer)
@@ -103,7 +110,7 @@ def try_every_way(harness: OpHarness, build: Callable[[], Layer]) -> None:
 
 
 def _try_sliced(harness: OpHarness, layer: Layer) -> None:
-    with case("inputs cut from wider arrays, between columns of NaN"):
+    with case("inputs cut from wider arrays, between columns of NaN", _STRIDED):
         try_layer(harness, layer, sliced=True)
 
 
