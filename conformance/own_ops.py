@@ -30,6 +30,7 @@ from ferrule.conformance.profile import PROFILES, Profile
 from ferrule.conformance.report import OpResult, OpStatus, Refusal, Result, Status
 from ferrule.conformance.tiers import CHECKPOINT_TIER, CHECKS
 from ferrule.core.contract.attention import Attention
+from ferrule.core.contract.block import DecoderBlock
 from ferrule.core.contract.ops import Op
 from ferrule.core.errors import InterfaceError
 
@@ -42,6 +43,7 @@ CAUSE = (
 _OP_TIERS = "ops", "attention"
 _MODEL_TIERS = "engine", "models"
 _SMALL_RERUN_CASES = 3
+_FUSED_BLOCKS = "models.fused-blocks"
 _SPLIT_MODEL = "collectives.split-model"
 _PUT_FIRST = "only when put ahead of another op"
 _Options = dict[str, Any]
@@ -144,7 +146,7 @@ class OwnOpsCheck:
         if not is_swept:
             if failed := self._first_failure([n for n in self.selected if "packaging" not in n]):
                 return OpStatus.UNPROVED, f"only a model calls it, and {failed} failed"
-            if not self._has_models:
+            if not self._has_models(op):
                 return OpStatus.NOT_SELECTED, "no selected check ran a model that calls it"
             if not op.refusals and (others := ", ".join(self._models_left_out(op))):
                 return OpStatus.UNPROVED, f"no model asked for it; give --model with a {others}"
@@ -157,9 +159,10 @@ class OwnOpsCheck:
     def _is_whole(self) -> bool:
         return all(n in self.selected or each.tier == CHECKPOINT_TIER for n, each in CHECKS.items())
 
-    @property
-    def _has_models(self) -> bool:
+    def _has_models(self, op: OwnOp) -> bool:
         """Whether the checks of an op that only models call were selected."""
+        if op.kind == DecoderBlock.kind and _FUSED_BLOCKS in self.selected:
+            return True
         tiers = ([n for n in CHECKS if CHECKS[n].tier == tier] for tier in _MODEL_TIERS)
         return any(names and set(names) <= set(self.selected) for names in tiers)
 
@@ -226,7 +229,7 @@ class OwnOpsCheck:
             names = [name for name in sibling.used_by if name != _SPLIT_MODEL]
             if sibling.kind == op.kind and names and not op.used_by:
                 _force(op, names[0], target, _PUT_FIRST)
-        if target.profile.is_full or not self._has_models or self._first_failure(self.selected):
+        if target.profile.is_full or not self._has_models(op) or self._first_failure(self.selected):
             return
         own = target.plugins.architectures(op.plugin, target.backend)
         names = [f"engine.{dtype}" for dtype in target.dtypes if op.refusals]

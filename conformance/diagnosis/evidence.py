@@ -96,6 +96,16 @@ class Evidence:
     def wrong_columns(self) -> HostArray:
         return np.flatnonzero(self.wrong.any(0))
 
+    def cropped(self) -> Evidence:
+        """Returns the same comparison, or a run of its columns if the rows are very long."""
+        if self.wrong.shape[1] <= _SAMPLE_VALUES:
+            return self
+        part = slice(self.wrong_columns[0], self.wrong_columns[0] + _SAMPLE_VALUES)
+        arrays = self.actual[:, part], self.expected[:, part], self.wrong[:, part]
+        cropped = Evidence(*arrays, self.tolerance)
+        cropped.circumstances = self.circumstances
+        return cropped
+
     @cached_property
     def sample(self) -> Sample:
         """Evenly spaced rows that have errors, few enough to analyse at once."""

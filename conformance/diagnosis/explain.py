@@ -26,7 +26,8 @@ def read_arrays(evidence: Evidence) -> Finding:
     """Returns what the wrong values are and where they lie, with the cause that says the most."""
     try:
         with np.errstate(all="ignore"):
-            what = next(filter(None, (pattern(evidence) for pattern in _PATTERNS)), None)
+            part = evidence.cropped()
+            what = next(filter(None, (pattern(part) for pattern in _PATTERNS)), None)
             where = place(evidence)
     except Exception as error:  # it must not take the place of the failure that it explains
         return Finding(f"the errors could not be analysed: {error!r}", None, is_specific=False)
