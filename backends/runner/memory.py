@@ -7,7 +7,7 @@ from typing import Any
 from ferrule.backends.runner.buckets import full_table_width
 from ferrule.backends.runner.prompt_logprobs import SCORE_TILE_ROWS
 from ferrule.core.config import EngineConfig
-from ferrule.core.contract.backend import Settings
+from ferrule.core.contract.backend import Backend, Settings
 from ferrule.core.contract.device import Device, MemoryReading
 from ferrule.core.contract.ops import LinearSpec, Op
 from ferrule.core.errors import ConfigError
@@ -42,10 +42,37 @@ def requested_blocks(
     return blocks
 
 
-def host_blocks(settings: Settings, reading: MemoryReading, bytes_per_block: int) -> int:
+def host_blocks(backend: Backend, reading: MemoryReading, bytes_per_block: int) -> int:
     """Returns the default number of blocks in host memory, which other programs also need."""
-    full_batch = settings.limits.capacity * full_table_width(settings)
-    return min(full_batch, min(_MAX_HOST_CACHE_BYTES, reading.free // 2) // bytes_per_block)
+    return _host_share(backend, reading.free // 2, bytes_per_block)
+
+
+def fixed_host_blocks(backend: Backend, reading: MemoryReading, bytes_per_block: int) -> int:
+    """Returns a number of blocks in host memory that does not depend on what others hold."""
+    blocks = _host_share(backend, _round_down(reading.total, bits=4) // 4, bytes_per_block)
+    # This engine's ranks allocate together. Other replicas may have done so already.
+    ranks = backend.config.tensor_parallel_size // backend.config.nnodes
+    _check_free(blocks * bytes_per_block, reading.free // ranks)
+    return blocks
+
+
+def device_blocks(
+    config: EngineConfig, reading: MemoryReading, reserved: int, bytes_per_block: int
+) -> int:
+    """Returns the number of blocks that fill a device's own memory, but for `reserved` bytes."""
+    spare = spare_bytes(reading, config.gpu_memory_utilization) - reserved
+    return max(0, spare // bytes_per_block - 1)  # one is kept for the scratch that padding may need
+
+
+def fixed_device_blocks(
+    config: EngineConfig, reading: MemoryReading, reserved: int, bytes_per_block: int
+) -> int:
+    """Does as `device_blocks`, with a result that does not depend on what others hold."""
+    spare = fixed_spare_bytes(reading, config.gpu_memory_utilization) - reserved
+    # Rounding hides most of any jitter in the allocator's own count of `held`.
+    blocks = max(0, _round_down(spare, bits=8) // bytes_per_block - 1)
+    _check_free(blocks * bytes_per_block, reading.free - reserved - bytes_per_block)
+    return blocks
 
 
 def spare_bytes(reading: MemoryReading, utilization: float) -> int:
@@ -57,32 +84,12 @@ def spare_bytes(reading: MemoryReading, utilization: float) -> int:
     return int(min(utilization * reading.total - taken, utilization * reading.free))
 
 
-def fixed_host_blocks(
-    settings: Settings, reading: MemoryReading, workers: int, bytes_per_block: int
-) -> int:
-    """Returns the default number of blocks in host memory, whatever other programs hold of it."""
-    full_batch = settings.limits.capacity * full_table_width(settings)
-    share = _round_down(reading.total, bits=4) // 4 // workers
-    return min(full_batch, min(_MAX_HOST_CACHE_BYTES, share) // bytes_per_block)
-
-
 def fixed_spare_bytes(reading: MemoryReading, utilization: float) -> int:
     """Returns the bytes that the engine may still take, whatever other processes hold.
 
     `overhead` is left out as well, since a device can only infer it from its free memory.
     """
     return int(utilization * _round_down(reading.total, bits=6)) - reading.held
-
-
-def check_free(blocks: int, bytes_per_block: int, free_bytes: int) -> None:
-    """Refuses a fixed number of blocks that does not fit now. Fewer would change every graph."""
-    if blocks * bytes_per_block > max(0, free_bytes):
-        raise ConfigError(
-            f"the KV pool needs {blocks * bytes_per_block / 2**20:,.0f} MiB, and only "
-            f"{max(0, free_bytes) / 2**20:,.0f} MiB is free for it. This device's graphs are "
-            "compiled for one size of pool, so it does not shrink by itself. Free some memory, or "
-            "set a smaller size with --kv-cache-memory-bytes or --num-kv-blocks"
-        )
 
 
 def estimate_step_bytes(
@@ -103,10 +110,27 @@ def estimate_step_bytes(
     return 4 * (layer + 8 * logit_rows * config.spec.vocab_size)
 
 
-def _round_down(total: int, bits: int) -> int:
-    """Keeps the leading bits. Machines of one type report totals that differ by a few MiB."""
-    dropped = max(0, total.bit_length() - bits)
-    return total >> dropped << dropped
+def _host_share(backend: Backend, all_workers_bytes: int, bytes_per_block: int) -> int:
+    full_batch = backend.settings.limits.capacity * full_table_width(backend.settings)
+    share = min(_MAX_HOST_CACHE_BYTES, all_workers_bytes // backend.placement.local_size)
+    return min(full_batch, share // bytes_per_block)
+
+
+def _check_free(pool_bytes: int, free_bytes: int) -> None:
+    """Refuses a fixed pool that does not fit now. A smaller one would change every graph."""
+    if pool_bytes > (free_bytes := max(0, free_bytes)):
+        raise ConfigError(
+            f"the KV pool needs {pool_bytes / 2**20:,.0f} MiB, and only "
+            f"{free_bytes / 2**20:,.0f} MiB is free for it. This device's graphs are compiled for "
+            "one size of pool, so it does not shrink by itself. Free some memory, or set a "
+            "smaller size with --kv-cache-memory-bytes or --num-kv-blocks"
+        )
+
+
+def _round_down(num_bytes: int, bits: int) -> int:
+    """Keeps the leading bits. Even machines of one type report totals that differ by a few MiB."""
+    dropped = max(0, num_bytes.bit_length() - bits)
+    return num_bytes >> dropped << dropped
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The base of the model runners, which execute the scheduler's plans on a backend's device."""
 
+import gc
 import logging
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
@@ -23,7 +24,7 @@ from ferrule.backends.runner.warmup import RunnerWarmup, run_one_request
 from ferrule.core.collective_tracker import collective_tracker
 from ferrule.core.config import check_tensor_parallel_size
 from ferrule.core.contract.collectives import Collectives
-from ferrule.core.contract.device import Device, HostArray, MemoryReading
+from ferrule.core.contract.device import Device, HostArray
 from ferrule.core.contract.executor import Executor, ExecutorCounters, MemoryPlan, PendingStep
 from ferrule.core.contract.graphs import GraphKey, StepShape
 from ferrule.core.contract.model import Model, Weights
@@ -137,10 +138,17 @@ class ModelRunner(Executor):
             return MemoryPlan(full if self._config.spec.keeps_kv else 0, 0, uses)
         blocks = memory.requested_blocks(self._config, self._settings, reading, block_bytes)
         if blocks is None and self._device.shares_host_memory:
-            blocks = self._host_blocks(reading, block_bytes)
+            size = memory.fixed_host_blocks if self._has_fixed_shapes else memory.host_blocks
+            blocks = size(self._backend, reading, block_bytes)
         elif blocks is None:
-            blocks, reserves = self._device_blocks(block_bytes)
-            uses |= reserves
+            with memory.explain_oom(self._device, "trying the largest step", _SMALLER_STEPS):
+                reserves = self._profile_run() if self._runs_eagerly else self._estimate_reserves()
+            if self._has_fixed_shapes:
+                gc.collect()  # only a first start has the self-check's arrays among its garbage
+            reading = self._device.memory()
+            fill = memory.fixed_device_blocks if self._has_fixed_shapes else memory.device_blocks
+            blocks = fill(self._config, reading, sum(reserves.values()), block_bytes)
+            uses |= reserves | ({"overhead": reading.overhead} if reading.overhead else {})
         return MemoryPlan(min(blocks, memory.max_num_blocks(self._settings)), block_bytes, uses)
 
     def allocate(self, num_blocks: int, max_model_len: int) -> None:
@@ -273,30 +281,6 @@ class ModelRunner(Executor):
             f"device {self._backend.name!r} has no eager fallback, and no bucket holds {step}. "
             "Its `buckets` must hold every step that its `step_limits` and the flags allow"
         )
-
-    def _host_blocks(self, reading: MemoryReading, block_bytes: int) -> int:
-        workers = self._backend.placement.local_size
-        if not self._has_fixed_shapes:
-            per_rank = replace(reading, free=reading.free // workers)
-            return memory.host_blocks(self._settings, per_rank, block_bytes)
-        blocks = memory.fixed_host_blocks(self._settings, reading, workers, block_bytes)
-        # This engine's ranks allocate together. Other replicas may have done so already.
-        ranks = self._config.tensor_parallel_size // self._config.nnodes
-        memory.check_free(blocks, block_bytes, reading.free // ranks)
-        return blocks
-
-    def _device_blocks(self, block_bytes: int) -> tuple[int, dict[str, int]]:
-        """Returns the number of blocks in a device's own memory, and the other reserves."""
-        with memory.explain_oom(self._device, "trying the largest step", _SMALLER_STEPS):
-            reserves = self._profile_run() if self._runs_eagerly else self._estimate_reserves()
-        reading, reserved = self._device.memory(), sum(reserves.values())
-        spare_bytes = memory.fixed_spare_bytes if self._has_fixed_shapes else memory.spare_bytes
-        spare = spare_bytes(reading, self._config.gpu_memory_utilization)
-        # One block's worth is kept for the scratch that padding may need.
-        blocks = max(0, (spare - reserved) // block_bytes - 1)
-        if self._has_fixed_shapes:
-            memory.check_free(blocks, block_bytes, reading.free - reserved - block_bytes)
-        return blocks, reserves | ({"overhead": reading.overhead} if reading.overhead else {})
 
     def _estimate_reserves(self) -> dict[str, int]:
         """Returns the bytes to reserve for activations and graphs, without running anything."""

@@ -189,7 +189,7 @@ def test_bytes_and_launches_of_a_full_batch(served):
     admitting, decoding = steps[0], steps[3]
     assert admitting[0] <= 5
     assert admitting[1] < masks + 2**18
-    assert decoding[::2] == (3, 1)  # the body's inputs, the masks and the head's inputs
+    assert decoding[::2] == (2, 1)  # the body's inputs, then the masks with the head's inputs
     assert masks + blocks < decoding[1] < masks + blocks + 2**16
 
 

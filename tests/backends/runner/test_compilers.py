@@ -203,6 +203,18 @@ def test_the_pool_of_a_device_does_not_follow_free_memory(tiny_llama):
     assert planned_blocks(tiny_llama, on_device(held_by_others=60 * MIB), num_kv_blocks=9) == 9
 
 
+def test_garbage_from_start_up_does_not_change_the_pool(tiny_llama):
+    class Littering(StrictCapturer):
+        def estimate(self, keys, step_bytes):
+            cycle = [self.device.zeros((8 * MIB,), "int32")]
+            cycle.append(cycle)
+            return super().estimate(keys, step_bytes)
+
+    with sdk.gc_paused():  # as in a server's start-up
+        littered = planned_blocks(tiny_llama, variant(capturer_class=Littering))
+    assert littered == planned_blocks(tiny_llama, StrictBackend)
+
+
 def test_the_pool_in_host_memory_does_not_follow_free_memory(tiny_llama):
     def blocks(total, free):
         class Host(StrictDevice):
@@ -262,6 +274,12 @@ def test_fingerprints_change_with_whatever_changes_a_program(tiny_llama):
         "device index": {"placement": sdk.Placement(local_rank=1)},
     }.items():
         assert not usual & fingerprints(tiny_llama, **{"backend": backend} | change), name
+
+
+def test_fingerprints_change_when_a_plugin_replaces_the_model(tiny_llama, monkeypatch):
+    usual, find = fingerprints(tiny_llama), sdk.Plugins.model
+    monkeypatch.setattr(sdk.Plugins, "model", lambda *arguments: variant(find(*arguments)))
+    assert not usual & fingerprints(tiny_llama)
 
 
 def test_fingerprints_ignore_paths_weights_and_the_hosts_flags(tiny_llama, tmp_path):
