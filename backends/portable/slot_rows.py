@@ -33,10 +33,12 @@ class PortablePutSparseRows(Portable, PutSparseRows[Array]):
         if rows.masks is None:
             table = scatter(table, (rows.slots,), zeros)
         else:
+            shifts = self.runtime.arange(32)
+            bits = xp.ones_like(shifts) << shifts
             for start in range(0, count, _MASK_CHUNK_ROWS):
                 chunk = slice(start, min(start + _MASK_CHUNK_ROWS, count))
-                bits = (rows.masks[chunk, :, None] >> self.runtime.arange(32)) & 1
-                is_banned = xp.reshape(bits, (bits.shape[0], -1))[:, : self.spec] == 0
+                is_banned = (rows.masks[chunk, :, None] & bits) == 0
+                is_banned = xp.reshape(is_banned, (is_banned.shape[0], -1))[:, : self.spec]
                 table = scatter(table, (rows.slots[chunk],), xp.where(is_banned, -inf, zeros))
         return scatter(table, rows.entries[:2], rows.entries[2]) if rows.entries else table
 

@@ -221,10 +221,14 @@ class GenerationRunner(ModelRunner):
         return inputs
 
     def _put_rows(self, write: RowWrite, part: Tree) -> None:
-        key = _write_key(write.table, write.rows.masks is not None)
-        table = getattr(self._slot_state, write.table)
-        _, table = self._launcher.run(key, self._functions.put_rows, table, part, key.rows)
-        self._slot_state = self._slot_state._replace(**{write.table: table})
+        functions, table = self._functions, getattr(self._slot_state, write.table)
+        if self._runs_eagerly:
+            written = functions.put_sparse_rows(table, part)
+        else:
+            key = _write_key(write.table, write.rows.masks is not None)
+            _, written = self._launcher.run(key, functions.put_rows, table, part, key.rows)
+        if written is not table:
+            self._slot_state = self._slot_state._replace(**{write.table: written})
 
     def _body(
         self, shape: StepShape, inputs: BodyInputs[Any], live_rows: int, scores: bool

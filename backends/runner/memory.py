@@ -101,10 +101,10 @@ def estimate_step_bytes(
     in a buffer of the compiler's. Sampling holds up to eight copies of the logits.
     """
     widths = [4 * hidden_size]
-    for op in ops:
-        if isinstance(op.spec, LinearSpec) and not op.spec.logits:
-            widths.append(sum(op.spec.out_features))
-        widths.append(2 * getattr(op.spec, "intermediate_size", 0) * getattr(op.spec, "top_k", 1))
+    for spec in (getattr(op.spec, "mlp", op.spec) for op in ops):  # a fused block has one inside
+        if isinstance(spec, LinearSpec) and not spec.logits:
+            widths.append(sum(spec.out_features))
+        widths.append(2 * getattr(spec, "intermediate_size", 0) * getattr(spec, "top_k", 1))
     layer = settings.limits.max_tokens * (4 * hidden_size + 3 * max(widths))
     logit_rows = 0 if config.spec.pooling else max(settings.limits.capacity, SCORE_TILE_ROWS)
     return 4 * (layer + 8 * logit_rows * config.spec.vocab_size)
