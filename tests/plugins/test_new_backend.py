@@ -257,7 +257,7 @@ def test_the_numpy_backend_serves_smollm2_with_no_torch_and_no_warning(installed
     assert "_multiarray_umath" in libraries
     assert "libtorch" not in libraries
 
-    output = tokenizer(choice.text).input_ids
+    output = [tokenizer(token).input_ids[0] for token in choice.logprobs.tokens]
     expected = Reference(SMOLLM2).logprobs(prompt + output[:-1])[-16:].max(1)
     assert output == expected.indices.tolist()
     np.testing.assert_allclose(choice.logprobs.token_logprobs, expected.values, atol=1e-3)
