@@ -5,9 +5,10 @@ import subprocess
 import sys
 
 
-def pip_install(target, *projects):
+def pip_install(target, *projects, cwd=None):
     offline = ["--no-deps", "--no-build-isolation", "--no-index", "--disable-pip-version-check"]
-    done = run_python(target, "-m", "pip", "install", *offline, "--target", target, *projects)
+    arguments = ["install", *offline, "--target", target, *projects]
+    done = run_python(target, "-m", "pip", *arguments, cwd=cwd)
     assert done.returncode == 0, done.stdout + done.stderr
     return target
 
