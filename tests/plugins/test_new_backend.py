@@ -181,7 +181,7 @@ def test_the_numbered_places_are_all_that_another_library_needs(tmp_path):
         "x.astype(dtype, copy=False)": "strict.astype(x, dtype)",
         "table[indices] = values": "table._array[tuple(i._array for i in indices)] = values._array",
         "return array\n": "return strict.asarray(array, device=self.runtime.device)\n",
-        "np.array(array)": "np.array(array.to_device(strict.Device('CPU_DEVICE')))",
+        "np.asarray(array)": "np.asarray(array.to_device(strict.Device('CPU_DEVICE')))",
     }.items():
         assert source.count(old) == 1, old
         source = source.replace(old, new)
