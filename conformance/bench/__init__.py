@@ -6,7 +6,7 @@
 
 from ferrule.conformance.bench.report import BenchReport, OpTiming, WorkloadTiming
 from ferrule.conformance.bench.run import OpBench
-from ferrule.conformance.bench.selection import OP_TIERS
+from ferrule.conformance.bench.selection import OP_CHECKS
 from ferrule.conformance.bench.workloads import Workload
 
-__all__ = ["OP_TIERS", "BenchReport", "OpBench", "OpTiming", "Workload", "WorkloadTiming"]
+__all__ = ["OP_CHECKS", "BenchReport", "OpBench", "OpTiming", "Workload", "WorkloadTiming"]

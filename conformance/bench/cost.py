@@ -7,7 +7,11 @@ import numpy as np
 
 from ferrule.conformance.bench.trace import TracedCall, itemsize
 from ferrule.conformance.bench.workloads import Workload
+from ferrule.core.contract.attention import AttentionSpec
 from ferrule.core.contract.device import HostArray
+from ferrule.core.contract.fused import GatedMLPSpec
+from ferrule.core.contract.ops import LinearSpec
+from ferrule.core.contract.optional import ExpertsSpec
 
 
 class Cost(NamedTuple):
@@ -29,6 +33,18 @@ def _bytes(traced: TracedCall, arrays: list[HostArray]) -> int:
 
 def _rows(traced: TracedCall) -> int:
     return min(len(traced.outputs[0]), traced.call.live_rows)
+
+
+def _weight_bytes(traced: TracedCall) -> int:
+    return sum(each.num_bytes for each in traced.call.copies)
+
+
+def _linear_entries(spec: LinearSpec) -> int:
+    return spec.in_features * sum(spec.out_features)
+
+
+def _gated_entries(spec: GatedMLPSpec | ExpertsSpec) -> int:
+    return 3 * spec.hidden_size * spec.intermediate_size
 
 
 def _rowwise(traced: TracedCall, workload: Workload) -> Cost:
@@ -53,9 +69,8 @@ def _mean_rows(traced: TracedCall, workload: Workload) -> Cost:
 
 def _matrices(entries: Callable[[Any], int]) -> Callable[[TracedCall, Workload], Cost]:
     def count(traced: TracedCall, workload: Workload) -> Cost:
-        weights = sum(each.num_bytes for each in traced.call.copies)
         flops = 2 * _rows(traced) * entries(traced.op.spec)
-        return Cost(weights + _rowwise(traced, workload).num_bytes, flops)
+        return Cost(_weight_bytes(traced) + _rowwise(traced, workload).num_bytes, flops)
 
     return count
 
@@ -64,13 +79,24 @@ def _experts(traced: TracedCall, workload: Workload) -> Cost:
     spec, rows = traced.op.spec, _rows(traced)
     logits = traced.inputs[-1][:rows].astype(np.float32)
     chosen = np.unique(np.argsort(-logits, axis=1, kind="stable")[:, : spec.top_k])
-    weights = traced.call.copies[0].num_bytes * len(chosen) // spec.num_experts
-    flops = 2 * rows * spec.top_k * 3 * spec.hidden_size * spec.intermediate_size
+    weights = _weight_bytes(traced) * len(chosen) // spec.num_experts
+    flops = 2 * rows * spec.top_k * _gated_entries(spec)
     return Cost(weights + _rowwise(traced, workload).num_bytes, flops)
 
 
 def _attention(traced: TracedCall, workload: Workload) -> Cost:
-    spec, window = traced.op.spec, traced.op.spec.window or workload.length
+    return _attending(traced, workload, traced.op.spec)
+
+
+def _decoder_block(traced: TracedCall, workload: Workload) -> Cost:
+    spec = traced.op.spec
+    entries = _linear_entries(spec.qkv) + _linear_entries(spec.out) + _gated_entries(spec.mlp)
+    num_bytes, flops = _attending(traced, workload, spec.attention)
+    return Cost(num_bytes + _weight_bytes(traced), flops + 2 * _rows(traced) * entries)
+
+
+def _attending(traced: TracedCall, workload: Workload, spec: AttentionSpec) -> Cost:
+    window = spec.window or workload.length
     pairs = sum(min(end, window) for end in range(workload.cached + 1, workload.length + 1))
     positions = min(workload.cached, window - 1) + workload.tokens  # read, and then written
     position_bytes = 2 * spec.num_kv_heads * spec.head_size * itemsize(traced.op.precision.kv)
@@ -94,10 +120,11 @@ _COSTS: dict[str, Callable[[TracedCall, Workload], Cost]] = {
     **dict.fromkeys(("embedding", "fill_tokens"), _gather),
     "mean_rows": _mean_rows,
     "take_rows": _take_rows,
-    "linear": _matrices(lambda spec: spec.in_features * sum(spec.out_features)),
+    "linear": _matrices(_linear_entries),
     "mlp": _matrices(lambda spec: 2 * spec.hidden_size * spec.intermediate_size),
-    "gated_mlp": _matrices(lambda spec: 3 * spec.hidden_size * spec.intermediate_size),
+    "gated_mlp": _matrices(_gated_entries),
     "experts": _experts,
     "attention": _attention,
+    "decoder_block": _decoder_block,
     "packed_attention": _packed_attention,
 }

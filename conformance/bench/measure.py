@@ -13,6 +13,7 @@ from ferrule.conformance.bench.trace import PORTABLE, Trace, TracedCall, Tracing
 from ferrule.conformance.bench.workloads import Workload
 from ferrule.conformance.check import case
 from ferrule.core.contract.attention import Attention
+from ferrule.core.contract.block import DecoderBlock
 from ferrule.core.contract.device import Device, Precision
 from ferrule.core.contract.fused import COMPOSED_OPS
 from ferrule.core.contract.optional import Experts
@@ -78,7 +79,7 @@ class TracedModel:
 def _portable_ops(offered: list[OpClass]) -> list[OpClass]:
     """Keeps the portable ops, and those of a plugin's own kinds so that its model still runs."""
     portable = [op for op in offered if op.name == PORTABLE]
-    known = {Attention.kind, *(op.kind for op in (*portable, *COMPOSED_OPS))}
+    known = {Attention.kind, DecoderBlock.kind, *(op.kind for op in (*portable, *COMPOSED_OPS))}
     return portable + [op for op in offered if op.kind not in known]
 
 

@@ -25,7 +25,7 @@ from ferrule.conformance.bench.workloads import (
 from ferrule.conformance.profile import PROFILES
 from ferrule.conformance.suite import Patterns
 from ferrule.core.config import EngineConfig, EngineOptions
-from ferrule.core.contract.attention import Attention, AttentionSpec
+from ferrule.core.contract.attention import AttentionSpec
 from ferrule.core.contract.device import Device, Peaks, Precision
 from ferrule.core.contract.fused import GatedMLPSpec, MLPSpec
 from ferrule.core.contract.ops import LinearSpec
@@ -33,6 +33,7 @@ from ferrule.core.contract.optional import ExpertsSpec, PackedAttentionSpec
 from ferrule.core.errors import ConfigError
 from ferrule.core.plugins import Plugins
 
+_KV_KINDS = {"attention", "decoder_block"}
 _VOCABULARY_KINDS = {"embedding", "linear", "activate", "sampler", "logprobs"}
 _Timings = dict[CallKey, OpTiming]
 
@@ -63,7 +64,7 @@ class OpBench:
             )
         self._is_full = PROFILES[profile].is_full
         self._kinds = kinds_checked_by(only) if only else None
-        self._fills_kv = self._is_full and (self._kinds is None or Attention.kind in self._kinds)
+        self._fills_kv = self._is_full and (self._kinds is None or bool(self._kinds & _KV_KINDS))
         self._plugins = plugins or Plugins.discover()
         backend_class = self._plugins.choose_backend(device)
         if not issubclass(backend_class, RunnerBackend):
@@ -118,11 +119,14 @@ class OpBench:
                 readings.append(peaks)
 
         read_peaks()
-        steps, is_whole_step = self._time_own_ops(device, precision, notes)
+        steps, orders = self._time_own_ops(device, precision, notes)
+        is_whole_step = all(
+            set(step) == set(order) for step, order in zip(steps, orders, strict=True)
+        )
         read_peaks()
         if any(op.implementation != PORTABLE for step in steps for op in step.values()):
             try:
-                self._add_portable_times(device, plain, steps)
+                self._add_portable_times(device, plain, steps, orders)
             except Exception as error:  # the backend's figures stand without the comparison
                 cause = "; ".join([describe_error(error), *getattr(error, "__notes__", ())])
                 notes.append(f"No portable op is compared, since they do not run here: {cause}")
@@ -166,8 +170,8 @@ class OpBench:
 
     def _time_own_ops(
         self, device: Device[Any], precision: Precision, notes: list[str]
-    ) -> tuple[list[_Timings], bool]:
-        """Returns each workload's timings, and whether they leave no call out."""
+    ) -> tuple[list[_Timings], list[list[CallKey]]]:
+        """Returns each workload's timings, and all of its calls, timed or not."""
         model = TracedModel(self._backend, self._plugins, device, precision, is_full=self._is_full)
         traces = model.trace(self._workloads, self._fills_kv)
         notes += [f"{fallback}." for fallback in model.fallbacks]
@@ -183,24 +187,43 @@ class OpBench:
             }
             for workload, trace, keys in steps
         ]
-        return timings, all(len(keys) == len(trace.calls) for _, trace, keys in steps)
+        return timings, [trace.order for trace in traces]
 
     def _add_portable_times(
-        self, device: Device[Any], precision: Precision, steps: list[_Timings]
+        self,
+        device: Device[Any],
+        precision: Precision,
+        steps: list[_Timings],
+        orders: list[list[CallKey]],
     ) -> None:
         """Gives each of the backend's own ops the time of the portable ones that do its work."""
         model = TracedModel(
             self._backend, self._plugins, device, precision, is_full=self._is_full, portable=True
         )
         pairs = []
-        for step, trace in zip(steps, model.trace(self._workloads, self._fills_kv), strict=True):
-            for key, timing in step.items():
-                parts = [trace.calls[part] for part in trace.parts.get(key, ())]
-                if timing.implementation != PORTABLE and {p.op.name for p in parts} == {PORTABLE}:
+        traces = model.trace(self._workloads, self._fills_kv)
+        for step, order, trace in zip(steps, orders, traces, strict=True):
+            for key, counts in _counterparts(order, trace).items():
+                parts = {trace.calls[part]: count for part, count in counts.items()}
+                is_own = key in step and step[key].implementation != PORTABLE
+                if is_own and {part.op.name for part in parts} == {PORTABLE}:
                     pairs.append((step, key, parts))
         seconds = model.time(part for _, _, parts in pairs for part in parts)
         for step, key, parts in pairs:
-            step[key] = replace(step[key], portable_seconds=sum(seconds[part] for part in parts))
+            total = sum(seconds[part] * count for part, count in parts.items())
+            step[key] = replace(step[key], portable_seconds=total / step[key].calls)
+
+
+def _counterparts(order: list[CallKey], portable: Trace) -> dict[CallKey, Counter[CallKey]]:
+    """Gives each key in a step's `order` the portable calls that do the work of all its calls."""
+    found: dict[CallKey, Counter[CallKey]] = {key: Counter() for key in order}
+    for key in order:
+        found[key].update(portable.parts.get(key, ()))
+    # A fused block has no portable op. It stands for the calls that nothing else accounts for.
+    unmatched = [key for key, parts in found.items() if not parts]
+    if len(unmatched) == 1:
+        found[unmatched[0]] = Counter(portable.order) - sum(found.values(), Counter())
+    return found
 
 
 def _highest(rates: Iterable[tuple[float, ...]]) -> Peaks | None:

@@ -3,8 +3,10 @@
 from ferrule.conformance.suite import Patterns, check_names
 from ferrule.core.errors import ConfigError
 
-OP_TIERS = "ops", "attention"
-"""The tiers whose checks are about single ops."""
+_OP_TIERS = "ops", "attention"
+_BLOCK_CHECK = "models.fused-blocks"
+OP_CHECKS = *_OP_TIERS, _BLOCK_CHECK
+"""Patterns for the checks that are about single ops."""
 
 _OTHER_KINDS = {
     "logits": ("linear",),
@@ -20,8 +22,10 @@ def kinds_checked_by(only: Patterns) -> set[str]:
     kinds: set[str] = set()
     for name in check_names(only, with_model=True):
         tier, _, word = name.replace("-", "_").partition(".")
-        if tier in OP_TIERS:
+        if tier in _OP_TIERS:
             kinds |= {word, *_OTHER_KINDS.get(word, ())} if tier == "ops" else {tier}
+        elif name == _BLOCK_CHECK:
+            kinds.add("decoder_block")
     if not kinds:
         raise ConfigError(
             "--only selects no op for --bench to time; name a check of the tier ops or attention, "

@@ -4,14 +4,13 @@ Layers of one shape share one set of packed weights, so a trace holds a single l
 """
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from ferrule.conformance.bench.timer import WORKING_SET_BYTES, Copies, Launch, OpCall, Timer
 from ferrule.conformance.check import case
-from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.device import HostArray, Precision
 from ferrule.core.contract.ops import Linear, Op, Ops, OpT
 from ferrule.core.tree import Tree, leaves
@@ -89,12 +88,15 @@ class TracingOps(Ops[Any]):
     def get(self, kind: type[OpT], spec: Hashable = None) -> OpT:
         if (kind.kind, spec) not in self._stand_ins:
             op: Op[Any, Any] = self._table.get(kind, spec)
-            # Attention takes a cache and metadata that only its whole call can be given.
-            is_opened = op.composite and op.kind != Attention.kind
+            # The owner of a KV cache must be given the real cache and metadata.
+            is_opened = op.composite and not hasattr(op, "allocate")
             if is_opened:  # built again, so that the ops which it calls are stand-ins
                 op = type(self.unadapted.get(kind, spec))(spec, self)
             self._stand_ins[kind.kind, spec] = _StandIn(op, self, is_opened)
         return cast(OpT, self._stand_ins[kind.kind, spec])
+
+    def find(self, kind: type[OpT], spec: Hashable = None) -> OpT | None:
+        return self.get(kind, spec) if self._table.find(kind, spec) else None
 
     def untraced(self, kind: type[OpT], spec: Hashable = None) -> OpT:
         return self._table.get(kind, spec)
@@ -159,6 +161,8 @@ class _StandIn:
 
 
 def _count_values(nested: object) -> int:
+    if is_dataclass(nested):
+        nested = [getattr(nested, each.name) for each in fields(nested)]
     if isinstance(nested, list | tuple):
         return sum(map(_count_values, nested))
     return nested.size if isinstance(nested, np.ndarray) else 0

@@ -37,12 +37,12 @@ def conformance(argv: list[str]) -> int:
     }
     bench, only, profile, model = None, args.only, args.profile, args.model
     if args.bench:
-        from ferrule.conformance.bench import OP_TIERS, OpBench
+        from ferrule.conformance.bench import OP_CHECKS, OpBench
 
         bench = OpBench(args.device, only=only, profile=profile, model=model, **target)
         model = None  # the checks would download its weights
         if not only:
-            only, profile = OP_TIERS, "small"
+            only, profile = OP_CHECKS, "small"
     width = max(map(len, check_names(only, with_model=model is not None)))
     console = Console(soft_wrap=True)
 

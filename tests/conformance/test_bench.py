@@ -22,6 +22,7 @@ from ferrule.conformance.bench.workloads import built_in_model
 from ferrule.conformance.families import FAMILIES
 from ferrule.core.plugins import Plugins
 from tests.conformance import faults
+from tests.conformance.broken_models import SoundBlock
 from tests.support.cli import run_cli
 from tests.support.strict_backend import StrictBackend
 
@@ -333,6 +334,25 @@ def test_a_device_that_runs_no_op_outside_a_graph_is_timed_in_graphs():
     report = bench(faults.NAME, plugins=faults.plugins_with(StrictBackend))
     assert [len(step.ops) for step in report.workloads] == [13, 13, 14]
     assert all(op.in_graph for step in report.workloads for op in step.ops)
+
+
+def test_a_fused_block_has_the_work_and_the_portable_time_of_the_layers_that_it_replaces(
+    monkeypatch,
+):
+    class Block(SoundBlock):
+        composite = False
+
+    monkeypatch.setattr(Timer, "seconds", lambda *_: 1.0)
+    options = {"workloads": [Workload(2, 5, 3)]}
+    (fused,) = bench("acme", plugins=with_plugin(Block), **options).workloads
+    (layers,) = bench(**options).workloads
+    assert sum(op.calls * op.flops for op in fused.ops) == sum(
+        op.calls * op.flops for op in layers.ops
+    )
+    (block,) = (op for op in fused.ops if op.kind == "decoder_block")
+    # Two norms, two adds, four matmuls, the activation and the attention.
+    assert (block.calls, block.portable_seconds) == (2, 10)
+    assert block.num_bytes > 4 * 128 * (512 + 256 + 3 * 192)
 
 
 def test_a_backend_with_its_own_executor_is_told_so():
