@@ -199,7 +199,8 @@ def long_prompt(target: BackendUnderTest) -> str:
 def _far_config(target: BackendUnderTest) -> EngineConfig:
     """Returns the longest context and the largest pool, up to a point, that the backend takes."""
     steps, size = step_sizes(target, 1, 1 + target.prefix_unit), target.block_size
-    for context, pool in ((2**17 + 2**14, 2**20), (2**15 + 2**12, 2**16), (2**12 + 2**9, 2**13)):
+    largest = 2**20 if size <= 16 else 2**18  # block ids past 65,535 where they take little memory
+    for context, pool in ((2**17 + 2**14, largest), (2**15 + 2**12, 2**16), (2**12 + 2**9, 2**13)):
         sizes = {"max_model_len": context + 4 * size + 8, "num_kv_blocks": pool // size + 8}
         config = target.config(LONG_MODEL, **steps, **sizes)
         try:

@@ -160,10 +160,12 @@ def block_size(target: BackendUnderTest) -> str:
 
     target.runner_backend(target.config())
     own, odd = target.cached(_own_block_sizes)[1], _odd_block_size(target)
-    sizes = [n for n in target.profile.pick([odd], _block_sizes(target)) if n != target.block_size]
+    sizes, windowed = _block_sizes(target), {own[0], odd, own[-1]}
+    if not target.capabilities.eager_fallback and len(own) > 6:  # each size compiles many shapes
+        sizes, windowed = sorted(windowed), {odd}
     passed = []
-    for size in sizes:
-        cases = [Heads(), *[Heads(window=size + 3)] * (is_full and size in (own[0], odd, own[-1]))]
+    for size in (n for n in target.profile.pick([odd], sizes) if n != target.block_size):
+        cases = [Heads(), *[Heads(window=size + 3)] * (is_full and size in windowed)]
         options: Flags = {"block_size": size, "max_model_len": 5 * size + 320}
         options |= step_sizes(target, 4, 256) if is_full else {}
         dtypes = costly_dtypes(target) if size in own else [target.main_dtype]
