@@ -7,6 +7,7 @@ BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 PLUGINS := $(wildcard plugins/*)
+MLX := plugins/ferrule-mlx
 
 .PHONY: setup serve test test-quick test-extended lint
 
@@ -16,7 +17,9 @@ setup: .venv/installed
 		$(PLUGINS:%=%/pyproject.toml)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint ci/constraints.txt --editable '.[dev]' \
-		$(PLUGINS:%=--editable %)
+		$(patsubst %,--editable %,$(filter-out $(MLX),$(PLUGINS)))
+	@# MLX has no wheel for an older glibc or macOS, which no marker can say. Its tests then skip.
+	-$(BIN)/pip install --quiet --no-compile --constraint ci/constraints.txt --editable $(MLX)
 	@# pip would compile on one core. Like pip, pass over files that are for another Python.
 	$(BIN)/python -m compileall -qq -j0 .venv/lib || true
 	touch $@
