@@ -130,7 +130,7 @@ def why_undeclared(op: OpClass, spec: Hashable) -> str | None:
     if issubclass(op, Attention) and isinstance(spec, AttentionSpec):
         if spec.block_size not in op.block_sizes:
             legal = describe_block_sizes(op.block_sizes)
-            return f"--block-size must be among {legal}, not {spec.block_size}"
+            return f"--block-size {spec.block_size} is not supported, only {legal}"
         missing = spec.extras - op.extras
     elif issubclass(op, DecoderBlock) and isinstance(spec, DecoderBlockSpec):
         missing = spec.extras - op.extras

@@ -116,7 +116,7 @@ def test_an_odd_block_size_falls_back_to_portable_attention(tiny_llama, caplog):
     with open_engine(tiny_llama, device="cpu", block_size=5) as engine:
         (generation,) = generate(engine, PROMPTS[:1], greedy(10, logprobs=1))
     assert Reference(tiny_llama).largest_error(PROMPTS[0], generation) < 0.01
-    assert "--block-size must be among multiples of 16 up to 65536, not 5" in caplog.text
+    assert "--block-size 5 is not supported, only multiples of 16" in caplog.text
 
 
 def test_without_kernels_it_runs_on_torch_and_says_so_once(tiny_llama, monkeypatch, caplog):
