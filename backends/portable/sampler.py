@@ -89,7 +89,9 @@ class PortableSampler(Portable, Sampler[Array]):
         """Returns the contract's `u` for each row and token."""
         bits = _fmix32(_fmix32(self.runtime.arange(self.spec) ^ keys[:, :1]) + keys[:, 1:])
         unsigned = self._float32(_shift(bits, 16)) * 2**16 + self._float32(bits & 0xFFFF)
-        return (unsigned + 0.5) * 2.0**-32
+        uniform = (unsigned + 0.5) * 2.0**-32
+        # Rounded up to 1, it would make even a certain token lose.
+        return self.xp.where(uniform < 1, uniform, 1 - 2.0**-24)
 
 
 def _fmix32(x: Array) -> Array:

@@ -71,7 +71,7 @@ def attend(op, sequences, keys, values, first_block=0):
     return out.float().cpu()
 
 
-def sample(device, offered, logits, **settings):
+def sample(device, offered, logits, keys=None, **settings):
     """Runs a sampler op once on `logits`, and returns the token ids."""
     count, vocab = logits.shape
     defaults = {"repetition_penalty": 1.0, "temperature": 1.0, "top_k": vocab, "top_p": 1.0}
@@ -80,7 +80,8 @@ def sample(device, offered, logits, **settings):
         name: np.full(count, value, np.int32 if type(value) is int else np.float32)
         for name, value in (defaults | settings).items()
     }
-    keys = np.random.default_rng(0).integers(-(2**31), 2**31, (count, 2), np.int32)
+    if keys is None:
+        keys = np.random.default_rng(0).integers(-(2**31), 2**31, (count, 2), np.int32)
     rows = device.upload(sdk.SamplingRows(np.arange(count, dtype=np.int32), keys, **columns))
     state = sdk.SlotState(
         device.zeros((count,), "int32"),

@@ -11,6 +11,7 @@ from ferrule.backends.cpu import linear, rowwise, sampler
 from ferrule.backends.cpu.attention import NativeAttention
 from ferrule.backends.cpu.library import usable_instruction_sets
 from ferrule.backends.sdk_torch import torch_dtype
+from ferrule.conformance.reference.sampling import key_with_bits
 from tests.support.ops import PLAIN, attend, get_op, normal, quick, sample
 
 float_types = st.sampled_from(["float32", "float16", "bfloat16"])
@@ -173,6 +174,13 @@ def test_broken_logits_still_give_valid_tokens(device, offered, temperature):
     token_ids = sample(device, offered, logits, temperature=temperature, top_k=5, top_p=0.5)
     assert all(0 <= token_id < 37 for token_id in token_ids)
     assert token_ids[2:] == [36, 5]
+
+
+@pytest.mark.parametrize("offered", [NATIVE, PLAIN], ids=["native", "plain"])
+def test_the_only_allowed_token_wins_with_the_least_noise(device, offered):
+    logits = torch.full((1, 37), -torch.inf).index_fill(1, torch.tensor(9), 0)
+    keys = np.array([key_with_bits(0, token=9, bits=2**32 - 1)], np.int32)
+    assert sample(device, offered, logits, keys) == [9]
 
 
 @pytest.mark.parametrize("vocab", [5, 151_936])
