@@ -1,6 +1,7 @@
 """An MoE layer that multiplies each row by its own experts alone, unlike the portable one."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import jax
 import numpy as np
@@ -20,6 +21,7 @@ class JaxExperts(Experts[Array]):
         kinds = zip(*experts, strict=True)
         return tuple(self.device.store(np.stack(k).mT, self.precision.weights) for k in kinds)
 
+    @partial(jax.jit, static_argnums=0)
     def __call__(self, params: Tree, x: Array, router_logits: Array) -> Array:
         spec, (gate, up, down), logits = self.spec, params, router_logits.astype(jnp.float32)
         chosen = lax.top_k(logits, spec.top_k)[1]
