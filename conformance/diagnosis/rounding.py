@@ -56,7 +56,8 @@ def small_errors(evidence: Evidence) -> Finding | None:
     observation = f"off by about {typical:.1g} of their size"
     if evidence.kind in ACTIVATIONS and _spares_no_small_value(evidence, typical):
         return Finding(f"{observation}, and small ones by far more", _APPROXIMATION)
-    if np.median(abs(errors)) < typical / 8:  # rounding touches every value
+    # Rounding touches every value.
+    if min(np.median(abs(errors)), _error_elsewhere(evidence)) < typical / 8:
         return Finding(f"{observation}, and most others by far less", None, is_specific=False)
     precision = next(name for limit, name in _SIZES if typical <= limit)
     if (own := _ONE_ROUNDING.get(evidence.actual.dtype.name)) is not None:
@@ -95,6 +96,19 @@ def _leaning(evidence: Evidence, observation: str) -> Finding | None:
         return Finding(observation, f"the variance divides by {width} - 1, not by {width}")
     cause = "the variance is inexact: a difference of two large means, 16 bits, or a wrong epsilon"
     return Finding(observation, cause)
+
+
+def _error_elsewhere(evidence: Evidence) -> float:
+    """Returns the RMS error of some rows that are right, or infinity if few are."""
+    right = np.flatnonzero(~evidence.wrong.any(1))
+    if len(right) < max(8, 3 * len(evidence.wrong_rows)):
+        return np.inf
+    actual, expected = (
+        x[right[-8:]].astype(np.float64) for x in (evidence.actual, evidence.expected)
+    )
+    return float(
+        np.sqrt(np.mean(((actual - expected) / np.maximum(scale_of(expected), 1e-300)) ** 2))
+    )
 
 
 def _is_gelu(evidence: Evidence) -> bool:

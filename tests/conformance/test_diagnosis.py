@@ -81,6 +81,11 @@ def test_each_pattern_is_found_in_any_precision(actual, says, dtype):
     assert re.search(says, cause_of(actual.astype(numpy_type(dtype)), X, OP_TOLERANCE[dtype]))
 
 
+def test_small_errors_in_a_few_rows_are_not_taken_for_rounding():
+    assert "like rounding" in cause_of(X + NOISE / 500, X)
+    assert "like rounding" not in cause_of(changed(X, np.s_[:2], lambda x: x + NOISE[:2] / 500), X)
+
+
 def test_values_clipped_to_float16s_range_are_named():
     assert "clipped at 65,504" in cause_of((X * 3e4).clip(-65504, 65504), X * 3e4)
 
