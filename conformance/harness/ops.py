@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.backends.runner.backend import RunnerBackend
+from ferrule.backends.runner.op_graphs import op_graphs
 from ferrule.backends.runner.op_table import OpTable
 from ferrule.conformance.check import Refused, require
 from ferrule.conformance.compare import (
@@ -51,7 +52,10 @@ class OpHarness:
         # The device comes first, as in the runner: it may decide how the ops' runtime is imported.
         self.device: Device[Any] = backend.create_device(rank=0)
         offered, attention = plugins.ops(backend), backend.config.attention_backend
-        self.ops = OpTable(self.device, self.precision, offered, attention_name=attention)
+        capturer = None if backend.capabilities().eager_ops else op_graphs(backend, self.device)
+        self.ops = OpTable(
+            self.device, self.precision, offered, attention_name=attention, capturer=capturer
+        )
         self.rng = np.random.default_rng(0)
         self._checkpoint_types = cycle(_CHECKPOINT_TYPES)
 

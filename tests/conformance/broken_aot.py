@@ -48,6 +48,16 @@ class EntryTokensHave18Bits(PortablePutSparseRows):
         return super().__call__(table, rows._replace(entries=entries))
 
 
+class _Unpadded(PortablePutSparseRows):
+    def prepare(self, rows, padding_slot):
+        return super().prepare(rows, None)
+
+
+@caught_by("ops.put-sparse-rows")
+class SlotRowsAreNotPadded(StrictBackend):
+    own_ops = (_Unpadded,)
+
+
 class _LinearThatCalibrates(PortableLinear):
     def __init__(self, spec, ops):
         super().__init__(spec, ops)
