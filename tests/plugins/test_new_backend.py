@@ -157,7 +157,7 @@ def test_the_templates_ship_in_the_wheel(tmp_path):
     [
         # The torch backend's other ops are those of `--device portable`.
         ("torch", "packaging or attention or llama"),
-        ("numpy", "packaging or ops or llama"),
+        ("numpy", "packaging or activation or noise or llama"),
         *(pytest.param(name, "", id=f"{name}-all", marks=pytest.mark.extended) for name in DEVICES),
     ],
 )
