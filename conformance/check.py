@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
-from ferrule.conformance.diagnosis.evidence import Circumstances, Evidence, Finding
+from ferrule.conformance.evidence import Circumstances, Evidence, Finding
 
 if TYPE_CHECKING:
     from ferrule.conformance.backend_under_test import BackendUnderTest

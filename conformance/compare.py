@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from ferrule.conformance.check import Mismatch, require
-from ferrule.conformance.diagnosis.evidence import Evidence
+from ferrule.conformance.evidence import Evidence
 from ferrule.core.config import FloatType, Quantization
 from ferrule.core.contract.device import HostArray, Precision
 from ferrule.core.contract.fused import MLP, GatedMLP

@@ -9,7 +9,7 @@ import numpy as np
 from ferrule.backends.runner.one_prompt import hidden_states
 from ferrule.conformance.check import Mismatch, NotRun, case, require
 from ferrule.conformance.compare import OP_TOLERANCE, PRODUCTS, QUANTIZED_TOLERANCE, coarsest
-from ferrule.conformance.diagnosis.evidence import Evidence, scale_of
+from ferrule.conformance.evidence import Evidence, scale_of
 from ferrule.conformance.families import reference_for
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.reference.base import Stage

@@ -4,8 +4,8 @@ import numpy as np
 
 from ferrule.conformance.check import Mismatch
 from ferrule.conformance.diagnosis import extremes, layout, rounding, scaling, sums
-from ferrule.conformance.diagnosis.evidence import Evidence, Finding
 from ferrule.conformance.diagnosis.position import place
+from ferrule.conformance.evidence import Evidence, Finding
 
 _NO_PATTERN = "the errors fit no known pattern"
 _PATTERNS = (

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ferrule.conformance.diagnosis.evidence import ACTIVATIONS, ATTENTIONS, NORMS, Evidence, Finding
+from ferrule.conformance.evidence import ACTIVATIONS, ATTENTIONS, NORMS, Evidence, Finding
 
 _FLOAT16_MAX = 65504
 _FLOAT16_SMALLEST_NORMAL = 2.0**-14

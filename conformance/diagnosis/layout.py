@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ferrule.conformance.diagnosis.evidence import Evidence, Finding, Sample
+from ferrule.conformance.evidence import Evidence, Finding, Sample
 from ferrule.core.contract.device import HostArray
 
 _PROBES = 16

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ferrule.conformance.compare import LOGPROB_TOLERANCE
-from ferrule.conformance.diagnosis.evidence import Finding
+from ferrule.conformance.evidence import Finding
 from ferrule.conformance.families import POISON_TOKEN
 from ferrule.conformance.harness.request_record import RequestRecord
 from ferrule.conformance.harness.traffic import TrafficGenerator

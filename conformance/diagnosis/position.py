@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ferrule.conformance.diagnosis.evidence import ATTENTIONS, NORMS, Evidence, Finding
+from ferrule.conformance.evidence import ATTENTIONS, NORMS, Evidence, Finding
 from ferrule.core.contract.device import HostArray
 
 _SMALLEST_TILE = 4

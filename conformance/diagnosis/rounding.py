@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from ferrule.conformance.diagnosis.evidence import (
+from ferrule.conformance.evidence import (
     ACTIVATIONS,
     ATTENTIONS,
     MLPS,

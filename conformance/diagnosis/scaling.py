@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ferrule.conformance.diagnosis.evidence import ATTENTIONS, NORMS, Evidence, Finding, Sample
+from ferrule.conformance.evidence import ATTENTIONS, NORMS, Evidence, Finding, Sample
 from ferrule.core.contract.device import HostArray
 
 _ROUNDED = 2.0**-7

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ferrule.conformance.diagnosis.evidence import MLPS, Evidence, Finding
+from ferrule.conformance.evidence import MLPS, Evidence, Finding
 from ferrule.core.contract.device import HostArray
 
 _SUMS = "linear", "mean_rows", *MLPS
