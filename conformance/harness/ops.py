@@ -156,10 +156,13 @@ class OpHarness:
 
 
 def exact_in(values: HostArray, *dtypes: FloatType) -> HostArray:
-    """Rounds values to float32 ones that each of the types holds exactly, with no subnormals."""
+    """Rounds values to float32 ones that each of the types holds exactly, with no subnormals.
+
+    None is -0.0, which a top-k that orders values by their bits would not tie with 0.0.
+    """
     for dtype in sorted(set(dtypes)):  # bfloat16 first, whose bits float16 has room for
         values = values.astype(numpy_type(dtype))
-    values = values.astype(np.float32)
+    values = values.astype(np.float32) + 0.0
     return np.where(abs(values) < 2**-14, 0, values) if "float16" in dtypes else values
 
 
