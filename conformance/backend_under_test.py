@@ -185,6 +185,14 @@ class BackendUnderTest:
             "max_num_batched_tokens": min(unit * 3 // 2 + 7, limits.max_tokens),
         }
 
+    def options(self) -> dict[str, Any]:
+        """Returns the engine options that every config of the run has."""
+        return {
+            "device": self.device,
+            "backend_options": self.backend_options,
+            "attention_backend": self.attention_backend,
+        } | self._forced_options
+
     def config(self, family: str = BASE_FAMILY, **options: Any) -> EngineConfig:
         """Returns a family's config with the test sizes and the main dtype."""
         default = {
@@ -203,7 +211,7 @@ class BackendUnderTest:
             coarse = family != BASE_FAMILY and self.main_dtype != "float32"
             spec = write_checkpoint(self.folder, family, all_experts=coarse)
             self._specs[family] = spec.model_copy(update={"dtype": "bfloat16"})
-        return EngineConfig(model=family, spec=self._specs[family], **self._options() | options)
+        return EngineConfig(model=family, spec=self._specs[family], **self.options() | options)
 
     def main_config(self) -> EngineConfig:
         """Returns the config that most checks share. An accelerator sizes its own pool."""
@@ -371,13 +379,6 @@ class BackendUnderTest:
         if traffic is not None and traffic.largest_error > 0:
             self.usage.credit_model(self.usage.seen.called | self._captured_calls)
 
-    def _options(self) -> dict[str, Any]:
-        return {
-            "device": self.device,
-            "backend_options": self.backend_options,
-            "attention_backend": self.attention_backend,
-        } | self._forced_options
-
     def _fit_block_size(self) -> None:
         """Takes another block size, as a user would, if `--attention-backend` lacks the default."""
         attention, default = self.attention_class, self.backend.settings.block_size
@@ -403,4 +404,4 @@ class BackendUnderTest:
     def _resolve(self, model: str) -> EngineConfig:
         from ferrule.frontend.checkpoint.resolve import resolve_config  # imports transformers
 
-        return resolve_config(EngineOptions(model=model, **self._options()), self.plugins)
+        return resolve_config(EngineOptions(model=model, **self.options()), self.plugins)

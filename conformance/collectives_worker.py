@@ -11,7 +11,12 @@ import numpy as np
 
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.conformance.collective_cases import CollectiveCase, collective_cases
-from ferrule.conformance.op_usage import RANK_CALLS_FILE, OpUsage, TrackedPlugins
+from ferrule.conformance.op_usage import (
+    RANK_CALLS_FILE,
+    OpUsage,
+    TrackedPlugins,
+    without_fallback_warnings,
+)
 from ferrule.core.contract.backend import Backend
 from ferrule.core.contract.collectives import Collectives
 from ferrule.core.contract.device import Device
@@ -73,4 +78,5 @@ def _create_executor(backend: Backend, plugins: Plugins) -> Executor:
 
 
 if __name__ == "__main__":
-    run_worker(_create_executor)
+    with without_fallback_warnings():
+        run_worker(_create_executor)

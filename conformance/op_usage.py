@@ -4,6 +4,7 @@ The suite offers each such op as a subclass that notes its calls and refusals, a
 else. A graph calls an op when it is captured, so its replays leave no trace.
 """
 
+import logging
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from ferrule.backends import portable
+from ferrule.backends.runner import model_runner
 from ferrule.backends.runner.op_table import OpClass
 from ferrule.conformance.check import WITHOUT_VERDICT
 from ferrule.core import hook_results
@@ -152,6 +154,20 @@ class OpUsage:
             op.refusals[repr(spec), reason] = None
 
 
+@contextmanager
+def without_fallback_warnings() -> Iterator[None]:
+    """Keeps each engine's start-up from repeating what the summary says once."""
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return " falls back to " not in record.getMessage()
+
+    model_runner.logger.addFilter(is_kept)
+    try:
+        yield
+    finally:
+        model_runner.logger.removeFilter(is_kept)
+
+
 def own_key(op: object) -> str | None:
     """Returns the key of an own op, or None for any other."""
     key: str | None = getattr(op, "_conformance_key", None)
@@ -180,26 +196,23 @@ class TrackedPlugins(Plugins):
 
     def find_own(self, backend: Backend, flags: str = "") -> list[tuple[OpClass, OwnOp | None]]:
         """Returns each op on offer, with its record if it is own. `flags` describe the config."""
-        offered, named = super().ops(backend), backend.config.attention_backend
-        origins = {
-            _identity(op): plugin
-            for plugin in reversed(self.loaded())
+        super().ops(backend)  # raises if the backend's plugin fails
+        offered = [
+            pair
             for hook in ("ferrule_register_ops", "ferrule_register_attention")
-            for op in self._call_hook(plugin, hook, hook_results.ops, backend)
-        }
-        attentions = [op for op in offered if op.kind == Attention.kind]
-        under_test: set[str | None] = {
-            origins[_identity(op)] for op in attentions if op.name == named
-        }
-        under_test.add(self._owner(backend))
+            for pair in self._collect(hook, hook_results.ops, backend, self.loaded())
+        ]
+        named = backend.config.attention_backend
+        under_test = {self._owner(backend)}
+        under_test |= {p for p, op in offered if (op.kind, op.name) == (Attention.kind, named)}
         found: list[tuple[OpClass, OwnOp | None]] = []
         repeats: Counter[str] = Counter()
-        for op in offered:
-            identity = _identity(op)
-            plugin, key = origins[identity], f"{identity} {repeats[identity]}"
+        for plugin, op in offered:
+            identity = f"{op.__module__}.{op.__qualname__} {op.name} {op.kind} {op.priority}"
             repeats[identity] += 1
+            key = f"{identity} {repeats[identity]}"
             is_own = plugin in under_test or op.priority > _PORTABLE_PRIORITY
-            is_left_out = op in attentions and named not in (None, op.name)
+            is_left_out = op.kind == Attention.kind and named not in (None, op.name)
             if is_own and not is_left_out and self.loaded()[plugin] is not portable:
                 found.append((op, self._usage.ops.setdefault(key, OwnOp(key, plugin, op, flags))))
             else:
@@ -209,10 +222,6 @@ class TrackedPlugins(Plugins):
     def architectures(self, plugin: str, backend: Backend) -> list[str]:
         """Returns the architectures for which a plugin has models of its own."""
         return [name for owner, (name, _) in self._collect_models(backend) if owner == plugin]
-
-
-def _identity(op: OpClass) -> str:
-    return f"{op.__module__}.{op.__qualname__} {op.name} {op.kind} {op.priority}"
 
 
 def _tracked(op: Any, own: OwnOp, usage: OpUsage) -> OpClass:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ferrule.conformance.check import NotRun
+from ferrule.core.errors import ConfigError
 
 T = TypeVar("T")
 
@@ -35,3 +36,9 @@ PROFILES = {
     "full": Profile("full", is_full=True, max_sequences=6, context_units=12, output_tokens=8),
     "small": Profile("small", is_full=False, max_sequences=4, context_units=4, output_tokens=3),
 }
+
+
+def profile_named(name: str) -> Profile:
+    if name not in PROFILES:
+        raise ConfigError(f"--profile {name!r} is unknown; choose from {', '.join(PROFILES)}")
+    return PROFILES[name]

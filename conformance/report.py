@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
+from functools import partial
 from textwrap import fill
 from typing import Any
 
@@ -11,6 +12,17 @@ from ferrule.conformance.check import Failure, pluralize
 
 REPORT_VERSION = 1
 """The version of the JSON report. It rises when a field is removed or changes its meaning."""
+
+_fill = partial(fill, width=100, break_long_words=False, break_on_hyphens=False)
+
+
+def wrap(label: str, text: str, indent: int | None = None) -> str:
+    """Wraps text after a label, by default under itself. A no-break space is printed as a space."""
+    rest, lines = " " * (len(label) if indent is None else indent), []
+    for line in text.splitlines():
+        first = rest if lines else label
+        lines.append(_fill(line, initial_indent=first, subsequent_indent=rest))
+    return "\n".join(lines).replace("\N{NO-BREAK SPACE}", " ")
 
 
 class Status(StrEnum):
@@ -46,7 +58,7 @@ class Result:
             "actual": self.failure.actual,
             "likely cause": self.failure.likely_cause,
         }
-        lines = [f"  {label + ':':<14}{text}" for label, text in fields.items() if text]
+        lines = [wrap(f"  {label + ':':<14}", text) for label, text in fields.items() if text]
         if traceback and self.failure.traceback:
             lines += [f"  | {line}" for line in self.failure.traceback.splitlines()]
         return "\n".join([f"{self.name} FAILED", *lines])
@@ -87,10 +99,14 @@ class OpResult:
     """The passed checks that called it."""
     refusals: tuple[Refusal, ...]
 
-    def extent(self) -> str:
-        return (
-            str(self.cases) if self.cases else f"in models, {pluralize(len(self.checks), 'check')}"
-        )
+    @property
+    def label(self) -> str:
+        """Its name, made distinct from that of the portable ops."""
+        return f"{self.plugin}'s portable" if self.name == "portable" else self.name
+
+    def describe_cases(self) -> str:
+        count = self.cases or f"in models, {pluralize(len(self.checks), 'check')}"
+        return f"{self.kind}\N{NO-BREAK SPACE}({count})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +121,8 @@ class Report:
     """The ops of the plugins under test."""
     fallbacks: dict[str, list[str]] = field(default_factory=dict)
     """For each kind of op, the portable or composed ops that served some of its cases."""
+    real_models: dict[str, list[str]] = field(default_factory=dict)
+    """For some real models, the fallbacks that their start-up would log. Empty after a failure."""
 
     @property
     def failures(self) -> list[Result]:
@@ -134,43 +152,49 @@ class Report:
         )
         if len(failures) > 1:
             verdict += f"\nFix {failures[0].name} first: later checks build on it."
-        return "\n\n".join([*parts, "\n".join([*self._scope(), verdict])])
+        return "\n\n".join([*parts, "\n".join([*self._coverage(), verdict])])
 
-    def _scope(self) -> list[str]:
+    def _coverage(self) -> list[str]:
         """Returns lines on the precision that ran, and on the ops that did and did not."""
         lines = []
         if dtypes := self.run.get("op_dtypes"):
             meaning = f" ({self.run['precision']})" if self.run["precision"] else ""
-            lines += [f"precision: dtype {self.run['dtype']}{meaning}; ops in {', '.join(dtypes)}"]
+            lines += [f"precision: dtype {self.run['dtype']}{meaning}"]
+            untried = ", ".join(each for each in self.run["claimed_dtypes"] if each not in dtypes)
+            lines += [f"  ops in {', '.join(dtypes)}" + f"; not in {untried}" * bool(untried)]
+        lines += self._own_ops()
+        by_fallback = _invert(self.fallbacks)
+        lines += ["ran on fallbacks:"] * bool(by_fallback)
+        lines += [f"  {name}: {', '.join(kinds)}" for name, kinds in by_fallback.items()]
+        if self.real_models:
+            by_note = _invert(self.real_models)
+            none = "" if by_note else f" no own op refuses {' or '.join(self.real_models)}"
+            lines += [f"real models, as served:{none}"]
+            lines += [f"  {', '.join(models)}: {note}" for note, models in by_note.items()]
+        return [wrap("", line, indent=4) for line in lines]
+
+    def _own_ops(self) -> list[str]:
+        if not self.ops:
+            return [f"own ops: no plugin offers any for {self.device}"] * bool(self.fallbacks)
         judged = [op for op in self.ops if op.status is not OpStatus.NOT_SELECTED]
         proved: dict[str, list[str]] = {}
-        for op in judged:
-            if op.status is OpStatus.PROVED:
-                label = f"{op.name}, {op.detail}" if op.detail else op.name
-                proved.setdefault(label, []).append(f"{op.kind}\N{NO-BREAK SPACE}({op.extent()})")
-        if self.ops:
-            rest = len(self.ops) - len(judged)
-            count = f"{sum(map(len, proved.values()))} of {len(judged)} proved"
-            lines += [f"own ops (cases): {count}" + f", {rest} more not selected" * bool(rest)]
-        lines += [f"  {name}: {', '.join(kinds)}" for name, kinds in proved.items()]
+        notes = []
         for op in judged:
             if op.status is not OpStatus.PROVED:
-                lines += [f"  {op.status}: {op.name} {op.kind}: {op.detail}"]
-            elif op.refusals:
+                notes.append(f"  {op.status}: {op.label} {op.kind}: {op.detail}")
+                continue
+            group = f"{op.label}, {op.detail}" if op.detail else op.label
+            proved.setdefault(group, []).append(op.describe_cases())
+            if op.refusals:
                 count = pluralize(sum(each.specs for each in op.refusals), "spec")
                 reasons = "; ".join(each.reason for each in op.refusals[:3])
                 more = "; ..." * (len(op.refusals) > 3)
-                lines += [f"  {op.name} {op.kind} refused {count}: {reasons}{more}"]
-        if self.fallbacks:
-            served: dict[str, list[str]] = {}
-            for kind, names in self.fallbacks.items():
-                served.setdefault(", ".join(names), []).append(kind)
-            groups = (f"{', '.join(kinds)} ({names})" for names, kinds in served.items())
-            lines += [f"ran on fallbacks: {'; '.join(groups)}"]
-        wrapped = (
-            fill(line, 100, subsequent_indent="    ", break_on_hyphens=False) for line in lines
-        )
-        return [line.replace("\N{NO-BREAK SPACE}", " ") for line in wrapped]
+                notes.append(f"  {op.label} {op.kind} refused {count}: {reasons}{more}")
+        counts = [f"{sum(map(len, proved.values()))} of {len(judged)} proved"] * bool(judged)
+        if left_out := len(self.ops) - len(judged):
+            counts.append(f"{left_out} not selected")
+        groups = [f"  {group}: {', '.join(kinds)}" for group, kinds in proved.items()]
+        return [f"own ops (cases): {', '.join(counts)}", *groups, *notes]
 
     def to_json(self) -> str:
         document = {
@@ -182,6 +206,7 @@ class Report:
             "results": [asdict(result) for result in self.results],
             "ops": [asdict(op) for op in self.ops],
             "fallbacks": self.fallbacks,
+            "real_models": self.real_models,
         }
         return json.dumps(document, indent=2, default=str) + "\n"
 
@@ -189,3 +214,9 @@ class Report:
         width = max(len(result.name) for result in self.results)
         rows = [f"{r.name:<{width}}  {r.status:<14}  {r.detail}".rstrip() for r in self.results]
         return "\n".join([*rows, "", self.summary()])
+
+
+def _invert(lists: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Returns, for each item, the keys whose lists have it."""
+    items = dict.fromkeys(item for listed in lists.values() for item in listed)
+    return {item: [key for key, listed in lists.items() if item in listed] for item in items}

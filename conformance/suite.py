@@ -13,7 +13,9 @@ from ferrule.conformance import own_ops
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Check, Failure, Mismatch, NotApplicable, NotClaimed, NotRun
 from ferrule.conformance.diagnosis.explain import explain
-from ferrule.conformance.profile import PROFILES
+from ferrule.conformance.op_usage import without_fallback_warnings
+from ferrule.conformance.profile import profile_named
+from ferrule.conformance.real_models import serving_fallbacks
 from ferrule.conformance.report import OpResult, Report, Result, Status
 from ferrule.conformance.tiers import CHECKPOINT_TIER, CHECKS
 from ferrule.core.contract.backend import CONTRACT_VERSION
@@ -56,14 +58,10 @@ class Suite:
         model: str | None = None,
         dtype: str | None = None,
     ) -> None:
-        if profile not in PROFILES:
-            raise ConfigError(
-                f"--profile {profile!r} is unknown; choose from {', '.join(PROFILES)}"
-            )
         self._target = BackendUnderTest(
             device,
             plugins or Plugins.discover(),
-            PROFILES[profile],
+            profile_named(profile),
             backend_options=dict(backend_options or {}),
             attention_backend=attention_backend,
             model=model,
@@ -88,8 +86,8 @@ class Suite:
             on_start(name)
             results.append(self.run_check(name, only))
             on_result(results[-1])
-        is_due = own_ops.NAME not in names and not target.incomplete
-        if is_due and (last := self.run_check(own_ops.NAME, only)).failure:
+        is_unlisted = own_ops.NAME not in names and not target.incomplete
+        if is_unlisted and (last := self.run_check(own_ops.NAME, only)).failure:
             on_start(last.name)
             results.append(last)
             on_result(last)
@@ -99,6 +97,7 @@ class Suite:
             "dtype": target.main_dtype,
             "precision": precision and precision.describe(),
             "op_dtypes": target.swept_dtypes,
+            "claimed_dtypes": target.dtypes,
             "only": [only] if isinstance(only, str) else list(only or ()),
             "backend_options": target.backend_options,
             "attention_backend": target.attention_backend,
@@ -109,7 +108,9 @@ class Suite:
             "platform": platform.platform(),
         }
         fallbacks = {kind: list(names) for kind, names in target.usage.fallbacks.items()}
-        return Report(target.device, run, tuple(results), self._ops, fallbacks)
+        is_sound = not any(result.failure for result in results)
+        serving = serving_fallbacks(target) if self._ops and is_sound else {}
+        return Report(target.device, run, tuple(results), self._ops, fallbacks, serving)
 
     def run_check(self, name: str, only: Patterns = None) -> Result:
         """Runs one check. `only` tells the check of own ops which checks the whole run has."""
@@ -120,15 +121,17 @@ class Suite:
         selected = [each for each in check_names(only, with_model=with_model) if each != name]
         selected = selected or check_names(with_model=with_model)[:-1]
         last = own_ops.OwnOpsCheck(self._target, selected, self._results, self.run_check)
-        check = Check(name, own_ops.RULE, own_ops.CAUSE, last.run)
-        result = self._attempt(check, lambda _: last.run(self._target))
+        check = Check(name, own_ops.RULE, own_ops.CAUSE, lambda _: last.run())
+        # Not through the target, which would credit this check with the calls of those inside it.
+        result = self._attempt(check, lambda _: last.run())
         self._ops = last.ops
         return result
 
     def _attempt(self, check: Check, run: Callable[[Check], str]) -> Result:
         began, failure = perf_counter(), None
         try:
-            status, detail = Status.PASSED, run(check)
+            with without_fallback_warnings():
+                status, detail = Status.PASSED, run(check)
         except NotClaimed as reason:
             status, detail = Status.NOT_CLAIMED, str(reason)
         except NotApplicable as reason:

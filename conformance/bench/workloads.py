@@ -2,34 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from ferrule.conformance.real_models import llama
 from ferrule.core.config import EngineConfig, ModelSpec
 from ferrule.core.contract.backend import Backend
 from ferrule.core.errors import ConfigError
 
-_LLAMA_1B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 64,
-    "hidden_act": "silu",
-    "rms_norm_eps": 1e-5,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 500000.0},
-    "tie_word_embeddings": True,
-}
-_SMALL_LLAMA = _LLAMA_1B | {
-    "vocab_size": 512,
-    "hidden_size": 128,
-    "intermediate_size": 192,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-}
+_SMALL_LLAMA = llama(
+    vocab_size=512,
+    hidden_size=128,
+    intermediate_size=192,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,16 +47,7 @@ class Workload:
 
 def built_in_model(is_full: bool) -> tuple[str, ModelSpec]:
     """Returns the name and the spec of the model that is timed when the user names none."""
-    config: dict[str, Any] = _LLAMA_1B if is_full else _SMALL_LLAMA
-    spec = ModelSpec(
-        architecture="LlamaForCausalLM",
-        config=config,
-        weight_files=(),
-        dtype="bfloat16",
-        vocab_size=config["vocab_size"],
-        max_length=2**17,
-    )
-    return "Llama-3.2-1B" if is_full else "a small Llama", spec
+    return ("Llama-3.2-1B", llama()) if is_full else ("a small Llama", _SMALL_LLAMA)
 
 
 def default_workloads(spec: ModelSpec, is_full: bool) -> list[Workload]:

@@ -20,7 +20,7 @@ def conformance(argv: list[str]) -> int:
     add("--backend-option", metavar="KEY=VALUE", action="append", help="An option of the backend.")
     add("--attention-backend", metavar="NAME", help="The attention implementation to check.")
     add("--profile", default="full", help="full (the default), or small for a simulator.")
-    add("--dtype", metavar="TYPE", help="For checks that run in one type. Default: the finest.")
+    add("--dtype", metavar="TYPE", help="Of engines, and of the small profile's ops.")
     add("--only", metavar="PATTERN", action="append", help="A tier, check or glob; repeatable.")
     add("--bench", action="store_true", help="Check the ops alone, then time them in a model.")
     args = parser.parse(argv)

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from ferrule.backends.portable.ops import PortableLinear, PortableRMSNorm
-from ferrule.backends.sdk import Add, Op, Plugins, hookimpl
+from ferrule.backends.runner import model_runner
+from ferrule.backends.sdk import Add, Op, Plugins, Precision, hookimpl
 from ferrule.conformance import OpStatus, Status, Suite, run_conformance
 from ferrule.conformance.testing import conformance_tests
 from tests.conformance import norm_for_ranks
@@ -74,7 +75,7 @@ def test_an_attention_that_refuses_every_spec_fails_the_command(tmp_path, monkey
     done = run_cli("conformance", "--device", NAME, *flags, "--report", path)
     assert done.exit_code == 1
     assert "own ops (cases): 1 of 2 proved" in done.output
-    assert "ran on fallbacks: attention (portable)" in done.output
+    assert "ran on fallbacks:\n  portable: attention\n" in done.output
     report = json.loads(path.read_text())
     _, causal, last = report["results"]
     assert causal["detail"].endswith(" on portable (a fallback)")
@@ -87,9 +88,63 @@ def test_an_attention_that_refuses_every_spec_fails_the_command(tmp_path, monkey
     assert report["fallbacks"] == {"attention": ["portable"]}
 
 
-def test_only_ops_whose_checks_were_selected_are_judged():
+class ServesBFloat16(SoundBackend):
+    def precision(self):
+        dtype = self.config.spec.dtype if self.config.dtype == "auto" else self.config.dtype
+        return Precision(dtype, dtype, dtype)
+
+
+@pytest.mark.parametrize(
+    ("takes", "models"),
+    [
+        (lambda spec, ops: spec.num_heads < 32, "Llama-3.2-1B, Llama-3.1-8B"),
+        (lambda spec, ops: ops.precision.kv == "float32", "Llama-3.2-1B, Llama-3.1-8B"),
+        (lambda spec, ops: spec.head_size == 64, "Llama-3.1-8B"),
+        (lambda spec, ops: True, None),
+    ],
+)
+def test_a_proved_op_that_would_not_serve_a_real_model_is_named(takes, models):
+    class Narrow(AcmeAttention):
+        @classmethod
+        def why_unsupported(cls, spec, ops):
+            return None if takes(spec, ops) else "no"
+
+    report = run([Narrow], "attention.causal", backend=ServesBFloat16)
+    assert statuses(report) == {"Narrow": "proved"}
+    line = f"\n  {models}: attention falls back to portable (acme: no)\n"
+    assert (line if models else "no own op refuses Llama-3.2-1B or") in report.summary()
+
+
+def test_a_named_attention_that_a_real_model_could_not_start_with_is_named():
+    class Narrow(AcmeAttention):
+        @classmethod
+        def why_unsupported(cls, spec, ops):
+            return None if spec.head_size == 64 else "no"
+
+    report = run([Narrow], "attention.causal", attention_backend="acme")
+    small, (large,) = json.loads(report.to_json())["real_models"].values()
+    assert (report.passed, small) == (True, [])
+    assert large.startswith("start-up would fail: this device has no attention op")
+
+
+def test_the_summary_tells_when_no_op_is_offered_and_when_one_is_named_portable():
+    class ForAnotherDevice(AcmeAdd):
+        is_offered = staticmethod(lambda backend: backend.name == "acem")
+
+    class Copied(AcmeAdd):
+        name = "portable"
+
+    assert f"no plugin offers any for {NAME}" in run([ForAnotherDevice], "ops.add").summary()
+    assert "\n  acme's portable: add (" in run([Copied], "ops.add").summary()
+
+
+def test_only_ops_whose_checks_were_selected_are_judged(monkeypatch):
+    logged = []
+    monkeypatch.setattr(model_runner.logger, "callHandlers", logged.append)
     report = run([RefusesEverything, AcmeAdd], ["ops.add", "engine.llama.chunking"])
     assert report.passed
+    assert "falls back" not in str([record.getMessage() for record in logged])
+    assert "attention falls back to portable (acme: no driver)" in report.summary()
     assert statuses(report) == {"RefusesEverything": "not selected", "AcmeAdd": "proved"}
     assert LAST not in [result.name for result in report.results]
 
@@ -203,7 +258,9 @@ def test_an_attention_for_another_block_size_is_reached_if_a_sibling_takes_the_d
 
     report = run([Wide, AcmeAttention], "attention.causal")
     assert report.ops[0].detail.endswith("--block-size 32"), report.summary()
-    assert "--block-size must be" in run([Wide], "attention.causal")[LAST].failure.actual
+    assert (
+        "--block-size 16 is not supported" in run([Wide], "attention.causal")[LAST].failure.actual
+    )
 
 
 def test_an_op_for_tensor_parallelism_is_unproved_where_no_ranks_ran():
@@ -225,6 +282,8 @@ def test_an_op_that_fails_its_check_is_not_reported_twice():
     report = run([Subtracts], ["ops.add", LAST])
     assert [result.status for result in report.results] == [Status.FAILED, Status.NOT_RUN]
     assert report.ops[0].detail == "it failed ops.add"
+    assert len(report.failures[0].failure.likely_cause) > 100
+    assert max(map(len, report.summary().splitlines())) <= 100
     assert run([Subtracts], LAST)[LAST].failure.case.startswith("ops.add; dtype")
 
 

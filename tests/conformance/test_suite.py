@@ -24,6 +24,7 @@ from ferrule.core.errors import FerruleError
 from tests.conformance.broken_ops import AddWorksInPlace
 from tests.conformance.faults import NAME, SoundBackend, StaticCapturer, plugins_with
 from tests.conformance.plain_attention import PlainAttention
+from tests.conformance.test_own_ops import ServesBFloat16
 from tests.models.test_families import FAMILIES as MODELS
 from tests.support.checkpoints import SMOLLM2, save_tiny_model
 from tests.support.cli import run_cli
@@ -91,12 +92,6 @@ def test_the_gpu_steps_share_out_the_full_profile():
     assert sorted(names) == sorted(check_names()[:-1])  # the last runs with any selection
 
 
-class ServesBFloat16(SoundBackend):
-    def precision(self):
-        dtype = self.config.spec.dtype if self.config.dtype == "auto" else self.config.dtype
-        return Precision(dtype, dtype, dtype)
-
-
 class ServesAMixture(SoundBackend):
     def precision(self):
         dtype = "float32" if self.config.dtype == "auto" else self.config.dtype
@@ -126,6 +121,7 @@ def test_each_profile_tests_the_precision_that_is_served_by_default(backend, dty
     assert "passed in float32" in report.failures[0].failure.likely_cause
     assert dtype in report.run["op_dtypes"]
     assert (f"precision: dtype {dtype} (" in report.summary()) == (profile == "small")
+    assert ("; not in float16" in report.summary()) == (profile == "small")
 
 
 def test_the_small_profile_still_finds_what_the_default_tolerance_would_hide():
