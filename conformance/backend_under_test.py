@@ -79,7 +79,7 @@ class BackendUnderTest:
         self._captured_calls: set[str] = set()
         self._traffic: TrafficGenerator | None = None
         self._passed: list[tuple[str, str]] = []
-        """The dtype and the description of each case that the running check has passed."""
+        """The dtype and the description of each case that the running sweep has passed."""
         self._failed_starts: list[tuple[EngineConfig, Exception]] = []
         self._forced_options: dict[str, Any] = {}
         self.attention_class: type[Attention[Any]] | None = None
@@ -234,7 +234,7 @@ class BackendUnderTest:
         """Runs a check, and credits it with the ops that it called if it passes."""
         if self.incomplete is not None:
             raise self.incomplete
-        self._traffic, self._passed = None, []
+        self._traffic = None
         with self.usage.checking(check.name):
             try:
                 detail = check.run(self)
@@ -278,6 +278,7 @@ class BackendUnderTest:
             raise NotRun("only in the full profile")
         served: Counter[str] = Counter()
         refusals = []
+        self._passed = []  # another sweep's cases had other options
         for precision in self.swept_options(dtypes):
             with self.op_harness(self.config(**precision | options)) as harness:
                 harness.tolerance = op_tolerance(harness.precision, kind.kind)

@@ -1,10 +1,12 @@
 """Traces a model's steps over one choice of ops, and times the calls that they make."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from ferrule.backends.portable.base import Portable
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.backends.runner.op_table import OpClass, OpTable
 from ferrule.conformance.bench.steps import StepTracer
@@ -18,6 +20,8 @@ from ferrule.core.contract.device import Device, Precision
 from ferrule.core.contract.fused import COMPOSED_OPS
 from ferrule.core.contract.optional import Experts
 from ferrule.core.plugins import Plugins
+
+logger = logging.getLogger(__name__)
 
 
 class TracedModel:
@@ -44,6 +48,7 @@ class TracedModel:
             table, OpTable(device, precision, offered), self._timer, replays_host_reads
         )
         model = plugins.model(backend.config.spec.architecture, backend)
+        logger.info("packing one layer of %s", backend.config.model)
         self._tracer = StepTracer(backend, model, ops, self._timer)
         self.fallbacks = table.fallbacks
         # When serving, one op that reads the device rules out all graphs. The portable ops are
@@ -63,7 +68,9 @@ class TracedModel:
         for traced in dict.fromkeys(calls):
             by_op.setdefault(id(traced.op), []).append(traced)
         seconds: dict[TracedCall, float] = {}
-        for group in by_op.values():
+        for number, group in enumerate(by_op.values(), 1):
+            op = group[0].op
+            logger.info("timing op %d of %d: %s %s", number, len(by_op), op.name, op.kind)
             seconds |= {traced: self._seconds(traced) for traced in group}
             for copies in group[0].call.copies:
                 copies.keep_first()
@@ -78,7 +85,7 @@ class TracedModel:
 
 def _portable_ops(offered: list[OpClass]) -> list[OpClass]:
     """Keeps the portable ops, and those of a plugin's own kinds so that its model still runs."""
-    portable = [op for op in offered if op.name == PORTABLE]
+    portable = [op for op in offered if issubclass(op, Portable) and op.name == PORTABLE]
     known = {Attention.kind, DecoderBlock.kind, *(op.kind for op in (*portable, *COMPOSED_OPS))}
     return portable + [op for op in offered if op.kind not in known]
 

@@ -2,14 +2,15 @@
 
 from collections import Counter
 from dataclasses import asdict, dataclass
-from textwrap import fill
 from typing import Any, Literal
 
 from ferrule.conformance.bench.workloads import Workload
+from ferrule.conformance.report import wrap
 from ferrule.core.contract.device import Peaks
 
-_WIDTH = 100
 _ROW = "{:<16} {:<15} {:<9} {:>5} {:>8} {:>4} {:>10} {:>10} {:>8} {:>6}"
+_BOUNDS = {"memory": "mem ", "compute": "flop"}
+_BEST = " (the best op's)"
 _HEADINGS = "op shape by calls each step work limit portable faster"
 
 
@@ -28,17 +29,21 @@ class OpTiming:
     """None, as is `num_bytes`, for a kind of op that has no cost model."""
     portable_seconds: float | None
     """None if the op is the portable one, or if no portable op can do its work."""
+    is_quantized: bool = False
+    limits: Peaks | None = None
+    """The rates that the op is held to."""
 
     @property
     def total_seconds(self) -> float:
         return self.calls * self.seconds
 
-    def floor(self, peaks: Peaks | None) -> tuple[float, Literal["memory", "compute"]] | None:
-        """Returns the least seconds that the device's peaks allow, and the peak that sets them."""
-        if peaks is None or self.num_bytes is None or self.flops is None:
+    @property
+    def floor(self) -> tuple[float, Literal["memory", "compute"]] | None:
+        """The least seconds that the limits allow, and the limit that sets them."""
+        if self.limits is None or self.num_bytes is None or self.flops is None:
             return None
-        memory = self.num_bytes / peaks.read_bytes_per_second
-        compute = self.flops / peaks.flops_per_second
+        memory = self.num_bytes / self.limits.read_bytes_per_second
+        compute = self.flops / self.limits.flops_per_second
         return (compute, "compute") if compute > memory else (memory, "memory")
 
 
@@ -53,14 +58,14 @@ class WorkloadTiming:
     def seconds(self) -> float:
         return sum(op.total_seconds for op in self.ops)
 
-    def gains(self, peaks: Peaks | None) -> list[tuple[str, float]]:
+    def gains(self) -> list[tuple[str, float]]:
         """Returns the seconds that each kind of op would save at the limit, largest first.
 
         Where no limit is known, for the device or for the kind, all of its time counts.
         """
         saved: dict[str, float] = {}
         for op in self.ops:
-            least, _ = op.floor(peaks) or (0, None)
+            least, _ = op.floor or (0, None)
             if op.seconds > least:
                 saved[op.kind] = saved.get(op.kind, 0) + op.calls * (op.seconds - least)
         return sorted(saved.items(), key=lambda item: -item[1])
@@ -76,8 +81,7 @@ class BenchReport:
     portable_precision: str | None
     """None if no portable op was timed for comparison."""
     peaks: Peaks | None
-    peaks_source: Literal["device", "ops"] | None
-    """Whether the device measured its peaks, or they are the best rates that its ops reached."""
+    """What the device measured. An op's `limits` may be higher."""
     is_whole_step: bool
     """False if `only` left ops out. No share of a step is then known."""
     notes: tuple[str, ...]
@@ -87,7 +91,7 @@ class BenchReport:
         """Returns the `bench` field of the JSON report."""
 
         def op_fields(op: OpTiming, step: WorkloadTiming) -> dict[str, Any]:
-            floor, share = op.floor(self.peaks), op.total_seconds / step.seconds
+            floor, share = op.floor, op.total_seconds / step.seconds
             return asdict(op) | {
                 "share_of_step": share if self.is_whole_step else None,
                 "share_of_limit": floor and floor[0] / op.seconds,
@@ -96,7 +100,7 @@ class BenchReport:
 
         workloads = [
             asdict(step.workload)
-            | {"seconds": step.seconds, "gains": dict(step.gains(self.peaks))}
+            | {"seconds": step.seconds, "gains": dict(step.gains())}
             | {"ops": [op_fields(op, step) for op in step.ops]}
             for step in self.workloads
         ]
@@ -108,30 +112,39 @@ class BenchReport:
             "model": f"{self.model}, with random weights",
             "precision": self.precision,
             "portable": self.portable_precision,
-            "limits": self._describe_peaks(),
+            "limits": self._describe_limits(),
         }
-        parts = ["\n".join(_wrap(f"{key:<10} ", text) for key, text in header.items() if text)]
+        parts = ["\n".join(wrap(f"{key:<10} ", text) for key, text in header.items() if text)]
         parts += map(self._table, self.workloads)
         notes = list(self.notes)
-        ops = [op for step in self.workloads for op in step.ops]
-        if any((floor := op.floor(self.peaks)) and floor[0] > 1.005 * op.seconds for op in ops):
+        ops = self._ops
+        if any(op.floor and op.floor[0] > 1.005 * op.seconds for op in ops):
             notes.append(
-                "An op over 100% beats the way that the limit was measured: its data is in cache, "
-                "it multiplies integers, or it is the better kernel."
+                "An op over 100% finds its data in cache, or reads memory faster than the "
+                "measurement of the limit did."
             )
         if unknown := ", ".join(dict.fromkeys(op.kind for op in ops if op.num_bytes is None)):
             notes.append(f"There is no cost model for {unknown}, so no limit is known for it.")
-        parts += ["\n".join(_wrap("", note) for note in notes), self._advice()]
+        parts += ["\n".join(wrap("", note) for note in notes), self._advice()]
         return "\n\n".join(filter(None, parts))
 
-    def _describe_peaks(self) -> str:
-        if self.peaks is None:
+    @property
+    def _ops(self) -> list[OpTiming]:
+        return [op for step in self.workloads for op in step.ops]
+
+    def _describe_limits(self) -> str:
+        limits = {op.is_quantized: op.limits for op in self._ops if op.limits}
+        if not limits:
             return "not measured"
-        rates = self.peaks.read_bytes_per_second, self.peaks.flops_per_second
-        source = (
-            "measured by the device" if self.peaks_source == "device" else "its best ops' rates"
-        )
-        return f"memory {_scaled(rates[0], 'B/s')}, compute {_scaled(rates[1], 'FLOP/s')}: {source}"
+        memory = next(iter(limits.values())).read_bytes_per_second
+        parts = [f"memory {_scaled(memory, 'B/s')}" + _BEST * (self.peaks is None)]
+        for is_quantized, each in sorted(limits.items(), key=lambda item: item[0]):
+            name = "quantized products" if is_quantized else "compute"
+            is_measured = self.peaks and each.flops_per_second == self.peaks.flops_per_second
+            parts += [
+                f"{name} {_scaled(each.flops_per_second, 'FLOP/s')}{_BEST * (not is_measured)}"
+            ]
+        return ", ".join(parts)
 
     def _table(self, step: WorkloadTiming) -> str:
         modes = Counter("in graphs" if op.in_graph else "eager" for op in step.ops)
@@ -139,7 +152,7 @@ class BenchReport:
         title = f"{step.workload}: {_duration(step.seconds)} {total}, {' and '.join(modes)}"
         lines = [title, _ROW.format(*_HEADINGS.split())]
         for op in step.ops:
-            floor, portable, work = op.floor(self.peaks), op.portable_seconds, "-"
+            floor, portable, work = op.floor, op.portable_seconds, "-"
             if op.flops and floor and floor[1] == "compute":
                 work = _scaled(op.flops, "FLOP")
             elif op.num_bytes is not None:
@@ -158,26 +171,21 @@ class BenchReport:
         if not self.is_whole_step:
             return ""
         measure = (
-            "would save with the kernel at the limit" if self.peaks else "spends in the kernel"
+            "would save with the kernel at the limit"
+            if any(op.limits for op in self._ops)
+            else "spends in the kernel"
         )
         lines = [f"Write next, by the time that a step {measure}:"]
         width = max(len(str(step.workload)) for step in self.workloads)
         for step in self.workloads:
             gains = [
                 f"{kind} ({_duration(saved)}, {saved / step.seconds:.0%})"
-                for kind, saved in step.gains(self.peaks)[:2]
+                for kind, saved in step.gains()[:2]
                 if saved >= step.seconds / 100
             ]
             advice = ", then ".join(gains) or "no op has 1% of the step to gain"
-            lines.append(_wrap(f"  {step.workload!s:<{width}}  ", advice))
+            lines.append(wrap(f"  {step.workload!s:<{width}}  ", advice))
         return "\n".join(lines)
-
-
-_BOUNDS = {"memory": "mem ", "compute": "flop"}
-
-
-def _wrap(label: str, text: str) -> str:
-    return fill(text, _WIDTH, initial_indent=label, subsequent_indent=" " * len(label))
 
 
 def _cut(text: str, width: int) -> str:

@@ -1,8 +1,9 @@
 """Traces and times a model's steps with a backend's ops, and again with the portable ops."""
 
 import gc
+import logging
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import astuple, replace
 from typing import Any
@@ -15,14 +16,14 @@ from ferrule.conformance.bench.measure import TracedModel
 from ferrule.conformance.bench.report import BenchReport, OpTiming, WorkloadTiming
 from ferrule.conformance.bench.selection import kinds_checked_by
 from ferrule.conformance.bench.timer import WORKING_SET_BYTES
-from ferrule.conformance.bench.trace import PORTABLE, CallKey, Trace, TracedCall
+from ferrule.conformance.bench.trace import PORTABLE, CallKey, Trace, TracedCall, quantization_of
 from ferrule.conformance.bench.workloads import (
     Workload,
     built_in_model,
     default_workloads,
     fit_workloads,
 )
-from ferrule.conformance.profile import PROFILES
+from ferrule.conformance.profile import profile_named
 from ferrule.conformance.suite import Patterns
 from ferrule.core.config import EngineConfig, EngineOptions
 from ferrule.core.contract.attention import AttentionSpec
@@ -33,8 +34,11 @@ from ferrule.core.contract.optional import ExpertsSpec, PackedAttentionSpec
 from ferrule.core.errors import ConfigError
 from ferrule.core.plugins import Plugins
 
+logger = logging.getLogger(__name__)
+
 _KV_KINDS = {"attention", "decoder_block"}
 _VOCABULARY_KINDS = {"embedding", "linear", "activate", "sampler", "logprobs"}
+_PRODUCT_KINDS = {"linear", "mlp", "gated_mlp", "experts", "decoder_block"}
 _Timings = dict[CallKey, OpTiming]
 
 
@@ -58,11 +62,7 @@ class OpBench:
         quantization: str | None = None,
         workloads: Sequence[Workload] = (),
     ) -> None:
-        if profile not in PROFILES:
-            raise ConfigError(
-                f"--profile {profile!r} is unknown; choose from {', '.join(PROFILES)}"
-            )
-        self._is_full = PROFILES[profile].is_full
+        self._is_full = profile_named(profile).is_full
         self._kinds = kinds_checked_by(only) if only else None
         self._fills_kv = self._is_full and (self._kinds is None or bool(self._kinds & _KV_KINDS))
         self._plugins = plugins or Plugins.discover()
@@ -125,6 +125,7 @@ class OpBench:
         )
         read_peaks()
         if any(op.implementation != PORTABLE for step in steps for op in step.values()):
+            logger.info("starting again with the portable ops, to compare")
             try:
                 self._add_portable_times(device, plain, steps, orders)
             except Exception as error:  # the backend's figures stand without the comparison
@@ -132,22 +133,18 @@ class OpBench:
                 notes.append(f"No portable op is compared, since they do not run here: {cause}")
             read_peaks()
 
+        # A shared host's peaks drift, so the highest readings count.
+        peaks = Peaks(*map(max, zip(*map(astuple, readings), strict=True))) if readings else None
         timed = [op for step in steps for op in step.values()]
-        peaks = _highest(map(astuple, readings))  # a shared host's peaks drift
+        limits = _limits(timed, peaks) if peaks or (self._is_full and is_whole_step) else {}
         if not self._is_full:
             notes.append(
                 "The small profile times single calls with warm caches, and measures no limits."
             )
-        elif peaks is None and is_whole_step:
-            # Matrix products and attention, whose weights and KV were not in cache.
-            peaks = _highest(
-                (op.num_bytes / op.seconds, op.flops / op.seconds)
-                for op in timed
-                if op.num_bytes and op.flops
-            )
+        elif any(each != peaks for each in limits.values()):
             notes.append(
-                "The device has no measure_peaks, so its best op is at 100% by definition. That op "
-                "may still have time to gain."
+                "Where a limit is the best op's rate, that op is at 100% by definition, and may "
+                "still have time to gain."
             )
         is_compared = any(op.portable_seconds for op in timed)
         return BenchReport(
@@ -156,13 +153,10 @@ class OpBench:
             precision=precision.describe(),
             portable_precision=plain.describe() if is_compared else None,
             peaks=peaks,
-            peaks_source="device" if readings else "ops" if peaks else None,
             is_whole_step=is_whole_step,
             notes=tuple(notes),
             workloads=tuple(
-                WorkloadTiming(
-                    workload, tuple(sorted(step.values(), key=lambda op: -op.total_seconds))
-                )
+                WorkloadTiming(workload, _ranked(step, limits))
                 for workload, step in zip(self._workloads, steps, strict=True)
                 if step
             ),
@@ -226,9 +220,26 @@ def _counterparts(order: list[CallKey], portable: Trace) -> dict[CallKey, Counte
     return found
 
 
-def _highest(rates: Iterable[tuple[float, ...]]) -> Peaks | None:
-    columns = list(zip(*rates, strict=True))
-    return Peaks(*map(max, columns)) if columns else None
+def _limits(timed: Sequence[OpTiming], peaks: Peaks | None) -> dict[bool, Peaks]:
+    """Returns the limits of floating-point ops (False) and of quantized ones (True).
+
+    No FLOP/s limit is below what an op has reached: integer products outrun a floating-point peak.
+    """
+    # Only these read data that was not in cache.
+    products = [op for op in timed if op.num_bytes and op.flops]
+    best_read = max(((op.num_bytes or 0) / op.seconds for op in products), default=0)
+    read, flops = astuple(peaks) if peaks else (best_read, 0)
+    limits = {}
+    for is_quantized in (False, True):
+        rates = [(op.flops or 0) / op.seconds for op in products if op.is_quantized == is_quantized]
+        flops = max([flops, *rates])
+        limits[is_quantized] = Peaks(read, flops)
+    return {key: each for key, each in limits.items() if all(astuple(each))}
+
+
+def _ranked(step: _Timings, limits: Mapping[bool, Peaks]) -> tuple[OpTiming, ...]:
+    ops = (replace(op, limits=limits.get(op.is_quantized)) for op in step.values())
+    return tuple(sorted(ops, key=lambda op: -op.total_seconds))
 
 
 def _selected(trace: Trace, kinds: Collection[str] | None) -> dict[CallKey, int]:
@@ -254,6 +265,7 @@ def _timing(traced: TracedCall, calls: int, seconds: float, workload: Workload) 
         num_bytes=num_bytes,
         flops=flops,
         portable_seconds=None,
+        is_quantized=traced.op.kind in _PRODUCT_KINDS and quantization_of(traced.op) is not None,
     )
 
 

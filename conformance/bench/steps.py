@@ -1,5 +1,6 @@
 """Runs a model's steps over stand-in ops, with the runner's own functions, inputs and buckets."""
 
+import logging
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
@@ -33,6 +34,8 @@ from ferrule.core.sampling import SamplingParams
 from ferrule.core.tree import Tree, map_leaves
 from ferrule.models.layers.pooler import Pooler
 from ferrule.models.loader.dummy import DummyWeights
+
+logger = logging.getLogger(__name__)
 
 _FILL_TOKENS = 512
 
@@ -89,10 +92,12 @@ class StepTracer:
         for op in self._attentions:
             # A fused block with a cache of its own could fill it only by running all its matmuls.
             if fills_kv and getattr(op, "kind", None) == Attention.kind:
+                logger.info("writing %d KV blocks", self._num_blocks)
                 self._fill(op)
         return list(map(self._trace_step, workloads))
 
     def _trace_step(self, workload: Workload) -> Trace:
+        logger.info("tracing %s", workload)
         ops, trace = self._ops, self._ops.begin()
         plan, slots = self._plan(workload, first_block=0)
         batch = InputBatch.of(plan)

@@ -222,7 +222,7 @@ class Timer:
         """Finds whether a launch's work waits for its own download, though a later one is done."""
         if not self._is_thorough:
             return True  # which is right for any device, and only costs downloads
-        launch, totals, firsts, seconds = self._chain(_CALLS, -1, in_graph), [], [], []
+        launch, totals, firsts, seconds = self._chain(-1, in_graph), [], [], []
         for _ in range(_SAMPLES):
             earlier, began = launch(), self._clock()
             self._download_seconds(launch())
@@ -233,13 +233,13 @@ class Timer:
 
     def _probe_pruning(self) -> bool:
         """Finds whether a graph leaves out the calls whose results it does not return."""
-        many, one = (
-            self._best(self._chain(length, 0, True), False, _SAMPLES, runs=2)
-            for length in (_CALLS, 1)
+        first, last = (
+            self._best(self._chain(returned, True), False, _SAMPLES, runs=2) for returned in (0, -1)
         )
-        return many < 4 * one
+        # The margin favours yes. That costs a copy of each result, and a wrong no hides the work.
+        return first < last / 2
 
-    def _chain(self, length: int, returned: int, in_graph: bool) -> Launch:
+    def _chain(self, returned: int, in_graph: bool) -> Launch:
         """Returns a launch of matmuls that each read the last, which gives one's result."""
         ops, (rows, size) = self._ops, _PROBE_SHAPE
         linear: Linear[Any] = ops.get(Linear, LinearSpec(size, (size,)))
@@ -247,7 +247,7 @@ class Timer:
 
         def function(params: Tree, state: None, inputs: None) -> tuple[Tree, None]:
             weight, x = params
-            links = [x := linear(weight, x)[0] for _ in range(length)]
+            links = [x := linear(weight, x)[0] for _ in range(_CALLS)]
             return (links[returned],), state
 
         params = linear.pack([np.eye(size, dtype=np.float32)]), x

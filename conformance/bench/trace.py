@@ -11,7 +11,8 @@ import numpy as np
 
 from ferrule.conformance.bench.timer import WORKING_SET_BYTES, Copies, Launch, OpCall, Timer
 from ferrule.conformance.check import case
-from ferrule.core.contract.device import HostArray, Precision
+from ferrule.core.config import Quantization
+from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.ops import Linear, Op, Ops, OpT
 from ferrule.core.tree import Tree, leaves
 
@@ -51,10 +52,10 @@ class Trace:
     """The calls in `order` that each call comes to: itself, or a composite op's."""
 
 
-def weight_itemsize(op: Op[Any, Any], precision: Precision) -> int:
-    """Returns the bytes of one packed matrix entry. Quantisation scales are not counted."""
+def quantization_of(op: Op[Any, Any]) -> Quantization | None:
+    """Returns the type that the op's matrices are taken to be quantized to, if any."""
     is_float = op.name == PORTABLE or (op.kind == Linear.kind and op.spec.sensitive)
-    return itemsize(precision.weights if is_float else precision.quantization or precision.weights)
+    return None if is_float else op.precision.quantization
 
 
 def itemsize(dtype: str) -> int:
@@ -145,7 +146,8 @@ class _StandIn:
             return self._op.pack(*arguments)
         if self._weights is None:
             listed = [list(each) if isinstance(each, Iterator) else each for each in arguments]
-            num_bytes = _count_values(listed) * weight_itemsize(self._op, self._ops.precision)
+            dtype = quantization_of(self._op) or self._ops.precision.weights
+            num_bytes = _count_values(listed) * itemsize(dtype)  # without quantization scales
             self._weights = Copies(lambda _: self._op.pack(*listed), num_bytes)
             if num_bytes >= WORKING_SET_BYTES:  # one copy will do, so the host's can go
                 packed = self._weights[0]

@@ -27,7 +27,7 @@ def investigate(
     known.kind, known.case, known.activations = op.kind, cases[0][0], op.precision.activations
     known.head_size = op.spec if op.kind == Rope.kind else getattr(op.spec, "head_size", None)
     known.window, known.block_size = (getattr(op.spec, n, None) for n in ("window", "block_size"))
-    known.passed_dtypes = [d for d, each in passed if each == known.case and d != dtype]
+    known.passed_dtypes = sorted({d for d, each in passed if each == known.case} - {dtype})
     known.passed_cases = [each for d, each in passed if d == dtype]
     if mismatch.evidence is None:
         return

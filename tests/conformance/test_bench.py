@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from ferrule.backends.cpu.device import CpuDevice
 from ferrule.backends.portable.attention import PortableAttention
 from ferrule.backends.portable.backend import PortableBackend
 from ferrule.backends.portable.base import Portable
@@ -27,6 +28,7 @@ from tests.support.cli import run_cli
 from tests.support.strict_backend import StrictBackend
 
 CALL, LAUNCH, COPY, COMPILE = 1e-4, 2e-6, 3e-4, 5.0
+PEAKS = Peaks(read_bytes_per_second=1e10, flops_per_second=1e11)
 
 
 @dataclass(eq=False)
@@ -150,6 +152,23 @@ def test_a_download_that_is_held_up_does_not_make_an_op_look_fast():
     assert timer.seconds(call, timer.repeater(call), 1, 0) == pytest.approx(CALL + LAUNCH)
 
 
+def test_a_busy_moment_does_not_hide_that_a_compiler_prunes():
+    device = Simulation("asynchronous", "compiled")
+    capture = device.capture
+
+    def busy_capture(key, *arguments):
+        graph = capture(key, *arguments)
+
+        def run(*arguments):
+            device.now += 5 * CALL * (key.function == "bench 0")
+            return graph.run(*arguments)
+
+        return SimpleNamespace(run=run)
+
+    device.capture = busy_capture
+    assert Timer(device, device, is_thorough=True, clock=lambda: device.now)._probe_pruning()
+
+
 def timing(kind, calls, seconds, num_bytes, flops, portable_seconds=None):
     return OpTiming(
         kind=kind,
@@ -161,6 +180,7 @@ def timing(kind, calls, seconds, num_bytes, flops, portable_seconds=None):
         num_bytes=num_bytes,
         flops=flops,
         portable_seconds=portable_seconds,
+        limits=PEAKS,
     )
 
 
@@ -178,8 +198,7 @@ def test_the_report_ranks_kernels_by_time_to_gain_and_not_by_time():
         model="a model",
         precision="float32",
         portable_precision="float32",
-        peaks=Peaks(read_bytes_per_second=1e10, flops_per_second=1e11),
-        peaks_source="device",
+        peaks=PEAKS,
         is_whole_step=True,
         notes=(),
         workloads=(WorkloadTiming(Workload(4, 1, 99), ops),),
@@ -204,6 +223,20 @@ def test_the_report_ranks_kernels_by_time_to_gain_and_not_by_time():
 
 def bench(device="portable", **options):
     return OpBench(device, profile="small", **options).run()
+
+
+def test_quantized_products_that_outrun_the_float_peak_are_held_to_the_best_of_them(monkeypatch):
+    slow = Peaks(read_bytes_per_second=1e12, flops_per_second=1e6)
+    monkeypatch.setattr(CpuDevice, "measure_peaks", lambda *_: slow)
+    monkeypatch.setattr(Timer, "seconds", lambda *_: 1.0)
+    monkeypatch.setattr("ferrule.conformance.bench.run.built_in_model", lambda _: built_in_model(0))
+    report = OpBench("cpu", quantization="int8", workloads=[Workload(1, 16)]).run()
+    ops = {op["kind"]: op for op in report.to_dict()["workloads"][0]["ops"]}
+    assert ops["gated_mlp"]["flops"] > slow.flops_per_second
+    assert ops["gated_mlp"]["share_of_limit"] == max(op["share_of_limit"] for op in ops.values())
+    assert ops["gated_mlp"]["share_of_limit"] == pytest.approx(1)
+    assert ops["attention"]["limits"]["flops_per_second"] == slow.flops_per_second
+    assert "compute 1.00 MFLOP/s, quantized products 2.36 MFLOP/s (the best op's)" in str(report)
 
 
 def calls_by_kind(step):
@@ -368,8 +401,14 @@ def test_an_op_that_is_passed_over_is_named_with_its_reason():
         def why_unsupported(cls, spec, ops):
             return "it wants float16"
 
-    report = bench("acme", plugins=with_plugin(Picky), only="ops.add")
-    assert "add falls back to portable (acme: it wants float16)" in str(report)
+    class PickyAttention(PortableAttention):
+        name, priority, why_unsupported = "acme", 0, Picky.why_unsupported
+
+    report = bench(
+        "acme", plugins=with_plugin(Picky, PickyAttention), only=["ops.add", "attention"]
+    )
+    for kind in ("add", "attention"):
+        assert f"{kind} falls back to portable (acme: it wants float16" in str(report)
 
 
 def test_own_ops_are_timed_where_the_portable_ones_do_not_run(monkeypatch):
@@ -400,7 +439,7 @@ def test_a_device_with_no_peaks_is_held_to_its_best_op_and_reads_written_kv(monk
     monkeypatch.setattr(PortableAttention, "attend", watch)
     report = OpBench("portable", model=str(tmp_path), workloads=[Workload(1, 1, 63)]).run()
     shares = [op["share_of_limit"] for op in report.to_dict()["workloads"][0]["ops"] if op["flops"]]
-    assert (report.peaks_source, max(shares)) == ("ops", pytest.approx(1))
+    assert (report.peaks, max(shares)) == (None, pytest.approx(1))
     first_blocks, written = zip(*decoded, strict=True)
     assert all(written)
     assert len(set(first_blocks)) > 8
