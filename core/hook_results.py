@@ -1,9 +1,10 @@
 """Checks what each hook returns, so that a mistake is reported by name before it is used."""
 
 from abc import ABC
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.backend import CONTRACT_VERSION, Backend
 from ferrule.core.contract.interface import full_name, why_incomplete
 from ferrule.core.contract.model import Model
@@ -31,7 +32,13 @@ def ops(result: object) -> list[type[Op[Any, Any]]]:
     found = _listed(result)
     for op in found:
         _check_subclass(op, Op)
+    # A list of all the classes in a module has their unfinished bases too.
+    bases = {base for op in found for base in op.__mro__[1:]}
+    found = [op for op in found if not (op in bases and why_incomplete(op, "kind", "name"))]
+    for op in found:
         _check_complete(op, "kind", "name")
+        if issubclass(op, Attention) and not isinstance(op.block_sizes, Collection):
+            raise InterfaceError(f"{_describe(op)} must set block_sizes to a tuple or a range")
     return found
 
 

@@ -7,9 +7,9 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
 
-from ferrule.core.contract.interface import Interface
 from ferrule.core.config import FloatType, Quantization
 from ferrule.core.contract.arrays import ArrayRuntime
+from ferrule.core.contract.interface import Interface
 from ferrule.core.tree import Tree
 
 A = TypeVar("A")
@@ -67,7 +67,7 @@ class Peaks:
     flops_per_second: float
 
 
-class Download(Interface):
+class Download(ABC):
     """A device-to-host copy that may still be in flight."""
 
     @abstractmethod
@@ -138,7 +138,7 @@ class Device(Interface, Generic[A]):
         return None
 
     def fingerprint(self) -> str:
-        """Identifies the hardware and library versions. The self-check reruns when it changes."""
+        """Identifies the hardware, libraries and flags, for the self-check and the graph cache."""
         return self.describe()
 
     def poisoning(self) -> AbstractContextManager[object]:

@@ -31,7 +31,7 @@ class ExecutorCounters:
     graph_misses: int = 0
 
 
-class PendingStep(Interface):
+class PendingStep(ABC):
     """A submitted step whose result is not yet collected. No later step may change that result."""
 
     @abstractmethod

@@ -11,7 +11,10 @@ GROUP = "ferrule"
 
 
 class Interface(ABC):  # noqa: B024
-    """An abstract class for objects that a plugin creates itself, out of any hook's sight."""
+    """An abstract class for objects that a plugin creates itself, out of any hook's sight.
+
+    It slows each instance's creation, so it is not for those that every step makes.
+    """
 
     if not TYPE_CHECKING:  # mypy would take this for the signature of every constructor
 

@@ -27,6 +27,11 @@ class NoCache(sdk.UnfusedAttention):
     attend = fail
 
 
+class OneSize(NoCache):
+    name, block_sizes = "acme", 16
+    allocate = bytes_per_block = fail
+
+
 class NoForward(sdk.Model):
     __init__ = load = fail
 
@@ -50,6 +55,7 @@ HERE = f"class {__name__}"
             [NoCache],
             "NoCache does not implement allocate, bytes_per_block, or set name",
         ),
+        ("attention", [OneSize], "OneSize must set block_sizes to a tuple or a range"),
         ("warmup", [fail], "function fail .* is not a WarmupTask"),
         ("models", {"Net": NoForward}, f"{HERE}.NoForward does not implement forward"),
         ("models", {"Net": NoPack}, "NoPack is not a subclass of Model"),
@@ -81,6 +87,12 @@ def test_another_plugin_is_disabled_with_a_warning_unless_its_attention_was_aske
         ops_for(attention_backend="acme")
 
 
+def test_an_unfinished_base_of_a_listed_op_is_left_out():
+    whole = type("Whole", (NoPack,), {"pack": fail})
+    plugins = plugins_of(acme=plugin_with(DeviceFreeBackend, ops=lambda: [NoPack, whole]))
+    assert plugins.ops(DeviceFreeBackend(device_free_config())) == [whole]
+
+
 def test_listing_the_devices_finds_a_faulty_model_and_a_nameless_backend():
     nameless = type("Acme", (sdk.Backend,), {"probe": fail, "create_executor": fail})
     plugins = plugins_of(
@@ -96,11 +108,9 @@ def test_listing_the_devices_finds_a_faulty_model_and_a_nameless_backend():
     [
         sdk.Collectives,
         sdk.Device,
-        sdk.Download,
         sdk.Executor,
         sdk.Graph,
         sdk.GraphCapturer,
-        sdk.PendingStep,
     ],
 )
 def test_an_object_that_a_plugin_creates_names_what_it_lacks(base):
