@@ -32,6 +32,7 @@ from ferrule.core.contract.executor import PendingStep
 from ferrule.core.contract.graphs import GraphKey, StepShape
 from ferrule.core.contract.model import Model, Weights
 from ferrule.core.contract.sampler import LogprobRows, LogprobsSpec, SlotState
+from ferrule.core.contract.slot_rows import PADDED_ROWS
 from ferrule.core.plan import StepPlan, TokenMasks
 from ferrule.core.tree import Tree
 
@@ -53,7 +54,7 @@ def _score_key(shape: StepShape) -> GraphKey:
 
 @cache
 def _write_key(table: str, is_masked: bool) -> GraphKey:
-    return GraphKey(f"put_masked_{table}" if is_masked else f"put_{table}", 1)
+    return GraphKey(f"put_masked_{table}" if is_masked else f"put_{table}", PADDED_ROWS)
 
 
 def _head_sizes(buckets: Sequence[StepShape]) -> list[int]:

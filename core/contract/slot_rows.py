@@ -13,7 +13,9 @@ from ferrule.core.contract.ops import Op, Ops
 from ferrule.core.contract.sampler import PutRow
 from ferrule.core.tree import Tree
 
-_PADDED_ROWS, _PADDED_ENTRIES = 8, 2048
+PADDED_ROWS = 8
+"""The most rows in one call that goes through a graph."""
+_PADDED_ENTRIES = 2048
 
 
 class SparseRows(NamedTuple, Generic[A]):
@@ -54,16 +56,16 @@ class PutSparseRows(Op[int, A]):
         none = np.zeros(0, np.int32)
         entries = rows.entries or (none, none, none.astype(np.float32))
         # Entries start in the last call that has rows, so that no later call wipes them.
-        row_starts = range(0, len(rows.slots), _PADDED_ROWS)
+        row_starts = range(0, len(rows.slots), PADDED_ROWS)
         entry_starts = range(0, len(entries[0]) or 1, _PADDED_ENTRIES)
         starts = [(start, len(entries[0])) for start in row_starts[:-1]]
-        starts += [(row_starts[-1] + i * _PADDED_ROWS, at) for i, at in enumerate(entry_starts)]
+        starts += [(row_starts[-1] + i * PADDED_ROWS, at) for i, at in enumerate(entry_starts)]
         for first_row, first_entry in starts:
-            some, masks = slice(first_row, first_row + _PADDED_ROWS), rows.masks
+            some, masks = slice(first_row, first_row + PADDED_ROWS), rows.masks
             slots, tokens, values = (each[first_entry:][:_PADDED_ENTRIES] for each in entries)
             yield SparseRows(
-                pad(rows.slots[some], _PADDED_ROWS, fill=padding_slot),
-                None if masks is None else pad(masks[some], _PADDED_ROWS, masks.shape[1], fill=-1),
+                pad(rows.slots[some], PADDED_ROWS, fill=padding_slot),
+                None if masks is None else pad(masks[some], PADDED_ROWS, masks.shape[1], fill=-1),
                 (
                     pad(slots, _PADDED_ENTRIES, fill=padding_slot),
                     pad(tokens, _PADDED_ENTRIES),
