@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import entry_points
+from time import time
 from typing import Any, TypeVar
 
 import pluggy
@@ -19,6 +20,9 @@ from ferrule.core.contract.warmup import WarmupTask
 from ferrule.core.errors import BackendError, InterfaceError, ModelError
 
 logger = logging.getLogger(__name__)
+
+IMPORTED_AT = time()
+"""When this module was imported, which is before any plugin's ops and models are."""
 
 _PLUGIN_FAILURES = (Exception, SystemExit)  # some vendors' libraries exit when a driver is missing
 _MODELS_HOOK = "ferrule_register_models"

@@ -6,6 +6,7 @@ A stale hit gives wrong results and a miss only costs time, so whatever is in do
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import fields, is_dataclass, replace
 from hashlib import sha256
+from inspect import isfunction
 from typing import Any
 
 from pydantic import BaseModel
@@ -39,11 +40,12 @@ _IRRELEVANT: dict[str, Any] = {
 
 
 def engine_fingerprint(
-    backend: Backend, ops: OpTable[Any], parts: Sequence[Any], settings: Settings, num_blocks: int
+    backend: Backend, ops: OpTable[Any], parts: Sequence[Any], values: Any
 ) -> str:
     """Hashes what all of a worker's graphs depend on.
 
-    `parts` are the other objects and functions whose code shapes the graphs, such as the model.
+    `parts` are the other objects, classes and functions whose code shapes the graphs, such as the
+    model. `values` is other plain data that does, such as the number of KV blocks.
     """
     device, placement = ops.device, backend.placement
     owners = [backend, device, device.array_runtime(), ops.collectives, *ops.chosen, *parts]
@@ -55,7 +57,7 @@ def engine_fingerprint(
         [(op.kind, op.name, op.priority, op.spec) for op in ops.built],
         (backend.name, backend.options, backend.capabilities(), device.fingerprint()),
         backend.config.model_dump(exclude=_IRRELEVANT),
-        (ops.precision, replace(settings, overlap=False), num_blocks),
+        (ops.precision, backend.settings, values),
         (placement.rank, placement.size, placement.local_rank),  # a program may name its device
     )
 
@@ -79,9 +81,16 @@ def _packages(code: Any) -> Iterator[str]:
     for base in getattr(code, "__mro__", [code]):
         modules = [each.__module__ for each in getattr(base, "__mro__", [])]
         if base is code or any(module.startswith("ferrule.") for module in modules):
-            package = base.__module__.partition(".")[0]
-            if not base.__module__.startswith(_TRACED_PACKAGES):
-                yield base.__module__ if package == "ferrule" else package
+            for module in _defining_modules(base):
+                package = module.partition(".")[0]
+                if not module.startswith(_TRACED_PACKAGES):
+                    yield module if package == "ferrule" else package
+
+
+def _defining_modules(code: Any) -> list[str]:
+    if code.__module__ != "abc":  # where Python says that a class made by `type(...)` is from
+        return [code.__module__]
+    return [member.__module__ for member in vars(code).values() if isfunction(member)]
 
 
 def _layout(tree: Tree) -> Any:
@@ -92,6 +101,8 @@ def _layout(tree: Tree) -> Any:
         return type(tree).__qualname__, [_layout(child) for child in tree]
     if isinstance(tree, int | float | str | None):
         return tree
+    if is_dataclass(tree) and not hasattr(tree, "shape"):  # such as a matrix and its format
+        return _layout({each.name: getattr(tree, each.name) for each in fields(tree)})
     return str(getattr(tree, "shape", None)), str(getattr(tree, "dtype", None))
 
 
@@ -101,6 +112,8 @@ def _hash(*values: Any) -> str:
 
 def _canonical(value: Any) -> Any:
     """Returns a form whose `repr` has every field, and no order that varies between processes."""
+    if isinstance(value, Settings):
+        value = replace(value, overlap=False)  # which only the host acts on
     if isinstance(value, BaseModel):
         value = dict(value)
     elif is_dataclass(value) and not isinstance(value, type):

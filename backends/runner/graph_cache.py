@@ -6,10 +6,12 @@ A file is one line, with the format's version and a checksum, and then the captu
 import logging
 import os
 import stat
+from collections.abc import Callable
 from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 from time import perf_counter
+from uuid import uuid4
 
 from ferrule.backends.runner.fingerprint import graph_fingerprint, with_params
 from ferrule.core.contract.graphs import Graph, GraphCapturer, GraphKey, StepFunction
@@ -32,16 +34,30 @@ class GraphCache:
     """Gives each graph its fingerprint, and loads it from disk in place of capturing it if it can.
 
     Without `uses_disk` it only adds the fingerprints. No fault of the cache stops a start.
+    `any_rank` tells whether a flag is true on any tensor-parallel rank.
     """
 
-    def __init__(self, capturer: GraphCapturer, engine_fingerprint: str, uses_disk: bool) -> None:
+    def __init__(
+        self,
+        capturer: GraphCapturer,
+        engine_fingerprint: str,
+        uses_disk: bool,
+        any_rank: Callable[[bool], bool],
+    ) -> None:
         self._capturer, self._engine = capturer, engine_fingerprint
+        self._uses_disk, self._any_rank = uses_disk, any_rank
         self._with_params = ""  # the params are the same for every graph
         self._folder = graph_folder() if uses_disk else None
         self._loaded = self._compiled = self._stored = 0
         self._seconds = 0.0
         self._failure: str | None = None
         self._warned: set[str] = set()
+
+    def bypass(self, reason: str) -> None:
+        """Keeps the graphs off the disk, and gives them fingerprints that no other start has."""
+        self._folder, self._engine = None, uuid4().hex
+        self._failure = f"graphs cannot be kept: {reason}"
+        self._warn(self._failure)
 
     def capture(
         self, key: GraphKey, function: StepFunction, params: Tree, state: Tree, inputs: Tree
@@ -51,17 +67,26 @@ class GraphCache:
         key = replace(key, fingerprint=graph_fingerprint(self._with_params, key, state, inputs))
         path = self._folder and self._folder / f"{key.fingerprint}.graph"
         graph = self._load(path, params, state, inputs) if path else None
-        if graph is None:
+        # A capture may run the function, with its collectives, so every rank captures or none does.
+        is_missing = self._uses_disk and self._any_rank(graph is None)
+        if graph is None or is_missing:
             graph = self._capturer.capture(key, function, params, state, inputs)
             self._compiled += 1
             if path:
                 self._store(path, graph)
+        else:
+            self._loaded += 1
         self._seconds += perf_counter() - began
         return graph
 
+    def finish(self) -> None:
+        """Learns whether another rank could not keep its graphs, since only one rank reports."""
+        if self._uses_disk and self._any_rank(self._failure is not None):
+            self._failure = self._failure or "another rank cannot keep its graphs; its log says why"
+
     def describe(self) -> dict[str, str]:
         """Returns the lines for the start-up log."""
-        if self._folder is None:
+        if not self._uses_disk:
             return {}
         line = f"{self._compiled} compiled and {self._loaded} loaded in {self._seconds:.1f} s"
         if self._loaded or self._stored:  # or else the backend keeps them in a place of its own
@@ -70,14 +95,12 @@ class GraphCache:
 
     def _load(self, path: Path, params: Tree, state: Tree, inputs: Tree) -> Graph | None:
         try:
-            graph = self._capturer.deserialize(_read(path), params, state, inputs)
+            return self._capturer.deserialize(_read(path), params, state, inputs)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except Exception as error:
             self._warn(f"a graph in {path.parent} is compiled again: {_describe(error)}")
             return None
-        self._loaded += 1
-        return graph
 
     def _store(self, path: Path, graph: Graph) -> None:
         try:
@@ -85,8 +108,9 @@ class GraphCache:
                 write_bytes_atomically(path, _header(path, data) + data, mode=0o644)
                 self._stored += 1
         except Exception as error:
-            self._failure = f"a graph cannot be stored in {path.parent}: {_describe(error)}"
-            self._warn(f"{self._failure}. Each start compiles it; see FERRULE_CACHE_DIR")
+            cause = f"a graph cannot be stored in {path.parent}: {_describe(error)}"
+            self._failure = f"{cause}; see FERRULE_CACHE_DIR"
+            self._warn(f"{self._failure}. Each start compiles it")
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:

@@ -1,16 +1,17 @@
 """Sizes the KV cache, and explains out-of-memory errors."""
 
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from ferrule.backends.runner.buckets import full_table_width
-from ferrule.backends.runner.prompt_logprobs import SCORE_TILE_ROWS
 from ferrule.core.config import EngineConfig
 from ferrule.core.contract.backend import Backend, Settings
 from ferrule.core.contract.device import Device, MemoryReading
-from ferrule.core.contract.ops import LinearSpec, Op
 from ferrule.core.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 _MAX_HOST_CACHE_BYTES = 4 * 2**30
 
@@ -42,37 +43,41 @@ def requested_blocks(
     return blocks
 
 
-def host_blocks(backend: Backend, reading: MemoryReading, bytes_per_block: int) -> int:
-    """Returns the default number of blocks in host memory, which other programs also need."""
-    return _host_share(backend, reading.free // 2, bytes_per_block)
+def host_blocks(
+    backend: Backend, reading: MemoryReading, bytes_per_block: int, is_fixed: bool
+) -> int:
+    """Returns the default number of blocks in host memory, which other programs also need.
 
-
-def fixed_host_blocks(backend: Backend, reading: MemoryReading, bytes_per_block: int) -> int:
-    """Returns a number of blocks in host memory that does not depend on what others hold."""
-    blocks = _host_share(backend, _round_down(reading.total, bits=4) // 4, bytes_per_block)
+    If `is_fixed`, it does not depend on what those hold.
+    """
+    by_free = _host_share(backend, reading.free // 2, bytes_per_block)
+    if not is_fixed:
+        return by_free
+    fixed = _host_share(backend, _round_down(reading.total, bits=4) // 4, bytes_per_block)
     # This engine's ranks allocate together. Other replicas may have done so already.
-    ranks = backend.config.tensor_parallel_size // backend.config.nnodes
-    _check_free(blocks * bytes_per_block, reading.free // ranks)
-    return blocks
+    free = reading.free // (backend.config.tensor_parallel_size // backend.config.nnodes)
+    return fixed if _fits(backend, fixed * bytes_per_block, free) else min(fixed, by_free)
 
 
 def device_blocks(
-    config: EngineConfig, reading: MemoryReading, reserved: int, bytes_per_block: int
+    backend: Backend, reading: MemoryReading, reserved: int, bytes_per_block: int, is_fixed: bool
 ) -> int:
-    """Returns the number of blocks that fill a device's own memory, but for `reserved` bytes."""
-    spare = spare_bytes(reading, config.gpu_memory_utilization) - reserved
-    return max(0, spare // bytes_per_block - 1)  # one is kept for the scratch that padding may need
+    """Returns the number of blocks that fill a device's own memory, but for `reserved` bytes.
 
+    If `is_fixed`, it does not depend on what other processes hold.
+    """
 
-def fixed_device_blocks(
-    config: EngineConfig, reading: MemoryReading, reserved: int, bytes_per_block: int
-) -> int:
-    """Does as `device_blocks`, with a result that does not depend on what others hold."""
-    spare = fixed_spare_bytes(reading, config.gpu_memory_utilization) - reserved
+    def blocks_in(num_bytes: int) -> int:
+        return max(0, num_bytes // bytes_per_block - 1)  # one is kept as scratch for padding
+
+    utilization = backend.config.gpu_memory_utilization
+    by_free = blocks_in(spare_bytes(reading, utilization) - reserved)
+    if not is_fixed:
+        return by_free
     # Rounding hides most of any jitter in the allocator's own count of `held`.
-    blocks = max(0, _round_down(spare, bits=8) // bytes_per_block - 1)
-    _check_free(blocks * bytes_per_block, reading.free - reserved - bytes_per_block)
-    return blocks
+    fixed = blocks_in(_round_down(fixed_spare_bytes(reading, utilization) - reserved, bits=8))
+    free = reading.free - reserved - bytes_per_block
+    return fixed if _fits(backend, fixed * bytes_per_block, free) else min(fixed, by_free)
 
 
 def spare_bytes(reading: MemoryReading, utilization: float) -> int:
@@ -92,39 +97,28 @@ def fixed_spare_bytes(reading: MemoryReading, utilization: float) -> int:
     return int(utilization * _round_down(reading.total, bits=6)) - reading.held
 
 
-def estimate_step_bytes(
-    config: EngineConfig, settings: Settings, hidden_size: int, ops: Iterable[Op[Any, Any]]
-) -> int:
-    """Estimates the activations of the largest step, in float32, for a device that cannot run it.
-
-    A layer holds a few hidden states, and its widest product three times: as it is, activated, and
-    in a buffer of the compiler's. Sampling holds up to eight copies of the logits.
-    """
-    widths = [4 * hidden_size]
-    for spec in (getattr(op.spec, "mlp", op.spec) for op in ops):  # a fused block has one inside
-        if isinstance(spec, LinearSpec) and not spec.logits:
-            widths.append(sum(spec.out_features))
-        widths.append(2 * getattr(spec, "intermediate_size", 0) * getattr(spec, "top_k", 1))
-    layer = settings.limits.max_tokens * (4 * hidden_size + 3 * max(widths))
-    logit_rows = 0 if config.spec.pooling else max(settings.limits.capacity, SCORE_TILE_ROWS)
-    return 4 * (layer + 8 * logit_rows * config.spec.vocab_size)
-
-
 def _host_share(backend: Backend, all_workers_bytes: int, bytes_per_block: int) -> int:
     full_batch = backend.settings.limits.capacity * full_table_width(backend.settings)
     share = min(_MAX_HOST_CACHE_BYTES, all_workers_bytes // backend.placement.local_size)
     return min(full_batch, share // bytes_per_block)
 
 
-def _check_free(pool_bytes: int, free_bytes: int) -> None:
-    """Refuses a fixed pool that does not fit now. A smaller one would change every graph."""
-    if pool_bytes > (free_bytes := max(0, free_bytes)):
+def _fits(backend: Backend, pool_bytes: int, free_bytes: int) -> bool:
+    """Whether a fixed pool fits now. It raises if a smaller one would miss every cached graph."""
+    if pool_bytes <= (free_bytes := max(0, free_bytes)):
+        return True
+    shortage = (
+        f"the KV pool needs {pool_bytes / 2**20:,.0f} MiB, and only "
+        f"{free_bytes / 2**20:,.0f} MiB is free for it"
+    )
+    if backend.capabilities().caches_graphs:
         raise ConfigError(
-            f"the KV pool needs {pool_bytes / 2**20:,.0f} MiB, and only "
-            f"{free_bytes / 2**20:,.0f} MiB is free for it. This device's graphs are compiled for "
-            "one size of pool, so it does not shrink by itself. Free some memory, or set a "
-            "smaller size with --kv-cache-memory-bytes or --num-kv-blocks"
+            f"{shortage}. This device's graphs are compiled for one size of pool, so it does not "
+            "shrink by itself. Free some memory, or set a smaller size with "
+            "--kv-cache-memory-bytes or --num-kv-blocks"
         )
+    logger.warning("%s, so it is smaller at this start, and so are the graphs' shapes", shortage)
+    return False
 
 
 def _round_down(num_bytes: int, bits: int) -> int:

@@ -7,20 +7,17 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
-
 from ferrule.backends.runner import memory
-from ferrule.backends.runner.buckets import edge_steps, full_table_width
-from ferrule.backends.runner.fingerprint import engine_fingerprint
-from ferrule.backends.runner.graph_cache import GraphCache
+from ferrule.backends.runner.activations import estimate_activations, measure_activations
+from ferrule.backends.runner.buckets import full_table_width
+from ferrule.backends.runner.graph_manager import GraphManager, may_run_eagerly
 from ferrule.backends.runner.input_batch import InputBatch, InputBuilder
 from ferrule.backends.runner.launcher import Launcher
-from ferrule.backends.runner.op_graphs import no_capturer_error
 from ferrule.backends.runner.op_table import OpCheck, OpClass, OpTable
 from ferrule.backends.runner.self_check.check import SelfCheck
 from ferrule.backends.runner.self_check.graphs import serve_trial_requests
 from ferrule.backends.runner.slots import SlotTable
-from ferrule.backends.runner.warmup import RunnerWarmup, run_one_request
+from ferrule.backends.runner.warmup import RunnerWarmup, run_one_request, run_tasks
 from ferrule.core.collective_tracker import collective_tracker
 from ferrule.core.config import check_tensor_parallel_size
 from ferrule.core.contract.collectives import Collectives
@@ -31,7 +28,6 @@ from ferrule.core.contract.model import Model, Weights
 from ferrule.core.contract.ops import Ops
 from ferrule.core.contract.warmup import CAPTURE_ORDER, WarmupTask
 from ferrule.core.disk_cache import cache_folder
-from ferrule.core.errors import BackendError, ConfigError, FerruleError
 from ferrule.core.plan import StepPlan
 from ferrule.core.plugins import Plugins
 from ferrule.core.tree import Tree
@@ -47,7 +43,7 @@ _SMALLER_CACHE = "Lower --gpu-memory-utilization, --num-kv-blocks or --kv-cache-
 
 
 class ModelRunner(Executor):
-    """Base runner: chooses ops, loads weights, sizes the KV cache and captures graphs."""
+    """Base runner: chooses ops, loads weights, sizes the KV cache and warms up."""
 
     _has_decode_steps: ClassVar[bool]
 
@@ -57,13 +53,7 @@ class ModelRunner(Executor):
         self._config = backend.config
         self._settings = backend.settings
         self._model_class = plugins.model(backend.config.spec.architecture, backend)
-        self._capabilities = backend.capabilities()
-        self._runs_eagerly = _may_run_eagerly(backend)
-        self._has_fixed_shapes = not backend.config.enforce_eager and (
-            self._capabilities.caches_graphs or not self._runs_eagerly
-        )
-        """Whether graphs are fingerprinted, and so must have the same shapes at every start."""
-        self._graph_cache: GraphCache | None = None
+        self._runs_eagerly = may_run_eagerly(backend)
         self._device: Device[Any] = backend.create_device(rank)
         self._buckets: list[StepShape] = []  # empty until they are captured
         self._counters = ExecutorCounters()
@@ -77,23 +67,17 @@ class ModelRunner(Executor):
     ) -> OpTable[Any]:
         """Builds the model and looks up its ops, without reading any weights."""
         config, device = self._config, self._device
-        self._capturer = None if config.enforce_eager else self._backend.create_capturer(device)
-        if not (self._capturer or self._runs_eagerly):
-            raise no_capturer_error(self._backend.name)
+        self._graphs = graphs = GraphManager(self._backend, device, self._has_decode_steps)
 
         def why_skipped(op: OpClass, spec: Hashable, ops: Ops[Any]) -> str | None:
-            if not (self._runs_eagerly or self._graphs_can_hold(op)):
-                return (
-                    "it reads device memory, which a graph cannot, and there is no eager fallback"
-                )
-            return check_op(op, spec, ops) if check_op else None
+            return graphs.why_unusable(op) or (check_op(op, spec, ops) if check_op else None)
 
         self._ops = OpTable(
             device,
             self._backend.precision(),
             self._plugins.ops(self._backend),
             attention_name=config.attention_backend,
-            capturer=self._capturer,
+            capturer=graphs.capturer,
             collectives=collectives,
             check_op=why_skipped,
         )
@@ -114,13 +98,17 @@ class ModelRunner(Executor):
         self._self_check = check
         self.choose_ops(collectives, check.check_op if check else None)
         self._report_op_choices()
+        self._graphs.disable_for_host_reads(self._ops)
         if check and self._runs_eagerly:  # or else there is no choice but to keep the graphs
-            capturer = self._capturer
+            capturer = self._graphs.capturer
             failure = check.cached_graph_failure(self._ops, capturer) if capturer else None
-            self._disable_graphs_if(failure)
+            self._graphs.disable_if(failure, self._ops)
 
         held_before = device.memory().held
-        with memory.explain_oom(device, "loading weights", "Try a smaller model or --dtype"):
+        with (
+            memory.explain_oom(device, "loading weights", "Try a smaller model or --dtype"),
+            self._graphs.loading_weights(self._model, self._ops),
+        ):
             weights = open_weights(config)
             params = self._load_params(self._model, weights)
             weights.check_all_read()
@@ -137,17 +125,16 @@ class ModelRunner(Executor):
             full = self._settings.limits.capacity * full_table_width(self._settings)
             return MemoryPlan(full if self._config.spec.keeps_kv else 0, 0, uses)
         blocks = memory.requested_blocks(self._config, self._settings, reading, block_bytes)
+        is_fixed = self._graphs.has_fixed_shapes
         if blocks is None and self._device.shares_host_memory:
-            size = memory.fixed_host_blocks if self._has_fixed_shapes else memory.host_blocks
-            blocks = size(self._backend, reading, block_bytes)
+            blocks = memory.host_blocks(self._backend, reading, block_bytes, is_fixed)
         elif blocks is None:
             with memory.explain_oom(self._device, "trying the largest step", _SMALLER_STEPS):
-                reserves = self._profile_run() if self._runs_eagerly else self._estimate_reserves()
-            if self._has_fixed_shapes:
+                reserves = self._reserves()
+            if is_fixed:
                 gc.collect()  # only a first start has the self-check's arrays among its garbage
-            reading = self._device.memory()
-            fill = memory.fixed_device_blocks if self._has_fixed_shapes else memory.device_blocks
-            blocks = fill(self._config, reading, sum(reserves.values()), block_bytes)
+            reading, reserved = self._device.memory(), sum(reserves.values())
+            blocks = memory.device_blocks(self._backend, reading, reserved, block_bytes, is_fixed)
             uses |= reserves | ({"overhead": reading.overhead} if reading.overhead else {})
         return MemoryPlan(min(blocks, memory.max_num_blocks(self._settings)), block_bytes, uses)
 
@@ -155,7 +142,7 @@ class ModelRunner(Executor):
         self._settings = replace(self._settings, max_model_len=max_model_len)
         self._num_blocks = num_blocks
         if not self._runs_eagerly:
-            self._check_buckets()
+            self._graphs.check_coverage(self._settings)
         with memory.explain_oom(self._device, "allocating the KV pool", _SMALLER_CACHE):
             self._allocate_kv(num_blocks)
 
@@ -180,16 +167,8 @@ class ModelRunner(Executor):
             WarmupTask("first request", run_one_request, CAPTURE_ORDER + 1),
             *plugin_tasks,
         ]
-        advice = _SMALLER_CACHE + ", or pass --enforce-eager" * self._capabilities.eager_fallback
-        for task in sorted(tasks, key=lambda task: (task.order, task.name)):
-            try:
-                with memory.explain_oom(self._device, f"warming up ({task.name})", advice):
-                    task.run(context)
-            except FerruleError:
-                raise
-            except Exception as error:
-                cause = f"{type(error).__name__}: {error}"
-                raise BackendError(f"warmup task {task.name!r} failed: {cause}") from error
+        can_drop_graphs = self._backend.capabilities().eager_fallback
+        run_tasks(tasks, context, _SMALLER_CACHE + ", or pass --enforce-eager" * can_drop_graphs)
         self._counters = ExecutorCounters()
 
     def submit(self, plan: StepPlan) -> PendingStep:
@@ -212,8 +191,7 @@ class ModelRunner(Executor):
             "device": f"{self._backend.name} ({self._device.describe()})",
             "precision": self._ops.precision.describe(),
             "ops": self._ops.describe(),
-            "graphs": _describe_buckets(self._buckets),
-            **(self._graph_cache.describe() if self._graph_cache else {}),
+            **self._graphs.describe(self._buckets),
             **({"self-check": self._self_check.describe()} if self._self_check else {}),
         }
 
@@ -241,7 +219,7 @@ class ModelRunner(Executor):
 
     def _count_step(self, step: StepShape, bucket: StepShape | None) -> None:
         if bucket is None and not self._runs_eagerly:
-            raise self._no_bucket_error(step)
+            raise self._graphs.no_bucket_error(step)
         self._counters.graph_replays += bucket is not None
         self._counters.graph_misses += bucket is None
 
@@ -253,61 +231,22 @@ class ModelRunner(Executor):
             logger.warning("the checkpoint is float32, and runs in %s%s", activations, advice)
         for fallback in self._ops.fallbacks:
             logger.warning("%s", fallback)
-        readers = [
-            f"{op.name} {op.kind}" for op in self._ops.chosen if not self._graphs_can_hold(op)
-        ]
-        if readers:
-            logger.warning("no graphs are captured: %s reads device memory", ", ".join(readers))
-            self._capturer = None
-
-    def _graphs_can_hold(self, op: OpClass) -> bool:
-        return not (op.reads_device and self._capturer and not self._capturer.replays_host_reads)
 
     def _allocate_kv(self, num_blocks: int) -> None:
         self._launcher.kv = tuple(op.allocate(num_blocks) for op in self._model.attentions)
 
-    def _planned_buckets(self) -> list[StepShape]:
-        buckets = set(self._backend.buckets(self._settings)) if self._capturer else set()
-        return sorted(each for each in buckets if self._has_decode_steps or not each.decode_only)
-
-    def _check_buckets(self) -> None:
-        buckets = self._planned_buckets()
-        for step in edge_steps(self._settings, buckets, self._has_decode_steps):
-            if self._backend.select(buckets, step) is None:
-                raise self._no_bucket_error(step)
-
-    def _no_bucket_error(self, step: StepShape) -> BackendError:
-        return BackendError(
-            f"device {self._backend.name!r} has no eager fallback, and no bucket holds {step}. "
-            "Its `buckets` must hold every step that its `step_limits` and the flags allow"
-        )
-
-    def _estimate_reserves(self) -> dict[str, int]:
-        """Returns the bytes to reserve for activations and graphs, without running anything."""
-        assert self._capturer is not None
-        sizes = self._config, self._settings, self._model.hidden_size, self._ops.built
-        step_bytes, buckets = memory.estimate_step_bytes(*sizes), self._planned_buckets()
-        graphs = self._capturer.estimate(self._graph_keys(buckets), step_bytes) if buckets else 0
-        return {"activations": step_bytes, "graphs": graphs}
-
-    def _profile_run(self) -> dict[str, int]:
-        """Measures the bytes to reserve for activations and graphs, by running the largest step."""
-
-        def peak_of(shape: StepShape) -> int:
-            self._device.memory()  # starts a new peak
-            self._dummy_run(shape)
-            reading = self._device.memory()
-            return reading.peak - reading.held
-
-        limits, width = self._settings.limits, full_table_width(self._settings)
-        self._allocate_kv(1)
-        largest = StepShape(limits.max_tokens, limits.capacity, width, decode_only=False)
-        reserves = {"activations": peak_of(largest)}
-        if self._config.spec.keeps_kv:  # libraries set up other kernels and buffers for few rows
-            peak_of(StepShape(1, 1, width, decode_only=self._has_decode_steps))
-        if self._capturer and (buckets := self._planned_buckets()):
-            step_bytes = max(map(peak_of, {buckets[-1], max(buckets, key=lambda b: b.sequences)}))
-            reserves["graphs"] = self._capturer.estimate(self._graph_keys(buckets), step_bytes)
+    def _reserves(self) -> dict[str, int]:
+        """Returns the bytes that the KV cache must leave free for activations and for graphs."""
+        spec, settings, capturer = self._config.spec, self._settings, self._graphs.capturer
+        buckets = self._graphs.buckets(settings)
+        if self._runs_eagerly:
+            self._allocate_kv(1)
+            peaks = measure_activations(spec, settings, buckets, self._device, self._dummy_run)
+        else:
+            peaks = estimate_activations(spec, settings, self._model.hidden_size, self._ops.built)
+        reserves = {"activations": peaks.step}
+        if capturer and buckets:
+            reserves["graphs"] = capturer.estimate(self._graph_keys(buckets), peaks.bucket)
         self._launcher.kv = ()
         return reserves
 
@@ -317,17 +256,12 @@ class ModelRunner(Executor):
             self._dummy_run(bucket)
 
     def _capture_graphs(self, earlier_tasks: Sequence[WarmupTask]) -> None:
-        buckets, capturer = self._planned_buckets(), self._capturer
-        if capturer and self._has_fixed_shapes:
-            parts = [self._model, capturer, *(task.run for task in earlier_tasks)]
-            sizes = self._settings, self._num_blocks
-            fingerprint = engine_fingerprint(self._backend, self._ops, parts, *sizes)
-            self._graph_cache = GraphCache(capturer, fingerprint, self._capabilities.caches_graphs)
-            self._launcher.capture = self._graph_cache.capture
-        elif capturer:
-            self._launcher.capture = capturer.capture
-        self._run_each_function(buckets)
-        self._launcher.capture = None
+        settings, parts = self._settings, [self._model, *(task.run for task in earlier_tasks)]
+        buckets = self._graphs.buckets(settings)
+        with self._graphs.capturing(self._ops, parts, settings, self._num_blocks) as capture:
+            self._launcher.capture = capture
+            self._run_each_function(buckets)
+            self._launcher.capture = None
         self._buckets = buckets
         if not buckets and self._device.count_compilations() is not None:
             # Compiles the kernels for prompt logprobs, which no warmup request asks for.
@@ -338,44 +272,9 @@ class ModelRunner(Executor):
             self._launcher.replays = replays
             return serve_trial_requests(context)
 
-        if self._self_check and self._capturer and self._runs_eagerly:
-            self._disable_graphs_if(self._self_check.check_graphs(self._ops, self._capturer, serve))
-            self._launcher.replays = self._capturer is not None
-
-    def _disable_graphs_if(self, failure: str | None) -> None:
-        """Turns graphs off if there is a `failure`, or if any other rank has no graphs.
-
-        Tensor-parallel ranks must pad their steps alike, so all keep graphs or none does.
-        """
-        if self._ops.collectives:
-            vote = np.array([[failure is not None or self._capturer is None]], np.float32)
-            on_device = self._device.store(vote, self._ops.precision.activations)
-            with collective_tracker:
-                votes = self._ops.collectives.all_reduce(on_device)
-            if self._device.download(votes).wait().any() and self._capturer:
-                failure = failure or "another rank has none"
-        if failure:
-            logger.warning("no graph is replayed: %s", failure)
-            self._capturer, self._buckets = None, []
-
-
-def _may_run_eagerly(backend: "RunnerBackend") -> bool:
-    """Whether ops may run outside graphs. `--enforce-eager` overrides a lack of eager fallback."""
-    claimed, is_forced = backend.capabilities(), backend.config.enforce_eager
-    if not claimed.eager_ops and is_forced:
-        raise ConfigError(f"--enforce-eager: device {backend.name!r} runs nothing outside a graph")
-    if not claimed.eager_ops and claimed.eager_fallback:
-        raise BackendError(f"device {backend.name!r} claims `eager_fallback` without `eager_ops`")
-    return claimed.eager_fallback or is_forced
-
-
-def _describe_buckets(buckets: list[StepShape]) -> str:
-    def sizes(decode_only: bool) -> str:
-        tokens = {bucket.tokens for bucket in buckets if bucket.decode_only == decode_only}
-        return ", ".join(map(str, sorted(tokens)))
-
-    parts = [
-        f"decode steps of {sizes(True)} sequences" if sizes(True) else "",
-        f"prompt steps of {sizes(False)} tokens" if sizes(False) else "",
-    ]
-    return "; ".join(filter(None, parts)) or "none"
+        graphs, ops = self._graphs, self._ops
+        if self._self_check and graphs.capturer and self._runs_eagerly:
+            graphs.disable_if(self._self_check.check_graphs(ops, graphs.capturer, serve), ops)
+            self._launcher.replays = graphs.capturer is not None
+            if not self._launcher.replays:
+                self._buckets = []

@@ -20,14 +20,15 @@ _is_in_graph = ContextVar("is_in_graph", default=False)
 def op_graphs(backend: "RunnerBackend", device: Device[Any]) -> GraphCapturer:
     """Returns a capturer whose `adapt` has each call of an op captured, and then run once."""
     if (capturer := backend.create_capturer(device)) is None:
-        raise no_capturer_error(backend.name)
+        raise no_capturer_error(backend)
     return _GraphPerCall(capturer, device)
 
 
-def no_capturer_error(name: str) -> BackendError:
+def no_capturer_error(backend: "RunnerBackend") -> BackendError:
+    advice = "; --enforce-eager runs it without them" * backend.capabilities().eager_ops
     return BackendError(
-        f"device {name!r} has no eager fallback, so it needs graphs, "
-        "but its `create_capturer` gives None"
+        f"device {backend.name!r} has no eager fallback, so it needs graphs, "
+        f"but its `create_capturer` gives None{advice}"
     )
 
 

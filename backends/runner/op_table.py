@@ -51,6 +51,8 @@ class OpTable(Ops[A]):
         self._check_op = check_op
         self._built: dict[tuple[str, Hashable], Op[Any, A]] = {}
         self.chosen: list[OpClass] = []
+        self.unadapted: list[Op[Any, A]] = []
+        """The ops that were built, without the capturer's wrappers."""
         self.fallbacks: list[str] = []
         """A message for each op whose preferred implementation was skipped, with the reason."""
 
@@ -87,6 +89,7 @@ class OpTable(Ops[A]):
 
     def _build(self, implementation: OpClass, spec: Hashable) -> None:
         op = implementation(spec, self)
+        self.unadapted.append(op)
         self._built[op.kind, spec] = self._capturer.adapt(op) if self._capturer else op
         if implementation not in self.chosen:
             self.chosen.append(implementation)

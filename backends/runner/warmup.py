@@ -1,15 +1,17 @@
-"""The context that warmup tasks run in, and the dummy requests that they use."""
+"""Runs warmup tasks, and gives them their context and the dummy requests that they use."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ferrule.backends.runner.memory import explain_oom
 from ferrule.core.config import EngineConfig
 from ferrule.core.contract.backend import Settings
 from ferrule.core.contract.device import Device
 from ferrule.core.contract.executor import Executor
-from ferrule.core.contract.warmup import WarmupContext
+from ferrule.core.contract.warmup import WarmupContext, WarmupTask
 from ferrule.core.engine import Engine
+from ferrule.core.errors import BackendError, FerruleError
 from ferrule.core.request import Request
 from ferrule.core.sampling import SamplingParams
 
@@ -65,6 +67,19 @@ class RunnerWarmup:
             engine.add(Request(request_id, [0] * min(length, longest), params), constraint)
         while engine.has_work:
             engine.step()
+
+
+def run_tasks(tasks: Sequence[WarmupTask], context: WarmupContext, memory_advice: str) -> None:
+    """Runs the tasks by order and then by name. An error names the task that raised it."""
+    for task in sorted(tasks, key=lambda task: (task.order, task.name)):
+        try:
+            with explain_oom(context.device, f"warming up ({task.name})", memory_advice):
+                task.run(context)
+        except FerruleError:
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise BackendError(f"warmup task {task.name!r} failed: {cause}") from error
 
 
 def run_one_request(context: WarmupContext) -> None:

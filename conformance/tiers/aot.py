@@ -18,7 +18,7 @@ from ferrule.conformance.harness.engine import EngineHarness
 from ferrule.conformance.harness.traffic import TrafficGenerator, ascending_tokens, greedy
 from ferrule.conformance.memory_budget import TEST_ARRAY_BYTES
 from ferrule.core.config import EngineConfig
-from ferrule.core.contract.device import MemoryReading
+from ferrule.core.contract.device import HostArray, MemoryReading
 
 checks = Checks("graphs")
 
@@ -72,11 +72,16 @@ def _first_start(target: BackendUnderTest) -> _Start:
     return _start(target, _config(target), {})
 
 
+def _other_values(weight: HostArray) -> HostArray:
+    """Moves and shrinks the values, so that a scale or a sum worked out from them changes too."""
+    return (np.roll(weight, 1, -1) * 0.875).astype(weight.dtype)
+
+
 def _second_start(target: BackendUnderTest) -> _Start:
     """Starts again from the first start's graphs, with another seed and other weights."""
     (path,) = _config(target).spec.weight_files
     moved = target.folder / "other-weights.safetensors"
-    save_file({name: np.roll(each, 1, -1) for name, each in load_file(path).items()}, moved)
+    save_file({name: _other_values(each) for name, each in load_file(path).items()}, moved)
     config = _config(target, weight_files=(str(moved),)).model_copy(update={"seed": 1})
     return _start(target, config, target.cached(_first_start).log.stored)
 
@@ -142,7 +147,8 @@ def stable_shapes(target: BackendUnderTest) -> str:
 @checks.add(
     "fingerprints",
     rule="each graph has a fingerprint of its own, and the same one at the next start",
-    cause="`Device.fingerprint`, an option or an op's spec holds an address, a time or free memory",
+    cause="`Device.fingerprint`, an option or an op's spec holds an address, a time or free "
+    "memory; or an op or a layer keeps something from the weights that belongs in its `params`",
 )
 def fingerprints(target: BackendUnderTest) -> str:
     _require_fingerprints(target)

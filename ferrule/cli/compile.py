@@ -43,7 +43,7 @@ def compile_graphs(argv: list[str]) -> None:
         with closing(launch_engine(config, plugins, replica=replica)) as engine:
             report, stats = engine.executor.describe(), engine.stats()
         if FAILURE_TOPIC in report:
-            raise ConfigError(f"{report[FAILURE_TOPIC]}; see FERRULE_CACHE_DIR")
+            raise ConfigError(report[FAILURE_TOPIC])
         if report.get("graphs") == "none":
             raise ConfigError("no graph was captured; the log above says why")
         prefix = f"replica {replica}: " * (options.data_parallel_size > 1)

@@ -5,17 +5,21 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import make_dataclass, replace
+from threading import Barrier
 
+import numpy as np
 import pytest
+import torch
 
 from ferrule.backends import sdk
 from ferrule.backends.portable.ops import PortableAdd
 from ferrule.backends.portable.slot_rows import PortablePutRow
-from ferrule.backends.runner import source_digest
+from ferrule.backends.runner import fingerprint, source_digest
 from ferrule.core.config import EngineOptions
-from ferrule.core.startup import start_engine
+from ferrule.core.startup import initialize_engine, start_engine
 from ferrule.frontend.checkpoint.resolve import resolve_config
 from tests.conformance.faults import NAME, plugins_with
 from tests.conformance.plain_attention import PlainAttention
@@ -203,6 +207,19 @@ def test_the_pool_of_a_device_does_not_follow_free_memory(tiny_llama):
     assert planned_blocks(tiny_llama, on_device(held_by_others=60 * MIB), num_kv_blocks=9) == 9
 
 
+@pytest.mark.parametrize("in_host_memory", [False, True])
+def test_a_pool_that_does_not_fit_shrinks_if_no_graph_is_kept(tiny_llama, caplog, in_host_memory):
+    def memory(self):
+        self.shares_host_memory = in_host_memory
+        return sdk.MemoryReading(1000 * MIB, 200 * MIB, 0, 0)
+
+    device = variant(StrictDevice, memory=memory)
+    backend = variant(claiming(caches_graphs=False), device_class=device)
+    sizes = {"max_num_seqs": 2048, "max_num_batched_tokens": 2048}
+    assert 100 * MIB <= planned_blocks(tiny_llama, backend, **sizes) * 8192 <= 180 * MIB
+    assert "so it is smaller at this start" in caplog.text
+
+
 def test_garbage_from_start_up_does_not_change_the_pool(tiny_llama):
     class Littering(StrictCapturer):
         def estimate(self, keys, step_bytes):
@@ -303,6 +320,75 @@ def test_fingerprints_change_with_any_file_of_a_plugin(tiny_llama, tmp_path, mon
     assert not before & fingerprints(tiny_llama, backend)
 
 
+def digest_of(folder):
+    source_digest._digest.cache_clear()
+    return source_digest._digest(folder)
+
+
+def test_a_digest_follows_links_and_ignores_litter(tmp_path):
+    (package := tmp_path / "package").mkdir()
+    (kernels := tmp_path / "kernels").mkdir()
+    (package / "kernels").symlink_to(kernels)
+    before = digest_of(package)
+    (package / ".mypy_cache").mkdir()
+    for name in (".ops.py.swp", "ops.py~", ".DS_Store", ".mypy_cache/ops.json"):
+        (package / name).write_text("litter")
+    assert digest_of(package) == before
+    (kernels / "add.s").write_text("changed")
+    assert digest_of(package) != before
+
+
+def test_a_module_edited_after_its_import_shares_no_digest(tmp_path, monkeypatch):
+    def is_shared():
+        ours = digest_of(tmp_path)
+        monkeypatch.setattr(source_digest, "_THIS_PROCESS", source_digest._THIS_PROCESS + "x")
+        return digest_of(tmp_path) == ours
+
+    (tmp_path / "ops.py").write_text("edited")
+    assert not is_shared()
+    os.utime(tmp_path / "ops.py", (0, 0))
+    assert is_shared()
+
+
+def test_a_class_made_by_type_counts_as_its_methods_package():
+    assert "tests" in fingerprint._packages(variant(PortableAdd, __call__=lambda *_: None))
+
+
+def test_a_record_among_the_params_counts_by_its_fields():
+    packed = make_dataclass("Packed", ["values", "bits"])
+    four, eight = (fingerprint.with_params("", (packed(np.zeros(3), bits),)) for bits in (4, 8))
+    assert four != eight
+
+
+def with_kept_scale(keep):
+    """Returns a backend whose MLP keeps a value of its weights, which a trace would fold in."""
+
+    class Calibrated(sdk.GatedMLP):
+        name = NAME
+
+        def pack(self, weights, biases=()):
+            self.scale = keep(self.device, abs(weights[0]).max(keepdims=True))
+
+        def __call__(self, params, x):
+            return x * self.scale
+
+    return variant(own_ops=[Calibrated])
+
+
+def test_a_number_that_an_op_keeps_from_the_weights_is_in_the_fingerprints(tiny_llama):
+    backend = with_kept_scale(lambda device, scale: scale.item())
+    usual = fingerprints(tiny_llama, backend)
+    assert usual == fingerprints(tiny_llama, backend)
+    assert not usual & fingerprints(tiny_llama, backend, load_format="dummy")
+
+
+def test_graphs_are_not_kept_if_an_op_keeps_an_array_from_the_weights(tiny_llama, cache):
+    backend = with_kept_scale(lambda device, scale: device.store(scale, "float32"))
+    with start(tiny_llama, backend) as engine:
+        assert "Calibrated.scale is set while" in engine.executor.describe()["graphs not cached"]
+    assert not cache.exists()
+
+
 @pytest.mark.extended
 def test_fingerprints_are_the_same_in_another_process(tiny_llama):
     script = (
@@ -347,6 +433,48 @@ def test_a_bad_file_is_compiled_again_and_replaced(tiny_llama, cache, caplog):
         "other users can write to its file",
     ]
     assert compiled_and_loaded(tiny_llama) == (0, total)
+
+
+def test_if_one_rank_lacks_a_graph_every_rank_captures_it(tiny_llama, cache):
+    barrier, sent = Barrier(2, timeout=20), [None, None]
+
+    class Threads(sdk.Collectives):
+        rank, size = 0, 2
+
+        def exchange(self, x):
+            sent[self.rank] = x.clone()
+            barrier.wait()
+            both = [*sent]
+            barrier.wait()
+            return both
+
+        def all_reduce(self, x):
+            first, second = self.exchange(x)
+            assert first.shape == second.shape, "the ranks are out of step"
+            return first + second
+
+        def all_gather(self, x, widths):
+            return torch.cat([y[:, :n] for y, n in zip(self.exchange(x), widths, strict=True)], 1)
+
+    def start_rank(rank):
+        def connect(self, device):
+            return variant(Threads, rank=rank)()
+
+        place = sdk.Placement(rank=rank, size=2, local_rank=rank, local_size=2)
+        backend = variant(placement=place, create_collectives=connect)(config)
+        executor = backend.create_executor(plugins_with(StrictBackend), rank)
+        try:
+            with closing(initialize_engine(backend, lambda: executor)):
+                return executor.describe()["graph cache"].split()[0]
+        except BaseException:
+            barrier.abort()
+            raise
+
+    config = resolve(tiny_llama, tensor_parallel_size=2, num_kv_blocks=32)
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(start_rank, (0, 1)))
+        next(cache.iterdir()).unlink()
+        assert list(threads.map(start_rank, (0, 1))) == ["1", "1"]
 
 
 def test_another_users_files_are_not_loaded(tiny_llama, cache, caplog, monkeypatch):
