@@ -34,6 +34,7 @@ def test_the_compilers_settings_are_in_the_fingerprint(monkeypatch):
     usual = device.fingerprint()
     with jax.default_matmul_precision("bfloat16"):
         assert device.fingerprint() != usual
-    assert device.fingerprint() == usual
+    with jax.log_compiles():
+        assert device.fingerprint() == usual
     monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=true")
     assert device.fingerprint() != usual

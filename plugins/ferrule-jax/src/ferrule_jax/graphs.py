@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,8 @@ from ferrule.backends.sdk import Graph, GraphCapturer, GraphKey, StepFunction, T
 def describe_compiler(device: Any) -> str:
     """Lists what an executable depends on outside Ferrule. A CPU's topology has its features."""
     versions = jax.__version__, jaxlib.version.__version__, device.client.platform_version
-    flags = os.getenv("XLA_FLAGS"), os.getenv("LIBTPU_INIT_ARGS"), sorted(jax.config.values.items())
+    config = {k: v for k, v in jax.config.values.items() if not re.search("_log_|logging|cache", k)}
+    flags = os.getenv("XLA_FLAGS"), os.getenv("LIBTPU_INIT_ARGS"), sorted(config.items())
     return repr((get_topology_for_devices([device]).fingerprint(), versions, flags))
 
 
