@@ -53,12 +53,13 @@ class TorchRuntime(ArrayRuntime):
         return x.softmax(-1)
 
     def activate(self, function: Activation, x: Tensor) -> Tensor:
-        return (
-            _ACTIVATIONS[function](x) if function in _ACTIVATIONS else super().activate(function, x)
-        )
+        kernel = _ACTIVATIONS.get(function)
+        return kernel(x) if kernel else super().activate(function, x)
 
     def top_k(self, x: Tensor, k: int) -> Tensor:
         return x.topk(k, 1).indices
 
-    def when(self, condition: Tensor, compute: Callable[[], Tensor], otherwise: Tensor) -> Tensor:
-        return compute() if self.is_traced or self._may_have(condition) else otherwise
+    def when(
+        self, condition: Callable[[], Tensor], compute: Callable[[], Tensor], otherwise: Tensor
+    ) -> Tensor:
+        return compute() if self.is_traced or self._may_have(condition()) else otherwise

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from functools import partial, wraps
+from math import isqrt
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -42,6 +43,7 @@ class Portable(Op[Any, Array]):
         runtime = find_runtime(ops.device)
         assert runtime is not None
         self.runtime, self.xp = runtime, runtime.xp
+        self._compiles = type(runtime).compile is not ArrayRuntime.compile
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     @classmethod
@@ -57,6 +59,13 @@ class Portable(Op[Any, Array]):
     def _int32(self, x: Array) -> Array:
         return self.runtime.cast(x, self.xp.int32)
 
+    def _sum_rows(self, x: Array) -> Array:
+        """Sums to `[rows, 1]` in two levels: a library's running sum loses a long row's tail."""
+        xp, (rows, width), group = self.xp, x.shape, isqrt(x.shape[1])
+        odd = width % group
+        totals = xp.sum(xp.reshape(x[:, odd:], (rows, -1, group)), axis=2)
+        return xp.sum(xp.concat([x[:, :odd], totals], axis=1), axis=1, keepdims=True)
+
 
 def compiled(*, state: int | None = None) -> Callable[[Method], Method]:
     """Makes a method of arrays run through `ArrayRuntime.compile`, with the same `state`."""
@@ -64,6 +73,8 @@ def compiled(*, state: int | None = None) -> Callable[[Method], Method]:
     def decorate(method: Method) -> Method:
         @wraps(method)
         def call(self: Portable, *arguments: Any) -> Any:
+            if not self._compiles:  # torch.compile could not trace what follows
+                return method(self, *arguments)
             if method not in self._compiled:
                 # A weak reference, or the cycle would keep the op's device alive.
                 bound = partial(method, weakref.proxy(self))

@@ -28,9 +28,9 @@ class PortableLayerNorm(Portable, LayerNorm[Array]):
 
     @compiled()
     def __call__(self, weight: Array, bias: Array, x: Array) -> Array:
-        xp, wide = self.xp, self._float32(x)
-        centred = wide - xp.mean(wide, axis=1, keepdims=True)
-        scale = (xp.mean(centred * centred, axis=1, keepdims=True) + self.spec.eps) ** -0.5
+        wide, size = self._float32(x), x.shape[1]
+        centred = wide - self._sum_rows(wide) / size
+        scale = (self._sum_rows(centred * centred) / size + self.spec.eps) ** -0.5
         return self.runtime.cast(centred * scale * weight + bias, x.dtype)
 
 
@@ -61,6 +61,9 @@ class PortableExperts(Portable, Experts[Array]):
             xp.where(chosen, logits, -inf) if self.spec.renormalize else logits
         )
 
+        def is_chosen(index: int) -> Array:
+            return chosen[:, index]
+
         def add_expert(index: int, out: Array) -> Array:
             gate, up, down = params[index]
             inner = runtime.activate(self.spec.activation, runtime.linear(x, gate))
@@ -70,7 +73,7 @@ class PortableExperts(Portable, Experts[Array]):
 
         out = xp.zeros_like(x, dtype=xp.float32)
         for index in range(self.spec.num_experts):
-            out = runtime.when(chosen[:, index], partial(add_expert, index, out), out)
+            out = runtime.when(partial(is_chosen, index), partial(add_expert, index, out), out)
         return runtime.cast(out, x.dtype)
 
     def _choose(self, logits: Array) -> Array:

@@ -23,24 +23,25 @@ class PortableSampler(Portable, Sampler[Array]):
     ) -> tuple[Array, SlotState[Array]]:
         xp, runtime = self.xp, self.runtime
         raw = self._float32(logits)
-        biased = runtime.when(rows.biased != 0, lambda: self._add_bias(raw, rows, state.bias), raw)
-        is_penalised = rows.repetition_penalty != 1
-        is_penalised = is_penalised | (rows.frequency_penalty != 0) | (rows.presence_penalty != 0)
+        biased = runtime.when(
+            lambda: rows.biased != 0, lambda: self._add_bias(raw, rows, state.bias), raw
+        )
         scores = runtime.when(
-            is_penalised, lambda: self._penalise(biased, rows, state.history), biased
+            lambda: _is_penalised(rows), lambda: self._penalise(biased, rows, state.history), biased
         )
-        # NaN never wins, and +inf, which a penalty can also give, wins without making NaN.
-        scores = xp.where(
-            scores > FLOAT32_MAX, FLOAT32_MAX, xp.where(xp.isnan(scores), -inf, scores)
-        )
-        best, is_random = self._int32(xp.argmax(scores, axis=1)), rows.temperature > 0
+        scores = xp.where(xp.isnan(scores), -inf, scores)
+        best = self._int32(xp.argmax(scores, axis=1))
         token_ids = runtime.when(
-            is_random, lambda: xp.where(is_random, self._gumbel_argmax(scores, rows), best), best
+            lambda: rows.temperature > 0,
+            lambda: xp.where(rows.temperature > 0, self._gumbel_argmax(scores, rows), best),
+            best,
         )
         sampled = rows.slots, token_ids
+        # The history is stale without a penalty, and reading it could make the scatter copy it.
+        counts = runtime.when(lambda: _is_penalised(rows), lambda: state.history[sampled], best)
         return token_ids, state._replace(
             last_tokens=runtime.scatter(state.last_tokens, (rows.slots,), token_ids),
-            history=runtime.scatter(state.history, sampled, state.history[sampled] + 2),
+            history=runtime.scatter(state.history, sampled, counts + 2),
         )
 
     def _add_bias(self, scores: Array, rows: SamplingRows[Array], bias: Array) -> Array:
@@ -57,10 +58,12 @@ class PortableSampler(Portable, Sampler[Array]):
 
     def _gumbel_argmax(self, scores: Array, rows: SamplingRows[Array]) -> Array:
         xp, temperature = self.xp, self.xp.where(rows.temperature > 0, rows.temperature, 1.0)
+        # +inf, which a penalty can also give, must win without making NaN.
+        scores = xp.where(scores > FLOAT32_MAX, FLOAT32_MAX, scores)
         below_best = scores - xp.max(scores, axis=1, keepdims=True)
         weights = xp.exp(below_best / temperature[:, None])  # the best has 1
         threshold = self.runtime.when(  # sorting costs more than all the rest
-            (rows.top_k < self.spec) | (rows.top_p < 1),
+            lambda: (rows.top_k < self.spec) | (rows.top_p < 1),
             lambda: xp.maximum(rows.min_p, self._lowest_kept(weights, rows.top_k, rows.top_p)),
             rows.min_p,
         )
@@ -94,6 +97,11 @@ class PortableSampler(Portable, Sampler[Array]):
         return self.xp.where(uniform < 1, uniform, 1 - 2.0**-24)
 
 
+def _is_penalised(rows: SamplingRows[Array]) -> Array:
+    is_additive = (rows.frequency_penalty != 0) | (rows.presence_penalty != 0)
+    return is_additive | (rows.repetition_penalty != 1)
+
+
 def _fmix32(x: Array) -> Array:
     """MurmurHash3's finaliser on int32, whose products wrap alike. torch has no uint32 shift."""
     x = (x ^ _shift(x, 16)) * (0x85EBCA6B - 2**32)
@@ -117,7 +125,7 @@ class PortableLogprobs(Portable, Logprobs[Array]):
         token_ids = xp.concat([targets[:, None], top_ids], axis=1)
         chosen = logits[self.runtime.arange(logits.shape[0])[:, None], token_ids]
         best = xp.max(logits, axis=1, keepdims=True)
-        logprobs = chosen - best - xp.log(xp.sum(xp.exp(logits - best), axis=1, keepdims=True))
+        logprobs = chosen - best - xp.log(self._sum_rows(xp.exp(logits - best)))
         ranks = 1 + self._int32(xp.count_nonzero(logits > chosen[:, :1], axis=1))
         return LogprobRows(logprobs[:, 0], ranks, top_ids, logprobs[:, 1:])
 

@@ -81,12 +81,15 @@ class ArrayRuntime(ABC):
             return self.xp.argmax(x, axis=1, keepdims=True)
         return self.xp.argsort(-x, axis=1)[:, :k]
 
-    def when(self, condition: Array, compute: Callable[[], Array], otherwise: Array) -> Array:
-        """Returns `compute()`, which it may skip for `otherwise` if no `condition` is true.
+    def when(
+        self, condition: Callable[[], Array], compute: Callable[[], Array], otherwise: Array
+    ) -> Array:
+        """Returns `compute()`, which it may skip for `otherwise` if all of `condition()` is false.
 
-        The two are equal in that case, so skipping is only a saving.
+        Either will do in that case, so skipping is only a saving. `condition` is a function so
+        that a runtime can leave it out, or run it where reading it stalls nothing.
         """
-        return compute() if self.is_traced or self.xp.any(condition) else otherwise
+        return compute() if self.is_traced or self.xp.any(condition()) else otherwise
 
     def compile(self, function: Function, state: int | None = None) -> Function:
         """Wraps the body of each portable op, a pure function of trees of arrays, such as in a JIT.

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from ferrule.backends import sdk, sdk_torch
-from ferrule.backends.portable import attention, ops, optional, torch_ops
+from ferrule.backends import portable, sdk, sdk_models, sdk_torch
+from ferrule.backends.portable import attention, ops, optional, sampler, torch_ops
+from ferrule.backends.runner import op_table
 from ferrule.backends.sdk_torch import TorchDevice
 from ferrule.conformance import Status, run_conformance
 from tests.conformance import faults
@@ -136,6 +138,72 @@ def test_nan_in_packed_attention_affects_only_its_own_sequence(side, offered):
     meta = op.prepare(np.array([0, 3, 8], np.int32), sdk.StepShape(10, 3, 0, decode_only=False))
     out = op(*qkv, device.upload(meta))
     assert out.isnan().any(1).tolist() == [True] * 3 + [False] * 7
+
+
+def test_every_kind_of_op_has_a_body_on_any_array_library():
+    exports = [*vars(sdk).values(), *vars(sdk_models).values()]
+    kinds = {op.kind for op in exports if isinstance(op, type) and hasattr(op, "kind")}
+    offered = [
+        *portable.ferrule_register_ops(StrictBackend),
+        *portable.ferrule_register_attention(),
+        *op_table._DEFAULT_OPS,
+    ]
+    assert kinds - {op.kind for op in offered} == {"decoder_block"}  # an optional fusion
+
+
+class TracedTorchDevice(TorchDevice):
+    def array_runtime(self):
+        return sdk_torch.TorchRuntime(self.torch_device, is_traced=True)
+
+
+def one_step(device):
+    """Returns a function that attends, samples and scores, and its arguments on `device`."""
+    offered = [*ops.OPS, *sampler.OPS, attention.StaticAttention]
+    spec = sdk.AttentionSpec(num_heads=2, num_kv_heads=2, head_size=4, scale=1, block_size=4)
+    attend, sample, score = (
+        get_op(device, *each, offered)
+        for each in [
+            (sdk.Attention, spec),
+            (sdk.Sampler, 8),
+            (sdk.Logprobs, sdk.LogprobsSpec(8, 2)),
+        ]
+    )
+
+    def step(x, kv, meta, rows, state):
+        logits, _ = attend(sdk.AttentionParams(x[:, :4]), x, x, x, kv, meta)
+        token_ids, _ = sample(logits, rows, state)
+        return score(logits, token_ids, token_ids)
+
+    layout = sdk.PagedMeta(*map(np.int32, ([0, 1], [0, 1], [0, 2], [2], [[0]])))
+    meta = attend.prepare(sdk.AttentionBatch(sdk.StepShape(2, 1, 1, decode_only=False), layout))
+    ids, half = np.int32([0, 1]), np.float32([0.5, 0.5])
+    rows = sdk.SamplingRows(ids, np.int32([ids, ids]), ids, *[half] * 4, ids + 3, half, half / 9)
+    state = sdk.SlotState(ids.copy(), np.zeros((2, 8), np.int32), normal(2, 8, seed=1).numpy())
+    x, meta, rows, state = device.upload((normal(2, 8).numpy(), meta, rows, state))
+    return step, (x, attend.allocate(1), meta, rows, state)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
+def test_torch_compile_takes_a_step_as_one_graph():
+    step, arguments = one_step(TracedTorchDevice("cpu"))
+    actual = torch.compile(step, fullgraph=True, backend="eager")(*arguments)
+    step, arguments = one_step(TracedTorchDevice("cpu"))
+    torch.testing.assert_close(actual, step(*arguments))
+
+
+def test_a_step_on_an_accelerator_uses_no_host_tensor():
+    """A CUDA graph can hold no copy to or from the host. The meta device refuses every read."""
+
+    class OnlyMeta(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **options or {})
+            assert all(getattr(x, "is_meta", True) for x in (*arguments, result)), function
+            return result
+
+    step, arguments = one_step(TorchDevice("meta"))
+    with OnlyMeta():
+        assert step(*arguments).logprobs.shape == (2,)
 
 
 def test_torch_gets_no_more_threads_than_the_quota(monkeypatch):

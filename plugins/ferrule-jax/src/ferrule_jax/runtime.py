@@ -45,8 +45,8 @@ class JaxRuntime(ArrayRuntime):
     def top_k(self, x: Array, k: int) -> Array:
         return lax.top_k(x, k)[1]
 
-    def when(self, condition: Array, compute: Callable[[], Array], otherwise: Array) -> Any:
-        return lax.cond(condition.any(), compute, lambda: otherwise)
+    def when(self, condition: Any, compute: Callable[[], Array], otherwise: Array) -> Any:
+        return lax.cond(condition().any(), compute, lambda: otherwise)
 
     def compile(self, function: Any, state: int | None = None) -> Any:
         """Jits an op, so that all layers share one trace of it."""
