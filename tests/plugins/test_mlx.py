@@ -1,12 +1,15 @@
 """Tests the MLX plugin, where work is lazy and an array is updated in place only if unshared."""
 
+import subprocess
 import sys
+from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
 import transformers
 
-from ferrule.backends.sdk import ConfigError, SamplingParams, leaves
+from ferrule.backends.sdk import SamplingParams, leaves
 from ferrule.core.request import Request
 from tests.support.checkpoints import SMOLLM2, save_tiny_model
 from tests.support.device_free import ShiftingConstraint
@@ -15,6 +18,7 @@ from tests.support.servers import run_server
 
 mx = pytest.importorskip("mlx.core", reason="MLX has no wheel for this platform")
 
+import ferrule_mlx  # noqa: E402
 from ferrule_mlx import MlxBackend, ops  # noqa: E402
 from ferrule_mlx.device import MlxDevice  # noqa: E402
 
@@ -27,9 +31,14 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers":
 
 @pytest.fixture(scope="module", autouse=True)
 def own_kernel_cache(tmp_path_factory):
-    """Keeps the kernels that g++ builds apart from those of other processes."""
+    """Gives MLX an empty kernel cache, and precompiles the header that takes g++ longest."""
+    cache, include = tmp_path_factory.mktemp("kernels"), Path(mx.__file__).with_name("include")
+    header = Path("mlx/backend/cpu/compiled_preamble.h")
+    (cache / header.parent).mkdir(parents=True)
+    command = ["g++", "-std=c++17", "-O3", "-fPIC", f"-I{include}", "-xc++-header"]
+    subprocess.run([*command, include / header, "-o", cache / f"{header}.gch"], check=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MLX_CPU_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        patch.setenv("MLX_CPU_CACHE_DIR", str(cache))
         yield
 
 
@@ -69,6 +78,7 @@ def test_logprobs_match_transformers(engine, model):
 
 
 def test_a_decode_step_with_too_many_keys_runs_eagerly(model, monkeypatch):
+    monkeypatch.setattr(ferrule_mlx, "MAX_KEYS", 256)
     monkeypatch.setattr(ops, "MAX_KEYS", 256)
     with open_engine(model, **SIZES) as engine:
         assert [bucket.tokens for bucket in engine.executor._buckets] == [1]
@@ -107,6 +117,15 @@ def test_decode_steps_are_replayed_and_never_traced_again(engine, monkeypatch):
     assert set(eager_rows) == {7, 14, 21, 28, 9, 32, 30}
 
 
+def test_the_sampler_sorts_only_for_a_filter(engine, monkeypatch):
+    sort, sorts = mx.sort, []
+    monkeypatch.setattr(mx, "sort", lambda x, axis: sorts.append(x.shape) or sort(x, axis))
+    generate(engine, prompts_of(3, 4), [greedy(3), SamplingParams(max_tokens=3)])
+    assert sorts == []
+    generate(engine, prompts_of(3), SamplingParams(max_tokens=3, min_tokens=3, top_p=0.5))
+    assert sorts == [(1, VOCAB_SIZE)] * 3
+
+
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -128,7 +147,7 @@ def test_no_step_copies_the_kv_cache(tmp_path, family, options):
 
 
 def test_a_table_that_running_work_reads_is_not_copied():
-    device = MlxDevice("cpu")
+    device = MlxDevice()
     table, row = device.zeros((2**16, 256), "float32"), mx.zeros(1, mx.int32)
     held = device.memory().held
     mx.reset_peak_memory()
@@ -149,7 +168,7 @@ def test_prompt_chunks_are_launched_though_nothing_is_downloaded(engine):
 
 
 def test_a_strided_bfloat16_array_downloads():
-    device = MlxDevice("cpu")
+    device = MlxDevice()
     values = np.arange(12, dtype=np.float32).reshape(3, 4)
     downloaded = device.download(device.store(values, "bfloat16").T[1:, ::2]).wait()
     assert downloaded.dtype.name == "bfloat16"
@@ -159,17 +178,15 @@ def test_a_strided_bfloat16_array_downloads():
 def test_memory_is_within_the_recommended_working_set(monkeypatch):
     info = {"device_name": "Apple M1", "max_recommended_working_set_size": 2**30}
     monkeypatch.setattr(mx, "device_info", lambda: info)
-    monkeypatch.setattr(mx, "set_wired_limit", (limits := []).append)
-    reading = MlxDevice(None).memory()
-    assert limits == [reading.total] == [2**30]
+    limits = [123]
+    monkeypatch.setattr(mx, "set_wired_limit", lambda new: limits.append(new) or limits[-2])
+    mx.set_cache_limit(2**29)
+    with closing(MlxDevice()) as device:
+        reading = device.memory()
+    assert reading.total == 2**30
     assert reading.free <= 2**30 - reading.held
-
-
-@pytest.mark.parametrize("kind", ["abacus", "gpu"])
-def test_a_bad_option_is_named(model, monkeypatch, kind):
-    monkeypatch.setattr(mx.metal, "is_available", lambda: False)
-    with pytest.raises(ConfigError, match="--backend-option mlx_device"):
-        open_engine(model, device="mlx", backend_options={"mlx_device": kind})
+    assert limits == [123, 2**30, 123]
+    assert mx.set_cache_limit(2**29) == 2**29
 
 
 def test_without_mlx_the_probe_says_what_to_install(monkeypatch):
@@ -184,7 +201,7 @@ def test_the_worker_loads_no_torch_and_builds_no_kernel_while_serving(
     tiny_llama, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("MLX_CPU_CACHE_DIR", str(tmp_path))
-    flags = ["--device=mlx", "--backend-option=mlx_device=cpu", "--max-num-seqs=2"]
+    flags = ["--device=mlx", "--max-num-seqs=2"]
     with run_server(tiny_llama, *flags) as server:
         kernels = set(tmp_path.glob("*.so"))
         for prompt in [[1]], [[1, 2], [3] * 40], [[4] * 3] * 3:

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Any
 
 from ferrule.backends import sdk
+
+MAX_KEYS = 2**16  # in one padded gather; a larger decode step runs eagerly, a row at a time
 
 
 class MlxBackend(sdk.RunnerBackend):
@@ -13,10 +15,6 @@ class MlxBackend(sdk.RunnerBackend):
     name = "mlx"
     contract_version = 1
     runtime = "mlx"
-    options: "Options"
-
-    class Options(sdk.BackendOptions):
-        mlx_device: Literal["cpu", "gpu"] | None = None  # by default, the GPU if there is one
 
     @classmethod
     def probe(cls) -> sdk.Probe:
@@ -27,8 +25,6 @@ class MlxBackend(sdk.RunnerBackend):
         return sdk.Defaults(max_num_seqs=8, max_num_batched_tokens=512, overlap=True)
 
     def buckets(self, settings: sdk.Settings) -> list[sdk.StepShape]:
-        from ferrule_mlx.ops import MAX_KEYS
-
         # Attention gathers all of a bucket's block table, so short contexts get narrow ones.
         widths = {min(2**power, sdk.full_table_width(settings)) for power in range(4, 17)}
         shapes = [replace(b, table_width=w) for b in sdk.decode_buckets(settings) for w in widths]
@@ -37,10 +33,10 @@ class MlxBackend(sdk.RunnerBackend):
     def create_device(self, rank: int) -> sdk.Device[Any]:
         from ferrule_mlx.device import MlxDevice
 
-        return MlxDevice(self.options.mlx_device)
+        return MlxDevice()
 
     def create_capturer(self, device: Any) -> Any:
-        return device.runtime
+        return device.capturer
 
 
 @sdk.hookimpl

@@ -1,9 +1,6 @@
-"""MLX's GPU or CPU as a Ferrule device: its arrays, its graphs, and when its work starts."""
+"""MLX's default device as a Ferrule device: its arrays, its graphs, and when its work starts."""
 
-from copy import copy
 from dataclasses import dataclass
-from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
@@ -13,22 +10,16 @@ from ferrule.backends import sdk
 from ferrule.backends.sdk import Array, Tree
 
 
-def _in_float64(reduce: Any, x: Array, **axes: Any) -> Array:
-    return reduce(x.astype(mx.float64), **axes).astype(x.dtype)
-
-
-class MlxRuntime(sdk.ArrayRuntime, sdk.GraphCapturer):
+class MlxRuntime(sdk.ArrayRuntime):
     """`mlx.core`, which is lazy: ops and graphs only describe work, and `launch` starts it."""
 
     xp: Any = mx
     is_traced = True
+    is_capturing = False
     arange: Any = staticmethod(mx.arange)
 
     def __init__(self) -> None:
-        self.pending: list[Tree] = []
-        if mx.default_device() == mx.cpu:  # its running float32 sums lose the tail of a long row
-            wide = {name: partial(_in_float64, getattr(mx, name)) for name in ("sum", "mean")}
-            self.xp = SimpleNamespace(**vars(mx) | wide)
+        self.pending: list[Tree] = []  # updated state, which no download may depend on
 
     def launch(self, *outputs: Tree) -> None:
         if self.pending:  # to update a KV cache that running work still reads, MLX would copy it
@@ -38,51 +29,65 @@ class MlxRuntime(sdk.ArrayRuntime, sdk.GraphCapturer):
 
     def scatter(self, table: Array, indices: tuple[Array, ...], values: Array) -> Array:
         table[indices] = values
-        self.pending.append(table)
+        if not self.is_capturing:
+            self.pending.append(table)
         return table
 
     def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
         return x @ weight.T if bias is None else mx.addmm(bias, x, weight.T)
 
-    def estimate(self, keys: object, step_bytes: int) -> int:
-        return 0  # a compiled function keeps no arrays
-
-    def capture(self, key: sdk.GraphKey, function: sdk.StepFunction, *example: Tree) -> sdk.Graph:
-        self.launch()
-        (compiled := mx.compile(function))(*example)
-        self.pending.clear()  # the trace scattered to placeholders, which cannot be launched
-        return MlxGraph(self, compiled)
+    def when(self, condition: Any, compute: Any, otherwise: Array) -> Array:
+        with mx.stream(mx.cpu):  # the sampler's settings can be read while the GPU is busy
+            is_needed = self.is_capturing or condition().any()
+        return compute() if is_needed else otherwise
 
 
 @dataclass
 class MlxGraph(sdk.Graph):
-    """A function that `mx.compile` has traced for one bucket."""
+    """A step function whose results wait for a launch, so that MLX can reuse the old state."""
 
     runtime: MlxRuntime
-    compiled: sdk.StepFunction
+    function: sdk.StepFunction
 
     def run(self, params: Tree, state: Tree, inputs: Tree, live_rows: int) -> tuple[Tree, Tree]:
-        # MLX updates the state in place only if it is launched after the caller drops the old one.
-        self.runtime.pending.append(results := self.compiled(params, state, inputs))
+        self.runtime.pending.append(results := self.function(params, state, inputs))
         return results
 
 
+@dataclass
+class MlxCapturer(sdk.GraphCapturer):
+    """Compiles all but the head, whose sampler could skip nothing: MLX's graphs cannot branch."""
+
+    runtime: MlxRuntime
+
+    def estimate(self, keys: object, step_bytes: int) -> int:
+        return 0  # a compiled function keeps no arrays
+
+    def capture(self, key: sdk.GraphKey, function: sdk.StepFunction, *example: Tree) -> sdk.Graph:
+        if not key.function.startswith("head"):
+            function, self.runtime.is_capturing = mx.compile(function), True
+            function(*example)
+            self.runtime.is_capturing = False
+        return MlxGraph(self.runtime, function)
+
+
 class MlxDevice(sdk.ArrayDevice):
-    """MLX's GPU or CPU. Both use the host's memory."""
+    """The GPU, else the CPU. Until closed, it keeps weights resident and freed buffers few."""
 
     runtime: MlxRuntime
     to_device: Any = staticmethod(mx.array)
-    snapshot: Any = staticmethod(copy)  # a new handle, which no `scatter` rebinds
+    snapshot: Any = staticmethod(mx.array)  # a new handle, which no `scatter` rebinds
 
-    def __init__(self, kind: str | None) -> None:
-        if kind == "gpu" and not mx.metal.is_available():
-            raise sdk.ConfigError("--backend-option mlx_device=gpu: MLX finds no Metal GPU")
-        mx.set_default_device(getattr(mx, kind) if kind else mx.default_device())
+    def __init__(self) -> None:
         info = mx.device_info()
         super().__init__(MlxRuntime(), f"mlx {MlxRuntime.xp.__version__} on {info['device_name']}")
         self._limit = int(info.get("max_recommended_working_set_size", 0))  # only a GPU has one
-        mx.set_wired_limit(self._limit)  # or macOS may page the weights out between steps
-        mx.set_cache_limit(2**30)  # or freed buffers of every size would fill the memory
+        self._old_limits = mx.set_wired_limit(self._limit), mx.set_cache_limit(2**30)
+        self.capturer = MlxCapturer(self.runtime)
+
+    def close(self) -> None:
+        mx.set_wired_limit(self._old_limits[0])
+        mx.set_cache_limit(self._old_limits[1])
 
     def to_host(self, array: Array) -> sdk.HostArray:
         dtype = str(array.dtype).removeprefix("mlx.core.")  # `np.array` refuses bfloat16

@@ -8,8 +8,7 @@ import numpy as np
 
 from ferrule.backends import sdk
 from ferrule.backends.sdk import Array, Tree
-
-MAX_KEYS = 2**16  # in one padded gather; a larger decode step runs eagerly, a row at a time
+from ferrule_mlx import MAX_KEYS
 
 
 class MlxAttention(sdk.UnfusedAttention[Array]):
