@@ -53,7 +53,7 @@ _OTHER_TIERS = "packaging models graphs memory sampling engine flags pooling pre
 CONFORMANCE = {
     # bfloat16 is the backend's default, and naming it spares compiling each kernel for float32.
     "conformance": ["--profile=small", "--dtype=bfloat16"],
-    # The full profile compiles too many kernels for one part, so it runs in two halves.
+    # The full profile compiles many kernels, so it runs in two halves of a part's time each.
     "conformance-ops": ["--only=ops", "--only=attention"],
     "conformance-engines": [f"--only={tier}" for tier in _OTHER_TIERS.split()],
 }

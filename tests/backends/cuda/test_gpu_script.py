@@ -11,7 +11,7 @@ from zipfile import ZipFile
 import pytest
 
 from ci.gpu.offline_install import PYPROJECT, install_missing
-from ci.gpu.run import PARTS, StepRunner, main, schedule
+from ci.gpu.run import BY_NAME_ONLY, PARTS, StepRunner, main, schedule
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +51,7 @@ FIGURES = {
     **dict.fromkeys(["decode-8b", "decode-1b", "decode-1b-plain", "int8"], 8),
     "start-up": 2,
     "throughput-transformers": 1,
+    "op-times": 2,
 }
 """The number of figures that each step reports."""
 
@@ -69,6 +70,13 @@ def test_each_step_gives_its_figures(tmp_path):
 @pytest.mark.parametrize("part", PARTS)
 def test_each_part_ends_within_eight_minutes(part):
     assert max(end for _, end in schedule([part], [])) <= 470
+
+
+def test_the_docs_list_each_step_in_order():
+    docs = (SCRIPT.parents[1] / "docs/cuda.md").read_text()
+    table = docs.partition("| Part | Step |")[2].partition("\n\n")[0].splitlines()[2:]
+    listed = [name for row in table for name in re.findall("`(.*?)`", row.split("|")[2])]
+    assert listed == [*(name for part in PARTS.values() for name in part), *BY_NAME_ONLY]
 
 
 def test_only_missing_wheels_are_installed(tmp_path):
