@@ -18,7 +18,8 @@ _fill = partial(fill, width=100, break_long_words=False, break_on_hyphens=False)
 
 def wrap(label: str, text: str, indent: int | None = None) -> str:
     """Wraps text after a label, by default under itself. A no-break space is printed as a space."""
-    rest, lines = " " * (len(label) if indent is None else indent), []
+    rest = " " * (len(label) if indent is None else indent)
+    lines: list[str] = []
     for line in text.splitlines():
         first = rest if lines else label
         lines.append(_fill(line, initial_indent=first, subsequent_indent=rest))

@@ -119,7 +119,8 @@ def _attention_cause(rows: HostArray, height: int) -> str | None:
     if rows[0] == 0 and rows[-1] == height - 2:
         return "only the last token is right, so tokens see later ones: the causal mask"
     if rows[0] == 1 and rows[-1] == height - 1:
-        return "a token with one key is right, so keys are lost, or the scale, rope or mask is off"
+        cause = "the scores are wrong: their scale, rope or mask; or some keys are left out"
+        return f"a token with one key is right, so {cause}"
     if rows[-1] == height - 1:
         return f"something changes once a token has more than {rows[0]} keys in the step"
     return None

@@ -57,7 +57,7 @@ def small_errors(evidence: Evidence) -> Finding | None:
     if evidence.kind in ACTIVATIONS and _spares_no_small_value(evidence, typical):
         return Finding(f"{observation}, and small ones by far more", _APPROXIMATION)
     # Rounding touches every value.
-    if min(np.median(abs(errors)), _error_elsewhere(evidence)) < typical / 8:
+    if min(float(np.median(abs(errors))), _error_elsewhere(evidence)) < typical / 8:
         return Finding(f"{observation}, and most others by far less", None, is_specific=False)
     precision = next(name for limit, name in _SIZES if typical <= limit)
     if (own := _ONE_ROUNDING.get(evidence.actual.dtype.name)) is not None:
