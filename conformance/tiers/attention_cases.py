@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from math import inf
 from typing import Any, Literal
 
+from ferrule.backends.portable.base import Portable
 from ferrule.backends.runner.op_table import why_undeclared
 from ferrule.conformance.backend_under_test import BackendUnderTest, DTypeFlag
 from ferrule.conformance.check import case
@@ -78,15 +80,30 @@ def sweep_heads(
     dtypes: Sequence[DTypeFlag] | None = None,
     **options: Any,
 ) -> str:
-    """Tries each case, or a stand-in for it if that keeps it from falling back to another op."""
+    """Tries each case, or a stand-in for it if that keeps it from falling back to another op.
 
-    def fitted(ops: OpHarness, heads: Heads) -> None:
-        size = ops.backend.settings.block_size
-        best = max(_stand_ins(heads, keep), key=lambda h: priority_for(target, ops, h.spec(size)))
+    A backend's own op meets every case in every dtype. The portable one is the same code in all of
+    them, so the dtypes share its cases out.
+    """
+    swept = [each.get("dtype", target.main_dtype) for each in target.swept_options(dtypes)]
+
+    def priority(ops: OpHarness, heads: Heads) -> float:
+        return priority_for(target, ops, heads.spec(ops.backend.settings.block_size))
+
+    def fitted(ops: OpHarness, heads: Heads) -> Heads:
+        return max(_stand_ins(heads, keep), key=partial(priority, ops))
+
+    def listed(ops: OpHarness) -> Sequence[Heads]:
+        if any(priority(ops, fitted(ops, heads)) != Portable.priority for heads in cases):
+            return cases
+        return cases[swept.index(ops.backend.config.dtype) % len(cases) :: len(swept)]
+
+    def run(ops: OpHarness, heads: Heads) -> None:
+        best = fitted(ops, heads)
         with nullcontext() if best == heads else case(f"tried as {best}"):
-            attempt(ops, best.spec(size))
+            attempt(ops, best.spec(ops.backend.settings.block_size))
 
-    return target.sweep(Attention, cases, fitted, dtypes, **options)
+    return target.sweep(Attention, listed if cases else cases, run, dtypes, **options)
 
 
 def costly_dtypes(target: BackendUnderTest) -> list[DTypeFlag]:
