@@ -1,17 +1,14 @@
 """The test inputs for a backend's collectives, shared by the ranks and the checks."""
 
-from collections.abc import Iterator
+import json
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.conformance.compare import exact_normal
 from ferrule.core.config import EngineConfig, FloatType
 from ferrule.core.contract.device import HostArray
-
-_SHAPES = (1, 64), (3, 38), (130, 2050)  # libraries change their algorithm with the size
 
 
 class CollectiveCase(NamedTuple):
@@ -33,13 +30,18 @@ class CollectiveCase(NamedTuple):
 
     def path(self, config: EngineConfig, rank: int) -> Path:
         """Returns the file in which a rank saves its results."""
-        return Path(config.spec.weight_files[0]).with_name(f"rank {rank}; {self}.npz")
+        return _folder(config) / f"rank {rank}; {self}.npz"
 
 
-def collective_cases(backend: RunnerBackend) -> Iterator[CollectiveCase]:
-    """Yields each test shape in each dtype that the backend's activations can have."""
-    configs = (
-        backend.config.model_copy(update={"dtype": d}) for d in backend.capabilities().dtypes
-    )
-    for dtype in dict.fromkeys(type(backend)(c).precision().activations for c in configs):
-        yield from (CollectiveCase(dtype, shape) for shape in _SHAPES)
+def _folder(config: EngineConfig) -> Path:
+    """Returns the suite's temporary folder, which a rank knows only by its checkpoint."""
+    return Path(config.spec.weight_files[0]).parent
+
+
+def write_cases(config: EngineConfig, cases: list[CollectiveCase]) -> None:
+    (_folder(config) / "collective cases.json").write_text(json.dumps(cases))
+
+
+def read_cases(config: EngineConfig) -> list[CollectiveCase]:
+    listed = json.loads((_folder(config) / "collective cases.json").read_text())
+    return [CollectiveCase(dtype, (rows, width)) for dtype, (rows, width) in listed]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.backends.runner.backend import RunnerBackend
-from ferrule.conformance.collective_cases import CollectiveCase, collective_cases
+from ferrule.conformance.collective_cases import CollectiveCase, read_cases
 from ferrule.conformance.op_usage import (
     RANK_CALLS_FILE,
     OpUsage,
@@ -58,7 +58,7 @@ def _run_case(
 
 def _create_executor(backend: Backend, plugins: Plugins) -> Executor:
     if isinstance(backend, RunnerBackend):
-        listed = list(collective_cases(backend))
+        listed = read_cases(backend.config)
 
         class UnderTest(type(backend)):  # type: ignore[misc]
             def create_collectives(self, device: Any) -> Collectives[Any]:

@@ -15,7 +15,7 @@ from ferrule.conformance.check import (
     pluralize,
     require,
 )
-from ferrule.conformance.collective_cases import CollectiveCase, collective_cases
+from ferrule.conformance.collective_cases import CollectiveCase, write_cases
 from ferrule.conformance.compare import OP_TOLERANCE, require_close, require_equal
 from ferrule.conformance.harness.engine import EngineHarness
 from ferrule.conformance.harness.traffic import TrafficGenerator, greedy, uniform_sampling
@@ -31,6 +31,19 @@ checks = Checks("collectives")
 
 _SIZE = 2
 _WORKER_MODULE = "ferrule.conformance.collectives_worker"
+_SHAPES = (1, 64), (3, 38), (1, 4096), (5, 4104), (17, 4096), (131, 2050)
+"""Libraries change their algorithm with the size, and an odd count does not split over ranks."""
+_LARGEST_SHAPE = 257, 8200
+
+
+def _cases(target: BackendUnderTest) -> list[CollectiveCase]:
+    """Returns each shape in each type that activations can have, and the largest in one."""
+    precisions = filter(None, map(target.precision, target.dtypes))
+    dtypes = list(dict.fromkeys(precision.activations for precision in precisions))
+    return target.profile.cases(
+        [CollectiveCase(dtype, shape) for dtype in dtypes for shape in _SHAPES],
+        [CollectiveCase(dtype, _LARGEST_SHAPE) for dtype in dtypes[:1]],
+    )
 
 
 def _config(target: BackendUnderTest) -> EngineConfig:
@@ -49,6 +62,7 @@ def _serve_tensor_parallel(target: BackendUnderTest) -> str | Exception:
 
     target.stop_engine()
     config, profile = _config(target), target.profile
+    write_cases(config, _cases(target))
     try:
         with closing(EngineHarness(TensorParallel, config, target.plugins)) as harness:
             pool_tokens = harness.plan.num_blocks * target.block_size
@@ -74,7 +88,8 @@ def _outcome(target: BackendUnderTest) -> str | Exception:
 def _results(target: BackendUnderTest, name: str) -> Iterator[tuple[CollectiveCase, HostArray]]:
     """Yields rank 0's result of each case, after checking its input, type and the other ranks."""
     outcome, config = _outcome(target), _config(target)
-    for test_case in collective_cases(target.runner_backend(config)):
+    target.runner_backend(config)  # or there is no `Collectives` to call
+    for test_case in _cases(target):
         paths = [test_case.path(config, rank) for rank in range(_SIZE)]
         if isinstance(outcome, Exception) and not all(path.exists() for path in paths):
             raise outcome

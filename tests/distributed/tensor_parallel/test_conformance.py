@@ -5,7 +5,7 @@ import pytest
 from ferrule.backends.sdk import Plugins
 from ferrule.conformance import Status, run_conformance
 from tests.conformance.faults import NAME, SoundBackend, WholeExecutor, plugins_with
-from tests.distributed import faulty_collectives
+from tests.distributed import faulty_collectives, sized_collectives
 
 
 @pytest.mark.slow
@@ -18,6 +18,17 @@ def test_each_check_catches_its_fault():
     assert in_place.expected.startswith("as in rank 0, the result")
     assert gather.expected.startswith("the result[0, 0] = ")
     assert model.traceback is None
+
+
+@pytest.mark.extended
+def test_faults_at_some_sizes_only_are_caught():
+    plugins = Plugins.discover()
+    plugins.add("sized", sized_collectives)
+    report = run_conformance("sized", plugins=plugins, only="collectives", profile="small")
+    assert [result.failure.case for result in report.failures] == [
+        "dtype float32; 131 x 2050",
+        "dtype bfloat16; 5 x 4104",
+    ]
 
 
 @pytest.mark.parametrize(
