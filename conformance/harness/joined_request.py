@@ -16,6 +16,12 @@ from ferrule.conformance.reference.ops import log_softmax
 from ferrule.core.plan import Admission, Row, StepPlan
 
 _OWN_TOKENS, _OUTPUT_TOKENS, _TOP = 3, 3, 2
+_ERROR_PER_KEY = 2**-24
+"""What each key adds to the tolerance: one rounding of a float32 sum.
+
+The prefix repeats a few keys and values, so a plain sum rounds the same way at each of them, and
+its error grows with their number. Over distinct keys, the same sum errs a hundred times less.
+"""
 
 
 def run_joined(
@@ -50,9 +56,8 @@ def run_joined(
     positions[:cached] %= unit
     assert isinstance(harness.reference, ReferenceDecoder)
     logits = harness.reference.logits(tokens[:-1], first, positions)
+    tolerance = traffic.tolerance + cached * _ERROR_PER_KEY
     for position, (step, entry), row in zip(positions[first:], steps, logits, strict=True):
         with case(f"position {position}, in {step}"):
-            error = verify_logprobs(
-                entry, log_softmax(row), tokens[position + 1], _TOP, traffic.tolerance
-            )
+            error = verify_logprobs(entry, log_softmax(row), tokens[position + 1], _TOP, tolerance)
         traffic.largest_error = max(traffic.largest_error, error)

@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from ferrule.conformance.check import Mismatch, NotRun, case, pluralize, require
-from ferrule.conformance.compare import LOGPROB_TOLERANCE, coarsest
+from ferrule.conformance.compare import logprob_tolerance
 from ferrule.conformance.families import POISON_TOKEN
 from ferrule.conformance.harness.engine import EngineHarness
 from ferrule.conformance.harness.request_record import RequestRecord
@@ -60,9 +60,7 @@ class TrafficGenerator:
         self.harness = harness
         self.plans: list[StepPlan] = []
         self.records: dict[int, RequestRecord] = {}
-        self.tolerance = LOGPROB_TOLERANCE[
-            coarsest(harness.precision.activations, harness.precision.kv)
-        ]
+        self.tolerance = logprob_tolerance(harness.precision)
         self.largest_error = 0.0
         self.block_ids: Sequence[int] | None = None
         """If set, the executor's block for each of the scheduler's."""
