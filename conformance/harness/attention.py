@@ -87,7 +87,9 @@ class AttentionHarness:
         self.kv = self.op.allocate(self._pool_pages * self.blocks_per_page)
         self.tolerance = OP_TOLERANCE[coarsest(ops.precision.activations, ops.precision.kv)]
         size = (longest or self._pool_pages * self.page_size, spec.head_size // 2)
-        self.freqs_cis = np.exp(1j * rotates * ops.rng.uniform(0, 2 * np.pi, size))
+        # Drawn from a list, since an `exp` for each of 131,072 positions is slow.
+        rotations = np.exp(1j * rotates * np.linspace(0, 2 * np.pi, 1009, endpoint=False))
+        self.freqs_cis = rotations[ops.rng.integers(len(rotations), size=size)]
         norms = [1 + ops.random(spec.head_size, std=0.25) for _ in "qk"]
         self._norms = norms if spec.qk_norm_eps is not None else []
         table = np.hstack([self.freqs_cis.real, self.freqs_cis.imag])
@@ -193,9 +195,10 @@ class AttentionHarness:
         return self.ops.backend.select(self._buckets, shape) or shape
 
     def _block_table(self, seq: PagedSequence) -> list[int]:
-        pages = (self._pool_pages - 1 if p == self.num_pages - 1 else p for p in seq.pages)
-        each = self.blocks_per_page
-        return [page * each + offset for page in pages for offset in range(each)]
+        pages, each = np.array(seq.pages), self.blocks_per_page
+        pages[pages == self.num_pages - 1] = self._pool_pages - 1
+        table: list[int] = (pages[:, None] * each + np.arange(each)).ravel().tolist()
+        return table
 
     def _larger(self, shape: StepShape) -> StepShape:
         sequences = min(shape.sequences + 2, self.limits.capacity)

@@ -11,12 +11,7 @@ import numpy as np
 
 from ferrule.conformance.check import Mismatch, case
 from ferrule.conformance.compare import require_close, rounded
-from ferrule.conformance.harness.attention import (
-    AttentionHarness,
-    PagedSequence,
-    Span,
-    decode_span,
-)
+from ferrule.conformance.harness.attention import AttentionHarness, PagedSequence, Span
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.reference import ops as reference
 from ferrule.core.contract.attention import AttentionSpec
@@ -26,11 +21,15 @@ _NEEDLE_SCORE = 64
 """A needle's score. With heads of 64 or more, no other key of a million comes within 15 of it."""
 _MAX_AVERAGED = 2**15 + 1
 """The most keys that a random query may see. Beyond it, a correct float32 sum errs too much."""
+_MAX_AVERAGED_ROWS = 9
+"""The most rows of one step that get random queries, each of which costs the reference dearly."""
 _MAX_PREFILLED = 2**13 + 1
 """The longest context for an op whose blocks cannot be joined."""
 
 Place = tuple[int, int]
 """The start and the end of a judged row. A row of one token is a decode."""
+Step = Sequence[Place]
+"""The rows of one step, chunks first. They share their blocks, as after a prefix cache hit."""
 
 
 class NeedleHarness(AttentionHarness):
@@ -118,50 +117,58 @@ class NeedleHarness(AttentionHarness):
         )
         errors = np.nan_to_num(abs(out - expected), nan=np.inf).reshape(-1, self.spec.head_size)
         worst = np.vstack(targets).flat[errors.max(1).argmax()]
-        with case(f"queries that each single out one key, the worst at position {worst}"):
+        cause = (
+            f"the query that singles out the key at position {worst} does not get its value, so "
+            "that key's block, tile or split is left out, misplaced or merged with a wrong weight"
+        )
+        with case(f"queries that each single out one key, the worst at position {worst}", cause):
             require_close("output", out, expected, self.tolerance)
 
 
-def judge_places(
-    ops: OpHarness, spec: AttentionSpec, places: Sequence[Place], unit: int, *, sparse: bool
-) -> None:
-    """Judges rows at `places` of one long sequence. `unit` is the target's `prefix_unit`.
+def judge_steps(
+    ops: OpHarness, spec: AttentionSpec, steps: Sequence[Step], unit: int, *, sparse: bool
+) -> int:
+    """Judges steps whose rows all lie in one long sequence, and returns the longest context.
 
-    With `sparse`, the sequence repeats a few blocks, except around the rows and their windows.
+    `unit` is the target's `prefix_unit`. With `sparse`, the sequence repeats a few blocks, except
+    around the rows and their windows.
     """
     prompts = min(ops.backend.settings.limits.max_prefills, 16)
     piece = unit if sparse else unit * -(-min(512, 2048 // prompts) // unit)
     try:
-        _judge_places(ops, spec, places, piece, sparse=sparse, joined=True)
+        return _judge_steps(ops, spec, steps, piece, sparse=sparse, joined=True)
     except Mismatch:
         if _takes_joined_blocks(ops, spec, unit, sparse):
             raise
         # A layout may tie a block to its place in the table, since the scheduler never moves one.
-        short = [place for place in places if place[1] <= _MAX_PREFILLED]
-        _judge_places(ops, spec, short or [(unit, unit + 1)], unit, sparse=False, joined=False)
+        short = [step for step in steps if max(end for _, end in step) <= _MAX_PREFILLED]
+        short = short or [[(unit, unit + 1)]]
+        return _judge_steps(ops, spec, short, unit, sparse=False, joined=False)
 
 
 def _takes_joined_blocks(ops: OpHarness, spec: AttentionSpec, unit: int, sparse: bool) -> bool:
     try:
-        _judge_places(ops, spec, [(4 * unit, 4 * unit + 1)], unit, sparse=sparse, joined=True)
+        _judge_steps(ops, spec, [[(4 * unit, 4 * unit + 1)]], unit, sparse=sparse, joined=True)
     except Mismatch:
         return False
     return True
 
 
-def _judge_places(
+def _judge_steps(
     ops: OpHarness,
     spec: AttentionSpec,
-    places: Sequence[Place],
+    steps: Sequence[Step],
     piece: int,
     *,
     sparse: bool,
     joined: bool,
-) -> None:
-    length = piece * -(-max(end for _, end in places) // piece)
+) -> int:
+    places = [place for step in steps for place in step]
+    longest = max(end for _, end in places)
+    length = piece * -(-longest // piece)
     harness = NeedleHarness.for_tokens(ops, spec, length)
     seq, window = harness.seq(ops.rng.permutation(harness.num_pages).tolist()), spec.window
-    outside = [start - window for start, _ in places if window and start >= window]
+    outside = [step[0][0] - window for step in steps if window and step[0][0] >= window]
     for position in outside:  # as loud as a large part of the window, were it seen
         seq.v[position] = np.sign(seq.v[position]) * 2 ** max(0, (window or 0).bit_length() - 4)
     if joined:
@@ -169,7 +176,10 @@ def _judge_places(
         harness.join(seq, piece, {p // piece for p in marked} if sparse else None)
     else:
         harness.write(Span(seq, 0, length))
-    for start, end in places:
-        span = decode_span(seq, start) if end - start == 1 else Span(seq, start, end)
-        turns = 1 if sparse or not span.is_decode else 3 if end <= _MAX_AVERAGED else 9
-        harness.judge(span, needles=turns, averages=span.is_decode or not sparse)
+    for step in steps:
+        spans = [Span(seq, start, end, is_decode=end - start == 1) for start, end in step]
+        is_lone_decode = len(spans) == 1 and spans[0].is_decode  # it has few heads to aim
+        turns = 1 if sparse or not is_lone_decode else 3 if spans[0].end <= _MAX_AVERAGED else 9
+        averages = is_lone_decode if sparse else len(spans) <= _MAX_AVERAGED_ROWS
+        harness.judge(*spans, needles=turns, averages=averages)
+    return longest

@@ -1,4 +1,4 @@
-"""Checks paged attention at real models' sizes: the far end of each axis, with the rest small."""
+"""Checks paged attention at real models' sizes: each axis's far end, and several at once."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +10,7 @@ from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Checks, NotRun, case
 from ferrule.conformance.families import LONG_MODEL
 from ferrule.conformance.harness.attention import AttentionHarness, Span, decode_span
-from ferrule.conformance.harness.long_context import NeedleHarness, Place, judge_places
+from ferrule.conformance.harness.long_context import NeedleHarness, Place, judge_steps
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.memory_budget import TEST_ARRAY_BYTES
 from ferrule.conformance.tiers.attention_cases import (
@@ -94,13 +94,15 @@ def _ladder(target: BackendUnderTest, longest: int) -> Iterator[Place]:
 )
 def far_context(target: BackendUnderTest) -> str:
     def sweep(cases: list[Heads], longest: int, places: Callable[[int], list[Place]]) -> str:
+        reached, sparse = [], not target.profile.is_full
+
         def attempt(ops: OpHarness, spec: AttentionSpec) -> None:
-            rows = places(ops.backend.settings.max_model_len)
-            judge_places(ops, spec, rows, target.prefix_unit, sparse=not target.profile.is_full)
+            steps = [[row] for row in places(ops.backend.settings.max_model_len)]
+            reached.append(judge_steps(ops, spec, steps, target.prefix_unit, sparse=sparse))
 
         sizes = _sizes(target, *target.profile.pick((4, 32), (16, 2048)), longest)
         detail = sweep_heads(target, cases, attempt, dtypes=costly_dtypes(target), **sizes)
-        return f"{detail}, up to {sizes['max_model_len']} tokens"
+        return f"{detail}, up to {min(reached)} tokens"
 
     def a_few(longest: int) -> list[Place]:
         middle = min(2**12 + 3, longest)
@@ -110,8 +112,8 @@ def far_context(target: BackendUnderTest) -> str:
         return sweep([_NARROW], 2**15 + 3, a_few)
     detail = sweep([_NARROW], _FARTHEST, lambda longest: [*_ladder(target, longest)])
     # A split-KV kernel is often a separate one, so each feature must be tried in it too.
-    features = [Heads(4, 1, softcap=1.5), Heads(4, 1, qk_norm=True), Heads(14, 2, 128)]
-    sweep([*features, Heads(2, 1, 256)], 2**13 + 3, lambda n: [*_ladder(target, n)][-9:])
+    features = [Heads(4, 1, softcap=1.5), Heads(4, 1, qk_norm=True), Heads(2, 1, 256)]
+    sweep(features, 2**13 + 3, lambda n: [*_ladder(target, n)][-9:])
     return detail
 
 
@@ -129,7 +131,7 @@ def wide_windows(target: BackendUnderTest) -> str:
         ends = [min(end, ops.backend.settings.max_model_len) for end in ends]
         places = [(end - 1, end) for end in ends]
         places += [_chunk_before(target, end) for end in ends[1:]]
-        judge_places(ops, spec, places, target.prefix_unit, sparse=not is_full)
+        judge_steps(ops, spec, [[row] for row in places], target.prefix_unit, sparse=not is_full)
 
     windows = target.profile.pick([4096], [512, 2047, 4096, 32768])
     sizes = _sizes(target, *target.profile.pick((4, 32, 4400), (16, 2048, 2**15 + 5200)))
@@ -215,6 +217,39 @@ def unequal_lengths(target: BackendUnderTest) -> str:
         harness.judge(*chunks[1:], *decodes[5:], decodes[0])
 
     cases, sizes = [_NARROW, Heads(4, 1, window=600)], _sizes(target, 33, 512, 2**12 + 40)
+    return sweep_heads(target, cases, attempt, dtypes=costly_dtypes(target), **sizes)
+
+
+@checks.add(
+    "large-steps",
+    rule="with real models' heads and thousands of keys, long chunks and many rows are right, "
+    "also where they share a prefix",
+    cause="a path needs two things at once, such as a window and a later chunk, a large group and "
+    "split keys, or many rows and a shared prefix",
+)
+def large_steps(target: BackendUnderTest) -> str:
+    target.profile.require_full()
+    page, alignment = target.page_size, target.backend.step_limits().chunk_alignment
+
+    def attempt(ops: OpHarness, spec: AttentionSpec) -> None:
+        longest = ops.backend.settings.max_model_len
+        start = max(0, longest - 2**8 - 3)
+        chunk = start - start % alignment, longest
+        ends = range(chunk[0], 0, -(page + 1))  # each in a block of its own
+        decodes = [(end - 1, end) for end in ends[:33]]
+        steps = [decodes[:1], decodes[:9], decodes, [chunk, *decodes[:9]]]
+        if spec.softcap or spec.qk_norm_eps is not None:  # only random queries can judge these
+            steps[2:] = [[chunk, *decodes[:2]]]
+        judge_steps(ops, spec, [*filter(None, steps)], target.prefix_unit, sparse=False)
+
+    cases = [
+        Heads(4, 4, 96, window=2048),  # as in Phi-3
+        Heads(2, 1, 256, window=1024, qk_norm=True),  # Gemma 3
+        Heads(2, 1, 128, window=1024, softcap=1.5),  # Gemma 2
+        Heads(7, 1, 128),  # Qwen2
+        Heads(16, 2),  # the groups of Llama 3 70B
+    ]
+    sizes = _sizes(target, 33, 512, 2**12 + 2**9)
     return sweep_heads(target, cases, attempt, dtypes=costly_dtypes(target), **sizes)
 
 

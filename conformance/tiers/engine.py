@@ -9,6 +9,7 @@ from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Checks, NotClaimed, case, require
 from ferrule.conformance.compare import FLOAT_TYPES
 from ferrule.conformance.families import BASE_FAMILY, FAMILIES, POISON_TOKEN
+from ferrule.conformance.harness.request_record import RequestRecord
 from ferrule.conformance.harness.traffic import (
     TrafficGenerator,
     ascending_tokens,
@@ -34,19 +35,33 @@ def _for_each_family(name: str, *, rule: str, cause: str) -> Callable[[Scenario]
 
 @_for_each_family(
     "chunking",
-    rule="a prompt that is cut into chunks, beside requests that generate, is scored correctly",
-    cause="a chunk's positions start at 0, or a chunk with more to come is sampled",
+    rule="a prompt that is cut into chunks is right, and so are the masks, penalties and seeds of "
+    "the requests that generate beside it",
+    cause="a chunk's positions start at 0, or a chunk with more to come is counted as sampled",
 )
 def chunking(target: BackendUnderTest, config: EngineConfig) -> str:
     traffic, profile = target.traffic(config), target.profile
     settings = traffic.harness.settings
     budget, longest = settings.limits.max_tokens, settings.max_model_len - profile.output_tokens
-    traffic.add(2, greedy(profile.output_tokens))
+    traffic.add(2, greedy(profile.output_tokens), constrained=True)
+    if profile.is_full:
+        traffic.add(1, ascending_tokens(profile.output_tokens))
+        drawn = traffic.add(1, uniform_sampling(profile.output_tokens, seed=3))
     for length in profile.cases([budget + 3], [budget, 1, 3 * budget + 1]):
         params = greedy(profile.pick(1, 3), prompt_logprobs=profile.pick(None, 1))
         traffic.add(min(length, longest), params)
     traffic.finish()
+    if profile.is_full:
+        _require_same_alone(traffic, drawn)
     return traffic.summary()
+
+
+def _require_same_alone(traffic: TrafficGenerator, seeded: RequestRecord) -> None:
+    (alone,) = traffic.run([seeded.prompt], seeded.params)
+    with case("a seeded request"):
+        require(
+            seeded.token_ids == alone.token_ids, f"{alone.token_ids}, as alone", seeded.token_ids
+        )
 
 
 @_for_each_family(
@@ -85,11 +100,7 @@ def preemption(target: BackendUnderTest, config: EngineConfig) -> str:
     traffic.until(lambda: traffic.engine.stats().preemptions, "a preemption")
     traffic.finish()
     if added[-1].params is seeded:
-        (alone,) = traffic.run([added[-1].prompt], seeded)
-        with case("a seeded request"):
-            require(
-                added[-1].token_ids == alone.token_ids, str(alone.token_ids), added[-1].token_ids
-            )
+        _require_same_alone(traffic, added[-1])
     return f"{traffic.engine.stats().preemptions} preempted; {traffic.summary()}"
 
 
@@ -224,7 +235,10 @@ def _run_family(scenario: Scenario, family: str, target: BackendUnderTest) -> st
         return scenario(target, target.main_config())
     if not (scenario is chunking and FAMILIES[family].in_small_profile):
         target.profile.require_full()
-    return scenario(target, target.secondary_config(family))
+    config = target.secondary_config(family)
+    if not target.capabilities.eager_fallback:  # fewer buckets to compile; the Llama has met all
+        config = target.secondary_config(family, max_num_seqs=min(4, config.max_num_seqs or 4))
+    return scenario(target, config)
 
 
 def _run_dtype(dtype: FloatType, target: BackendUnderTest) -> str:

@@ -6,7 +6,6 @@ from typing import Any
 from ferrule.backends.runner.buckets import bucket_sizes
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Checks, Mismatch, NotRun, case, require
-from ferrule.conformance.compare import LOGPROB_TOLERANCE
 from ferrule.conformance.families import (
     BASE_FAMILY,
     DEEP_MODEL,
@@ -127,17 +126,19 @@ def every_slot(target: BackendUnderTest) -> str:
 
 @checks.add(
     "long-output",
-    rule="over hundreds of steps, a penalty keeps counting and the noise never repeats",
+    rule="over a thousand steps of one size are right; penalties keep counting, and noise is new",
     cause="a count or a step number is kept in a byte, or a ring of buffers wraps wrongly",
 )
 def long_output(target: BackendUnderTest) -> str:
     traffic, count = _default_traffic(target), 400
-    # The penalty outgrows the bias only once the token has come about 300 times.
-    traffic.add(2, greedy(count, logit_bias={10: 100}, frequency_penalty=0.33))
-    (drawn,) = traffic.run([1], uniform_sampling(count, seed=0))
-    runs = {tuple(drawn.token_ids[start : start + 6]) for start in range(count - 5)}
-    with case("a request that draws from all tokens alike"):
-        require(len(runs) == count - 5, f"{count - 5} different runs of 6 tokens", len(runs))
+    for seed in range(3):
+        # The penalty outgrows the bias only once the token has come about 300 times.
+        traffic.add(2, greedy(count, logit_bias={10: 100}, frequency_penalty=0.33))
+        with case(f"steps {seed * count} to {(seed + 1) * count}"):
+            (drawn,) = traffic.run([1], uniform_sampling(count, seed=seed))
+        runs = {tuple(drawn.token_ids[start : start + 6]) for start in range(count - 5)}
+        with case("a request that draws from all tokens alike"):
+            require(len(runs) == count - 5, f"{count - 5} different runs of 6 tokens", len(runs))
     return traffic.summary()
 
 
@@ -220,8 +221,6 @@ def far_context(target: BackendUnderTest) -> str:
     traffic = target.traffic(target.cached(_far_config), 24 * target.prefix_unit)
     unit, longest = target.prefix_unit, traffic.harness.settings.max_model_len
     pieces = traffic.run([unit + 1] * 8, greedy(1))
-    # Sums over so many keys lose more than float32's tolerance allows.
-    traffic.tolerance = max(traffic.tolerance, LOGPROB_TOLERANCE["float16"])
     try:
         run_joined(traffic, pieces, unit, 8)
     except Mismatch:

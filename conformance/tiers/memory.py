@@ -5,11 +5,13 @@ import sys
 from collections.abc import Callable
 from itertools import count
 
+import numpy as np
 import psutil
 
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Checks, Mismatch, case, require
 from ferrule.conformance.harness.traffic import ascending_tokens, greedy, uniform_sampling
+from ferrule.conformance.harness.workloads import fill_a_step
 from ferrule.conformance.memory_budget import ALLOCATOR_ROUNDING, mib
 
 checks = Checks("memory")
@@ -17,6 +19,8 @@ checks = Checks("memory")
 _MIN_STRETCHES = 4
 _MAX_LEAK = 2**28
 """The growth, in bytes, at which a check stops waiting for it to end."""
+_MAX_KEPT_PER_SIZE = 2**11
+"""The device's bytes that a new size of step may keep: a few small arrays, but no activations."""
 
 
 @checks.add(
@@ -65,7 +69,8 @@ def _require_no_leak(
     """Fails if a reading keeps growing by more than it is `allowed` to in each step.
 
     A leak grows in every stretch of steps, where noise and a cache that fills do not. So each
-    stretch is twice as long as the last, and a reading passes once it has been level.
+    stretch is twice as long as the last, and a reading passes once it has been level in one of
+    them, or in two in the full profile.
     """
 
     def settled_reading() -> dict[str, int]:
@@ -96,7 +101,8 @@ def _require_no_leak(
 @checks.add(
     "no-growth",
     rule="serving more requests takes no more of the device's memory, and keeps no more arrays",
-    cause="a step's inputs, outputs or events are kept in a list or a cache that nothing empties",
+    cause="a step's inputs, outputs or events are kept in a list or a cache that nothing empties, "
+    "or another process is filling the device",
 )
 def no_growth(target: BackendUnderTest) -> str:
     device = target.engine().device
@@ -112,6 +118,30 @@ def no_growth(target: BackendUnderTest) -> str:
         }
 
     return _require_no_leak(target, read, dict.fromkeys(read(), 0), max_steps=0)
+
+
+@checks.add(
+    "new-sizes",
+    rule="after the largest step, smaller ones of new sizes keep no more of the device's memory",
+    cause="a buffer or a workspace is cached for each shape, outside the memory budget",
+)
+def new_sizes(target: BackendUnderTest) -> str:
+    target.profile.require_full()
+    traffic = target.traffic()
+    device, largest = traffic.harness.device, traffic.harness.settings.limits.max_tokens
+
+    def held_after(sizes: range) -> int:
+        for tokens in sizes:
+            fill_a_step(traffic, tokens)
+        gc.collect()
+        return device.memory().held
+
+    # Growth must show in both halves, since a cache that has a bound may fill in the first.
+    halves = range(largest - 1, 0, -2), range(largest - 2, 0, -2)
+    readings = [held_after(sizes) for sizes in (range(largest, largest + 1), *halves)]
+    kept = int(min(np.diff(readings))) // max(1, len(halves[0]))
+    require(kept <= _MAX_KEPT_PER_SIZE, "no growth in bytes held", f"{kept:,} more for each size")
+    return f"{largest} sizes"
 
 
 @checks.add(

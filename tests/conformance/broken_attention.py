@@ -233,6 +233,38 @@ class QueriesPast2048SeeOneAhead(PlainAttention):
         return out
 
 
+@caught_by("attention.large-steps", "full")
+class LaterChunksTakeTheLastQuerysWindow(PlainAttention):
+    def sequence(self, q, kv, table, length):
+        window = self.spec.window or 0
+        self.first_key = length - window if window >= 512 and 128 <= len(q) < length - window else 0
+        return super().sequence(q, kv, table, length)
+
+    def key_positions(self, first_query, last_query):
+        positions = super().key_positions(first_query, last_query)
+        return positions[positions >= self.first_key]
+
+
+@caught_by("attention.large-steps", "full", extended=True)
+class SplitKernelHoldsSevenHeadsOfAGroup(PlainAttention):
+    def scores(self, grouped, keys):
+        if len(grouped) == 1 and len(keys) > 2048:
+            grouped = grouped[:, :, torch.arange(grouped.shape[2]) % 7]
+        return super().scores(grouped, keys)
+
+
+@caught_by("attention.large-steps", "full", extended=True)
+class CascadeCountsASharedBlockTwice(PlainAttention):
+    def attend(self, q, k, v, kv, meta):
+        tables = meta.block_tables[:, :16]
+        self.cascades = len(q) == len(tables) >= 8 and (tables == tables[0]).all()
+        return super().attend(q, k, v, kv, meta)
+
+    def key_positions(self, first_query, last_query):
+        positions = super().key_positions(first_query, last_query)
+        return torch.cat([positions[:256], positions[240:]]) if self.cascades else positions
+
+
 @caught_by("attention.repeated-steps")
 class PlanIsCachedByShape(PlainAttention):
     def prepare(self, batch):

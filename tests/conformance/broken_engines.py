@@ -205,6 +205,12 @@ class LaterChunksStartAtZero(WholeExecutor):
         return super().submit(replace(plan, last_chunks=tuple(rows)))
 
 
+@caught_by("engine.llama.chunking")
+class MasksAreDroppedBesideAChunk(WholeExecutor):
+    def submit(self, plan):
+        return super().submit(replace(plan, token_masks=()) if plan.context_chunks else plan)
+
+
 @caught_by("engine.llama.prefix-hits")
 class CachedBlocksAreTakenForNew(WholeExecutor):
     def submit(self, plan):
@@ -446,6 +452,15 @@ class EventsAreNeverDestroyed(Accelerator):
         return replace(reading, free=reading.free - 2**16 * self.events)
 
 
+@caught_by("memory.new-sizes", "full")
+class BuffersAreCachedByShape(Accelerator):
+    def upload(self, tree):
+        buffers = vars(self).setdefault("buffers", {})
+        for shape in {array.shape for array in leaves(tree)} - set(buffers):
+            buffers[shape] = self.zeros((2**12,), "float32")
+        return super().upload(tree)
+
+
 @caught_by("memory.host-leak")
 class StagingBuffersAreNeverFreed(HostDevice):
     def upload(self, tree):
@@ -527,6 +542,16 @@ class CountsAreKeptInOneByte(StaticGraph):
         if self.key.function.startswith("head"):
             state.history.bitwise_and_(0xFF)
         return outputs, state
+
+
+@caught_by("engine.long-output", "full", extended=True)
+class InputsAreStaleOnceARingOf1024Wraps(StaticGraph):
+    runs = 0
+
+    def refresh(self, inputs, live_rows):
+        self.runs += 1
+        if self.runs != 1025:
+            super().refresh(inputs, live_rows)
 
 
 @caught_by("engine.long-prompt", "full")
