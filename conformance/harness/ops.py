@@ -6,6 +6,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.backends.runner.op_graphs import op_graphs
@@ -23,7 +24,9 @@ from ferrule.core.contract.device import Device, DType, HostArray
 from ferrule.core.contract.ops import Linear, LinearSpec, OpT
 from ferrule.core.errors import BackendError
 from ferrule.core.plugins import Plugins
-from ferrule.core.tree import Tree
+from ferrule.core.tree import Tree, leaves
+
+REUSED_BUFFER = "the op writes each result into one buffer, though the last may still be in use"
 
 _GUARD_COLUMNS = 64
 _POOL_SIZE = 2**15
@@ -58,6 +61,9 @@ class OpHarness:
         )
         self.rng = np.random.default_rng(0)
         self._checkpoint_types = cycle(_CHECKPOINT_TYPES)
+        self.last_results: Tree = None
+        """The results of the latest `call`, on the device."""
+        self._last_values: Tree = None
 
     @property
     def logits_type(self) -> FloatType:
@@ -88,7 +94,11 @@ class OpHarness:
         pool = exact_in(std * pool, self.precision.activations, *also)
         if size < _POOL_SIZE:
             return pool.reshape(shape)
-        return pool.take(self.rng.integers(_POOL_SIZE, size=shape, dtype=np.uint16))
+        if (total := prod(shape)) < 2**22:
+            return pool.take(self.rng.integers(_POOL_SIZE, size=shape, dtype=np.uint16))
+        runs = sliding_window_view(pool, 61)  # faster again, and a prime lines up with no tile
+        drawn: HostArray = runs[self.rng.integers(len(runs), size=total // runs.shape[1] + 1)]
+        return drawn.ravel()[:total].reshape(shape)
 
     def checkpoint(self, *shapes: tuple[int, ...]) -> list[HostArray]:
         """Returns a layer's random matrices and biases, in the next of a checkpoint's types."""
@@ -129,13 +139,23 @@ class OpHarness:
         return middle, (left, right)
 
     def call(self, op: Callable[..., Tree], *arguments: Tree, guards: Tree = None) -> Tree:
-        """Calls an op, checks that arguments and guards are unchanged, and downloads results."""
-        before = self.get((arguments, guards))
-        results = self.get(op(*arguments))
-        after = self.get((arguments, guards))
+        """Calls an op, and downloads its results.
+
+        The arguments, the guards and the results of the call before must stay unchanged.
+        """
+        before, earlier = self.get((arguments, guards)), self.last_results
+        on_device = op(*arguments)
+        results, after = self.get(on_device), self.get((arguments, guards, earlier))
         in_place = "the op works in place; only `state` may be changed"
-        require_unchanged("argument array", after[0], before[0], in_place)
-        require_unchanged("guard array", after[1], before[1], "the op writes out of bounds")
+        for what, new, old, cause in (
+            ("argument array", after[0], before[0], in_place),
+            ("guard array", after[1], before[1], "the op writes out of bounds"),
+            ("the previous call's result", after[2], self._last_values, REUSED_BUFFER),
+        ):
+            # Bits compare many times faster than 16-bit floats.
+            if not all(map(np.array_equal, _bits(new), _bits(old))):
+                require_unchanged(what, new, old, cause)
+        self.last_results, self._last_values = on_device, results
         return results
 
     def require_activations(
@@ -164,6 +184,10 @@ def exact_in(values: HostArray, *dtypes: FloatType) -> HostArray:
         values = values.astype(numpy_type(dtype))
     values = values.astype(np.float32) + 0.0
     return np.where(abs(values) < 2**-14, 0, values) if "float16" in dtypes else values
+
+
+def _bits(tree: Tree) -> list[HostArray]:
+    return [array.view(f"u{array.itemsize}") for array in leaves(tree)]
 
 
 def _require_unbiased(what: str, actual: HostArray, expected: HostArray, tolerance: float) -> None:

@@ -100,14 +100,15 @@ def attention(
     causal: bool = True,
 ) -> HostArray:
     """Computes one sequence's attention, after rope. Queries are its last `len(q)` positions."""
-    queries, keys, values = (
-        to_f64(x).reshape(len(x), -1, head_size).transpose(1, 0, 2) for x in (q, k, v)
+    num_kv_heads = k.shape[1] // head_size
+    queries, keys, values = (  # each [KV heads, heads of a group, positions, features]
+        to_f64(x).reshape(len(x), num_kv_heads, -1, head_size).transpose(1, 2, 0, 3)
+        for x in (q, k, v)
     )
-    keys, values = (x.repeat(len(queries) // len(x), 0) for x in (keys, values))
     distance = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
     visible = ((distance >= 0) | (not causal)) & (distance < (window or len(k)))
-    scores = scale * queries @ keys.transpose(0, 2, 1)
+    scores = scale * queries @ keys.swapaxes(2, 3)
     if softcap:
         scores = softcap * np.tanh(scores / softcap)
     output: HostArray = np.exp(log_softmax(np.where(visible, scores, -np.inf))) @ values
-    return output.transpose(1, 0, 2).reshape(q.shape)
+    return output.transpose(2, 0, 1, 3).reshape(q.shape)

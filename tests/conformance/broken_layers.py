@@ -15,6 +15,7 @@ from ferrule.backends.sdk import (
     Linear,
     LinearSpec,
     Precision,
+    StepLimits,
 )
 from tests.conformance.faults import SoundBackend, caught_by
 
@@ -127,6 +128,21 @@ class HeadHasAtMost131072Outputs(PlainLinear):
         return super().multiply(x, weight[torch.arange(len(weight)) % 2**17])
 
 
+@caught_by("ops.linear", "full", extended=True)
+class HeadOffsetsHave24Bits(PlainLinear):
+    def multiply(self, x, weight):
+        out = super().multiply(x, weight)
+        out.view(-1)[2**24 :] = 0
+        return out
+
+
+@caught_by("ops.linear")
+class AlignedKernelLosesTheBias(PlainLinear):
+    def __call__(self, params, x):
+        is_aligned = len(x) % 16 == 0 and not any(size % 128 for size in params[0].shape)
+        return super().__call__((params[0], params[1] * (not is_aligned)), x)
+
+
 class WithFloat32Logits(SoundBackend):
     def precision(self):
         return replace(super().precision(), float32_logits=True)
@@ -143,6 +159,23 @@ class PromptLogitsAreRounded(PlainLinear):
 class IdsAre16Bits(ops.PortableEmbedding):
     def __call__(self, params, token_ids):
         return super().__call__(params, token_ids & 0xFFFF)
+
+
+class WithSmallSteps(SoundBackend):
+    def step_limits(self):
+        return StepLimits(max_tokens=32, max_sequences=4)
+
+
+@caught_in(WithSmallSteps, "ops.embedding")
+class IdsAre16BitsInSmallSteps(IdsAre16Bits):
+    pass
+
+
+@caught_by("ops.results-last")
+class OneTokenIsAViewOfTheTable(ops.PortableEmbedding):
+    def __call__(self, params, token_ids):
+        is_alone = len(token_ids) == 1
+        return params[int(token_ids)][None] if is_alone else super().__call__(params, token_ids)
 
 
 @caught_by("ops.embedding")
@@ -195,6 +228,24 @@ class ResultsComeFromARing(ops.PortableAdd):
         return ring[-1]
 
 
+@caught_by("ops.add", "full")
+class TallKernelHasOneWorkspace(ops.PortableAdd):
+    def __call__(self, x, y):
+        if len(x) <= 512:
+            return x + y
+        workspace = vars(self).setdefault("workspace", x.new_empty(2**22))
+        return torch.add(x, y, out=workspace[: x.numel()].view(x.shape))
+
+
+@caught_by("ops.results-last", "full")
+class CallCounterHas8Bits(ops.PortableAdd):
+    calls = 0
+
+    def __call__(self, x, y):
+        self.calls += 1
+        return x + y * (self.calls % 256 != 0)
+
+
 @caught_by("ops.rope")
 class PositionsAre16Bits(ops.PortableRope):
     def __call__(self, table, positions, x):
@@ -237,6 +288,20 @@ class FactorsOnlyForTanhAndIdentity(optional.PortableActivate):
 class Bfloat16IsOnePercentLow(optional.PortableActivate):
     def __call__(self, x):
         return (super().__call__(x.float()) * (1 - 0.01 * (x.dtype == torch.bfloat16))).to(x.dtype)
+
+
+@caught_in(InBfloat16, "ops.activate")
+class OuterFactorIsAnInteger(optional.PortableActivate):
+    def __init__(self, spec, ops):
+        super().__init__(replace(spec, outer=round(spec.outer)), ops)
+
+
+@caught_by("ops.rms-norm")
+class KernelFor4096SkipsItsLastWeights(ops.PortableRMSNorm):
+    def __call__(self, weight, x):
+        if self.spec.size == 4096:
+            weight = torch.cat([weight[:-8], torch.ones(8)])
+        return super().__call__(weight, x)
 
 
 @caught_by("ops.rms-norm")

@@ -1,6 +1,7 @@
 """Broken devices and ops, each with one mistake that a port is likely to make."""
 
 from dataclasses import replace
+from functools import partial
 from time import monotonic
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 
 from ferrule.backends.portable import ops, optional, sampler
-from ferrule.backends.sdk import map_leaves
+from ferrule.backends.sdk import leaves, map_leaves
 from ferrule.backends.sdk_torch import to_numpy
 from tests.conformance.faults import Accelerator, HostDevice, SoundBackend, caught_by
 
@@ -31,6 +32,14 @@ class VendorErrorIsUnknown(Accelerator):
 class DownloadIsPutOff(HostDevice):
     def download(self, tree):
         return SimpleNamespace(wait=lambda: map_leaves(lambda x: to_numpy(x).copy(), tree))
+
+
+@caught_by("ops.download-order")
+class LargeDownloadsArePutOff(HostDevice):
+    def download(self, tree):
+        copy = partial(super().download, tree)
+        is_large = any(array.nbytes > 4096 for array in leaves(tree))
+        return SimpleNamespace(wait=lambda: copy().wait()) if is_large else copy()
 
 
 @caught_by("ops.copies")

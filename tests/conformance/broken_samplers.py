@@ -41,7 +41,7 @@ class LogOfASoftmax(PortableLogprobs):
         return out._replace(logprobs=out.logprobs.where(out.logprobs > -104, -torch.inf))
 
 
-@caught_by("ops.logprobs", "full")
+@caught_by("ops.logprobs")
 class EachTileOffersEightTopTokens(PortableLogprobs):
     def __call__(self, logits, targets, top_counts):
         out = super().__call__(logits, targets, top_counts)
@@ -50,6 +50,14 @@ class EachTileOffersEightTopTokens(PortableLogprobs):
         tiles = out.top_token_ids // 4096
         is_offered = (tiles[:, :, None] == tiles[:, None]).tril().sum(2) <= 8
         return out._replace(top_token_ids=out.top_token_ids * is_offered)
+
+
+@caught_by("ops.logprobs")
+class LogprobsHaveOneOutputBuffer(PortableLogprobs):
+    def __call__(self, logits, targets, top_counts):
+        out = super().__call__(logits, targets, top_counts)
+        buffer = vars(self).setdefault(f"out {len(logits)}", out.logprobs)
+        return out._replace(logprobs=buffer.copy_(out.logprobs))
 
 
 @caught_by("ops.non-finite-logits")
@@ -213,6 +221,14 @@ class SettingsAreReadByLane(PortableSampler):
 class SlotsAreBytes(PortableSampler):
     def __call__(self, logits, rows, state):
         return super().__call__(logits, rows._replace(slots=rows.slots & 0xFF), state)
+
+
+@caught_by("ops.sampler-batches", "full", extended=True)
+class LargeBatchFiltersTheTop1024(FiltersSeeTheTop1024):
+    def __call__(self, logits, rows, state):
+        is_large = len(logits) >= 32 and self.spec > 2**15
+        base = FiltersSeeTheTop1024 if is_large else PortableSampler
+        return base.__call__(self, logits, rows, state)
 
 
 @caught_by("ops.sampler-batches", "full", extended=True)

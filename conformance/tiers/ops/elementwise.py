@@ -164,7 +164,7 @@ def activate(target: BackendUnderTest) -> str:
     scaled = [
         ActivationCase(9, 128, "identity", outer=3584**0.5),  # as Gemma scales its embeddings
         ActivationCase(9, 128, "tanh", 1 / 30, 30),  # and caps its logits
-        *(ActivationCase(9, 128, function, 0.5, 3) for function in FUNCTIONS),
+        *(ActivationCase(9, 128, function, 0.5, 2.7) for function in FUNCTIONS),
     ]
     cases = replace(
         cases,

@@ -72,17 +72,18 @@ def mean_rows_layer(harness: OpHarness, each: GatherCase) -> Layer:
     """Cuts the rows into spans, of which one is a row of NaN that is left out."""
     op: MeanRows[Any] = harness.op(MeanRows)
     x, rows = harness.values(each.rows, each.features), each.rows
-    if each.count == 1:
+    count = min(each.count, rows - 2)  # a step limit may have cut the rows
+    if count <= 1:
         spans = [(0, rows)]
     else:
         # The first spans are short, so that the last is long.
-        spans = list(pairwise([0, *range(2, each.count + 2), rows]))
+        spans = list(pairwise([0, *range(2, count + 2), rows]))
         x[spans.pop(1)[0]] = np.nan
         start, end = spans[-1]
         # A long sum of these overflows float16, and stalls in bfloat16.
-        shifted = x[(start + end) // 2 :] + 384 * (each.count % 2)
+        shifted = x[(start + end) // 2 :] + 384 * (count % 2)
         x[(start + end) // 2 :] = exact_in(shifted, harness.precision.activations)
-        spans[1:2] = [(0, 1)] if each.count > 2 else spans[1:2]  # as a padding sequence has
+        spans[1:2] = [(0, 1)] if count > 2 else spans[1:2]  # as a padding sequence has
 
     def definition(x: HostArray, starts: HostArray, ends: HostArray) -> HostArray:
         return np.stack([to_f64(x[a:b]).mean(0) for a, b in zip(starts, ends, strict=True)])

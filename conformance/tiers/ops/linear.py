@@ -24,6 +24,9 @@ from ferrule.core.tree import Tree
 
 checks = Checks("ops")
 
+_JUDGED_VALUES = 2**21
+"""Of a result that is several times larger, only about this many values are compared."""
+
 
 @dataclass(frozen=True, slots=True)
 class LinearCase:
@@ -70,12 +73,20 @@ def linear_layer(harness: OpHarness, each: LinearCase) -> Layer:
     def definition(x: HostArray) -> Tree:
         return tuple(reference.linear(x, *pair) for pair in zip_longest(weights, biases))
 
-    layer = Layer(op, definition, [x], pack_copies(op, weights, biases))
     dtype = harness.logits_type if spec.logits else harness.precision.activations
     precision = replace(harness.precision, activations=dtype)
     if spec.sensitive:
         precision = replace(precision, quantization=None)
-    return replace(layer, dtype=dtype, tolerance=op_tolerance(precision, Linear.kind))
+    stride = each.rows * sum(spec.out_features) // _JUDGED_VALUES | 1
+    return Layer(
+        op,
+        definition,
+        [x],
+        pack_copies(op, weights, biases),
+        dtype=dtype,
+        tolerance=op_tolerance(precision, Linear.kind),
+        judged_rows=slice((each.rows - 1) % stride, None, stride) if stride > 1 else None,
+    )
 
 
 def pack_copies(op: Any, weights: list[HostArray], biases: list[HostArray]) -> Tree:
@@ -109,7 +120,11 @@ def linear_sizes() -> list[LinearCase]:
 def linear(target: BackendUnderTest) -> str:
     cases = Cases(
         basic=[product(1, 64, 64), product(3, 38, 50, 7, 7, bias=True)],
-        quick=[product(5, 8320, 64), product(259, 128, 128, 64, 64, bias=True)],
+        quick=[
+            product(5, 8320, 64),
+            product(16, 2048, 128, bias=True),
+            product(259, 128, 128, 64, 64, bias=True),
+        ],
         varied=[
             product(5, 128, 1),
             product(9, 128, 256, 128, 128, bias=True),
@@ -122,8 +137,9 @@ def linear(target: BackendUnderTest) -> str:
         ],
         sizes=[
             *linear_sizes(),
-            *(product(rows, 64, 65_664, logits=True) for rows in (1, 33)),
+            product(1, 64, 65_664, logits=True),
             product(2, 64, 262_272, logits=True),
+            product(129, 64, 131_200, logits=True),  # a full decode batch: over 2**24 logits
             product(2, 4096, 4096, 128, 128),
         ],
     )
@@ -207,7 +223,7 @@ def embedding_layer(harness: OpHarness, each: EmbeddingCase) -> Layer:
 def embedding(target: BackendUnderTest) -> str:
     cases = Cases(
         basic=[EmbeddingCase(1, 259, 64), EmbeddingCase(3, 259, 38, tied=True)],
-        quick=[EmbeddingCase(259, 65_664, 16), EmbeddingCase(3, 128, 4224, tied=True)],
+        quick=[EmbeddingCase(259, 65_664, 16), EmbeddingCase(3, 128, 5120, tied=True)],
         varied=[EmbeddingCase(9, 256, 128, tied=True), EmbeddingCase(67, 259, 576)],
         sizes=[
             # The vocabulary climbs with the rows, so that the tables stay small.

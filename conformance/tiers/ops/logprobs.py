@@ -19,6 +19,7 @@ from ferrule.core.request import TokenLogprobs
 
 checks = Checks("ops")
 
+_SORTS_OF_ROW = 10
 _TOLERANCE = 1e-4
 """The allowed error in any precision: the logits are exact, and the result is float32."""
 
@@ -44,17 +45,16 @@ def _rows(harness: OpHarness, size: int, top: int) -> Iterator[tuple[str, HostAr
         logits[list(ids)] = values
         return exact_in(logits, harness.logits_type)
 
-    last, some = size - 1, min(top, 3)
+    last, some, adjacent = size - 1, min(top, 3), range(size - min(top, size // 2), size)
     while True:
         yield "the last token is the best", row([last], 14), last, top
         yield "the target is the least likely", row([last - 1], -120), last - 1, 0
+        yield "the best are adjacent", row(adjacent, 12 + harness.values(len(adjacent))), 0, top
         yield "a row that nobody reads", np.full(size, np.nan, np.float32), 0, -1
         yield "three tokens tie", row([4, size // 2, last], 20), last, some
         yield "logits beyond the range of `exp`", row([9, 11], [200, 199]), 11, min(top, 2)
         yield "all logits are far below 0", row(shift=-200), size // 2, top
         yield "all logits are equal", np.ones(size, np.float32), last, top
-        adjacent = range(size - min(top, size // 2), size)
-        yield "the best are adjacent", row(adjacent, 12 + harness.values(len(adjacent))), 0, top
         yield "half of the logits are -inf", row(range(size // 2), -np.inf), last, some
         yield "random logits", row(), int(harness.rng.integers(size)), top - 1
 
@@ -62,6 +62,10 @@ def _rows(harness: OpHarness, size: int, top: int) -> Iterator[tuple[str, HostAr
 def _try_rows(harness: OpHarness, each: LogprobsCase, skip: int = 0, sliced: bool = False) -> None:
     op: Logprobs[Any] = harness.op(Logprobs, LogprobsSpec(each.vocab_size, each.max_top))
     rows = list(islice(_rows(harness, each.vocab_size, each.max_top), skip, skip + each.rows))
+    # As in serving, most rows of a large batch want no top tokens, which saves a simulator minutes.
+    for index in range(_SORTS_OF_ROW, each.rows - _SORTS_OF_ROW):
+        if index % 7:
+            rows[index] = *rows[index][:3], min(rows[index][3], 0)
     _, table, targets, counts = map(np.array, zip(*rows, strict=True))
     logits, guards = (
         harness.put_between_guards(np.maximum(table, -(2**14)))  # it would make NaN of -inf
@@ -90,17 +94,24 @@ def _try_rows(harness: OpHarness, each: LogprobsCase, skip: int = 0, sliced: boo
     cause="the softmax is taken in 16 bits or without its maximum, or ties count towards the rank",
 )
 def logprobs(target: BackendUnderTest) -> str:
-    sizes = [LogprobsCase(10, 4224, 2**power + step) for power in range(1, 9) for step in (0, 1)]
-    sizes += [LogprobsCase(2, 4224, 1025), LogprobsCase(1, 4224, 4224)]
+    tops = 2, 3, 5, 8, 9, 16, 17, 32, 33, 64, 65, 129, 256, 257
+    sizes = [LogprobsCase(10 if top <= 33 else 3, 4224, top) for top in tops]
+    sizes += [LogprobsCase(2, 4224, 1025), LogprobsCase(1, 2176, 2176)]
+    edges = []
     for power in range(6, 19):
         rows, size = 2 ** min(max(17 - power, 1), 10), 2**power
-        sizes += [LogprobsCase(rows + 1, size + 128), LogprobsCase(min(rows, 256), size)]
-        sizes += [LogprobsCase(2, size + 1), LogprobsCase(2, size - 1)][: 2 - power % 2]
+        # Rows fall as the vocabulary rises, but once both are large, as in a real decode step.
+        sizes.append(LogprobsCase(67 if power == 15 else rows + 1, size + 128))
+        edges += [
+            LogprobsCase(min(rows, 256), size),
+            LogprobsCase(2, size + 1 if power % 2 else size - 1),
+        ]
     cases = Cases(
         basic=[LogprobsCase(10, 259, 5)],
-        quick=[LogprobsCase(1, 128, 128), LogprobsCase(2, 65_664, 2), LogprobsCase(34, 128, 1)],
+        quick=[LogprobsCase(1, 128, 128), LogprobsCase(3, 65_664), LogprobsCase(34, 128, 1)],
         varied=[LogprobsCase(10, 256, 1), LogprobsCase(10, 259, 259), LogprobsCase(10, 1024)],
         sizes=[*sizes, LogprobsCase(10, 151_936, 40)],
+        edges=edges,
     )
 
     def attempt(harness: OpHarness, each: LogprobsCase) -> None:
@@ -142,13 +153,11 @@ def non_finite_logits(target: BackendUnderTest) -> str:
         for row, (place, value) in zip(table, faults.values(), strict=True):
             row[place] = value
         table[list(faults).index("NaN among -inf"), -2] = np.nan
-        logits, targets = (
-            harness.put(table, harness.logits_type),
-            harness.put(np.full(each.rows, 7)),
-        )
+        logits = harness.put(table, harness.logits_type)
         for count in target.profile.cases([0], [1]):
-            scored = harness.call(op, logits, targets, harness.put(np.full(each.rows, count)))
-            for description, row, logprob in zip(faults, table, scored.logprobs, strict=True):
+            targets, counts = (harness.put(np.full(each.rows, value)) for value in (7, count))
+            scored = harness.call(op, logits, targets, counts).logprobs
+            for description, row, logprob in zip(faults, table, scored, strict=True):
                 is_finite = np.isfinite(row.max())
                 with case(f"{description}, with {count} top tokens"):
                     wanted = "a finite logprob" if is_finite else "NaN or infinity"

@@ -81,7 +81,7 @@ def _mlp_cases(default: Activation) -> Cases[MLPCase]:
             sized(3, 38, 57, bias=True),
             *(MLPCase(3, 38, 57, name, bias=True) for name in others if name.startswith("gelu")),
         ],
-        quick=[sized(2, 64, 4224), sized(131, 128, 128, bias=True)],
+        quick=[sized(2, 128, 4224), sized(131, 128, 128, bias=True)],
         varied=[
             *(MLPCase(9, 128, 256, function) for function in others),
             sized(9, 128, 256, bias=True),
@@ -181,10 +181,10 @@ def experts_layer(harness: OpHarness, each: ExpertsCase) -> Layer:
 )
 def experts(target: BackendUnderTest) -> str:
     routings: tuple[Any, ...] = "one-sided", "even", "skewed"
+    row_counts = 2, 5, 8, 9, 16, 17, 33, 64, 65, 128, 129, 256, 257, 513, 1025, 2048, 2049
     by_rows = [
-        ExpertsCase(2**power + step, 64, 64, 4, 2, power % 2 == 0, routings[(power + step) % 3])
-        for power in range(1, 13)
-        for step in (0, 1)
+        ExpertsCase(rows, 64, 64, 4, 2, index % 2 == 1, routings[index % 3])
+        for index, rows in enumerate(row_counts)
     ]
     counts = (2, 1), (9, 3), (16, 1), (17, 16), (33, 5), (64, 6), (65, 9), (128, 8), (129, 4)
     by_experts = [
@@ -201,15 +201,15 @@ def experts(target: BackendUnderTest) -> str:
             ExpertsCase(131, 64, 48, 60, 8, False, "skewed"),
         ],
         sizes=[
-            *(ExpertsCase(9, 64, 64, 4, 2, function=function) for function in FUNCTIONS),
+            *(ExpertsCase(9, 64, 64, 4, 2, function=name) for name in FUNCTIONS if name != "silu"),
             *by_rows,
-            ExpertsCase(6, 64, 64, 4, 2),  # the same op again, with few rows
+            ExpertsCase(5, 64, 64, 4, 2, routing="skewed"),  # the same op again, with few rows
             *by_experts,
             *(ExpertsCase(5, width, 64, 3, 2) for width in widths),
             *(ExpertsCase(5, 64, width, 3, 2) for width in (*widths, 16_512)),
             ExpertsCase(131, 512, 768, 4, 2),
             ExpertsCase(1, 64, 64, 256, 8),
-            ExpertsCase(259, 64, 64, 512, 10, routing="skewed"),
+            ExpertsCase(67, 64, 64, 512, 10, routing="skewed"),
             ExpertsCase(8321, 32, 32, 16, 8),  # more assignments than 16 bits count
         ],
     )

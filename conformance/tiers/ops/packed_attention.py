@@ -107,7 +107,7 @@ def packed_attention(target: BackendUnderTest) -> str:
     lengths = [(2**power + 1, 2**power, 2**power - 1) for power in range(1, 10)]
     cases = Cases(
         basic=[PackedCase(2, 32, (5, 1, 3))],
-        quick=[PackedCase(1, 64, (2, 520), padding=0)],
+        quick=[PackedCase(1, 64, (128, 520), padding=0)],
         varied=[PackedCase(3, 80, (15, 16, 17, 1)), PackedCase(2, 64, (300, 2, 129))],
         sizes=[
             PackedCase(2, 64, (1,), padding=0),

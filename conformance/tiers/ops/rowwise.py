@@ -10,7 +10,7 @@ import numpy as np
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import case, require
 from ferrule.conformance.compare import require_equal, require_unchanged
-from ferrule.conformance.harness.ops import OpHarness
+from ferrule.conformance.harness.ops import REUSED_BUFFER, OpHarness
 from ferrule.conformance.tiers.ops.sizes import Case, Cases, sweep
 from ferrule.core.config import FloatType
 from ferrule.core.contract.device import HostArray
@@ -40,6 +40,8 @@ class Layer:
     dtype: FloatType | None = None
     tolerance: float | None = None
     """With `dtype`, what the results are held to if not to the harness's own."""
+    judged_rows: slice | None = None
+    """The rows to compare, if all would take too long. The op must be rowwise."""
 
 
 def varied_rows(
@@ -83,8 +85,9 @@ def sweep_layers(
 def try_every_way(harness: OpHarness, build: Callable[[], Layer]) -> None:
     """Calls an op as a model would: for two layers, on slices, and on many rows and then one."""
     layer = build()
-    held = try_layer(harness, layer)
-    at_first, rows = harness.get(held), len(layer.inputs[0])
+    try_layer(harness, layer)
+    held, rows = harness.last_results, len(layer.inputs[0])
+    at_first = harness.get(held)
     other = build()
     with case("on new inputs, after another layer's weights were packed", _STATEFUL):
         try_layer(harness, replace(layer, inputs=other.inputs))
@@ -104,9 +107,10 @@ def try_every_way(harness: OpHarness, build: Callable[[], Layer]) -> None:
         for row in range(_SPECIAL_ROWS):
             with case(f"row {row} alone, after more rows"):
                 alone = replace(layer, inputs=[x[row : row + 1] for x in layer.inputs])
-                (try_layer if row else _try_sliced)(harness, alone)
-    reused = "the op writes each result into one buffer, though the last may still be in use"
-    require_unchanged("the first call's result", harness.get(held), at_first, reused)
+                try_layer(harness, alone)
+                if row == 0:
+                    _try_sliced(harness, alone)
+    require_unchanged("the first call's result", harness.get(held), at_first, REUSED_BUFFER)
 
 
 def _try_sliced(harness: OpHarness, layer: Layer) -> None:
@@ -116,33 +120,28 @@ def _try_sliced(harness: OpHarness, layer: Layer) -> None:
 
 def try_layer(
     harness: OpHarness, layer: Layer, *, sliced: bool = False, poisoned: bool = False
-) -> Tree:
-    """Calls the op once, compares its results with the definition, and returns them unread."""
-    expected, judged = leaves(layer.definition(*layer.inputs)), slice(None)
+) -> None:
+    """Calls the op once, and compares its results with the definition.
+
+    With `sliced` its inputs are column slices, and with `poisoned` their outer rows are NaN.
+    """
+    # NaN replaces rows and adds none, so that a compiling backend meets no new shape.
+    judged = slice(1, -1) if poisoned else layer.judged_rows or slice(None)
+    expected = leaves(layer.definition(*(x[judged] for x in layer.inputs)))
     placed: list[tuple[Any, Tree]] = []
     for x in layer.inputs:
         if poisoned and x.dtype.kind == "f":
-            # The row count stays the same, so that a compiling backend meets no new shape.
-            x, judged = x.copy(), slice(1, -1)
+            x = x.copy()
             x[[0, -1]] = np.nan
         is_cut = sliced and x.dtype.kind == "f"
         placed.append(harness.put_between_guards(x) if is_cut else (harness.put(x), None))
     arrays, guards = zip(*placed, strict=True)
-    on_device: list[Tree] = []
-
-    def run(*arguments: Tree) -> Tree:
-        on_device.append(layer.run(*arguments))
-        return on_device[0]
-
-    results = leaves(harness.call(run, layer.params, *arrays, guards=guards))
+    results = leaves(harness.call(layer.run, layer.params, *arrays, guards=guards))
     require(len(results) == len(expected), f"{len(expected)} results", len(results))
     for index, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
-        what = f"result {index}"
+        what = f"result {index}" + f"[{judged.start}::{judged.step}]" * bool(judged.step)
         if wanted.dtype.kind == "i":
             require(actual.dtype == np.int32, f"{what} of type int32", actual.dtype)
-            require_equal(what, actual, wanted)
+            require_equal(what, actual[judged], wanted)
         else:
-            harness.require_activations(
-                what, actual[judged], wanted[judged], layer.dtype, layer.tolerance
-            )
-    return on_device[0]
+            harness.require_activations(what, actual[judged], wanted, layer.dtype, layer.tolerance)

@@ -74,7 +74,8 @@ def greedy(target: BackendUnderTest) -> str:
 @checks.add(
     "penalties",
     rule="the bias and the repetition, frequency and presence penalties apply, in that order",
-    cause="a negative logit is divided, or the prompt's bit of `history` is taken for a count",
+    cause="what the case names is mishandled. Often a negative logit is divided, or `history` is "
+    "read in too few bits, or with the prompt's bit as a count",
 )
 def penalties(target: BackendUnderTest) -> str:
     return _sweep_draws(target, penalty_draws, 16)
@@ -141,13 +142,18 @@ def batches(target: BackendUnderTest) -> str:
             try_draws(harness, chosen, padding=batch.rows - live, idle_slots=idle)
 
     sizes = [Batch(9, size) for size in (33, 65, 129)]
+    edges = []
     for power in range(8, 19):
         rows, size = 2 ** max(18 - power, 3), 2**power
-        sizes += [Batch(rows + 1, size + 128), Batch(max(rows, 12), size), Batch(9, size + 1)]
-        sizes += [Batch(max(rows - 1, 9), size - 1)] * (power % 2 == 0 and power < 18)
+        # Rows fall as the vocabulary rises, but once both are large, as in a real decode step.
+        sizes.append(Batch(67 if power == 15 else rows + 1, size + 128))
+        edges.append(Batch(max(rows, 12), size))
+        if power < 18:
+            edges.append(Batch(9, size + 1) if power % 2 else Batch(max(rows - 1, 9), size - 1))
     cases = Cases(
         basic=[Batch(8, 259)],
         quick=[Batch(34, 128)],
-        sizes=[*sizes, *(Batch(rows, 1024) for rows in (5, 4, 3, 2))],
+        sizes=sizes,
+        edges=[*edges, *(Batch(rows, 1024) for rows in (5, 4, 3, 2))],
     )
     return sweep(target, Sampler, cases, attempt)

@@ -1,13 +1,14 @@
 """The sizes at which ops are tried, and which of them run in each profile and dtype."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any, Generic, Protocol, TypeVar
 from zlib import crc32
 
 import numpy as np
 
 from ferrule.backends.portable.base import Portable
+from ferrule.backends.runner.prompt_logprobs import SCORE_TILE_ROWS
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.compare import PRODUCTS
 from ferrule.conformance.harness.ops import OpHarness
@@ -52,6 +53,8 @@ class Cases(Generic[Case]):
     """Run in every variation too, but only in the full profile."""
     sizes: Sequence[Case] = ()
     """Ladders and the far ends of each axis, for the full profile."""
+    edges: Sequence[Case] = ()
+    """More sizes, at the edges of a kernel's tiles. A portable op has no tiles, and skips them."""
 
 
 def ladder(widest: int = 14, tallest: int = 13) -> Iterator[Shape]:
@@ -79,15 +82,24 @@ def row_cases(widest: int = 14) -> Cases[Shape]:
     """Returns the sizes for an op on `[rows, features]` whose spec has at most the width."""
     return Cases(
         basic=[Shape(1, 64), Shape(3, 38)],
-        quick=[Shape(2, 8320), Shape(259, 128)],
+        quick=[Shape(2, 8320), Shape(8, 4096), Shape(259, 128)],
         varied=[Shape(9, 128), Shape(17, 100), Shape(35, 256), Shape(67, 1152)],
         sizes=[*ladder(widest), Shape(5, 128), Shape(131, 4096), Shape(GRID_ROWS, 32)],
     )
 
 
 def convert(cases: Cases[Any], function: Callable[[Any], Case]) -> Cases[Case]:
-    lists = cases.basic, cases.quick, cases.varied, cases.sizes
+    lists = cases.basic, cases.quick, cases.varied, cases.sizes, cases.edges
     return Cases(*([function(each) for each in listed] for listed in lists))
+
+
+def _within(cases: Sequence[Any], most_rows: int) -> Iterator[Any]:
+    """Cuts cases down to `most_rows`, so that a low step limit leaves their other axes tested."""
+    for each in cases:
+        if each.rows <= most_rows:
+            yield each
+        elif any(field.name == "rows" for field in fields(each)):
+            yield replace(each, rows=most_rows)
 
 
 def sweep(
@@ -102,7 +114,10 @@ def sweep(
     them, so they share the sizes out, and a composed one is made of ops that have met them.
     """
     limits, profile, seen = target.backend.step_limits(), target.profile, set()
-    most_rows = limits.max_sequences if kind in (Sampler, Logprobs) else limits.max_tokens
+    most_rows = {
+        Sampler.kind: limits.max_sequences,
+        Logprobs.kind: max(limits.max_sequences, SCORE_TILE_ROWS),  # prompts come in padded tiles
+    }.get(kind.kind, limits.max_tokens)
 
     def types(precision: Precision | None) -> object:
         """Returns what the op sees of a precision. Dtypes may differ in the weights alone."""
@@ -116,10 +131,11 @@ def sweep(
         if (key := (types(harness.precision), own)) in seen:
             return list(cases.basic)
         seen.add(key)
-        large = profile.cases(cases.quick, cases.sizes) if offered else []
+        sizes = [*cases.sizes, *cases.edges] if own else cases.sizes
+        large = profile.cases(cases.quick, sizes) if offered else []
         if harness.precision.quantization and kind.kind in PRODUCTS:
             large = list(cases.quick)  # `ops.quantization` has sizes that suit its tolerance
-        more = profile.cases([], cases.varied) + [each for each in large if each.rows <= most_rows]
+        more = [*profile.cases([], cases.varied), *_within(large, most_rows)]
         more = [each for each in dict.fromkeys(more) if each not in cases.basic]
         if not own:
             turns = len({types(target.precision(dtype)) for dtype in target.swept_dtypes})

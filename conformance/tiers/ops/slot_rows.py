@@ -16,6 +16,7 @@ from ferrule.core.tree import leaves
 
 checks = Checks("ops")
 
+_LATE = "`download` returns a view of the array, or puts the copy off until `wait`"
 _LARGEST_VOCAB = 2**18 + 1
 """One more than Gemma 3's vocabulary, which is the largest of the supported families."""
 
@@ -98,19 +99,23 @@ def put_sparse_rows(target: BackendUnderTest) -> str:
 @checks.add(
     "download-order",
     rule="a download holds the values of the moment it was started, whatever is issued later",
-    cause="`download` returns a view of the array, or puts the copy off until `wait`",
+    cause=_LATE,
 )
 def download_order(target: BackendUnderTest) -> str:
+    slots, tokens = np.zeros(8, np.int32), np.arange(8, dtype=np.int32)
+    padding_slot = None if target.capabilities.eager_fallback else 1
     with target.op_harness(target.config()) as harness:
-        op: PutSparseRows[Any] = harness.op(PutSparseRows, 8)
-        table, downloads = harness.device.zeros((2, 8), "int32"), []
-        slots, tokens = np.zeros(8, np.int32), np.arange(8, dtype=np.int32)
-        padding_slot = None if target.capabilities.eager_fallback else 1
-        for value in range(3):
-            rows = SparseRows(slots[:1], None, (slots, tokens, slots + value))
-            for part in op.prepare(rows, padding_slot):
-                table = op(table, harness.device.upload(part))
-            downloads.append(harness.device.download(table))
-        for value, download in enumerate(downloads):
-            require_equal(f"download {value}", download.wait()[:1], np.full((1, 8), value))
+        # Large copies may take another path, such as a stream of their own.
+        for width in target.profile.cases([8, 2**12 + 1], [_LARGEST_VOCAB]):
+            op: PutSparseRows[Any] = harness.op(PutSparseRows, width)
+            table, downloads = harness.device.zeros((2, width), "int32"), []
+            for value in range(3):
+                rows = SparseRows(slots[:1], None, (slots, tokens, slots + value))
+                for part in op.prepare(rows, padding_slot):
+                    table = op(table, harness.device.upload(part))
+                downloads.append(harness.device.download(table))
+            with case(f"a table of 2 x {width}"):
+                for value, download in enumerate(downloads):
+                    expected = np.full((1, 8), value)
+                    require_equal(f"download {value}", download.wait()[:1, :8], expected, _LATE)
     return "3 downloads under way at once"
