@@ -18,13 +18,12 @@ from ferrule.conformance.check import WITHOUT_VERDICT
 from ferrule.core import hook_results
 from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.backend import Backend
+from ferrule.core.contract.fused import PORTABLE_PRIORITY
 from ferrule.core.contract.ops import Op, Ops
 from ferrule.core.plugins import Plugins
 
 RANK_CALLS_FILE = "ops called by rank 0.json"
 """The file, beside the seeded checkpoints, in which a tensor-parallel worker lists its calls."""
-
-_PORTABLE_PRIORITY = -100
 
 
 @dataclass(eq=False, slots=True)
@@ -211,7 +210,7 @@ class TrackedPlugins(Plugins):
             identity = f"{op.__module__}.{op.__qualname__} {op.name} {op.kind} {op.priority}"
             repeats[identity] += 1
             key = f"{identity} {repeats[identity]}"
-            is_own = plugin in under_test or op.priority > _PORTABLE_PRIORITY
+            is_own = plugin in under_test or op.priority > PORTABLE_PRIORITY
             is_left_out = op.kind == Attention.kind and named not in (None, op.name)
             if is_own and not is_left_out and self.loaded()[plugin] is not portable:
                 found.append((op, self._usage.ops.setdefault(key, OwnOp(key, plugin, op, flags))))

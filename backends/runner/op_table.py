@@ -9,7 +9,7 @@ from ferrule.core.contract.block import DecoderBlock, DecoderBlockSpec
 from ferrule.core.contract.collective_ops import AllGather, AllReduce
 from ferrule.core.contract.collectives import Collectives
 from ferrule.core.contract.device import A, Device, Precision
-from ferrule.core.contract.fused import COMPOSED_OPS
+from ferrule.core.contract.fused import COMPOSED_OPS, PORTABLE_PRIORITY
 from ferrule.core.contract.graphs import GraphCapturer
 from ferrule.core.contract.ops import Op, Ops, OpT
 from ferrule.core.contract.slot_rows import ComposedPutSparseRows
@@ -19,8 +19,6 @@ OpClass = type[Op[Any, Any]]
 OpCheck = Callable[[OpClass, Hashable, Ops[Any]], str | None]
 """A function that returns a reason to skip an op that claims to support a spec, or None."""
 
-_PORTABLE_PRIORITY = -100
-"""The portable ops are offered on every device, so one that steps aside earns no warning."""
 _DEFAULT_OPS: list[OpClass] = [*COMPOSED_OPS, ComposedPutSparseRows, AllReduce, AllGather]
 
 
@@ -111,7 +109,7 @@ class OpTable(Ops[A]):
                     self._note_fallback(f"{kind} falls back to {op.name} ({'; '.join(refusals)})")
                 return op, "; ".join(refusals)
             refusals.append(f"{op.name}: {reason}")
-            is_fallback |= op.priority > _PORTABLE_PRIORITY
+            is_fallback |= op.priority > PORTABLE_PRIORITY  # a portable op may step aside
         return None, "; ".join(refusals)
 
     def _candidates(self, kind: str) -> list[OpClass]:

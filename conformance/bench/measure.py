@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.portable.base import Portable
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.backends.runner.op_table import OpClass, OpTable
 from ferrule.conformance.bench.steps import StepTracer
@@ -17,7 +16,7 @@ from ferrule.conformance.check import case
 from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.block import DecoderBlock
 from ferrule.core.contract.device import Device, Precision
-from ferrule.core.contract.fused import COMPOSED_OPS
+from ferrule.core.contract.fused import COMPOSED_OPS, PORTABLE_PRIORITY
 from ferrule.core.contract.optional import Experts
 from ferrule.core.plugins import Plugins
 
@@ -85,7 +84,7 @@ class TracedModel:
 
 def _portable_ops(offered: list[OpClass]) -> list[OpClass]:
     """Keeps the portable ops, and those of a plugin's own kinds so that its model still runs."""
-    portable = [op for op in offered if issubclass(op, Portable) and op.name == PORTABLE]
+    portable = [op for op in offered if (op.name, op.priority) == (PORTABLE, PORTABLE_PRIORITY)]
     known = {Attention.kind, DecoderBlock.kind, *(op.kind for op in (*portable, *COMPOSED_OPS))}
     return portable + [op for op in offered if op.kind not in known]
 

@@ -7,12 +7,12 @@ from functools import partial
 from math import inf
 from typing import Any, Literal
 
-from ferrule.backends.portable.base import Portable
 from ferrule.backends.runner.op_table import why_undeclared
 from ferrule.conformance.backend_under_test import BackendUnderTest, DTypeFlag
 from ferrule.conformance.check import case
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.core.contract.attention import Attention, AttentionSpec
+from ferrule.core.contract.fused import PORTABLE_PRIORITY
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +94,7 @@ def sweep_heads(
         return max(_stand_ins(heads, keep), key=partial(priority, ops))
 
     def listed(ops: OpHarness) -> Sequence[Heads]:
-        if any(priority(ops, fitted(ops, heads)) != Portable.priority for heads in cases):
+        if any(priority(ops, fitted(ops, heads)) != PORTABLE_PRIORITY for heads in cases):
             return cases
         return cases[swept.index(ops.backend.config.dtype) % len(cases) :: len(swept)]
 

@@ -7,12 +7,12 @@ from zlib import crc32
 
 import numpy as np
 
-from ferrule.backends.portable.base import Portable
 from ferrule.backends.runner.prompt_logprobs import SCORE_TILE_ROWS
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.compare import PRODUCTS
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.core.contract.device import Precision
+from ferrule.core.contract.fused import PORTABLE_PRIORITY
 from ferrule.core.contract.ops import Op
 from ferrule.core.contract.sampler import Logprobs, Sampler
 
@@ -127,7 +127,7 @@ def sweep(
 
     def listed(harness: OpHarness) -> list[Case]:
         offered = [op for op in target.plugins.ops(harness.backend) if op.kind == kind.kind]
-        own = tuple(op.name for op in offered if op.priority > Portable.priority)
+        own = tuple(op.name for op in offered if op.priority > PORTABLE_PRIORITY)
         if (key := (types(harness.precision), own)) in seen:
             return list(cases.basic)
         seen.add(key)
