@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from ferrule.backends.portable.base import find_runtime
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Checks, Refused, case, pluralize
 from ferrule.conformance.compare import op_tolerance, require_close, require_unchanged
@@ -68,7 +67,7 @@ def _builders(harness: OpHarness, profile: Profile) -> list[tuple[str, Callable[
 
 def _overwrite_embedding(harness: OpHarness) -> None:
     """Writes over one token's embedding, as `all_reduce_in_place` may."""
-    runtime = find_runtime(harness.device)
+    runtime = harness.device.array_runtime()
     if runtime is None or runtime.is_traced:
         return
     layer = linear.embedding_layer(harness, linear.EmbeddingCase(1, 256, 64))
