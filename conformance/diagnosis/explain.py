@@ -56,7 +56,7 @@ def explain(mismatch: Mismatch, suspects: str) -> str:
         parts += filter(None, [finding.observation, finding.cause])
     is_open = finding is None or not finding.is_specific
     if circumstances.passed_dtypes:
-        dtypes = " and ".join(circumstances.passed_dtypes)
+        dtypes = " and ".join(sorted(circumstances.passed_dtypes, reverse=True))  # finest first
         parts.append(f"the same case passed in {dtypes}, so look at what this precision changes")
     elif is_open and (passed := circumstances.passed_cases):
         parts.append(
