@@ -1,12 +1,12 @@
 """The tensor-parallel interface: a worker's placement, and the collectives between ranks."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic
 
-from ferrule.core.contract.interface import Interface
 from ferrule.core.contract.device import A
+from ferrule.core.contract.interface import Interface
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

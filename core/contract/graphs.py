@@ -1,6 +1,6 @@
 """The graph capture interface: a function is recorded once for a fixed shape, then replayed."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias

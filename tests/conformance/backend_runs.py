@@ -41,6 +41,6 @@ def assert_conforms(column, flags, *, only=None, without=None):
     claims = documented_claims(column)
     assert claims.keys() <= set(check_names())
     for check, cell in claims.items():
-        # The small profile skips the other dtypes' engines of a backend that cannot run eagerly.
-        if check in names and not (status[check] == "not run" and check.endswith(("float16", "float32"))):
+        # The small profile skips the 16-bit engines of a backend that cannot run eagerly.
+        if check in names and not (status[check] == "not run" and check.endswith("float16")):
             assert CELLS.get(status[check]) == cell, check

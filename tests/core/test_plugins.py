@@ -111,7 +111,10 @@ def test_a_built_in_device_keeps_its_name(install):
         (BackendPlugin(device("half", probe=vars(Backend)["probe"])), "does not implement probe"),
         (BackendPlugin(SimpleNamespace(name="odd", contract_version=1)), "not a subclass"),
         (plugin_with(backends=lambda: fail()), "no driver"),
-        (SimpleNamespace(ferrule_register_backends=hookimpl(lambda: [device("odd")])), "unhashable"),
+        (
+            SimpleNamespace(ferrule_register_backends=hookimpl(lambda: [device("odd")])),
+            "unhashable",
+        ),
         (plugin_with(device("fine"), opps=lambda backend: ()), "ferrule_register_opps"),
         (plugin_with(device("fine"), ops=lambda gpu: ()), "gpu"),
     ],
