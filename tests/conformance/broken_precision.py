@@ -24,7 +24,8 @@ def with_one_scale_for_each_row(weight, levels):
 
 class RowScaledLinear(PortableLinear):
     def pack(self, weights, biases=()):
-        if levels := {"int8": 127, "int16": 32767}.get(self.precision.quantization):
+        levels = {"int8": 127, "int16": 32767}.get(self.precision.quantization)
+        if levels and not self.spec.sensitive:
             weights = [with_one_scale_for_each_row(weight, levels) for weight in weights]
         return super().pack(weights, biases)
 

@@ -39,9 +39,12 @@ def test_the_named_check_catches_the_fault(name):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", [name for name in FAULTS if FAULTS[name].profile == "small"])
 def test_no_earlier_check_fails_for_the_fault(name):
-    """Checks that the named check fails first, since vendors fix the first failure."""
+    """Checks that the named check fails first, since vendors fix the first failure.
+
+    Faults that need the full profile are left out, since each would take a run of it.
+    """
     fault, names = FAULTS[name], check_names(TIERS)
     report = run(fault.part, names[: names.index(fault.caught_by) + 1], fault.profile)
     assert [result.name for result in report.failures] == [fault.caught_by]
