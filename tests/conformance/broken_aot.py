@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import count
 
 import numpy as np
+import psutil
 import torch
 
 from ferrule.backends import sdk
@@ -90,7 +91,9 @@ class ReserveFollowsFreeMemory(StrictBackend):
 
 class _TotalIsWhatIsFree(StrictDevice):
     def memory(self):
-        return replace(super().memory(), total=self.total + sdk.total_and_free_bytes()[1] // 2**14)
+        # This process's share, since other tests move the host's free memory both ways.
+        used = psutil.Process().memory_info().rss
+        return replace(super().memory(), total=self.total + (2**36 - used) // 2**14)
 
 
 @caught_by("graphs.stable-shapes")

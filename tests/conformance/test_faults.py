@@ -12,6 +12,8 @@ from tests.conformance.faults import FAULTS, NAME, SoundBackend, WholeExecutor, 
 for path in sorted(Path(__file__).parent.glob("broken_*.py")):
     import_module(f"tests.conformance.{path.stem}")
 
+pytestmark = pytest.mark.slow
+
 _NEED_MORE = {"packaging", "collectives", "checkpoint"}  # an installed plugin, ranks or a model
 TIERS = [
     tier

@@ -29,6 +29,8 @@ from tests.support.engines import generate, greedy, open_engine, pool, random_pr
 from tests.support.pooling_checkpoints import module_files, save_pooling_model
 from tests.support.strict_backend import StrictBackend, StrictCapturer, StrictDevice
 
+pytestmark = pytest.mark.slow
+
 MIB = 2**20
 
 
