@@ -65,10 +65,10 @@ class ArrayDevice(Device[Array]):
         return np.asarray(array)
 
     def store(self, array: HostArray, dtype: DType) -> Array:
-        return self._hold(array.astype(_numpy_type(dtype), order="C"))
+        return self._hold(array.astype(numpy_type(dtype), order="C"))
 
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        element = _numpy_type(dtype)
+        element = numpy_type(dtype)
         return self._hold(map_zeros(prod(shape) * element.itemsize).view(element).reshape(shape))
 
     def upload(self, tree: Tree) -> Tree:
@@ -84,7 +84,7 @@ class ArrayDevice(Device[Array]):
         """Measures the rates that the library's matmul reaches with one row and with many."""
         dtype, linear = precision.activations, self.runtime.compile(self.runtime.linear)
         side = 1024 if self.shares_host_memory else 8192
-        rows = max(side, working_set_bytes // (side * _numpy_type(dtype).itemsize))
+        rows = max(side, working_set_bytes // (side * numpy_type(dtype).itemsize))
         tall, square, row = (
             self.store(np.broadcast_to(np.float32(1 / side), (count, side)), dtype)
             for count in (rows, side, 1)
@@ -99,7 +99,7 @@ class ArrayDevice(Device[Array]):
             return min(times)
 
         return Peaks(
-            rows * side * _numpy_type(dtype).itemsize / seconds(lambda: linear(row, tall)),
+            rows * side * numpy_type(dtype).itemsize / seconds(lambda: linear(row, tall)),
             2 * side**3 / seconds(lambda: linear(square, square)),
         )
 
@@ -114,5 +114,6 @@ class ArrayDevice(Device[Array]):
         self._held_bytes += num_bytes
 
 
-def _numpy_type(dtype: DType) -> np.dtype[np.generic]:
+def numpy_type(dtype: str) -> np.dtype[np.generic]:
+    """Returns the NumPy type of that name, bfloat16 included."""
     return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)

@@ -1,8 +1,8 @@
 """Tolerances for each float type, and comparisons that report where and how values differ."""
 
-import ml_dtypes
 import numpy as np
 
+from ferrule.backends.array_device import numpy_type
 from ferrule.conformance.check import Mismatch, require
 from ferrule.conformance.evidence import Evidence
 from ferrule.core.config import FloatType, Quantization
@@ -44,10 +44,6 @@ def logprob_tolerance(precision: Precision) -> float:
 
 def coarsest(*dtypes: FloatType) -> FloatType:
     return max(dtypes, key=FLOAT_TYPES.index)
-
-
-def numpy_type(dtype: str) -> np.dtype[np.generic]:
-    return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
 
 
 def rounded(values: HostArray, dtype: FloatType) -> HostArray:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ferrule.backends.array_device import numpy_type
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.backends.runner.op_graphs import op_graphs
 from ferrule.backends.runner.op_table import OpTable
@@ -15,7 +16,6 @@ from ferrule.conformance.check import Refused, require
 from ferrule.conformance.compare import (
     OP_TOLERANCE,
     exact_normal,
-    numpy_type,
     require_close,
     require_unchanged,
 )

@@ -5,9 +5,10 @@ import re
 import numpy as np
 import pytest
 
+from ferrule.backends.array_device import numpy_type
 from ferrule.conformance import run_conformance
 from ferrule.conformance.check import Mismatch
-from ferrule.conformance.compare import OP_TOLERANCE, numpy_type, require_close, require_equal
+from ferrule.conformance.compare import OP_TOLERANCE, require_close, require_equal
 from ferrule.conformance.diagnosis.explain import explain
 from tests.conformance.faults import NAME, plugins_with
 from tests.conformance.vendor_bugs import BUGS
