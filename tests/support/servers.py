@@ -38,6 +38,7 @@ def error_of(response, status=400):
 
 
 def wait_until(condition):
+    """Polls until `condition` is true. It must then stay true, or a busy machine may miss it."""
     deadline = time.monotonic() + TIMEOUT
     while not (outcome := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
@@ -117,6 +118,11 @@ class Server:
             f"Content-Length: {length or len(content)}\r\n\r\n{content}".encode()
         )
         return connection
+
+    def occupancy(self):
+        """Returns the numbers of running and of waiting sequences, at one moment."""
+        stats = self.stats()
+        return stats["num_running"], stats["num_waiting"]
 
     def load(self):
         """Returns the engine's requests plus its held KV blocks, which is 0 when it is idle."""

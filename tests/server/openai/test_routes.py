@@ -307,16 +307,16 @@ def test_a_chat_echoes_the_message_that_it_continues(server):
     assert echoed.choices[0].message.content == "Well" + plain.choices[0].message.content
 
 
-def test_a_lower_priority_leaves_the_queue_first(server):
+def test_an_urgent_request_is_answered_while_endless_ones_hold_every_slot(server):
+    before = server.metrics()["ferrule:num_preemptions_total"]
     with ExitStack() as stack:
-        full = [stack.enter_context(server.send_unread(ENDLESS)) for _ in range(4)]
-        wait_until(lambda: server.stats()["num_running"] == 4)
-        stack.enter_context(server.send_unread(ENDLESS))
-        wait_until(lambda: server.stats()["num_waiting"] == 1)
-        urgent = stack.enter_context(server.send_unread({"prompt": "Hi", "priority": -1}))
-        wait_until(lambda: server.stats()["num_waiting"] == 2)
-        full[0].close()
-        assert urgent.recv(12) == b"HTTP/1.1 200"
+        for _ in range(5):
+            stack.enter_context(server.send_unread(ENDLESS))
+        wait_until(lambda: server.occupancy() == (4, 1))
+        urgent = complete(server, extra={"priority": -1, "ignore_eos": True})
+        assert urgent.usage.completion_tokens == 12
+        wait_until(lambda: server.occupancy() == (4, 1))
+        assert server.metrics()["ferrule:num_preemptions_total"] == before + 1
 
 
 def test_tokenize_and_detokenize(server, byte_tokenizer):
