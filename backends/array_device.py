@@ -1,15 +1,13 @@
 """A complete `Device` for any library that follows the array API standard."""
 
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
-from time import perf_counter
+from timeit import repeat
 
-import ml_dtypes
 import numpy as np
 
-from ferrule.backends.host_memory import map_zeros, total_and_free_bytes
+from ferrule.backends.host_memory import HeldBytes, map_zeros
 from ferrule.core.contract.arrays import Array, ArrayRuntime
 from ferrule.core.contract.device import (
     Device,
@@ -19,6 +17,7 @@ from ferrule.core.contract.device import (
     MemoryReading,
     Peaks,
     Precision,
+    numpy_type,
 )
 from ferrule.core.tree import Tree, map_leaves
 
@@ -44,7 +43,7 @@ class ArrayDevice(Device[Array]):
     def __init__(self, runtime: ArrayRuntime, description: str) -> None:
         self.runtime = runtime
         self._description = description
-        self._held_bytes = 0
+        self._held_bytes = HeldBytes()
 
     def array_runtime(self) -> ArrayRuntime:
         return self.runtime
@@ -78,7 +77,7 @@ class ArrayDevice(Device[Array]):
         return _DeferredDownload(map_leaves(self.snapshot, tree), self.to_host)
 
     def memory(self) -> MemoryReading:
-        return MemoryReading(*total_and_free_bytes(), self._held_bytes, self._held_bytes)
+        return self._held_bytes.reading()
 
     def measure_peaks(self, precision: Precision, working_set_bytes: int) -> Peaks:
         """Measures the rates that the library's matmul reaches with one row and with many."""
@@ -91,12 +90,7 @@ class ArrayDevice(Device[Array]):
         )
 
         def seconds(work: Callable[[], Array]) -> float:
-            times = []
-            for _ in range(5):
-                start = perf_counter()
-                self.to_host(work()[:1, :1])
-                times.append(perf_counter() - start)
-            return min(times)
+            return min(repeat(lambda: self.to_host(work()[:1, :1]), number=1))
 
         return Peaks(
             rows * side * numpy_type(dtype).itemsize / seconds(lambda: linear(row, tall)),
@@ -106,14 +100,5 @@ class ArrayDevice(Device[Array]):
     def _hold(self, array: HostArray) -> Array:
         """Moves an array to the device, and counts it as held for as long as it lives."""
         held = self.to_device(array)
-        self._add_held_bytes(array.nbytes)
-        weakref.finalize(held, self._add_held_bytes, -array.nbytes)
+        self._held_bytes.track(held, array.nbytes)
         return held
-
-    def _add_held_bytes(self, num_bytes: int) -> None:
-        self._held_bytes += num_bytes
-
-
-def numpy_type(dtype: str) -> np.dtype[np.generic]:
-    """Returns the NumPy type of that name, bfloat16 included."""
-    return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)

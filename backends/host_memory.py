@@ -2,13 +2,32 @@
 
 import errno
 import mmap
+import weakref
 from pathlib import Path
 
 import numpy as np
 import psutil
 
-from ferrule.core.contract.device import HostArray
+from ferrule.core.contract.device import HostArray, MemoryReading
 from ferrule.core.host import memory_limits
+
+
+class HeldBytes:
+    """Counts the bytes of the arrays that are alive, for a library that keeps no such count."""
+
+    def __init__(self) -> None:
+        self.total = 0
+
+    def track(self, owner: object, num_bytes: int) -> None:
+        """Counts `num_bytes` until `owner` is freed."""
+        self.total += num_bytes
+        weakref.finalize(owner, self._release, num_bytes)
+
+    def reading(self) -> MemoryReading:
+        return MemoryReading(*total_and_free_bytes(), self.total, self.total)
+
+    def _release(self, num_bytes: int) -> None:
+        self.total -= num_bytes
 
 
 def map_zeros(num_bytes: int, *, huge_pages: bool = False) -> HostArray:

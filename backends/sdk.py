@@ -40,6 +40,7 @@ from ferrule.core.contract.device import (
     MemoryReading,
     Peaks,
     Precision,
+    numpy_type,
 )
 from ferrule.core.contract.executor import Executor, ExecutorCounters, MemoryPlan, PendingStep
 from ferrule.core.contract.fused import (
@@ -215,6 +216,7 @@ __all__ = [
     "hookimpl",
     "leaves",
     "map_leaves",
+    "numpy_type",
     "pad",
     "total_and_free_bytes",
     "usable_cores",

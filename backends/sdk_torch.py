@@ -1,10 +1,9 @@
 """The torch half of the backend SDK: a `Device`, a runtime and collectives. It loads torch."""
 
-import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from math import prod
-from time import perf_counter
+from timeit import repeat
 from typing import Any
 
 import ml_dtypes
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ferrule.backends.host_memory import map_zeros, total_and_free_bytes
+from ferrule.backends.host_memory import HeldBytes, map_zeros
 from ferrule.backends.torch_collectives import HostCollectives, TorchCollectives, open_store
 from ferrule.backends.torch_runtime import TorchRuntime
 from ferrule.core.contract.device import (
@@ -98,7 +97,7 @@ class TorchDevice(Device[Tensor]):
     def __init__(self, device: str | torch.device) -> None:
         self.torch_device = torch.device(device)
         self.shares_host_memory = self.torch_device.type == "cpu"
-        self._held_bytes = 0
+        self._held_bytes = HeldBytes()
         if self.shares_host_memory and torch.get_num_threads() > (cores := usable_cores()):
             torch.set_num_threads(cores)  # torch counts the machine's, whatever the quota
 
@@ -116,9 +115,8 @@ class TorchDevice(Device[Tensor]):
 
     def adopt(self, array: HostArray) -> Tensor:
         """Returns a host tensor over `array`'s memory, counted as held for as long as it lives."""
-        self._add_held_bytes(array.nbytes)
         tensor = to_tensor(array)
-        weakref.finalize(tensor.untyped_storage(), self._add_held_bytes, -array.nbytes)
+        self._held_bytes.track(tensor.untyped_storage(), array.nbytes)
         return tensor
 
     def upload(self, tree: Tree) -> Tree:
@@ -139,7 +137,7 @@ class TorchDevice(Device[Tensor]):
 
     def memory(self) -> MemoryReading:
         if self.shares_host_memory:
-            return MemoryReading(*total_and_free_bytes(), self._held_bytes, self._held_bytes)
+            return self._held_bytes.reading()
         accelerator, device = torch.accelerator, self.torch_device
         accelerator.synchronize(device)
         accelerator.empty_cache()
@@ -152,14 +150,12 @@ class TorchDevice(Device[Tensor]):
         """Measures the rates that torch's own copy and matmul reach."""
 
         def seconds(work: Callable[[], Tensor]) -> float:
-            times = []
-            for _ in range(5):
-                start = perf_counter()
+            def finish() -> None:
                 work()
                 if not self.shares_host_memory:
                     torch.accelerator.synchronize(self.torch_device)
-                times.append(perf_counter() - start)
-            return min(times)
+
+            return min(repeat(finish, number=1))
 
         source, target = self.zeros((2, working_set_bytes // 8), "float32").fill_(1)
         side = 1024 if self.shares_host_memory else 8192
@@ -177,6 +173,3 @@ class TorchDevice(Device[Tensor]):
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-    def _add_held_bytes(self, num_bytes: int) -> None:
-        self._held_bytes += num_bytes

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from ferrule.backends.array_device import numpy_type
 from ferrule.conformance.check import Mismatch, require
 from ferrule.conformance.evidence import Evidence
 from ferrule.core.config import FloatType, Quantization
-from ferrule.core.contract.device import HostArray, Precision
+from ferrule.core.contract.device import HostArray, Precision, numpy_type
 from ferrule.core.contract.fused import MLP, GatedMLP
 from ferrule.core.contract.ops import Embedding, Linear
 from ferrule.core.contract.optional import Experts

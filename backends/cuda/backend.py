@@ -26,6 +26,7 @@ from ferrule.backends.sdk import (
     TuningContext,
     decode_buckets,
     full_table_width,
+    numpy_type,
 )
 
 if TYPE_CHECKING:
@@ -100,7 +101,7 @@ class CudaBackend(RunnerBackend):
         from ferrule.backends.cuda.graphs import CudaCapturer
 
         hidden_size = self.config.spec.config.get("hidden_size", 8192)
-        itemsize = 4 if self.precision().activations == "float32" else 2
+        itemsize = numpy_type(self.precision().activations).itemsize
         return CudaCapturer(device, row_bytes=hidden_size * itemsize)
 
     def create_collectives(self, device: Any) -> Collectives[Any]:

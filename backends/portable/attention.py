@@ -14,7 +14,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ferrule.backends.portable.base import FLOAT32_MAX, MAX_SCORES, Portable, compiled
-from ferrule.backends.sdk import Array, AttentionBatch, HostArray, Tree, UnfusedAttention, pad
+from ferrule.backends.sdk import (
+    Array,
+    AttentionBatch,
+    HostArray,
+    Tree,
+    UnfusedAttention,
+    numpy_type,
+    pad,
+)
 
 _MAX_TILE_SIZE = 256
 """The most queries that `PortableAttention` scores at once. Each tile skips the keys after it."""
@@ -31,7 +39,7 @@ class _PagedAttention(Portable, UnfusedAttention[Array]):
     extras = frozenset({"softcap"})
 
     def bytes_per_block(self) -> int:
-        spec, itemsize = self.spec, 4 if self.precision.kv == "float32" else 2
+        spec, itemsize = self.spec, numpy_type(self.precision.kv).itemsize
         size: int = spec.block_size * spec.num_kv_heads * 2 * spec.head_size * itemsize
         return size
 

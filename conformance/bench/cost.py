@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ferrule.conformance.bench.trace import TracedCall, itemsize
+from ferrule.conformance.bench.trace import TracedCall
 from ferrule.conformance.bench.workloads import Workload
 from ferrule.core.contract.attention import AttentionSpec
-from ferrule.core.contract.device import HostArray
+from ferrule.core.contract.device import HostArray, numpy_type
 from ferrule.core.contract.fused import GatedMLPSpec
 from ferrule.core.contract.ops import LinearSpec
 from ferrule.core.contract.optional import ExpertsSpec
@@ -99,7 +99,8 @@ def _attending(traced: TracedCall, workload: Workload, spec: AttentionSpec) -> C
     window = spec.window or workload.length
     pairs = sum(min(end, window) for end in range(workload.cached + 1, workload.length + 1))
     positions = min(workload.cached, window - 1) + workload.tokens  # read, and then written
-    position_bytes = 2 * spec.num_kv_heads * spec.head_size * itemsize(traced.op.precision.kv)
+    itemsize = numpy_type(traced.op.precision.kv).itemsize
+    position_bytes = 2 * spec.num_kv_heads * spec.head_size * itemsize
     return Cost(
         workload.sequences * positions * position_bytes + _rowwise(traced, workload).num_bytes,
         workload.sequences * pairs * 4 * spec.num_heads * spec.head_size,

@@ -12,7 +12,7 @@ import numpy as np
 from ferrule.conformance.bench.timer import WORKING_SET_BYTES, Copies, Launch, OpCall, Timer
 from ferrule.conformance.check import case
 from ferrule.core.config import Quantization
-from ferrule.core.contract.device import HostArray
+from ferrule.core.contract.device import HostArray, numpy_type
 from ferrule.core.contract.ops import Linear, Op, Ops, OpT
 from ferrule.core.tree import Tree, leaves
 
@@ -56,10 +56,6 @@ def quantization_of(op: Op[Any, Any]) -> Quantization | None:
     """Returns the type that the op's matrices are taken to be quantized to, if any."""
     is_float = op.name == PORTABLE or (op.kind == Linear.kind and op.spec.sensitive)
     return None if is_float else op.precision.quantization
-
-
-def itemsize(dtype: str) -> int:
-    return {"float32": 4, "int8": 1}.get(dtype, 2)
 
 
 class TracingOps(Ops[Any]):
@@ -147,7 +143,9 @@ class _StandIn:
         if self._weights is None:
             listed = [list(each) if isinstance(each, Iterator) else each for each in arguments]
             dtype = quantization_of(self._op) or self._ops.precision.weights
-            num_bytes = _count_values(listed) * itemsize(dtype)  # without quantization scales
+            num_bytes = (
+                _count_values(listed) * numpy_type(dtype).itemsize
+            )  # without quantization scales
             self._weights = Copies(lambda _: self._op.pack(*listed), num_bytes)
             if num_bytes >= WORKING_SET_BYTES:  # one copy will do, so the host's can go
                 packed = self._weights[0]

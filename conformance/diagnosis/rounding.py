@@ -1,6 +1,5 @@
 """Tells rounding from other small errors, and names the precision that their size suggests."""
 
-import ml_dtypes
 import numpy as np
 
 from ferrule.conformance.evidence import (
@@ -11,9 +10,9 @@ from ferrule.conformance.evidence import (
     Finding,
     scale_of,
 )
-from ferrule.core.contract.device import HostArray
+from ferrule.core.contract.device import HostArray, numpy_type
 
-_TYPES = {"bfloat16": np.dtype(ml_dtypes.bfloat16), "float16": np.dtype(np.float16)}
+_TYPES = {name: numpy_type(name) for name in ("bfloat16", "float16")}
 _SIZES = (
     (2.5e-5, "a few bits fewer than float32: a fast approximation, or a very long plain sum"),
     (4e-4, "float16 or TF32, which keep 11 bits"),

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ferrule.backends.array_device import numpy_type
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.backends.runner.op_graphs import op_graphs
 from ferrule.backends.runner.op_table import OpTable
@@ -20,7 +19,7 @@ from ferrule.conformance.compare import (
     require_unchanged,
 )
 from ferrule.core.config import FloatType
-from ferrule.core.contract.device import Device, DType, HostArray
+from ferrule.core.contract.device import Device, DType, HostArray, numpy_type
 from ferrule.core.contract.ops import Linear, LinearSpec, OpT
 from ferrule.core.errors import BackendError
 from ferrule.core.plugins import Plugins

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
+import ml_dtypes
+import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.core.config import FloatType, Quantization
@@ -20,6 +22,11 @@ HostArray: TypeAlias = NDArray[Any]
 
 DType: TypeAlias = FloatType | Literal["int32"]
 """The element types of the arrays that Ferrule asks a device for."""
+
+
+def numpy_type(dtype: str) -> np.dtype[np.generic]:
+    """Returns the NumPy type of that name, bfloat16 included."""
+    return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
 
 
 @dataclass(frozen=True, slots=True)

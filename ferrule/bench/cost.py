@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ferrule.bench.workloads import Workload
 from ferrule.core.config import ModelSpec
-from ferrule.core.contract.device import Precision
+from ferrule.core.contract.device import Precision, numpy_type
 from ferrule.core.contract.model import Model
 from ferrule.models.layers.attention import SelfAttention
 from ferrule.models.layers.block import Block
@@ -30,8 +30,8 @@ class ModelCosts:
         self._attentions = [b.mixer for b in blocks if isinstance(b.mixer, SelfAttention)]
         self._body_weights = sum(b.mixer.active_weights + b.mlp.active_weights for b in blocks)
         self._head_weights = blocks[-1].mlp_norm.size * vocab_size
-        self._kv_itemsize = _itemsize(precision.kv)
-        weight_itemsize = _itemsize(precision.quantization or precision.weights)
+        self._kv_itemsize = numpy_type(precision.kv).itemsize
+        weight_itemsize = numpy_type(precision.quantization or precision.weights).itemsize
         self.weight_bytes = (self._body_weights + self._head_weights) * weight_itemsize
 
     def of(self, workload: Workload) -> Cost:
@@ -64,7 +64,3 @@ def model_costs(
     blocks = model.make_blocks(spec.config)
     is_known = all(block.mixer.active_weights and block.mlp.active_weights for block in blocks)
     return ModelCosts(blocks, spec.vocab_size, precision) if is_known else None
-
-
-def _itemsize(dtype: str) -> int:
-    return {"float32": 4, "int8": 1}.get(dtype, 2)

@@ -2,11 +2,10 @@
 
 from zlib import crc32
 
-import ml_dtypes
 import numpy as np
 
 from ferrule.core.config import FloatType
-from ferrule.core.contract.device import HostArray
+from ferrule.core.contract.device import HostArray, numpy_type
 from ferrule.core.contract.model import Weights
 
 
@@ -17,7 +16,7 @@ class DummyWeights(Weights):
 
     def __init__(self, dtype: FloatType) -> None:
         pool = np.random.default_rng(0).normal(0, 0.02, self._POOL_SIZE)
-        self._pool = pool.astype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+        self._pool = pool.astype(numpy_type(dtype))
 
     def __contains__(self, name: str) -> bool:
         return False  # so that a model takes its usual names, and no optional tensor

@@ -73,17 +73,17 @@ class Accelerator(HostDevice):
 
     def zeros(self, shape, dtype):
         size = torch.Size(shape).numel() * torch_dtype(dtype).itemsize
-        if self._held_bytes + size > self.total:
+        if self._held_bytes.total + size > self.total:
             raise self.exhausted()
         tensor = self.adopt(map_zeros(size)).view(torch_dtype(dtype)).view(shape)
-        self.peak = max(self.peak, self._held_bytes)
+        self.peak = max(self.peak, self._held_bytes.total)
         return tensor
 
     def exhausted(self):
         return torch.OutOfMemoryError("no room")
 
     def memory(self):
-        held, peak, self.peak = self._held_bytes, self.peak, self._held_bytes
+        held, peak, self.peak = self._held_bytes.total, self.peak, self._held_bytes.total
         return MemoryReading(self.total, self.total - held, held, peak)
 
 

@@ -4,14 +4,13 @@ import gc
 
 import numpy as np
 
-from ferrule.backends.array_device import numpy_type
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Checks, NotApplicable, NotRun, case, require
 from ferrule.conformance.compare import FLOAT_TYPES, require_equal, rounded
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.memory_budget import ALLOCATOR_ROUNDING, TEST_ARRAY_BYTES, mib
 from ferrule.core.config import FloatType
-from ferrule.core.contract.device import DType
+from ferrule.core.contract.device import DType, numpy_type
 
 checks = Checks("ops")
 

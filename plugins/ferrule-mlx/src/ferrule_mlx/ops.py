@@ -18,7 +18,7 @@ class MlxAttention(sdk.UnfusedAttention[Array]):
     device: sdk.ArrayDevice
 
     def bytes_per_block(self) -> int:
-        spec, itemsize = self.spec, 4 if self.precision.kv == "float32" else 2
+        spec, itemsize = self.spec, sdk.numpy_type(self.precision.kv).itemsize
         return 2 * spec.block_size * spec.num_kv_heads * spec.head_size * itemsize
 
     def allocate(self, num_blocks: int) -> Tree:
