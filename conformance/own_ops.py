@@ -21,7 +21,7 @@ from ferrule.conformance.check import (
 from ferrule.conformance.families import FAMILIES
 from ferrule.conformance.op_usage import RANK_CALLS_FILE, OwnOp
 from ferrule.conformance.report import OpResult, OpStatus, Refusal, Result, Status
-from ferrule.conformance.reruns import OP_TIERS, SPLIT_MODEL
+from ferrule.conformance.reruns import FUSED_BLOCKS, OP_TIERS, SPLIT_MODEL
 from ferrule.conformance.tiers import CHECKPOINT_TIER, CHECKS
 from ferrule.core.contract.block import DecoderBlock
 from ferrule.core.errors import InterfaceError
@@ -34,7 +34,6 @@ CAUSE = (
 )
 
 _MODEL_TIERS = "engine", "models"
-_FUSED_BLOCKS = "models.fused-blocks"
 
 
 @dataclass(slots=True)
@@ -155,7 +154,7 @@ class OwnOpsCheck:
 
     def _has_models(self, op: OwnOp) -> bool:
         """Whether the checks of an op that only models call were selected."""
-        if op.kind == DecoderBlock.kind and _FUSED_BLOCKS in self.selected:
+        if op.kind == DecoderBlock.kind and FUSED_BLOCKS in self.selected:
             return True
         tiers = ([n for n in CHECKS if CHECKS[n].tier == tier] for tier in _MODEL_TIERS)
         return any(names and set(names) <= set(self.selected) for names in tiers)

@@ -9,6 +9,7 @@ from textwrap import fill
 from typing import Any
 
 from ferrule.conformance.check import Failure, pluralize
+from ferrule.core.contract.fused import PORTABLE_NAME
 
 REPORT_VERSION = 1
 """The version of the JSON report. It rises when a field is removed or changes its meaning."""
@@ -103,7 +104,7 @@ class OpResult:
     @property
     def label(self) -> str:
         """Its name, made distinct from that of the portable ops."""
-        return f"{self.plugin}'s portable" if self.name == "portable" else self.name
+        return f"{self.plugin}'s portable" if self.name == PORTABLE_NAME else self.name
 
     def describe_cases(self) -> str:
         count = self.cases or f"in models, {pluralize(len(self.checks), 'check')}"

@@ -22,6 +22,7 @@ from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.ops import Op
 
 OP_TIERS = "ops", "attention"
+FUSED_BLOCKS = "models.fused-blocks"
 SPLIT_MODEL = "collectives.split-model"
 
 _SMALL_RERUN_CASES = 3

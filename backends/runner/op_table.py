@@ -55,25 +55,17 @@ class OpTable(Ops[A]):
         """A message for each op whose preferred implementation was skipped, with the reason."""
 
     def get(self, kind: type[OpT], spec: Hashable = None) -> OpT:
-        if (kind.kind, spec) not in self._built:
-            implementation, refusals = self._choose(kind.kind, spec)
-            if implementation is None:
-                reasons = refusals or "none is registered"
-                raise BackendError(
-                    f"this device has no {kind.kind} op that fits the model ({reasons})"
-                )
-            self._build(implementation, spec)
-        return cast(OpT, self._built[kind.kind, spec])
+        op, refusals = self._lookup(kind, spec)
+        if op is None:
+            reasons = refusals or "none is registered"
+            raise BackendError(f"this device has no {kind.kind} op that fits the model ({reasons})")
+        return op
 
     def find(self, kind: type[OpT], spec: Hashable = None) -> OpT | None:
-        if (kind.kind, spec) not in self._built:
-            implementation, refusals = self._choose(kind.kind, spec)
-            if implementation is None:
-                if refusals:
-                    self._note_fallback(f"{kind.kind} falls back to separate ops ({refusals})")
-                return None
-            self._build(implementation, spec)
-        return self.get(kind, spec)
+        op, refusals = self._lookup(kind, spec)
+        if op is None and refusals:
+            self._note_fallback(f"{kind.kind} falls back to separate ops ({refusals})")
+        return op
 
     @property
     def built(self) -> list[Op[Any, A]]:
@@ -84,6 +76,15 @@ class OpTable(Ops[A]):
         for op in self.chosen:
             kinds_by_name.setdefault(op.name, []).append(op.kind)
         return "; ".join(f"{name} ({', '.join(kinds)})" for name, kinds in kinds_by_name.items())
+
+    def _lookup(self, kind: type[OpT], spec: Hashable) -> tuple[OpT | None, str]:
+        """Returns the op for a spec, built on first use; or None, and why each op refuses it."""
+        if (kind.kind, spec) not in self._built:
+            implementation, refusals = self._choose(kind.kind, spec)
+            if implementation is None:
+                return None, refusals
+            self._build(implementation, spec)
+        return cast(OpT, self._built[kind.kind, spec]), ""
 
     def _build(self, implementation: OpClass, spec: Hashable) -> None:
         op = implementation(spec, self)

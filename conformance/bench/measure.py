@@ -10,13 +10,13 @@ from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.backends.runner.op_table import OpClass, OpTable
 from ferrule.conformance.bench.steps import StepTracer
 from ferrule.conformance.bench.timer import WORKING_SET_BYTES, Copies, OpCall, Timer
-from ferrule.conformance.bench.trace import PORTABLE, Trace, TracedCall, TracingOps
+from ferrule.conformance.bench.trace import Trace, TracedCall, TracingOps
 from ferrule.conformance.bench.workloads import Workload
 from ferrule.conformance.check import case
 from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.block import DecoderBlock
 from ferrule.core.contract.device import Device, Precision
-from ferrule.core.contract.fused import COMPOSED_OPS, PORTABLE_PRIORITY
+from ferrule.core.contract.fused import COMPOSED_OPS, PORTABLE_NAME, PORTABLE_PRIORITY
 from ferrule.core.contract.optional import Experts
 from ferrule.core.plugins import Plugins
 
@@ -84,7 +84,9 @@ class TracedModel:
 
 def _portable_ops(offered: list[OpClass]) -> list[OpClass]:
     """Keeps the portable ops, and those of a plugin's own kinds so that its model still runs."""
-    portable = [op for op in offered if (op.name, op.priority) == (PORTABLE, PORTABLE_PRIORITY)]
+    portable = [
+        op for op in offered if (op.name, op.priority) == (PORTABLE_NAME, PORTABLE_PRIORITY)
+    ]
     known = {Attention.kind, DecoderBlock.kind, *(op.kind for op in (*portable, *COMPOSED_OPS))}
     return portable + [op for op in offered if op.kind not in known]
 

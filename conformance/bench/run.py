@@ -16,7 +16,7 @@ from ferrule.conformance.bench.measure import TracedModel
 from ferrule.conformance.bench.report import BenchReport, OpTiming, WorkloadTiming
 from ferrule.conformance.bench.selection import kinds_checked_by
 from ferrule.conformance.bench.timer import WORKING_SET_BYTES
-from ferrule.conformance.bench.trace import PORTABLE, CallKey, Trace, TracedCall, quantization_of
+from ferrule.conformance.bench.trace import CallKey, Trace, TracedCall, quantization_of
 from ferrule.conformance.bench.workloads import (
     Workload,
     built_in_model,
@@ -28,7 +28,7 @@ from ferrule.conformance.suite import Patterns
 from ferrule.core.config import EngineConfig, EngineOptions
 from ferrule.core.contract.attention import AttentionSpec
 from ferrule.core.contract.device import Device, Peaks, Precision
-from ferrule.core.contract.fused import GatedMLPSpec, MLPSpec
+from ferrule.core.contract.fused import PORTABLE_NAME, GatedMLPSpec, MLPSpec
 from ferrule.core.contract.ops import LinearSpec
 from ferrule.core.contract.optional import ExpertsSpec, PackedAttentionSpec
 from ferrule.core.errors import ConfigError
@@ -124,7 +124,7 @@ class OpBench:
             set(step) == set(order) for step, order in zip(steps, orders, strict=True)
         )
         read_peaks()
-        if any(op.implementation != PORTABLE for step in steps for op in step.values()):
+        if any(op.implementation != PORTABLE_NAME for step in steps for op in step.values()):
             logger.info("starting again with the portable ops, to compare")
             try:
                 self._add_portable_times(device, plain, steps, orders)
@@ -199,8 +199,8 @@ class OpBench:
         for step, order, trace in zip(steps, orders, traces, strict=True):
             for key, counts in _counterparts(order, trace).items():
                 parts = {trace.calls[part]: count for part, count in counts.items()}
-                is_own = key in step and step[key].implementation != PORTABLE
-                if is_own and {part.op.name for part in parts} == {PORTABLE}:
+                is_own = key in step and step[key].implementation != PORTABLE_NAME
+                if is_own and {part.op.name for part in parts} == {PORTABLE_NAME}:
                     pairs.append((step, key, parts))
         seconds = model.time(part for _, _, parts in pairs for part in parts)
         for step, key, parts in pairs:

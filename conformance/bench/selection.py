@@ -1,11 +1,10 @@
 """Finds the kinds of op that `--only` selects for timing."""
 
+from ferrule.conformance.reruns import FUSED_BLOCKS, OP_TIERS
 from ferrule.conformance.suite import Patterns, check_names
 from ferrule.core.errors import ConfigError
 
-_OP_TIERS = "ops", "attention"
-_BLOCK_CHECK = "models.fused-blocks"
-OP_CHECKS = *_OP_TIERS, _BLOCK_CHECK
+OP_CHECKS = *OP_TIERS, FUSED_BLOCKS
 """Patterns for the checks that are about single ops."""
 
 _OTHER_KINDS = {
@@ -22,9 +21,9 @@ def kinds_checked_by(only: Patterns) -> set[str]:
     kinds: set[str] = set()
     for name in check_names(only, with_model=True):
         tier, _, word = name.replace("-", "_").partition(".")
-        if tier in _OP_TIERS:
+        if tier in OP_TIERS:
             kinds |= {word, *_OTHER_KINDS.get(word, ())} if tier == "ops" else {tier}
-        elif name == _BLOCK_CHECK:
+        elif name == FUSED_BLOCKS:
             kinds.add("decoder_block")
     if not kinds:
         raise ConfigError(

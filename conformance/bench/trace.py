@@ -13,10 +13,9 @@ from ferrule.conformance.bench.timer import WORKING_SET_BYTES, Copies, Launch, O
 from ferrule.conformance.check import case
 from ferrule.core.config import Quantization
 from ferrule.core.contract.device import HostArray, numpy_type
+from ferrule.core.contract.fused import PORTABLE_NAME
 from ferrule.core.contract.ops import Linear, Op, Ops, OpT
 from ferrule.core.tree import Tree, leaves
-
-PORTABLE = "portable"
 
 
 class CallKey(NamedTuple):
@@ -54,7 +53,7 @@ class Trace:
 
 def quantization_of(op: Op[Any, Any]) -> Quantization | None:
     """Returns the type that the op's matrices are taken to be quantized to, if any."""
-    is_float = op.name == PORTABLE or (op.kind == Linear.kind and op.spec.sensitive)
+    is_float = op.name == PORTABLE_NAME or (op.kind == Linear.kind and op.spec.sensitive)
     return None if is_float else op.precision.quantization
 
 

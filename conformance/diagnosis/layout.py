@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ferrule.conformance.check import pluralize
 from ferrule.conformance.evidence import Evidence, Finding, Sample
 from ferrule.core.contract.device import HostArray
 
@@ -25,8 +26,8 @@ def _rearrangements(evidence: Evidence) -> Iterator[tuple[Finding, HostArray]]:
     expected, (height, width) = evidence.sample.expected, evidence.wrong.shape
     columns = np.arange(width)
     for shift in (1, -1, 2, -2):
-        observation = f"those of {abs(shift)} column to the {'left' if shift > 0 else 'right'}"
-        observation = observation.replace("2 column", "2 columns")
+        side = "left" if shift > 0 else "right"
+        observation = f"those of {pluralize(abs(shift), 'column')} to the {side}"
         yield (
             Finding(observation, "a column index or a pointer is off"),
             np.roll(expected, shift, 1),

@@ -25,6 +25,8 @@ COMPOSED_PRIORITY = -10
 
 They lose to a backend's own fused op, and beat a fallback that ignores the backend's primitives.
 """
+PORTABLE_NAME = "portable"
+"""The name of the portable ops, and of the backend that has no others."""
 PORTABLE_PRIORITY = -100
 """The priority of the portable ops, which every device with an array runtime is offered."""
 

@@ -16,10 +16,8 @@ def compile_graphs(argv: list[str]) -> None:
     from ferrule.core.plugins import Plugins
     from ferrule.distributed.placement import with_torchrun_settings
 
-    options, plugins = (
-        with_torchrun_settings(make_options(EngineOptions, values)),
-        Plugins.discover(),
-    )
+    options = with_torchrun_settings(make_options(EngineOptions, values))
+    plugins = Plugins.discover()
     if options.enforce_eager:
         raise ConfigError("--enforce-eager captures no graphs, so there is nothing to compile")
     backend_class = plugins.choose_backend(options.device)  # before transformers is imported

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from ferrule.backends.runner.op_table import OpClass, OpTable
 from ferrule.backends.runner.self_check.harness import describe_mismatch
 from ferrule.backends.runner.self_check.ops import (
-    REFERENCE,
     TRIALS,
     OpChecker,
     describe_error,
@@ -19,6 +18,7 @@ from ferrule.backends.runner.self_check.ops import (
 from ferrule.backends.runner.self_check.verdicts import read_verdict, verdict_path, write_verdict
 from ferrule.core.contract.collectives import Collectives
 from ferrule.core.contract.device import Device, HostArray
+from ferrule.core.contract.fused import PORTABLE_NAME
 from ferrule.core.contract.graphs import GraphCapturer
 from ferrule.core.contract.ops import Ops
 from ferrule.core.errors import BackendError
@@ -56,7 +56,9 @@ class SelfCheck:
     def check_op(self, op: OpClass, spec: Hashable, ops: Ops[Any]) -> str | None:
         """Returns the reason that the op must not be used for this spec, or None if it may be."""
         # A composite's parts have been tried. But they may be why the op before it failed.
-        is_trusted = op.name == REFERENCE or (op.composite and (op.kind, spec) not in self._failed)
+        is_trusted = op.name == PORTABLE_NAME or (
+            op.composite and (op.kind, spec) not in self._failed
+        )
         if is_trusted or op.kind not in TRIALS:
             return None
         if reason := self._try(op, spec, ops):

@@ -11,6 +11,7 @@ from ferrule.backends.runner.self_check import attention, layers, tokens
 from ferrule.backends.runner.self_check.harness import Harness, describe_mismatch
 from ferrule.core.contract.collectives import Collectives
 from ferrule.core.contract.device import Device, HostArray, Precision
+from ferrule.core.contract.fused import PORTABLE_NAME
 from ferrule.core.contract.ops import Op, Ops
 from ferrule.core.plugins import Plugins
 
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from ferrule.backends.runner.backend import RunnerBackend
 
 TRIALS = layers.TRIALS | attention.TRIALS | tokens.TRIALS
-REFERENCE = "portable"
 """The name of the reference's ops, and of the backend that runs them on the host."""
 
 
@@ -79,7 +79,7 @@ class OpChecker:
         backend, device = self._backend, self._device
         if device.array_runtime() is None or not backend.capabilities().eager_fallback:
             config = backend.config.model_copy(update={"backend_options": {}})
-            backend = self._plugins.choose_backend(REFERENCE)(config)  # type: ignore[assignment]
+            backend = self._plugins.choose_backend(PORTABLE_NAME)(config)  # type: ignore[assignment]
             device = backend.create_device(0)
-        offered = [op for op in self._plugins.ops(backend) if op.name == REFERENCE]
+        offered = [op for op in self._plugins.ops(backend) if op.name == PORTABLE_NAME]
         return OpTable(device, Precision("float32", "float32", "float32"), offered)
