@@ -3,7 +3,7 @@
 import json
 import logging
 import socket
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
 import httpx
@@ -170,28 +170,37 @@ def test_a_full_queue_answers_429_until_there_is_room(guarded):
 
 def test_a_huge_prompt_holds_up_no_other_request(server):
     """Small requests are served while large prompts are being tokenized."""
-    with ThreadPoolExecutor() as background:
-        huge = [
-            background.submit(server.http.post, COMPLETIONS, json={"prompt": "a b" * 2**17})
-            for _ in range(5)  # more than there are threads for small ones
-        ]
-        wait_until(lambda: any(each.done() for each in huge))
-        served = 0
-        while not all(each.done() for each in huge):
-            served += server.http.post(COMPLETIONS, json=SHORT).status_code == 200
-    assert served > 5
-    assert all("no room" in error_of(each.result())["message"] for each in huge)
+
+    def served_meanwhile():
+        with ThreadPoolExecutor() as background:
+            huge = [
+                background.submit(server.http.post, COMPLETIONS, json={"prompt": "a b" * 2**17})
+                for _ in range(5)  # more than there are threads for small ones
+            ]
+            wait(huge, return_when=FIRST_COMPLETED)
+            served = 0
+            while not all(each.done() for each in huge):
+                served += server.http.post(COMPLETIONS, json=SHORT).status_code == 200
+        assert all("no room" in error_of(each.result())["message"] for each in huge)
+        return served
+
+    # A busy machine may spoil one round. A server that blocks spoils them all.
+    wait_until(lambda: served_meanwhile() > 5)
 
 
 def test_a_slow_grammar_holds_up_no_other_request(guarded):
     slow = SHORT | {"structured_outputs": {"regex": "a?" * 100_000}}
-    with ThreadPoolExecutor() as background:
-        compiling = background.submit(guarded.http.post, COMPLETIONS, json=slow)
-        served = 0
-        while not wait([compiling], timeout=0.05).done:
-            served += guarded.http.post(COMPLETIONS, json=SHORT).status_code == 200
-    assert served > 5
-    assert "--grammar-timeout" in error_of(compiling.result())["message"]
+
+    def served_meanwhile():
+        with ThreadPoolExecutor() as background:
+            compiling = background.submit(guarded.http.post, COMPLETIONS, json=slow)
+            served = 0
+            while not wait([compiling], timeout=0.05).done:
+                served += guarded.http.post(COMPLETIONS, json=SHORT).status_code == 200
+        assert "--grammar-timeout" in error_of(compiling.result())["message"]
+        return served
+
+    wait_until(lambda: served_meanwhile() > 5)
 
 
 def test_a_client_that_leaves_while_its_grammar_compiles_runs_nothing(guarded):

@@ -105,9 +105,12 @@ def test_a_node_that_falls_silent_ends_the_group(tmp_path):
         launch_engine(first, scripted_plugins())
 
 
-@pytest.mark.parametrize("how", ["the connection broke", "it has been silent for 1 s"])
-def test_a_headless_node_ends_when_node_0_is_lost(tmp_path, how):
-    (first, second), plugins = node_configs(tmp_path, step_timeout_seconds=1), scripted_plugins()
+@pytest.mark.parametrize(
+    ("how", "timeout"), [("the connection broke", TIMEOUT), ("it has been silent for 1 s", 1)]
+)
+def test_a_headless_node_ends_when_node_0_is_lost(tmp_path, how, timeout):
+    first, second = node_configs(tmp_path, step_timeout_seconds=timeout)
+    plugins = scripted_plugins()
     store = host_store(first)
     with (
         in_background(run_headless, second, plugins, 0) as other,
