@@ -2,23 +2,23 @@
 
 import gc
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from ferrule.backends.runner.launcher import body_key
 from ferrule.backends.runner.model_runner import ModelRunner
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Checks, NotClaimed, case, pluralize, require
-from ferrule.conformance.compare import logprob_tolerance
 from ferrule.conformance.families import BASE_FAMILY
 from ferrule.conformance.harness.compiler import CompilerLog, with_compiler_log
 from ferrule.conformance.harness.engine import EngineHarness
 from ferrule.conformance.harness.traffic import TrafficGenerator, ascending_tokens, greedy
 from ferrule.conformance.memory_budget import TEST_ARRAY_BYTES
 from ferrule.core.config import EngineConfig
-from ferrule.core.contract.device import HostArray, MemoryReading
+from ferrule.core.contract.device import HostArray
 
 checks = Checks("graphs")
 
@@ -58,7 +58,6 @@ def _start(target: BackendUnderTest, config: EngineConfig, stored: dict[str, byt
     backend_class = with_compiler_log(target.backend_class, log)
     with closing(EngineHarness(backend_class, config, target.plugins)) as harness:
         traffic = TrafficGenerator(harness, harness.settings.max_model_len)
-        traffic.tolerance = logprob_tolerance(harness.precision)
         traffic.add(3, ascending_tokens(2, prompt_logprobs=1))
         traffic.add(2, greedy(2, logprobs=None), constrained=True)
         try:
@@ -104,25 +103,25 @@ def no_eager_ops(target: BackendUnderTest) -> str:
 
 
 def _planned_shapes(target: BackendUnderTest, taken_fraction: float) -> dict[str, object]:
-    """Plans memory as if another process held a fraction of what is free on the device."""
+    """Plans memory, and reads what the backend adds to a plan with a fraction less of it free."""
     config = target.unsized_config(BASE_FAMILY, gpu_memory_utilization=0.5)
     backend = target.runner_backend(config)
     with closing(backend.create_executor(target.plugins, rank=0)) as runner:
         if not isinstance(runner, ModelRunner):
             raise NotClaimed("the backend replaces the runner")
-        read_memory = runner.device.memory
-
-        def with_less_free() -> MemoryReading:
-            reading = read_memory()
-            return replace(reading, free=int(reading.free * (1 - taken_fraction)))
-
-        vars(runner.device)["memory"] = with_less_free  # no other process can be started there
         runner.load()
-        return {
-            "total bytes": read_memory().total,
-            "KV blocks": runner.plan_memory().num_blocks,
-            "buckets": sorted(backend.buckets(backend.settings)),
-        }
+        device, shapes = runner.device, dict[str, object]()
+        # This comes first, since the ballast counts among the engine's arrays.
+        shapes["KV blocks"] = runner.plan_memory().num_blocks
+        taken_mib = int(taken_fraction * device.memory().free) // 2**20
+        has_ballast = taken_mib and not device.shares_host_memory
+        ballast = device.zeros((taken_mib, 2**18), "float32") if has_ballast else None
+        shapes["total bytes"] = device.memory().total
+        shapes["buckets"] = buckets = sorted(backend.buckets(backend.settings))
+        if not device.shares_host_memory and (capturer := backend.create_capturer(device)):
+            shapes["bytes for graphs"] = capturer.estimate([*map(body_key, buckets)], 2**20)
+        del ballast
+        return shapes
 
 
 @checks.add(
@@ -135,13 +134,13 @@ def stable_shapes(target: BackendUnderTest) -> str:
     target.stop_engine()
     first = _planned_shapes(target, taken_fraction=0)
     gc.collect()
-    ballast = np.ones(TEST_ARRAY_BYTES, np.uint8)  # and the host really has less
+    ballast = np.ones(TEST_ARRAY_BYTES, np.uint8)  # the host has less, too
     second = _planned_shapes(target, taken_fraction=0.1)
     del ballast
     gc.collect()
     for what, value in first.items():
         require(second[what] == value, f"{what}: {value}, as with more memory free", second[what])
-    return f"{first['KV blocks']} blocks, with a tenth less memory free too"
+    return f"{first['KV blocks']} blocks, with less memory free too"
 
 
 @checks.add(
