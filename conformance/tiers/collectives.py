@@ -1,6 +1,7 @@
-"""Checks a backend's collectives, alone and in a tensor-parallel model on two workers."""
+"""Checks a backend's collectives, alone and in a tensor-parallel model."""
 
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable
 from contextlib import closing
 
 import numpy as np
@@ -30,19 +31,24 @@ from ferrule.distributed.tensor_parallel.executor import TensorParallelExecutor
 checks = Checks("collectives")
 
 _SIZE = 2
+_LARGER_SIZE = 4
+"""Two ranks have one order of summing and one neighbour, so the calls are also tried on more."""
 _WORKER_MODULE = "ferrule.conformance.collectives_worker"
 _SHAPES = (1, 64), (3, 38), (1, 4096), (5, 4104), (17, 4096), (131, 2050)
 """Libraries change their algorithm with the size, and an odd count does not split over ranks."""
 _LARGEST_SHAPE = 257, 8200
 
+_Judge = Callable[[CollectiveCase, int, HostArray], None]
+"""Checks a result, given its case and the number of ranks."""
 
-def _cases(target: BackendUnderTest) -> list[CollectiveCase]:
+
+def _cases(target: BackendUnderTest, size: int) -> list[CollectiveCase]:
     """Returns each shape in each type that activations can have, and the largest in one."""
     precisions = filter(None, map(target.precision, target.dtypes))
     dtypes = list(dict.fromkeys(precision.activations for precision in precisions))
     return target.profile.cases(
         [CollectiveCase(dtype, shape) for dtype in dtypes for shape in _SHAPES],
-        [CollectiveCase(dtype, _LARGEST_SHAPE) for dtype in dtypes[:1]],
+        [CollectiveCase(dtype, _LARGEST_SHAPE) for dtype in dtypes[:1] if size == _SIZE],
     )
 
 
@@ -52,8 +58,17 @@ def _config(target: BackendUnderTest) -> EngineConfig:
     return target.config(tensor_parallel_size=_SIZE, max_num_seqs=sequences)
 
 
-def _serve_tensor_parallel(target: BackendUnderTest) -> str | Exception:
-    """Serves requests on two `collectives_worker`s. All checks share this one run."""
+def _larger_config(target: BackendUnderTest) -> EngineConfig:
+    """Returns a config with a checkpoint of its own, since ranks save their results beside it."""
+    config = target.config(tensor_parallel_size=_LARGER_SIZE, max_num_seqs=1)
+    (folder := target.folder / "more ranks").mkdir(exist_ok=True)
+    files = tuple(str(shutil.copy(path, folder)) for path in config.spec.weight_files)
+    spec = config.spec.model_copy(update={"weight_files": files})
+    return config.model_copy(update={"spec": spec})
+
+
+def _start_ranks(target: BackendUnderTest, config: EngineConfig) -> EngineHarness:
+    """Starts `collectives_worker`s, which run the cases as they connect."""
 
     class TensorParallel(target.backend_class):  # type: ignore[name-defined,misc]
         def create_executor(self, plugins: Plugins, rank: int) -> Executor:
@@ -61,10 +76,15 @@ def _serve_tensor_parallel(target: BackendUnderTest) -> str | Exception:
             return TensorParallelExecutor(self, plugins, worker_module=_WORKER_MODULE)
 
     target.stop_engine()
-    config, profile = _config(target), target.profile
-    write_cases(config, _cases(target))
+    write_cases(config, _cases(target, config.tensor_parallel_size))
+    return EngineHarness(TensorParallel, config, target.plugins)
+
+
+def _serve_tensor_parallel(target: BackendUnderTest) -> str | Exception:
+    """Serves requests on two ranks. All checks share this one run."""
+    profile = target.profile
     try:
-        with closing(EngineHarness(TensorParallel, config, target.plugins)) as harness:
+        with closing(_start_ranks(target, _config(target))) as harness:
             pool_tokens = harness.plan.num_blocks * target.block_size
             traffic = TrafficGenerator(harness, pool_tokens, overlap=target.capabilities.overlap)
             traffic.add(2, uniform_sampling(profile.output_tokens, seed=1))
@@ -79,18 +99,46 @@ def _serve_tensor_parallel(target: BackendUnderTest) -> str | Exception:
         return error
 
 
+def _run_more_ranks(target: BackendUnderTest) -> tuple[EngineConfig, Exception | None]:
+    """Runs the cases on more ranks. Returns their config, and any error of their start."""
+    config = _larger_config(target)
+    try:
+        _start_ranks(target, config).close()
+    except Exception as error:
+        return config, error
+    return config, None
+
+
 def _outcome(target: BackendUnderTest) -> str | Exception:
     if not target.capabilities.collectives:
         target.require_refusal("tensor parallelism", tensor_parallel_size=_SIZE)
     return target.cached(_serve_tensor_parallel)
 
 
-def _results(target: BackendUnderTest, name: str) -> Iterator[tuple[CollectiveCase, HostArray]]:
-    """Yields rank 0's result of each case, after checking its input, type and the other ranks."""
+def _judge_calls(target: BackendUnderTest, name: str, judge: _Judge) -> str:
+    """Judges one call's results on two ranks, and in the full profile on more if they connect."""
     outcome, config = _outcome(target), _config(target)
     target.runner_backend(config)  # or there is no `Collectives` to call
-    for test_case in _cases(target):
-        paths = [test_case.path(config, rank) for rank in range(_SIZE)]
+    detail = _judge_ranks(target, config, outcome, name, judge)
+    if not target.profile.is_full:
+        return detail
+    config, error = target.cached(_run_more_ranks)
+    # Too few devices may show as any error, so only ranks that ran a case are held to the rest.
+    if error and not _cases(target, _LARGER_SIZE)[0].path(config, rank=0).exists():
+        reason = str(error).partition("\n")[0]
+        return f"{detail}; {_LARGER_SIZE} ranks did not start: {reason}"
+    with case(f"{_LARGER_SIZE} ranks"):
+        return f"{detail}, {_judge_ranks(target, config, error, name, judge)}"
+
+
+def _judge_ranks(
+    target: BackendUnderTest, config: EngineConfig, outcome: object, name: str, judge: _Judge
+) -> str:
+    """Checks each case's input, its type and that the ranks agree, and then judges its result."""
+    size = config.tensor_parallel_size
+    cases = _cases(target, size)
+    for test_case in cases:
+        paths = [test_case.path(config, rank) for rank in range(size)]
         if isinstance(outcome, Exception) and not all(path.exists() for path in paths):
             raise outcome
         saved = [dict(np.load(path)) for path in paths]
@@ -101,9 +149,14 @@ def _results(target: BackendUnderTest, name: str) -> Iterator[tuple[CollectiveCa
                     require_equal("the input", given, test_case.given(rank), cause)
                 dtype = found[f"{name}'s type"]
                 require(dtype == test_case.dtype, f"a result of type {test_case.dtype}", dtype)
-                cause = "each rank computes its own result, in another order or precision"
+                cause = (
+                    "each rank computes its own result, in another order or precision, or the "
+                    "exchange leaves some values out"
+                )
                 require_equal("as in rank 0, the result", found[name], saved[0][name], cause)
-        yield test_case, saved[0][name]
+        with case(str(test_case)):
+            judge(test_case, size, saved[0][name])
+    return f"{pluralize(len(cases), 'case')} on {size} ranks"
 
 
 @checks.add(
@@ -112,7 +165,7 @@ def _results(target: BackendUnderTest, name: str) -> Iterator[tuple[CollectiveCa
     cause="it takes the mean, leaves a rank out, or returns a buffer that the next call reuses",
 )
 def all_reduce(target: BackendUnderTest) -> str:
-    return _require_sums(target, "sum")
+    return _judge_calls(target, "sum", _require_sum)
 
 
 @checks.add(
@@ -121,16 +174,12 @@ def all_reduce(target: BackendUnderTest) -> str:
     cause="it returns its input before the sum has landed there",
 )
 def all_reduce_in_place(target: BackendUnderTest) -> str:
-    return _require_sums(target, "sum in place")
+    return _judge_calls(target, "sum in place", _require_sum)
 
 
-def _require_sums(target: BackendUnderTest, name: str) -> str:
-    results = list(_results(target, name))
-    for test_case, result in results:
-        with case(str(test_case)):
-            expected = np.array([test_case.given(rank) for rank in range(_SIZE)], np.float64).sum(0)
-            require_close("the sum", result, expected, OP_TOLERANCE[test_case.dtype])
-    return f"{pluralize(len(results), 'case')} on {_SIZE} ranks"
+def _require_sum(test_case: CollectiveCase, size: int, result: HostArray) -> None:
+    expected = np.array([test_case.given(rank) for rank in range(size)], np.float64).sum(0)
+    require_close("the sum", result, expected, OP_TOLERANCE[test_case.dtype])
 
 
 @checks.add(
@@ -139,15 +188,12 @@ def _require_sums(target: BackendUnderTest, name: str) -> str:
     cause="the padding columns are kept, or the parts are joined by rows",
 )
 def all_gather(target: BackendUnderTest) -> str:
-    results = list(_results(target, "gathered"))
-    for test_case, result in results:
-        with case(str(test_case)):
-            parts = [
-                test_case.given(rank)[:, :width]
-                for rank, width in enumerate(test_case.widths(_SIZE))
-            ]
-            require_equal("the result", result, np.hstack(parts))
-    return f"{pluralize(len(results), 'case')} on {_SIZE} ranks"
+    def judge(test_case: CollectiveCase, size: int, result: HostArray) -> None:
+        widths = enumerate(test_case.widths(size))
+        parts = [test_case.given(rank)[:, :width] for rank, width in widths]
+        require_equal("the result", result, np.hstack(parts))
+
+    return _judge_calls(target, "gathered", judge)
 
 
 @checks.add(
