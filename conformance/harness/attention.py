@@ -84,6 +84,7 @@ class AttentionHarness:
             self._buckets = sorted(backend.buckets(backend.settings))
         self._pool_pages = max(num_pages, _MIN_POOL_PAGES)
         self.op: Attention[Any] = ops.op(Attention, spec)
+        self._meta_sizes: dict[StepShape, Tree] = {}
         self.kv = self.op.allocate(self._pool_pages * self.blocks_per_page)
         self.tolerance = OP_TOLERANCE[coarsest(ops.precision.activations, ops.precision.kv)]
         size = (longest or self._pool_pages * self.page_size, spec.head_size // 2)
@@ -226,8 +227,10 @@ class AttentionHarness:
         placed = [ops.put_between_guards(x) if sliced else (ops.put(x), None) for x in inputs]
         q, k, v = (array for array, _ in placed)
 
-        empty_sizes = map_leaves(np.shape, self._meta([], shape))
-        meta = self._meta(spans, shape)
+        # Only once, since an empty batch between two steps would clear a plan that the op keeps.
+        if shape not in self._meta_sizes:
+            self._meta_sizes[shape] = map_leaves(np.shape, self._meta([], shape))
+        meta, empty_sizes = self._meta(spans, shape), self._meta_sizes[shape]
         sizes = map_leaves(np.shape, meta)
         cause = "`prepare` sizes an array by the batch's contents, which no graph can replay"
         require(sizes == empty_sizes, f"meta of shapes {empty_sizes}", sizes, cause)

@@ -120,20 +120,23 @@ def softcap(target: BackendUnderTest) -> str:
 
 @checks.add(
     "large-scores",
-    rule="scores far beyond the range of `exp` still give the right output",
-    cause="the row's largest score is not subtracted before the exponential",
+    rule="scores far beyond the range of `exp`, in either direction, still give the right output",
+    cause="the row's largest score is not subtracted before the exponential, the search for it "
+    "starts at 0, or the mask is a number that a score can be below",
 )
 def large_scores(target: BackendUnderTest) -> str:
     def scenario(harness: AttentionHarness) -> None:
-        # Each query matches one earlier key alone, so the answer is the same in any precision.
-        seq, length = (harness.seq([0, 1]), min(harness.page_size + 3, harness.spec.head_size - 1))
-        units = np.eye(harness.spec.head_size, dtype=np.float32)
-        seq.k[: length + 1] = np.tile(16 * units[: length + 1], harness.spec.num_kv_heads)
-        seq.q[: length + 1] = np.tile(
-            64 * units[np.arange(length + 1) // 2], harness.spec.num_heads
-        )
-        harness.run(Span(seq, 0, length))
-        harness.run(decode_span(seq, length))
+        spec = harness.spec
+        seq, length = harness.seq([0, 1]), min(harness.page_size + 3, spec.head_size - 2)
+        units, rows = np.eye(spec.head_size, dtype=np.float32), np.arange(length + 1)
+        # The last feature shifts all scores alike, as a key's bias does. No product overflows.
+        for shift in (0, -64 if harness.ops.precision.activations == "float16" else -512):
+            # Each query matches one earlier key alone, so the answer is the same in any precision.
+            seq.k[rows] = np.tile(16 * units[rows] + 256 * units[-1], spec.num_kv_heads)
+            seq.q[rows] = np.tile(64 * units[rows // 2] + shift * units[-1], spec.num_heads)
+            with case(f"scores from {256 * shift * spec.scale:.0f}"):
+                harness.run(Span(seq, 0, length))
+                harness.run(decode_span(seq, length))
 
     return _sweep(target, scenario, 2, rotates=False)
 
@@ -201,7 +204,8 @@ def shared_blocks(target: BackendUnderTest) -> str:
 @checks.add(
     "mixed-batch",
     rule="prompt chunks and generation share a step",
-    cause="a step that is not `decode_only` is taken to hold prompts alone",
+    cause="a step that is not `decode_only` is taken to hold prompts alone, or one whose longest "
+    "row has no context is taken to need no cache",
 )
 def mixed_batch(target: BackendUnderTest) -> str:
     unit, each = target.prefix_unit, target.prefix_unit // target.page_size + 1
@@ -213,6 +217,7 @@ def mixed_batch(target: BackendUnderTest) -> str:
         harness.run(Span(resumed, 0, unit), Span(short, 0, 1), Span(long, 0, unit + 2))
         prompts = Span(resumed, unit, unit + 5), Span(new, 0, 1)
         harness.run(*prompts, decode_span(short, 1), decode_span(long, unit + 2))
+        harness.run(Span(new, 0, 5), decode_span(short, 2))
 
     return _sweep(target, scenario, 4 * each)
 
@@ -224,10 +229,14 @@ def mixed_batch(target: BackendUnderTest) -> str:
 )
 def repeated_steps(target: BackendUnderTest) -> str:
     def attempt(ops: OpHarness, spec: AttentionSpec) -> None:
-        layers = [AttentionHarness(ops, spec, 4) for _ in "ab"]  # one op, with two pools
+        first, second = (AttentionHarness(ops, spec, 4) for _ in "ab")  # one op, with two pools
         turns = [
             (layer, [Span(layer.seq([page]), 0, length) for page, length in rows])
-            for layer, rows in zip(layers, ([(0, 2), (1, 5)], [(2, 5), (0, 2)]), strict=True)
+            for layer, rows in (
+                (first, [(0, 2), (1, 5)]),
+                (first, [(3, 2), (2, 5)]),  # nothing changes but the blocks
+                (second, [(2, 5), (0, 2)]),
+            )
         ]
         for layer, spans in turns:
             layer.run(*spans)
@@ -263,10 +272,7 @@ def stale_slots(target: BackendUnderTest) -> str:
     def scenario(harness: AttentionHarness) -> None:
         harness.poison()
         length = harness.page_size + 1
-        short, long = (
-            harness.seq([3]),
-            harness.seq([2, 1]),
-        )  # block 0, which pads tables, stays NaN
+        short, long = harness.seq([3]), harness.seq([2, 1])  # block 0 pads tables, and stays NaN
         harness.run(Span(short, 0, 1), Span(long, 0, length), padded=True)
         harness.run(decode_span(short, 1), decode_span(long, length), padded=True)
 

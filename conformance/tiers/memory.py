@@ -2,17 +2,22 @@
 
 import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count
+from typing import Any
 
 import numpy as np
 import psutil
 
 from ferrule.conformance.backend_under_test import BackendUnderTest
-from ferrule.conformance.check import Checks, Mismatch, case, require
+from ferrule.conformance.check import Checks, Mismatch, NotRun, case, require
+from ferrule.conformance.families import LONG_MODEL
 from ferrule.conformance.harness.traffic import ascending_tokens, greedy, uniform_sampling
 from ferrule.conformance.harness.workloads import fill_a_step
 from ferrule.conformance.memory_budget import ALLOCATOR_ROUNDING, mib
+from ferrule.conformance.tiers.attention_cases import step_sizes
+from ferrule.core.contract.device import Device
+from ferrule.core.errors import ConfigError
 
 checks = Checks("memory")
 
@@ -21,6 +26,8 @@ _MAX_LEAK = 2**28
 """The growth, in bytes, at which a check stops waiting for it to end."""
 _MAX_KEPT_PER_SIZE = 2**11
 """The device's bytes that a new size of step may keep: a few small arrays, but no activations."""
+_MAX_KEPT_PER_START = 2**18
+"""The bytes that a closed engine may leave behind, which is less than its weights."""
 
 
 @checks.add(
@@ -98,6 +105,12 @@ def _require_no_leak(
     return f"level after {total} steps"
 
 
+def _live_arrays(device: Device[Any]) -> list[Any]:
+    """Finds the process's arrays, since in host memory `held` may leave out those that ops make."""
+    array_type = type(device.zeros((1,), "int32"))
+    return [found for found in gc.get_objects() if type(found) is array_type]
+
+
 @checks.add(
     "no-growth",
     rule="serving more requests takes no more of the device's memory, and keeps no more arrays",
@@ -106,18 +119,33 @@ def _require_no_leak(
 )
 def no_growth(target: BackendUnderTest) -> str:
     device = target.engine().device
-    array_type = type(device.zeros((1,), "int32"))
 
     def read() -> dict[str, int]:
         reading = device.memory()
         return {
             "bytes held": reading.held,
-            # In host memory, `held` may leave out the arrays that ops make.
-            "arrays alive": sum(type(found) is array_type for found in gc.get_objects()),
+            "arrays alive": len(_live_arrays(device)),
             "bytes in use on the device": 0 if device.shares_host_memory else -reading.free,
         }
 
     return _require_no_leak(target, read, dict.fromkeys(read(), 0), max_steps=0)
+
+
+def _require_nothing_kept(
+    device: Device[Any], serve: Callable[[int], None], largest: int, stretches: Sequence[range]
+) -> None:
+    """Serves the largest size and then stretches of smaller ones, which must keep little.
+
+    Growth must show in every stretch, since a cache that has a bound may fill in the first.
+    """
+    readings = []
+    for sizes in ([largest], *stretches):
+        for size in sizes:
+            serve(size)
+        gc.collect()
+        readings.append(device.memory().held)
+    kept = int(min(np.diff(readings))) // max(1, len(stretches[0]))
+    require(kept <= _MAX_KEPT_PER_SIZE, "no growth in bytes held", f"{kept:,} more for each size")
 
 
 @checks.add(
@@ -129,18 +157,8 @@ def new_sizes(target: BackendUnderTest) -> str:
     target.profile.require_full()
     traffic = target.traffic()
     device, largest = traffic.harness.device, traffic.harness.settings.limits.max_tokens
-
-    def held_after(sizes: range) -> int:
-        for tokens in sizes:
-            fill_a_step(traffic, tokens)
-        gc.collect()
-        return device.memory().held
-
-    # Growth must show in both halves, since a cache that has a bound may fill in the first.
     halves = range(largest - 1, 0, -2), range(largest - 2, 0, -2)
-    readings = [held_after(sizes) for sizes in (range(largest, largest + 1), *halves)]
-    kept = int(min(np.diff(readings))) // max(1, len(halves[0]))
-    require(kept <= _MAX_KEPT_PER_SIZE, "no growth in bytes held", f"{kept:,} more for each size")
+    _require_nothing_kept(device, lambda tokens: fill_a_step(traffic, tokens), largest, halves)
     return f"{largest} sizes"
 
 
@@ -164,3 +182,55 @@ def host_leak(target: BackendUnderTest) -> str:
     allowed = {"Python objects": 2, "bytes of the C heap": 512, "resident bytes": 2**13}
     scaled: dict[str, float] = {name: scale * each for name, each in allowed.items()}
     return _require_no_leak(target, read, scaled, max_steps)
+
+
+@checks.add(
+    "new-lengths",
+    rule="after a long context, shorter ones of new lengths keep no more of the device's memory",
+    cause="a mask, a plan or a workspace is cached for each length, outside the memory budget",
+)
+def new_lengths(target: BackendUnderTest) -> str:
+    target.profile.require_full()
+    longest, count = 2**11, 384
+    sizes = {"max_model_len": longest + 1, "num_kv_blocks": longest // target.block_size + 8}
+    config = target.config(LONG_MODEL, **step_sizes(target, 1, 256), **sizes)
+    target.runner_backend(config)
+    try:
+        traffic = target.traffic(config, sizes["num_kv_blocks"] * target.block_size)
+    except ConfigError as refusal:
+        raise NotRun(str(refusal)) from None
+    prompt = traffic.prompt(longest)
+
+    def serve(length: int) -> None:
+        record = traffic.add(prompt[:length], greedy(1))  # its prefix is cached
+        traffic.until(lambda: record.ended, "a token")
+        del traffic.records[record.request_id]  # or a failure would run the reference on them all
+
+    thirds = [range(longest - first, longest - count - 1, -3) for first in (1, 2, 3)]
+    _require_nothing_kept(traffic.harness.device, serve, longest, thirds)
+    return f"{count} lengths"
+
+
+@checks.add(
+    "restarts",
+    rule="closing an engine frees its arrays, so that the next one in the process has the memory",
+    cause="a global or a class keeps graphs, weights, a workspace or the warmup's context",
+)
+def restarts(target: BackendUnderTest) -> str:
+    target.profile.require_full()
+    config = target.config(**step_sizes(target, 1, target.prefix_unit))
+    target.runner_backend(config)
+
+    def after_a_start() -> dict[str, int]:
+        target.stop_engine()
+        device = target.engine(config).device
+        gc.collect()
+        alive = sum(getattr(array, "nbytes", 0) for array in _live_arrays(device))
+        return {"bytes held": device.memory().held, "bytes of arrays alive": alive}
+
+    readings = [after_a_start() for _ in range(3)]
+    for name in readings[0]:
+        # Growth must show twice, since what a process sets up once is no leak.
+        kept = int(min(np.diff([reading[name] for reading in readings])))
+        require(kept <= _MAX_KEPT_PER_START, f"no growth in {name}", f"{mib(kept)} more each start")
+    return f"{len(readings)} starts"

@@ -33,6 +33,28 @@ class SoftcapIsClaimedAndIgnored(PlainAttention):
         super().__init__(replace(spec, softcap=None), ops)
 
 
+@caught_by("attention.large-scores")
+class RunningMaximumStartsAtZero(PlainAttention):
+    def mix(self, scores, values):
+        weights = (scores - scores.amax(-1, keepdim=True).clamp(min=0)).exp()
+        return torch.einsum("hgqk,khd->qhgd", weights / weights.sum(-1, keepdim=True), values)
+
+
+@caught_by("attention.large-scores")
+class MaskIsMinus10000(PlainAttention):
+    def mix(self, scores, values):
+        return super().mix(scores.nan_to_num(torch.nan, neginf=-1e4), values)
+
+
+@caught_by("attention.mixed-batch")
+class LongestRowDecidesThatNoneHasContext(PlainAttention):
+    def attend(self, q, k, v, kv, meta):
+        counts = meta.query_starts.diff()
+        if counts.max() == meta.lengths.max():
+            meta = meta._replace(lengths=counts)
+        return super().attend(q, k, v, kv, meta)
+
+
 @caught_by("attention.chunks")
 class PromptsSkipTheCache(PlainAttention):
     def sequence(self, q, kv, table, length):
@@ -275,6 +297,25 @@ class PlanIsCachedByShape(PlainAttention):
         return meta._replace(
             query_starts=vars(self).setdefault("plans", {}).setdefault(key, meta.query_starts)
         )
+
+
+@caught_by("attention.repeated-steps")
+class TablesAreKeptWhileTheLengthsAre(PlainAttention):
+    last = None, None
+
+    def prepare(self, batch):
+        meta = super().prepare(batch)
+        if self.last[0] != (key := (batch.shape, meta.lengths.tolist())):
+            self.last = key, meta.block_tables
+        return meta._replace(block_tables=self.last[1])
+
+
+@caught_by("memory.new-lengths", "full")
+class WorkspacesAreCachedByLength(PlainAttention):
+    def sequence(self, q, kv, table, length):
+        if length not in (workspaces := vars(self).setdefault("workspaces", {})):
+            workspaces[length] = self.device.zeros((length,), "float32")
+        return super().sequence(q, kv, table, length)
 
 
 @caught_by("engine.many-layers", "full")

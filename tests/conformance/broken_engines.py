@@ -461,6 +461,17 @@ class BuffersAreCachedByShape(Accelerator):
         return super().upload(tree)
 
 
+@caught_by("memory.restarts", "full")
+class GraphsOutliveTheirEngine(StaticCapturer):
+    """Registers each graph for the whole process, and with it the weights and the KV cache."""
+
+    registry = deque(maxlen=64)  # noqa: RUF012
+
+    def capture(self, key, function, params, state, inputs):
+        self.registry.append((params, state))
+        return super().capture(key, function, params, state, inputs)
+
+
 @caught_by("memory.host-leak")
 class StagingBuffersAreNeverFreed(HostDevice):
     def upload(self, tree):
