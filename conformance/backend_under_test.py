@@ -21,7 +21,7 @@ from ferrule.conformance.check import (
     pluralize,
     require,
 )
-from ferrule.conformance.compare import FLOAT_TYPES, logprob_tolerance, op_tolerance
+from ferrule.conformance.compare import FLOAT_TYPES, op_tolerance
 from ferrule.conformance.diagnosis.logprobs import read_traffic
 from ferrule.conformance.diagnosis.sweeps import investigate
 from ferrule.conformance.families import BASE_FAMILY, FAMILIES, write_checkpoint
@@ -331,7 +331,6 @@ class BackendUnderTest:
         """
         default = self.sizes()["num_kv_blocks"] * self.block_size
         traffic = TrafficGenerator(self.engine(config), pool_tokens or default, **options)
-        traffic.tolerance = logprob_tolerance(traffic.harness.precision)
         self._credit_traffic()
         self._traffic = traffic
         return traffic

@@ -22,7 +22,10 @@ class CollectiveCase(NamedTuple):
 
     def given(self, rank: int) -> HostArray:
         """Returns the input that a rank is given."""
-        return exact_normal(np.random.default_rng([rank, *self.shape]), *self.shape)
+        rng = np.random.default_rng([rank, *self.shape])
+        if self.dtype == "float32":  # with all bits in use, so that the order of a sum shows
+            return rng.standard_normal(self.shape, np.float32)
+        return exact_normal(rng, *self.shape)
 
     def widths(self, size: int) -> list[int]:
         """Returns how many columns each rank contributes to the all-gather."""
