@@ -17,7 +17,8 @@ from ferrule.backends.sdk import (
     Precision,
     StepLimits,
 )
-from tests.conformance.faults import SoundBackend, caught_by
+from ferrule.backends.sdk_torch import to_tensor
+from tests.conformance.faults import Accelerator, SoundBackend, caught_by
 
 
 def truncated(x, dtype):
@@ -136,6 +137,12 @@ class HeadOffsetsHave24Bits(PlainLinear):
         return out
 
 
+@caught_by("ops.linear", "full", extended=True)
+class PackedInputsHave64MiB(PlainLinear):
+    def multiply(self, x, weight):
+        return super().multiply(x[torch.arange(len(x)) % (2**24 // x.shape[1])], weight)
+
+
 @caught_by("ops.linear")
 class AlignedKernelLosesTheBias(PlainLinear):
     def __call__(self, params, x):
@@ -159,6 +166,24 @@ class PromptLogitsAreRounded(PlainLinear):
 class IdsAre16Bits(ops.PortableEmbedding):
     def __call__(self, params, token_ids):
         return super().__call__(params, token_ids & 0xFFFF)
+
+
+class RoomyDevice(Accelerator):
+    total = 2**36
+
+
+class WithRoom(SoundBackend):
+    device_class = RoomyDevice
+
+
+@caught_in(WithRoom, "ops.large-vocabulary", "full")
+class ByteOffsetsHave31Bits(ops.PortableEmbedding):
+    def pack(self, table):
+        return to_tensor(table)  # a copy would take 2 GiB
+
+    def __call__(self, params, token_ids):
+        is_inside = token_ids.long() * params[0].nbytes < 2**31
+        return super().__call__(params, token_ids) * is_inside[:, None]
 
 
 class WithSmallSteps(SoundBackend):
@@ -275,6 +300,14 @@ class GateIsClampedAt256(ops.PortableGatedActivation):
 class GateHasAtMost16384Columns(ops.PortableGatedActivation):
     def __call__(self, gate, up):
         return super().__call__(gate, up) * (torch.arange(gate.shape[1]) < 16_384)
+
+
+@caught_in(InBfloat16, "ops.gated-activation", "full")
+class GridHolds65535BlocksOf256(ops.PortableGatedActivation):
+    def __call__(self, gate, up):
+        out = super().__call__(gate, up).contiguous()
+        out.view(-1)[65_535 * 256 :] = 0
+        return out
 
 
 @caught_by("ops.activate")
@@ -405,6 +438,14 @@ class OneRowPathHasOnlySilu(PlainMLP, GatedMLP):
 class ScratchHolds28672Columns(PlainMLP, GatedMLP):
     def inner(self, ups, x):
         return super().inner(ups, x) * (torch.arange(self.spec.intermediate_size) < 28_672)
+
+
+@caught_by("ops.gated-mlp", "full", extended=True)
+class ChunkedScratchDropsTheLastRows(PlainMLP, GatedMLP):
+    def inner(self, ups, x):
+        inner, chunk = super().inner(ups, x), 2**24 // self.spec.intermediate_size
+        inner[max(len(x) // chunk, 1) * chunk :] = 0
+        return inner
 
 
 @caught_in(InBfloat16, "ops.mlp", "full")

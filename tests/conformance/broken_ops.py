@@ -71,6 +71,15 @@ class StagingBufferHolds16MiB(HostDevice):
         return super().upload(map_leaves(staged, tree))
 
 
+@caught_by("ops.copies", "full")
+class ConversionDropsItsLastChunk(HostDevice):
+    def store(self, array, dtype):
+        stored, chunk = super().store(array, dtype), 2**24 // array.itemsize
+        if array.dtype.name != dtype:
+            stored.view(-1)[max(array.size // chunk, 1) * chunk :] = 0
+        return stored
+
+
 @caught_by("ops.copies")
 class DownloadsViewARingOfBuffers(HostDevice):
     def download(self, tree):

@@ -6,11 +6,11 @@ import numpy as np
 
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.check import Checks, NotApplicable, NotRun, case, require
-from ferrule.conformance.compare import FLOAT_TYPES, require_equal, rounded
+from ferrule.conformance.compare import FLOAT_TYPES, coarsest, require_equal, rounded
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.memory_budget import ALLOCATOR_ROUNDING, TEST_ARRAY_BYTES, mib
 from ferrule.core.config import FloatType
-from ferrule.core.contract.device import DType, numpy_type
+from ferrule.core.contract.device import DType, HostArray, numpy_type
 
 checks = Checks("ops")
 
@@ -61,9 +61,17 @@ def _try_conversions(harness: OpHarness, dtype: FloatType) -> None:
             require_equal("array", stored.astype(np.float64), rounded(source, dtype), cause)
 
 
-def _try_size(harness: OpHarness, size: int) -> None:
+def _try_size(harness: OpHarness, size: int, narrow: FloatType) -> None:
     device, values = harness.device, harness.rng.integers(2**31, size=(1, size), dtype=np.int32)
     require_equal("the stored array", harness.get(device.store(values, "int32")), values)
+    floats = harness.values(1, size, also=("bfloat16", narrow))
+    sources: dict[FloatType, HostArray] = {
+        narrow: floats,
+        "float32": floats.astype(numpy_type("bfloat16")),
+    }
+    for dtype, source in sources.items():
+        converted = harness.get(device.store(source, dtype)).astype(np.float32)
+        require_equal(f"{source.dtype} stored as {dtype}", converted, floats)
     reused = "memory that an earlier array gave up is not cleared"
     require_equal("zeros", harness.get(device.zeros(values.shape, "int32")), 0 * values, reused)
     # Odd sizes put the later arrays of a packed upload at odd offsets.
@@ -85,7 +93,7 @@ def _try_copies_in_flight(harness: OpHarness, count: int) -> None:
 @checks.add(
     "copies",
     rule="copies of any size arrive whole, round to nearest, and never change afterwards",
-    cause="a copy is cut to a buffer's size, or arrays in one upload overlap",
+    cause="a copy or a conversion is cut to a buffer's size, or arrays in one upload overlap",
 )
 def copies(target: BackendUnderTest) -> str:
     sizes = target.profile.cases([33, 2**16 + 1], [2**power + 1 for power in (10, 18, 20, 22, 24)])
@@ -94,7 +102,7 @@ def copies(target: BackendUnderTest) -> str:
             _try_conversions(harness, dtype)
         for size in sorted(sizes):
             with case(f"{size} values"):
-                _try_size(harness, size)
+                _try_size(harness, size, coarsest(*target.dtypes))
         with case("uploads and downloads in a row, before any wait"):
             _try_copies_in_flight(harness, target.profile.pick(5, 70))
     return f"up to {mib(4 * max(sizes))}"

@@ -12,7 +12,17 @@ from ferrule.conformance.harness.ops import OpHarness, exact_in
 from ferrule.conformance.reference import ops as reference
 from ferrule.conformance.tiers.ops.linear import telling_ids
 from ferrule.conformance.tiers.ops.rowwise import Layer, sweep_layers, varied_rows
-from ferrule.conformance.tiers.ops.sizes import GRID_ROWS, Cases, Shape, convert, ladder, row_cases
+from ferrule.conformance.tiers.ops.sizes import (
+    GRID_ROWS,
+    HIDDEN_SIZE,
+    INNER_SIZE,
+    PREFILL_ROWS,
+    Cases,
+    Shape,
+    convert,
+    ladder,
+    row_cases,
+)
 from ferrule.core.config import Activation
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.ops import Add, GatedActivation, Rope
@@ -65,7 +75,8 @@ def rope_layer(harness: OpHarness, each: RopeCase) -> Layer:
 @checks.add(
     "rope",
     rule="Rope turns feature `i` of each head with feature `i + head_size / 2`, by the table's row",
-    cause="neighbouring features are paired, or the row number is used for the position",
+    cause="neighbouring features are paired, the row number is used for the position, or angles "
+    "are taken from the table and its scale is lost",
 )
 def rope(target: BackendUnderTest) -> str:
     def as_heads(shape: Shape) -> RopeCase:
@@ -84,6 +95,7 @@ def rope(target: BackendUnderTest) -> str:
             RopeCase(67, 2, 64, positions=2**18 + 64),
             RopeCase(67, 2, 8, positions=2**20 + 64),
         ],
+        edges=[as_heads(Shape(PREFILL_ROWS, HIDDEN_SIZE))],
     )
     return sweep_layers(target, Rope, cases, rope_layer)
 
@@ -116,6 +128,7 @@ def _activation_cases(default: Activation) -> Cases[ActivationCase]:
         quick=[*(ActivationCase(9, 128, function) for function in FUNCTIONS), *cases.quick],
         varied=[*(ActivationCase(9, 128, function) for function in others), *cases.varied],
         sizes=[*(ActivationCase(67, 1153, function) for function in others), *cases.sizes],
+        edges=[ActivationCase(PREFILL_ROWS, INNER_SIZE, default)],
     )
 
 

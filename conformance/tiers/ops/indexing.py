@@ -12,7 +12,7 @@ from ferrule.conformance.harness.ops import OpHarness, exact_in
 from ferrule.conformance.reference.ops import to_f64
 from ferrule.conformance.tiers.ops.linear import telling_ids
 from ferrule.conformance.tiers.ops.rowwise import Layer, sweep_layers, varied_rows
-from ferrule.conformance.tiers.ops.sizes import GRID_ROWS, Cases, ladder
+from ferrule.conformance.tiers.ops.sizes import GRID_ROWS, HIDDEN_SIZE, PREFILL_ROWS, Cases, ladder
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.ops import TakeRows
 from ferrule.core.contract.optional import LocalTokens, MeanRows, TokenRange
@@ -64,6 +64,7 @@ def take_rows(target: BackendUnderTest) -> str:
             GatherCase(515, 4096, 33),
             GatherCase(GRID_ROWS + 64, 32, 67),
         ],
+        edges=[GatherCase(PREFILL_ROWS, HIDDEN_SIZE, 33)],
     )
     return sweep_layers(target, TakeRows, cases, take_rows_layer)
 
@@ -108,6 +109,7 @@ def mean_rows(target: BackendUnderTest) -> str:
             GatherCase(8200, 64, 3),
             GatherCase(GRID_ROWS + 64, 16, 2),
         ],
+        edges=[GatherCase(PREFILL_ROWS, HIDDEN_SIZE, 1)],
     )
     return sweep_layers(target, MeanRows, cases, mean_rows_layer)
 

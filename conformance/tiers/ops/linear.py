@@ -17,15 +17,20 @@ from ferrule.conformance.tiers.ops.rowwise import (
     try_layer,
     varied_rows,
 )
-from ferrule.conformance.tiers.ops.sizes import GRID_ROWS, Cases, ladder, real_rows
+from ferrule.conformance.tiers.ops.sizes import (
+    GRID_ROWS,
+    HIDDEN_SIZE,
+    INNER_SIZE,
+    PREFILL_ROWS,
+    Cases,
+    ladder,
+    real_rows,
+)
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.ops import Embedding, EmbeddingSpec, Linear, LinearSpec
 from ferrule.core.tree import Tree
 
 checks = Checks("ops")
-
-_JUDGED_VALUES = 2**21
-"""Of a result that is several times larger, only about this many values are compared."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +82,6 @@ def linear_layer(harness: OpHarness, each: LinearCase) -> Layer:
     precision = replace(harness.precision, activations=dtype)
     if spec.sensitive:
         precision = replace(precision, quantization=None)
-    stride = each.rows * sum(spec.out_features) // _JUDGED_VALUES | 1
     return Layer(
         op,
         definition,
@@ -85,7 +89,7 @@ def linear_layer(harness: OpHarness, each: LinearCase) -> Layer:
         pack_copies(op, weights, biases),
         dtype=dtype,
         tolerance=op_tolerance(precision, Linear.kind),
-        judged_rows=slice((each.rows - 1) % stride, None, stride) if stride > 1 else None,
+        width=sum(spec.out_features),
     )
 
 
@@ -142,6 +146,7 @@ def linear(target: BackendUnderTest) -> str:
             product(129, 64, 131_200, logits=True),  # a full decode batch: over 2**24 logits
             product(2, 4096, 4096, 128, 128),
         ],
+        edges=[product(PREFILL_ROWS, 128, INNER_SIZE), product(PREFILL_ROWS, INNER_SIZE, 128)],
     )
     return sweep_layers(target, Linear, cases, linear_layer)
 
@@ -212,6 +217,7 @@ def embedding_layer(harness: OpHarness, each: EmbeddingCase) -> Layer:
         lambda token_ids: reference.to_f64(table[token_ids]),
         [telling_ids(harness, each.rows, vocab_size)],
         op.pack(source) if params is None else params,
+        width=hidden_size,
     )
 
 
@@ -240,5 +246,6 @@ def embedding(target: BackendUnderTest) -> str:
             EmbeddingCase(67, 131_073, 32, tied=True),
             EmbeddingCase(67, 262_272, 64),
         ],
+        edges=[EmbeddingCase(PREFILL_ROWS, 64, HIDDEN_SIZE)],
     )
     return sweep_layers(target, Embedding, cases, embedding_layer)

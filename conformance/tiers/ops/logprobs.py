@@ -91,7 +91,8 @@ def _try_rows(harness: OpHarness, each: LogprobsCase, skip: int = 0, sliced: boo
 @checks.add(
     "logprobs",
     rule="Logprobs gives float32 logprobs and ranks of the targets, and the top tokens in order",
-    cause="the softmax is taken in 16 bits or without its maximum, or ties count towards the rank",
+    cause="the softmax is taken in 16 bits or without its maximum, the log is taken of a "
+    "probability that has underflowed, or ties count towards the rank",
 )
 def logprobs(target: BackendUnderTest) -> str:
     tops = 2, 3, 5, 8, 9, 16, 17, 32, 33, 64, 65, 129, 256, 257
@@ -114,13 +115,13 @@ def logprobs(target: BackendUnderTest) -> str:
         edges=edges,
     )
 
-    def attempt(harness: OpHarness, each: LogprobsCase) -> None:
+    def attempt(harness: OpHarness, each: LogprobsCase, every_way: bool) -> None:
         _try_rows(harness, each)
-        if each in cases.basic or each in cases.varied:
+        if every_way:
             sliced = harness.logits_type == harness.precision.activations
             with case("a second call" + ", on logits cut from a wider array" * sliced):
                 _try_rows(harness, each, skip=3, sliced=sliced)
-        if each is cases.varied[-1]:
+        if each == cases.varied[-1]:
             for skip in range(each.rows):
                 with case("one row alone"):
                     _try_rows(harness, LogprobsCase(1, each.vocab_size), skip)
@@ -134,7 +135,7 @@ def logprobs(target: BackendUnderTest) -> str:
     cause="logits are clamped, a maximum or an exponential drops NaN, or a count of 0 is skipped",
 )
 def non_finite_logits(target: BackendUnderTest) -> str:
-    def attempt(harness: OpHarness, each: LogprobsCase) -> None:
+    def attempt(harness: OpHarness, each: LogprobsCase, _every_way: bool) -> None:
         size = each.vocab_size
         op: Logprobs[Any] = harness.op(Logprobs, LogprobsSpec(size, each.max_top))
         faults = {

@@ -13,7 +13,14 @@ from ferrule.conformance.reference import ops as reference
 from ferrule.conformance.tiers.ops.elementwise import FUNCTIONS
 from ferrule.conformance.tiers.ops.linear import pack_copies
 from ferrule.conformance.tiers.ops.rowwise import Layer, sweep_layers, varied_rows
-from ferrule.conformance.tiers.ops.sizes import GRID_ROWS, Cases, ladder, real_rows
+from ferrule.conformance.tiers.ops.sizes import (
+    GRID_ROWS,
+    INNER_SIZE,
+    PREFILL_ROWS,
+    Cases,
+    ladder,
+    real_rows,
+)
 from ferrule.core.config import Activation
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.fused import MLP, GatedMLP, GatedMLPSpec, MLPSpec
@@ -62,7 +69,7 @@ def mlp_layer(harness: OpHarness, each: MLPCase, *, gated: bool) -> Layer:
         return project(inner * project(x, 1) if gated else inner, -1)
 
     x = _mlp_input(harness, each.rows, each.hidden, each.function)
-    return Layer(op, definition, [x], pack_copies(op, weights, biases))
+    return Layer(op, definition, [x], pack_copies(op, weights, biases), width=each.inner)
 
 
 def _mlp_cases(default: Activation) -> Cases[MLPCase]:
@@ -95,6 +102,7 @@ def _mlp_cases(default: Activation) -> Cases[MLPCase]:
             *(sized(rows, 64, 32_896) for rows in (1, 5)),
             sized(GRID_ROWS, 32, 32),
         ],
+        edges=[sized(PREFILL_ROWS, 128, INNER_SIZE)],
     )
 
 
@@ -171,7 +179,9 @@ def experts_layer(harness: OpHarness, each: ExpertsCase) -> Layer:
 
     x = _mlp_input(harness, each.rows, each.hidden, each.function)
     params = op.pack([matrix.copy() for matrix in expert] for expert in matrices)
-    return Layer(op, definition, [x, _router_logits(harness, each)], params)
+    return Layer(
+        op, definition, [x, _router_logits(harness, each)], params, width=each.top_k * each.inner
+    )
 
 
 @checks.add(
@@ -212,5 +222,6 @@ def experts(target: BackendUnderTest) -> str:
             ExpertsCase(67, 64, 64, 512, 10, routing="skewed"),
             ExpertsCase(8321, 32, 32, 16, 8),  # more assignments than 16 bits count
         ],
+        edges=[ExpertsCase(PREFILL_ROWS, 64, INNER_SIZE // 2, 3, 2)],
     )
     return sweep_layers(target, Experts, cases, experts_layer)

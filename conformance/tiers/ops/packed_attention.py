@@ -122,12 +122,12 @@ def packed_attention(target: BackendUnderTest) -> str:
     )
     most_sequences = target.backend.step_limits().max_sequences
 
-    def attempt(harness: OpHarness, each: PackedCase) -> None:
+    def attempt(harness: OpHarness, each: PackedCase, every_way: bool) -> None:
         def run(lengths: tuple[int, ...], inputs: HostArray, sliced: bool = False) -> None:
             _try_step(harness, each, lengths, inputs, target.block_size, sliced=sliced)
 
         inputs = harness.values(3, each.rows, each.heads * each.head_size)
-        if each not in cases.basic and each not in cases.varied:
+        if not every_way:
             run(each.lengths[: most_sequences - 1] or each.lengths[:1], inputs)
             return
         run(each.lengths, inputs, sliced=True)

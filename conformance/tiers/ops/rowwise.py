@@ -23,6 +23,8 @@ _STALE = "the first call passed, so the op keeps a layer's params, or reads what
 _NEIGHBOURS = "these rows passed beside finite ones, so a row reads others, if only to scale by 0"
 _STRIDED = "a row stride is taken for the width, or columns beyond the width are read"
 _SLICED_ROWS = 129, 257, 513, 2049
+_JUDGED_VALUES = 2**21
+"""Of a rowwise layer that is several times larger, only about this many values are compared."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +42,8 @@ class Layer:
     dtype: FloatType | None = None
     tolerance: float | None = None
     """With `dtype`, what the results are held to if not to the harness's own."""
-    judged_rows: slice | None = None
-    """The rows to compare, if all would take too long. The op must be rowwise."""
+    width: int = 0
+    """The widest row that the layer computes, if it may be wider than the inputs."""
 
 
 def varied_rows(
@@ -70,8 +72,8 @@ def sweep_layers(
 ) -> str:
     """Tries a layer for each case. The basic and varied cases are called in every way."""
 
-    def attempt(harness: OpHarness, each: Case) -> None:
-        if each in cases.basic or each in cases.varied:
+    def attempt(harness: OpHarness, each: Case, every_way: bool) -> None:
+        if every_way:
             try_every_way(harness, partial(build, harness, each))
         else:
             try_layer(harness, layer := build(harness, each))
@@ -118,6 +120,13 @@ def _try_sliced(harness: OpHarness, layer: Layer) -> None:
         try_layer(harness, layer, sliced=True)
 
 
+def _judged_rows(layer: Layer) -> slice:
+    """Returns all rows, or evenly spaced ones up to the last if all would take too long."""
+    rows, width = len(layer.inputs[0]), max(layer.width, layer.inputs[0][0].size)
+    stride = rows * width // _JUDGED_VALUES | 1 if layer.is_rowwise else 1
+    return slice((rows - 1) % stride, None, stride) if stride > 1 else slice(None)
+
+
 def try_layer(
     harness: OpHarness, layer: Layer, *, sliced: bool = False, poisoned: bool = False
 ) -> None:
@@ -126,7 +135,7 @@ def try_layer(
     With `sliced` its inputs are column slices, and with `poisoned` their outer rows are NaN.
     """
     # NaN replaces rows and adds none, so that a compiling backend meets no new shape.
-    judged = slice(1, -1) if poisoned else layer.judged_rows or slice(None)
+    judged = slice(1, -1) if poisoned else _judged_rows(layer)
     expected = leaves(layer.definition(*(x[judged] for x in layer.inputs)))
     placed: list[tuple[Any, Tree]] = []
     for x in layer.inputs:

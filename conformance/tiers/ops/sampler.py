@@ -39,7 +39,7 @@ def _sweep_draws(
 ) -> str:
     """Tries draws in calls of one size, so that a compiling backend meets few shapes."""
 
-    def attempt(harness: OpHarness, batch: Batch) -> None:
+    def attempt(harness: OpHarness, batch: Batch, _every_way: bool) -> None:
         remaining = islice(draws(harness, batch.vocab_size), batch.draws)
         while chunk := list(islice(remaining, batch.rows)):
             try_draws(harness, chunk, padding=batch.rows - len(chunk))
@@ -61,11 +61,13 @@ def _sweep_draws(
     cause="the vocabulary's tail is skipped, a tie goes to the higher id, or a stale bias is used",
 )
 def greedy(target: BackendUnderTest) -> str:
+    rows = min(8, target.backend.step_limits().max_sequences)
+
     def draws(harness: OpHarness, size: int) -> list[Draw]:
         listed = list(greedy_draws(harness, size))
         if size == 259 and harness.logits_type == harness.precision.activations:
             with case("logits cut from a wider array, between columns of NaN"):
-                try_draws(harness, listed[:8], sliced=True)
+                try_draws(harness, listed[:rows], sliced=True)
         return listed
 
     return _sweep_draws(target, draws, 8)
@@ -132,7 +134,7 @@ def _mixed_draws(harness: OpHarness, size: int) -> list[Draw]:
     "or something is kept from the last call",
 )
 def batches(target: BackendUnderTest) -> str:
-    def attempt(harness: OpHarness, batch: Batch) -> None:
+    def attempt(harness: OpHarness, batch: Batch, _every_way: bool) -> None:
         draws, padding = _mixed_draws(harness, batch.vocab_size), 2 * (batch.rows % 2 == 0)
         live, is_small = max(batch.rows - padding, 1), batch.rows * batch.vocab_size < 2**17
         # The same slots get other settings in the second call.

@@ -18,6 +18,8 @@ from ferrule.core.contract.sampler import Logprobs, Sampler
 
 GRID_ROWS = 2**16 + 1
 """More rows than the second axis of a GPU's grid holds, or than 16 bits count."""
+PREFILL_ROWS, HIDDEN_SIZE, INNER_SIZE = 2051, 8192, 14_336
+"""A whole prefill, and real models' widths. With either, it has more than 2**24 values."""
 
 
 class HasRows(Protocol):
@@ -54,7 +56,7 @@ class Cases(Generic[Case]):
     sizes: Sequence[Case] = ()
     """Ladders and the far ends of each axis, for the full profile."""
     edges: Sequence[Case] = ()
-    """More sizes, at the edges of a kernel's tiles. A portable op has no tiles, and skips them."""
+    """Sizes at the edges of a kernel's tiles, grid or workspace. A portable op skips them."""
 
 
 def ladder(widest: int = 14, tallest: int = 13) -> Iterator[Shape]:
@@ -85,6 +87,7 @@ def row_cases(widest: int = 14) -> Cases[Shape]:
         quick=[Shape(2, 8320), Shape(8, 4096), Shape(259, 128)],
         varied=[Shape(9, 128), Shape(17, 100), Shape(35, 256), Shape(67, 1152)],
         sizes=[*ladder(widest), Shape(5, 128), Shape(131, 4096), Shape(GRID_ROWS, 32)],
+        edges=[Shape(PREFILL_ROWS, HIDDEN_SIZE)],
     )
 
 
@@ -93,31 +96,30 @@ def convert(cases: Cases[Any], function: Callable[[Any], Case]) -> Cases[Case]:
     return Cases(*([function(each) for each in listed] for listed in lists))
 
 
-def _within(cases: Sequence[Any], most_rows: int) -> Iterator[Any]:
-    """Cuts cases down to `most_rows`, so that a low step limit leaves their other axes tested."""
-    for each in cases:
-        if each.rows <= most_rows:
-            yield each
-        elif any(field.name == "rows" for field in fields(each)):
-            yield replace(each, rows=most_rows)
+def _cut(each: Any, most_rows: int) -> Any:
+    """Cuts a case down to `most_rows`, so that a low step limit leaves its other axes tested."""
+    can_cut = any(field.name == "rows" for field in fields(each))
+    return replace(each, rows=min(each.rows, most_rows)) if can_cut else each
 
 
 def sweep(
     target: BackendUnderTest,
     kind: type[Op[Any, Any]],
     cases: Cases[Case],
-    attempt: Callable[[OpHarness, Case], None],
+    attempt: Callable[[OpHarness, Case, bool], None],
 ) -> str:
     """Tries the cases that the profile asks for, within the backend's step limits.
 
     A backend's own op meets every size in every dtype. A portable op is the same code in all of
     them, so they share the sizes out, and a composed one is made of ops that have met them.
+    `attempt` is also told whether to try the case in every variation.
     """
     limits, profile, seen = target.backend.step_limits(), target.profile, set()
     most_rows = {
         Sampler.kind: limits.max_sequences,
         Logprobs.kind: max(limits.max_sequences, SCORE_TILE_ROWS),  # prompts come in padded tiles
     }.get(kind.kind, limits.max_tokens)
+    cases = convert(cases, lambda each: _cut(each, most_rows))
 
     def types(precision: Precision | None) -> object:
         """Returns what the op sees of a precision. Dtypes may differ in the weights alone."""
@@ -135,7 +137,8 @@ def sweep(
         large = profile.cases(cases.quick, sizes) if offered else []
         if harness.precision.quantization and kind.kind in PRODUCTS:
             large = list(cases.quick)  # `ops.quantization` has sizes that suit its tolerance
-        more = [*profile.cases([], cases.varied), *_within(large, most_rows)]
+        more = [*profile.cases([], cases.varied), *large]
+        more = [each for each in more if each.rows <= most_rows]
         more = [each for each in dict.fromkeys(more) if each not in cases.basic]
         if not own:
             turns = len({types(target.precision(dtype)) for dtype in target.swept_dtypes})
@@ -144,7 +147,7 @@ def sweep(
 
     def seeded(harness: OpHarness, each: Case) -> None:
         harness.rng = np.random.default_rng(crc32(str(each).encode()))  # whatever ran before it
-        attempt(harness, each)
+        attempt(harness, each, each in cases.basic or each in cases.varied)
 
     return target.sweep(
         kind,
