@@ -142,9 +142,7 @@ class _StandIn:
         if self._weights is None:
             listed = [list(each) if isinstance(each, Iterator) else each for each in arguments]
             dtype = quantization_of(self._op) or self._ops.precision.weights
-            num_bytes = (
-                _count_values(listed) * numpy_type(dtype).itemsize
-            )  # without quantization scales
+            num_bytes = _count_values(listed) * numpy_type(dtype).itemsize  # less any scales
             self._weights = Copies(lambda _: self._op.pack(*listed), num_bytes)
             if num_bytes >= WORKING_SET_BYTES:  # one copy will do, so the host's can go
                 packed = self._weights[0]

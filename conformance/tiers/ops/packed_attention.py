@@ -58,10 +58,10 @@ def _try_step(
     starts = np.cumsum([0, *lengths], dtype=np.int32)
     live, sequences = int(starts[-1]), len(lengths) + (each.padding > 0)
     shape = StepShape(each.rows, sequences, -(-live // block_size), decode_only=False)
+    # The real batch is prepared last, since `prepare` may refill the arrays that it gave before.
+    empty_sizes = map_leaves(np.shape, op.prepare(starts[:1], shape))
     meta = op.prepare(starts, shape)
-    sizes, empty_sizes = (
-        map_leaves(np.shape, tree) for tree in (meta, op.prepare(starts[:1], shape))
-    )
+    sizes = map_leaves(np.shape, meta)
     cause = "`prepare` sizes an array by the batch's contents, which no graph can replay"
     require(sizes == empty_sizes, f"meta of shapes {empty_sizes}", sizes, cause)
 

@@ -1,12 +1,13 @@
-"""The suite gives an op no more rows than the backend's step limits allow."""
+"""The suite passes correct ops that rely on how the runner calls them."""
 
 import pytest
 
 from ferrule.backends.portable.ops import PortableAdd
+from ferrule.backends.portable.optional import PortablePackedAttention
 from ferrule.backends.portable.sampler import PortableSampler
 from ferrule.conformance import Status, run_conformance
 from tests.conformance.broken_layers import WithSmallSteps
-from tests.conformance.faults import NAME, plugins_with
+from tests.conformance.faults import NAME, SoundBackend, plugins_with
 
 pytestmark = pytest.mark.slow
 
@@ -34,4 +35,22 @@ class WithStaticRows(WithSmallSteps):
 def test_an_op_that_is_sized_by_the_step_limits_passes(check, profile):
     plugins = plugins_with(WithStaticRows)
     report = run_conformance(NAME, plugins=plugins, profile=profile, only=check)
+    assert report[check].status is Status.PASSED, report.summary()
+
+
+class RefillsOneBuffer(PortablePackedAttention):
+    def prepare(self, query_starts, shape):
+        meta = super().prepare(query_starts, shape)
+        buffer = vars(self).setdefault("buffers", {}).setdefault(shape, meta)
+        buffer[:] = meta
+        return buffer
+
+
+class WithStagingBuffer(SoundBackend):
+    own_ops = (RefillsOneBuffer,)
+
+
+def test_an_op_whose_prepare_refills_one_buffer_passes():
+    plugins, check = plugins_with(WithStagingBuffer), "ops.packed-attention"
+    report = run_conformance(NAME, plugins=plugins, profile="small", only=check)
     assert report[check].status is Status.PASSED, report.summary()
