@@ -1,6 +1,7 @@
 """Chooses one implementation for each op that a model asks for."""
 
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from typing import Any, cast
 
 from ferrule.core.block_sizes import describe_block_sizes
@@ -141,6 +142,11 @@ class OpTable(Ops[A]):
 def formats_of(spec: Hashable) -> Formats:
     """Returns the formats of the matrices of any op's spec. Most kinds have none."""
     return getattr(spec, "formats", ())
+
+
+def without_formats(spec: Any) -> Any:
+    """Returns the spec of the same op on matrices of floats."""
+    return replace(spec, formats=()) if formats_of(spec) else spec
 
 
 def takes_formats(op: OpClass, spec: Hashable) -> bool:

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import astuple, replace
-from typing import Any, cast
+from typing import Any
 
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.backends.runner.memory import explain_oom
-from ferrule.backends.runner.op_table import formats_of
+from ferrule.backends.runner.op_table import formats_of, without_formats
 from ferrule.backends.runner.self_check.ops import describe_error
 from ferrule.conformance.bench.cost import cost_of
 from ferrule.conformance.bench.measure import TracedModel
@@ -229,8 +229,7 @@ def _counterparts(order: list[CallKey], portable: Trace) -> dict[CallKey, Counte
     """Gives each key in a step's `order` the portable calls that do the work of all its calls."""
     found: dict[CallKey, Counter[CallKey]] = {key: Counter() for key in order}
     for key in order:
-        as_floats = replace(cast(Any, key.spec), formats=()) if formats_of(key.spec) else key.spec
-        found[key].update(portable.parts.get(key._replace(spec=as_floats), ()))
+        found[key].update(portable.parts.get(key._replace(spec=without_formats(key.spec)), ()))
     # A fused block has no portable op. It stands for the calls that nothing else accounts for.
     unmatched = [key for key, parts in found.items() if not parts]
     if len(unmatched) == 1:

@@ -7,7 +7,7 @@ from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 
 from ferrule.backends.runner.op_graphs import op_graphs
-from ferrule.backends.runner.op_table import OpTable, formats_of
+from ferrule.backends.runner.op_table import OpTable, formats_of, without_formats
 from ferrule.backends.runner.self_check import attention, layers, tokens
 from ferrule.backends.runner.self_check.harness import Harness, describe_mismatch
 from ferrule.core.contract.attention import AttentionSpec
@@ -56,7 +56,7 @@ def _unquantized(spec: Any) -> Any:
     """Returns the reference's spec, which has matrices and a KV cache of floats."""
     if isinstance(spec, AttentionSpec):
         return replace(spec, kv_cache_type=None)
-    return replace(spec, formats=()) if formats_of(spec) else spec
+    return without_formats(spec)
 
 
 def describe_error(error: Exception) -> str:
@@ -75,7 +75,7 @@ class OpChecker:
         collectives: Collectives[Any] | None = None,
     ) -> None:
         self._backend, self._plugins, self._device = backend, plugins, device
-        self._matrices: dict[Hashable, HostArray] = {}
+        self._matrices: dict[Hashable, Any] = {}
         # Only the model knows at which widths it calls the ops that have none in their spec.
         ops = OpTable(device, backend.precision(), plugins.ops(backend), collectives=collectives)
         spec = backend.config.spec
