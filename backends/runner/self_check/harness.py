@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
+from functools import cache
 from math import log2, prod
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -41,21 +41,28 @@ def _fill(start: int, shape: tuple[int, ...], std: float) -> HostArray:
     return filled
 
 
-@lru_cache(maxsize=4)
-def _row_pool(
-    format: WeightFormat, inputs: int, in_blocks: bool
-) -> tuple[QuantizedMatrix, HostArray]:
-    """Returns random quantised rows, and their weights with the columns in stored order.
+class _RowPool(NamedTuple):
+    """Random quantised rows, and their weights with the columns in stored order.
 
     Matrices are drawn from these, since dequantising all of a large one would take seconds.
     """
+
+    rows: QuantizedMatrix
+    weights: HostArray
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.values.nbytes + self.weights.nbytes
+
+
+def _row_pool(format: WeightFormat, inputs: int, in_blocks: bool) -> _RowPool:
     rows = _POOL_BLOCKS * _SCALE_BLOCK
     pool = random_matrix(format, rows, inputs, inputs**-0.5, np.random.default_rng(0))
     if in_blocks:
         pool = replace(pool, scales=pool.scales[::_SCALE_BLOCK].repeat(_SCALE_BLOCK, 0))
     if format.permuted:
         pool = replace(pool, order=np.arange(inputs, dtype=np.int32))
-    return pool, pool.dequantize()
+    return _RowPool(pool, pool.dequantize())
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,7 @@ class Harness:
     """The backend under test, even for the reference, because its limits decide the sizes."""
     widths: Sequence[int]
     """The model's hidden size and then its MLP sizes, for an op whose spec has no size."""
-    matrices: dict[Hashable, HostArray]
+    matrices: dict[Hashable, Any]
     """A cache of the random matrices, since drawing them takes most of the self-check's time."""
     formats: Formats = ()
     """The formats of the matrices of the op under test."""
@@ -105,7 +112,11 @@ class Harness:
     def _quantized(
         self, format: WeightFormat, outputs: int, inputs: int, in_blocks: bool
     ) -> Matrix:
-        pool, weights = _row_pool(format, inputs, in_blocks)
+        key = format, inputs, in_blocks
+        if key not in self.matrices:
+            self.matrices[key] = _row_pool(*key)
+        pool: QuantizedMatrix
+        pool, weights = self.matrices[key]
         blocks = self.rng.integers(_POOL_BLOCKS, size=-(-outputs // _SCALE_BLOCK))
         rows = _SCALE_BLOCK * blocks.repeat(_SCALE_BLOCK)[:outputs]
         rows += self.rng.integers(_SCALE_BLOCK, size=outputs)
