@@ -51,9 +51,14 @@ class GGUFWeights(QuantizedWeights):
         if is_conv1d:
             shape, part = shape[::-1], part[::-1]
         tensor = self._take(name, shape)
-        stored = tensor.stored
+        stored, file = tensor.stored, Path(tensor.stored.span.path).name
         if len(shape) == 1:
-            floats = read_floats(stored)[tensor.stored_indices(part[0])]
+            vector = read_floats(stored)
+            if self._checks_values and stored.name.endswith("norm.weight") and not vector.any():
+                raise ModelError(
+                    f"the tensor {stored.name} in {file} is all zeros, as in an unfinished download"
+                )
+            floats = vector[tensor.stored_indices(part[0])]
         else:
             floats = _by_chunks(
                 tensor, part[0], lambda rows: {"floats": _to_floats(rows, stored)[:, part[1]]}
@@ -63,12 +68,7 @@ class GGUFWeights(QuantizedWeights):
             self.dequantized_values[stored.type.name] += floats.size
             self.dequantized_bytes += floats.size * block_bytes // block_size
         if self._checks_values:
-            file = Path(stored.span.path).name
             check_floats(stored.name, file, floats, self._as_float16)
-            if stored.name.endswith("norm.weight") and not read_floats(stored).any():
-                raise ModelError(
-                    f"the tensor {stored.name} in {file} is all zeros, as in an unfinished download"
-                )
         if tensor.holds_plus_one:
             return floats.astype(np.float32) - 1
         return floats.T if is_conv1d else floats
