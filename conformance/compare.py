@@ -6,9 +6,9 @@ from ferrule.conformance.check import Mismatch, require
 from ferrule.conformance.evidence import Evidence
 from ferrule.core.config import EngineConfig, FloatType
 from ferrule.core.contract.device import HostArray, Precision, numpy_type
+from ferrule.core.contract.experts import Experts
 from ferrule.core.contract.fused import MLP, GatedMLP
 from ferrule.core.contract.ops import Embedding, Linear
-from ferrule.core.contract.optional import Experts
 from ferrule.core.tree import Tree, leaves
 from ferrule.core.weight_format import Formats
 

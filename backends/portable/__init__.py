@@ -16,9 +16,21 @@ def ferrule_register_backends() -> list[type[Backend]]:
 
 @hookimpl
 def ferrule_register_ops(backend: Backend) -> list[type[Op[Any, Any]]]:
-    from ferrule.backends.portable import ops, optional, sampler, slot_rows
+    from ferrule.backends.portable import (
+        experts,
+        latent,
+        ops,
+        optional,
+        recurrent,
+        sampler,
+        slot_rows,
+    )
 
-    portable = [*ops.OPS, *optional.OPS, *sampler.OPS, *slot_rows.OPS]
+    portable = [
+        op
+        for module in (ops, optional, experts, latent, recurrent, sampler, slot_rows)
+        for op in module.OPS
+    ]
     if backend.runtime != "torch":
         return [*portable]
     from ferrule.backends.portable import torch_ops

@@ -18,8 +18,10 @@ from ferrule.backends.portable.base import FLOAT32_MAX, MAX_SCORES, Portable, co
 from ferrule.backends.sdk import (
     Array,
     AttentionBatch,
+    AttentionSpec,
     DType,
     HostArray,
+    Ops,
     Tree,
     UnfusedAttention,
     numpy_type,
@@ -32,14 +34,24 @@ _KEYS_PER_LOOP = 128
 """The keys in each turn of a traced loop. A short sequence pays for a whole turn."""
 
 
-class _PagedAttention(Portable, UnfusedAttention[Array]):
+class PagedAttention(Portable, UnfusedAttention[Array]):
     """The KV cache, `[blocks, block_size, h, 2 * d]`, with each key beside its value.
 
     In FP8 it is a pair: the packed codes, and the scales. Padding has the slot -1, which falls in a
     spare last block.
     """
 
-    extras = frozenset({"softcap", "fp8_kv"})
+    extras = frozenset({"softcap", "fp8_kv", "sinks"})
+
+    def __init__(self, spec: AttentionSpec, ops: Ops[Array], values: slice | None = None) -> None:
+        """`values` is where in an entry its value lies, if that is not after its key."""
+        super().__init__(spec, ops)
+        self._values = values or slice(spec.head_size, 2 * spec.head_size)
+        self._value_size = self._values.stop - self._values.start
+        self._entry_size = max(spec.head_size, self._values.stop)
+
+    def attend(self, q: Array, k: Array, v: Array, kv: Tree, meta: Tree) -> tuple[Array, Tree]:
+        return self.attend_with_sinks(q, k, v, kv, meta, None)
 
     def bytes_per_block(self) -> int:
         spec = self.spec
@@ -58,7 +70,7 @@ class _PagedAttention(Portable, UnfusedAttention[Array]):
 
     def _entry_layout(self) -> list[tuple[int, DType]]:
         """Returns the width and the type of one key and value in each of the cache's arrays."""
-        width = 2 * self.spec.head_size
+        width = self._entry_size
         if self._is_fp8:
             return [(width // 4, "int32"), (2, "float32")]
         return [(width, self.precision.kv)]
@@ -83,18 +95,28 @@ class _PagedAttention(Portable, UnfusedAttention[Array]):
         return cap * self.xp.tanh(scores / cap) if cap else scores
 
 
-class PortableAttention(_PagedAttention):
+class PortableAttention(PagedAttention):
     """Paged attention that loops over sequences on the host. It is the one to read first."""
 
     reads_device = True
 
-    def attend(self, q: Array, k: Array, v: Array, kv: Tree, meta: Tree) -> tuple[Array, Tree]:
+    def attend_with_sinks(
+        self, q: Array, k: Array, v: Array, kv: Tree, meta: Tree, sinks: Array | None
+    ) -> tuple[Array, Tree]:
         starts, lengths = self.device.download((meta.query_starts, meta.lengths)).wait()
-        return self._attend(q, k, v, kv, meta, starts.tolist(), lengths.tolist())
+        return self._attend(q, k, v, kv, meta, sinks, starts.tolist(), lengths.tolist())
 
     @compiled(state=3)
     def _attend(
-        self, q: Array, k: Array, v: Array, kv: Tree, meta: Tree, starts: list[int], ends: list[int]
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        kv: Tree,
+        meta: Tree,
+        sinks: Array | None,
+        starts: list[int],
+        ends: list[int],
     ) -> tuple[Array, Tree]:
         xp, spec = self.xp, self.spec
         kv = self._write(k, v, kv, meta.kv_slots)
@@ -104,20 +126,23 @@ class PortableAttention(_PagedAttention):
         for index, (start, end) in enumerate(pairwise(starts)):
             if start < end:
                 table = meta.block_tables[index, :]
-                tiles += self._attend_sequence(queries[:, start:end, ...], kv, table, ends[index])
+                own = queries[:, start:end, ...]
+                tiles += self._attend_sequence(own, kv, table, ends[index], sinks)
         if starts[-1] < q.shape[0]:
-            tiles.append(xp.zeros_like(queries[:, starts[-1] :, ...]))
+            tiles.append(xp.zeros_like(queries[:, starts[-1] :, :, : self._value_size]))
         out = xp.permute_dims(xp.concat(tiles, axis=1), (1, 0, 2, 3))
-        return self.runtime.cast(xp.reshape(out, q.shape), q.dtype), kv
+        return self.runtime.cast(xp.reshape(out, (q.shape[0], -1)), q.dtype), kv
 
-    def _attend_sequence(self, queries: Array, kv: Tree, table: Array, length: int) -> list[Array]:
+    def _attend_sequence(
+        self, queries: Array, kv: Tree, table: Array, length: int, sinks: Array | None
+    ) -> list[Array]:
         """Attends with `queries` at the last positions before `length`, and returns its tiles."""
         xp, runtime, spec = self.xp, self.runtime, self.spec
         heads, count, group, size = queries.shape
         window, first_query = spec.window or length, length - count
         first_block = max(0, first_query - window + 1) // spec.block_size
         blocks = self._read(kv, table[first_block : -(-length // spec.block_size)])
-        entries = xp.permute_dims(xp.reshape(blocks, (-1, heads, 2 * size)), (1, 0, 2))
+        entries = xp.permute_dims(xp.reshape(blocks, (-1, heads, self._entry_size)), (1, 0, 2))
         entries, origin = self._float32(entries), first_block * spec.block_size
 
         tiles, tile_size = [], max(1, min(_MAX_TILE_SIZE, MAX_SCORES // (length * spec.num_heads)))
@@ -132,8 +157,12 @@ class PortableAttention(_PagedAttention):
                 visible = (positions <= own) & (positions > own - window)  # [q, 1, k]
                 by_query = xp.reshape(scores, (heads, end - start, group, -1))
                 scores = xp.reshape(xp.where(visible, by_query, -inf), scores.shape)
-            out = runtime.matmul(runtime.softmax(scores), entries[:, seen, size:])
-            tiles.append(xp.reshape(out, tile.shape))
+            if sinks is not None:  # one more score for each row, which has no value
+                each = xp.broadcast_to(xp.reshape(sinks, (heads, 1, group)), tile.shape[:3])
+                scores = xp.concat([scores, xp.reshape(each, (heads, -1, 1))], axis=2)
+            weights = runtime.softmax(scores)[..., : seen.stop - seen.start]
+            out = runtime.matmul(weights, entries[:, seen, self._values])
+            tiles.append(xp.reshape(out, (*tile.shape[:3], -1)))
         return tiles
 
 
@@ -158,7 +187,7 @@ _SoftmaxState = tuple[Array, Array, Array]
 """For each query, the highest score so far, the sum of weights, and the weighted values."""
 
 
-class StaticAttention(_PagedAttention):
+class StaticAttention(PagedAttention):
     """Paged attention with static shapes: equal tiles of queries, and an online softmax."""
 
     def prepare(self, batch: AttentionBatch) -> TiledMeta:
@@ -188,18 +217,22 @@ class StaticAttention(_PagedAttention):
         )
 
     @compiled(state=3)
-    def attend(self, q: Array, k: Array, v: Array, kv: Tree, meta: Tree) -> tuple[Array, Tree]:
+    def attend_with_sinks(
+        self, q: Array, k: Array, v: Array, kv: Tree, meta: Tree, sinks: Array | None
+    ) -> tuple[Array, Tree]:
         xp, runtime, spec = self.xp, self.runtime, self.spec
         kv = self._write(k, v, kv, meta.kv_slots)
         (t, tile_size), h, g = meta.tile_positions.shape, spec.num_kv_heads, spec.group_size
         tiles = xp.reshape(runtime.take(q, meta.tile_tokens), (t, tile_size, h, g, -1))
-        out = self._attend_tiles(xp.permute_dims(tiles, (0, 2, 1, 3, 4)), kv, meta)
+        out = self._attend_tiles(xp.permute_dims(tiles, (0, 2, 1, 3, 4)), kv, meta, sinks)
         out = xp.reshape(xp.permute_dims(out, (0, 2, 1, 3, 4)), (t * tile_size, -1))
         is_padding = meta.tiled_indices < 0
         out = runtime.take(out, xp.where(is_padding, 0, meta.tiled_indices))
         return runtime.cast(xp.where(is_padding[:, None], 0.0, out), q.dtype), kv
 
-    def _attend_tiles(self, queries: Array, kv: Tree, meta: TiledMeta) -> Array:
+    def _attend_tiles(
+        self, queries: Array, kv: Tree, meta: TiledMeta, sinks: Array | None
+    ) -> Array:
         """Attends with `[t, h, q, g, d]` queries, in passes over a few blocks of each table."""
         xp, runtime, spec = self.xp, self.runtime, self.spec
         (t, h, q, g, d), width = queries.shape, meta.tile_tables.shape[1]
@@ -217,7 +250,9 @@ class StaticAttention(_PagedAttention):
             ids = meta.tile_tables[
                 runtime.arange(t)[:, None], xp.where(columns < width, columns, 0)
             ]
-            entries = xp.reshape(self._read(kv, xp.reshape(ids, (-1,))), (t, -1, h, 2 * d))
+            entries = xp.reshape(
+                self._read(kv, xp.reshape(ids, (-1,))), (t, -1, h, self._entry_size)
+            )
             positions = (start * spec.block_size + runtime.arange(entries.shape[1]))[:, None, :]
             visible = (first[..., None] <= positions) & (positions <= last[..., None])  # [t, q, k]
             # A weight of zero would not cancel the NaN that an unwritten slot may hold.
@@ -230,12 +265,17 @@ class StaticAttention(_PagedAttention):
             scores = xp.where(visible[:, None, :, None, :], scores, -inf)
             new_maximum = xp.maximum(maximum, xp.max(scores, axis=4, keepdims=True))
             weights, decay = xp.exp(scores - new_maximum), xp.exp(maximum - new_maximum)
-            update = runtime.matmul(xp.reshape(weights, (t, h, q * g, -1)), entries[..., d:])
+            update = runtime.matmul(
+                xp.reshape(weights, (t, h, q * g, -1)), entries[..., self._values]
+            )
             total = total * decay + xp.sum(weights, axis=4, keepdims=True)
             return new_maximum, total, acc * decay + xp.reshape(update, acc.shape)
 
-        acc = xp.zeros_like(queries, dtype=xp.float32)
-        state = (acc[..., :1] - FLOAT32_MAX, acc[..., :1], acc)
+        acc = xp.zeros_like(queries[..., : self._value_size], dtype=xp.float32)
+        zeros = acc[..., :1]
+        state = (zeros - FLOAT32_MAX, zeros, acc)
+        if sinks is not None:  # the softmax starts with that one score, which has no value
+            state = (zeros + xp.reshape(sinks, (h, 1, g, 1)), zeros + 1, acc)
         if runtime.fori_loop:
             num_passes = xp.max(last // spec.block_size - first_blocks) // pass_blocks + 1
             state = runtime.fori_loop(0, num_passes, one_pass, state)

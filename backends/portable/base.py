@@ -59,6 +59,9 @@ class Portable(Op[Any, Array]):
     def _int32(self, x: Array) -> Array:
         return self.runtime.cast(x, self.xp.int32)
 
+    def _clip(self, x: Array, low: float, high: float) -> Array:
+        return self.xp.where(x < low, low, self.xp.where(x > high, high, x))
+
     def _sum_rows(self, x: Array) -> Array:
         """Sums to `[rows, 1]` in two levels: a library's running sum loses a long row's tail."""
         xp, (rows, width), group = self.xp, x.shape, isqrt(x.shape[1])

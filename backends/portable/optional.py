@@ -1,7 +1,5 @@
 """The ops that only some models need, over the array API."""
 
-from collections.abc import Iterable, Sequence
-from functools import partial
 from itertools import pairwise
 from math import inf, nan
 
@@ -11,13 +9,14 @@ from ferrule.backends.portable.base import MAX_SCORES, Portable, compiled
 from ferrule.backends.sdk import (
     Activate,
     Array,
-    Experts,
     HostArray,
     LayerNorm,
     LocalTokens,
     MeanRows,
+    Multiply,
     PackedAttention,
     StepShape,
+    TakeColumns,
     Tree,
     pad,
 )
@@ -46,48 +45,26 @@ class PortableActivate(Portable, Activate[Array]):
         return runtime.cast(spec.outer * activated, x.dtype)
 
 
-class PortableExperts(Portable, Experts[Array]):
-    """The portable MoE layer. An expert runs on every row, so that shapes are static."""
-
-    def pack(self, experts: Iterable[Sequence[HostArray]]) -> Tree:
-        store, dtype = self.device.store, self.precision.activations
-        return tuple(tuple(store(matrix, dtype) for matrix in expert) for expert in experts)
+class PortableMultiply(Portable, Multiply[Array]):
+    """The portable `Multiply`."""
 
     @compiled()
-    def __call__(self, params: Tree, x: Array, router_logits: Array) -> Array:
-        xp, runtime, logits = self.xp, self.runtime, self._float32(router_logits)
-        chosen = self._choose(logits)
-        weights = runtime.softmax(
-            xp.where(chosen, logits, -inf) if self.spec.renormalize else logits
-        )
+    def __call__(self, x: Array, y: Array) -> Array:
+        return self.runtime.cast(self._float32(x) * self._float32(y), x.dtype)
 
-        def is_chosen(index: int) -> Array:
-            return chosen[:, index]
 
-        def add_expert(index: int, out: Array) -> Array:
-            gate, up, down = params[index]
-            inner = runtime.activate(self.spec.activation, runtime.linear(x, gate))
-            y = self._float32(runtime.linear(inner * runtime.linear(x, up), down))
-            column = slice(index, index + 1)
-            return xp.where(chosen[:, column], out + y * weights[:, column], out)
+class PortableTakeColumns(Portable, TakeColumns[Array]):
+    """The portable `TakeColumns`."""
 
-        out = xp.zeros_like(x, dtype=xp.float32)
-        for index in range(self.spec.num_experts):
-            out = runtime.when(partial(is_chosen, index), partial(add_expert, index, out), out)
-        return runtime.cast(out, x.dtype)
-
-    def _choose(self, logits: Array) -> Array:
-        """Marks each row's `top_k` experts. `argmax` settles ties, as not every sort is stable."""
-        xp, experts = self.xp, self.runtime.arange(self.spec.num_experts)
-        chosen = experts < 0
-        for _ in range(self.spec.top_k):
-            best = xp.argmax(xp.where(chosen, -inf, logits), axis=1, keepdims=True)
-            chosen = chosen | (experts == best)
-        return chosen
+    @compiled()
+    def __call__(self, x: Array) -> Array:
+        return x[:, self.spec.start : self.spec.stop]
 
 
 class PortablePackedAttention(Portable, PackedAttention[Array]):
     """The portable encoder attention, which scores all pairs of tokens and masks the strangers."""
+
+    extras = frozenset({"radius", "relative_bias"})
 
     def prepare(self, query_starts: HostArray, shape: StepShape) -> Tree:
         """Returns the sequence of each token. Padding is a sequence of its own."""
@@ -95,7 +72,9 @@ class PortablePackedAttention(Portable, PackedAttention[Array]):
         return pad(sequences, shape.tokens, fill=-1)
 
     @compiled()
-    def __call__(self, q: Array, k: Array, v: Array, meta: Array) -> Array:
+    def __call__(
+        self, q: Array, k: Array, v: Array, meta: Array, bias: Array | None = None
+    ) -> Array:
         xp, runtime, spec, tokens = self.xp, self.runtime, self.spec, q.shape[0]
         # An overflow must spoil its own sequence and, though 0 * inf is NaN, no other.
         is_finite = xp.isfinite(v)
@@ -108,6 +87,12 @@ class PortablePackedAttention(Portable, PackedAttention[Array]):
         for start, end in pairwise([*range(0, tokens, tile_size), tokens]):
             visible = meta[start:end, None] == meta
             scores = runtime.matmul(queries[:, start:end, :], keys.mT) * spec.scale
+            distances = runtime.arange(tokens) - runtime.arange(tokens)[start:end, None]
+            if spec.radius is not None:
+                visible = visible & (xp.abs(distances) <= spec.radius)
+            if bias is not None:
+                reach = spec.bias_radius
+                scores = scores + bias[:, self._clip(distances, -reach, reach) + reach]
             out = runtime.matmul(runtime.softmax(xp.where(visible, scores, -inf)), values)
             is_spoiled = xp.any(visible & has_overflow, axis=1, keepdims=True)
             tiles.append(xp.where(is_spoiled, nan, out))
@@ -142,7 +127,8 @@ class PortableLocalTokens(Portable, LocalTokens[Array]):
 OPS: list[type[Portable]] = [
     PortableLayerNorm,
     PortableActivate,
-    PortableExperts,
+    PortableMultiply,
+    PortableTakeColumns,
     PortablePackedAttention,
     PortableMeanRows,
     PortableLocalTokens,

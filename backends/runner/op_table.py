@@ -10,6 +10,7 @@ from ferrule.core.contract.block import DecoderBlock, DecoderBlockSpec
 from ferrule.core.contract.collective_ops import AllGather, AllReduce
 from ferrule.core.contract.collectives import Collectives
 from ferrule.core.contract.device import A, Device, Precision
+from ferrule.core.contract.experts import ComposedExperts
 from ferrule.core.contract.fused import (
     COMPOSED_OPS,
     PORTABLE_PRIORITY,
@@ -18,6 +19,7 @@ from ferrule.core.contract.fused import (
 )
 from ferrule.core.contract.graphs import GraphCapturer
 from ferrule.core.contract.ops import LinearSpec, Op, Ops, OpT
+from ferrule.core.contract.optional import PackedAttention, PackedAttentionSpec
 from ferrule.core.contract.slot_rows import ComposedPutSparseRows
 from ferrule.core.errors import BackendError, ConfigError
 from ferrule.core.weight_format import Formats, fusable_runs
@@ -26,7 +28,8 @@ OpClass = type[Op[Any, Any]]
 OpCheck = Callable[[OpClass, Hashable, Ops[Any]], str | None]
 """A function that returns a reason to skip an op that claims to support a spec, or None."""
 
-_DEFAULT_OPS: list[OpClass] = [*COMPOSED_OPS, ComposedPutSparseRows, AllReduce, AllGather]
+_COMPOSED: list[OpClass] = [*COMPOSED_OPS, ComposedExperts]
+_DEFAULT_OPS: list[OpClass] = [*_COMPOSED, ComposedPutSparseRows, AllReduce, AllGather]
 
 
 class OpTable(Ops[A]):
@@ -119,7 +122,7 @@ class OpTable(Ops[A]):
                 if is_fallback:
                     self._note_fallback(f"{kind} falls back to {op.name} ({'; '.join(refusals)})")
                 return op, "; ".join(refusals)
-            if op in COMPOSED_OPS and formats_of(spec) and not refusals:
+            if op in _COMPOSED and formats_of(spec) and not refusals:
                 continue  # its parts have given their own reasons
             refusals.append(f"{op.name}: {reason}")
             is_fallback |= op.priority > PORTABLE_PRIORITY  # a portable op may step aside
@@ -156,7 +159,7 @@ def takes_formats(op: OpClass, spec: Hashable) -> bool:
         formats if isinstance(spec, LinearSpec) else formats[:2] * isinstance(spec, GatedMLPSpec)
     )
     needs_several_matmuls = len(fusable_runs(sharing_an_input)) > 1
-    if op in COMPOSED_OPS:  # they pass the formats on
+    if op in _COMPOSED:  # they pass the formats on
         return needs_several_matmuls or op is not ComposedLinear
     if not formats:
         return not op.format_features
@@ -171,7 +174,9 @@ def why_undeclared(op: OpClass, spec: Hashable) -> str | None:
             legal = describe_block_sizes(op.block_sizes)
             return f"--block-size {spec.block_size} is not supported, only {legal}"
         missing = spec.extras - op.extras
-    elif issubclass(op, DecoderBlock) and isinstance(spec, DecoderBlockSpec):
+    elif issubclass(op, DecoderBlock | PackedAttention) and isinstance(
+        spec, DecoderBlockSpec | PackedAttentionSpec
+    ):
         missing = spec.extras - op.extras
     else:
         return None

@@ -9,9 +9,9 @@ from ferrule.conformance.bench.trace import TracedCall
 from ferrule.conformance.bench.workloads import Workload
 from ferrule.core.contract.attention import AttentionSpec
 from ferrule.core.contract.device import HostArray, numpy_type
+from ferrule.core.contract.experts import ExpertsSpec
 from ferrule.core.contract.fused import GatedMLPSpec
 from ferrule.core.contract.ops import LinearSpec
-from ferrule.core.contract.optional import ExpertsSpec
 
 
 class Cost(NamedTuple):

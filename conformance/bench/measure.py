@@ -17,8 +17,8 @@ from ferrule.conformance.check import case
 from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.block import DecoderBlock
 from ferrule.core.contract.device import Device, Precision
+from ferrule.core.contract.experts import Experts
 from ferrule.core.contract.fused import COMPOSED_OPS, PORTABLE_NAME, PORTABLE_PRIORITY
-from ferrule.core.contract.optional import Experts
 from ferrule.core.plugins import Plugins
 
 logger = logging.getLogger(__name__)

@@ -29,9 +29,10 @@ from ferrule.conformance.suite import Patterns
 from ferrule.core.config import EngineConfig, EngineOptions
 from ferrule.core.contract.attention import AttentionSpec
 from ferrule.core.contract.device import Device, Peaks, Precision
+from ferrule.core.contract.experts import ExpertsSpec
 from ferrule.core.contract.fused import PORTABLE_NAME, GatedMLPSpec, MLPSpec
 from ferrule.core.contract.ops import LinearSpec
-from ferrule.core.contract.optional import ExpertsSpec, PackedAttentionSpec
+from ferrule.core.contract.optional import PackedAttentionSpec
 from ferrule.core.errors import ConfigError
 from ferrule.core.plugins import Plugins
 

@@ -10,8 +10,8 @@ from ferrule.conformance.harness.traffic import greedy
 from ferrule.conformance.schemes import SCHEMES, Scheme
 from ferrule.conformance.seeded_checkpoint import write_quantized
 from ferrule.conformance.tiers.ops.declared_formats import declared_schemes
+from ferrule.core.contract.experts import Experts
 from ferrule.core.contract.ops import Linear
-from ferrule.core.contract.optional import Experts
 
 checks = Checks("engine")
 

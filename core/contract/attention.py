@@ -44,11 +44,17 @@ class AttentionSpec:
     "fp8" is E4M3 with a scale for each key and each value, and is given only to an op that lists
     "fp8_kv" in `Attention.extras`.
     """
+    sinks: bool = False
+    """Whether each head has a sink: one more score in its softmax, which has no value.
+
+    Only an op that lists "sinks" in `Attention.extras` is given them.
+    """
 
     @property
     def extras(self) -> frozenset[str]:
         """The optional features in use, which an op must list in `Attention.extras`."""
-        features = {"softcap": self.softcap, "fp8_kv": self.kv_cache_type == "fp8"}
+        is_fp8 = self.kv_cache_type == "fp8"
+        features = {"softcap": self.softcap, "fp8_kv": is_fp8, "sinks": self.sinks}
         return frozenset(name for name, is_used in features.items() if is_used)
 
     @property
@@ -66,6 +72,8 @@ class AttentionParams(NamedTuple, Generic[A]):
     """The weight of the query norm, `[head_size]`. None without `qk_norm_eps`."""
     k_norm: A | None = None
     """The weight of the key norm, `[head_size]`. None without `qk_norm_eps`."""
+    sinks: A | None = None
+    """Each query head's sink, `[num_heads]`, neither scaled nor capped. None without `sinks`."""
 
 
 class PagedMeta(NamedTuple, Generic[A]):
@@ -88,7 +96,8 @@ class PagedMeta(NamedTuple, Generic[A]):
     block_tables: A
     """Each sequence's block ids, `[sequences, table_width]`.
 
-    Entries past a sequence's length are valid ids, but of blocks that it does not own.
+    Entries past a sequence's length are valid ids, but of blocks that it does not own. Those
+    behind a window may repeat a later block of the sequence, one that is written in full.
     """
 
 
@@ -189,8 +198,14 @@ class UnfusedAttention(Attention[A]):
             q, k = self._norm(params.q_norm, q), self._norm(params.k_norm, k)
         q = self._rope(params.rope_table, meta.positions, q)
         k = self._rope(params.rope_table, meta.positions, k)
+        if params.sinks is not None:
+            return self.attend_with_sinks(q, k, v, kv, meta, params.sinks)
         return self.attend(q, k, v, kv, meta)
 
     @abstractmethod
     def attend(self, q: A, k: A, v: A, kv: Tree, meta: Tree) -> tuple[A, Tree]:
         """Writes `k` and `v` to the cache, attends, and returns the output and the cache."""
+
+    def attend_with_sinks(self, q: A, k: A, v: A, kv: Tree, meta: Tree, sinks: A) -> tuple[A, Tree]:
+        """Like `attend`, for an op that lists "sinks" in `extras`."""
+        raise NotImplementedError

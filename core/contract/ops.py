@@ -82,7 +82,7 @@ class LinearSpec:
     sensitive: bool = False
     """Whether the layer must never be quantised, being small and sensitive like an MoE router."""
     logits: bool = False
-    """Whether the layer is the LM head, which returns float32 under `precision.float32_logits`."""
+    """Whether it is an LM head or a router, and so returns float32 under `float32_logits`."""
     formats: Formats = ()
     """The format of each matrix, if they are quantised. A backend's op gets one `fusable_runs`."""
 

@@ -1,15 +1,13 @@
 """Ops that only some models need. A backend that lacks one refuses those models, and no others."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ferrule.core.contract.device import A, HostArray
 from ferrule.core.contract.graphs import StepShape
 from ferrule.core.contract.ops import Activation, NormSpec, Op
-from ferrule.core.contract.quantized import Matrix
 from ferrule.core.tree import Tree
-from ferrule.core.weight_format import Formats
 
 
 class LayerNorm(Op[NormSpec, A]):
@@ -42,36 +40,33 @@ class Activate(Op[ActivateSpec, A]):
     def __call__(self, x: A) -> A: ...
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ExpertsSpec:
-    """The sizes and the routing rule of an MoE layer."""
+class Multiply(Op[None, A]):
+    """Computes `x * y` in float32, and returns it in the type of `x`.
 
-    hidden_size: int
-    intermediate_size: int
-    activation: Activation
-    num_experts: int
-    top_k: int
-    renormalize: bool
-    """Whether the chosen experts' probabilities are scaled to sum to 1."""
-    formats: Formats = ()
-    """The formats of every expert's gate, up and down, if they are quantised. They may differ."""
-
-
-class Experts(Op[ExpertsSpec, A]):
-    """An MoE layer: sums the gated MLPs of each row's `top_k` experts, weighted by probability.
-
-    Probabilities are the softmax of the router's logits. In a tie the lower index is chosen.
+    `y` has that type or float32, and is `[rows, features]`, `[rows, 1]` or `[1, features]`.
     """
 
-    kind = "experts"
+    kind = "multiply"
 
     @abstractmethod
-    def pack(self, experts: Iterable[Sequence[Matrix]]) -> Tree:
-        """Packs each expert's gate, up and down matrices, which are read as they are iterated."""
+    def __call__(self, x: A, y: A) -> A: ...
+
+
+@dataclass(frozen=True, slots=True)
+class ColumnRange:
+    """The columns from `start` up to `stop`."""
+
+    start: int
+    stop: int
+
+
+class TakeColumns(Op[ColumnRange, A]):
+    """Returns `x[:, start:stop]`, which may be a view."""
+
+    kind = "take_columns"
 
     @abstractmethod
-    def __call__(self, params: Tree, x: A, router_logits: A) -> A:
-        """Returns `[rows, hidden_size]`, given `router_logits` of `[rows, num_experts]`."""
+    def __call__(self, x: A) -> A: ...
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -81,6 +76,16 @@ class PackedAttentionSpec:
     num_heads: int
     head_size: int
     scale: float
+    radius: int | None = None
+    """How many positions a token sees on each side of its own. None for all."""
+    bias_radius: int | None = None
+    """The distance `R` up to which a relative position has a bias of its own. None for no bias."""
+
+    @property
+    def extras(self) -> frozenset[str]:
+        """The optional features in use, which an op must list in `PackedAttention.extras`."""
+        features = {"radius": self.radius, "relative_bias": self.bias_radius}
+        return frozenset(name for name, value in features.items() if value is not None)
 
 
 class PackedAttention(Op[PackedAttentionSpec, A]):
@@ -91,6 +96,8 @@ class PackedAttention(Op[PackedAttentionSpec, A]):
     """
 
     kind = "packed_attention"
+    extras: ClassVar[frozenset[str]] = frozenset()
+    """The optional features of the spec that this op implements. It is skipped for any other."""
 
     @abstractmethod
     def prepare(self, query_starts: HostArray, shape: StepShape) -> Tree:
@@ -100,8 +107,12 @@ class PackedAttention(Op[PackedAttentionSpec, A]):
         """
 
     @abstractmethod
-    def __call__(self, q: A, k: A, v: A, meta: Tree) -> A:
-        """Returns the attention output. It, `q`, `k` and `v` are `[tokens, heads * head_size]`."""
+    def __call__(self, q: A, k: A, v: A, meta: Tree, bias: A | None = None) -> A:
+        """Returns the attention output. It, `q`, `k` and `v` are `[tokens, heads * head_size]`.
+
+        `bias` is passed only with a `bias_radius`, and is float32 `[heads, 2 * R + 1]`. Query `i`
+        adds `bias[head, clip(j - i, -R, R) + R]` to its scaled score for key `j`.
+        """
 
 
 class MeanRows(Op[None, A]):

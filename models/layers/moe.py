@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from ferrule.core.config import Activation
 from ferrule.core.contract.device import A
+from ferrule.core.contract.experts import Experts, ExpertsSpec
 from ferrule.core.contract.ops import Linear, LinearSpec
-from ferrule.core.contract.optional import Experts, ExpertsSpec
 from ferrule.core.contract.quantized import Matrix
 from ferrule.core.errors import ModelError
 from ferrule.core.tree import Tree

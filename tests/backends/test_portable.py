@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ferrule.backends import portable, sdk, sdk_models, sdk_torch
-from ferrule.backends.portable import attention, fp8, ops, optional, sampler, torch_ops
+from ferrule.backends.portable import attention, experts, fp8, ops, optional, sampler, torch_ops
 from ferrule.backends.runner import op_table
 from ferrule.backends.sdk_torch import TorchDevice
 from ferrule.conformance import Status, run_conformance
@@ -153,7 +153,7 @@ class AmxMatmul(TorchFunctionMode):
 
 @pytest.mark.parametrize("kind", [sdk.Linear, sdk.Experts])
 def test_matmuls_do_not_read_past_a_sliced_input(kind):
-    weight, offered = normal(100, 100).numpy() / 10, [*ops.OPS, *optional.OPS]
+    weight, offered = normal(100, 100).numpy() / 10, [*ops.OPS, *optional.OPS, *experts.OPS]
     spec, matrices, others = sdk.LinearSpec(100, (100,)), [weight], []
     if kind is sdk.Experts:
         spec = sdk.ExpertsSpec(

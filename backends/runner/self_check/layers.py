@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.backends.runner.self_check.harness import Harness, Trial
-from ferrule.core.contract import fused, ops, optional
+from ferrule.core.contract import experts, fused, ops, optional
 from ferrule.core.contract.device import HostArray
 
 _MAX_LOGIT_ROWS = 67
@@ -36,7 +36,7 @@ def _mlp(harness: Harness, op: fused.GatedMLP[Any] | fused.MLP[Any]) -> list[Hos
     return results
 
 
-def _experts(harness: Harness, op: optional.Experts[Any]) -> list[HostArray]:
+def _experts(harness: Harness, op: experts.Experts[Any]) -> list[HostArray]:
     spec = op.spec
     hidden, inner = spec.hidden_size, spec.intermediate_size
     shapes = (inner, hidden), (inner, hidden), (hidden, inner)
@@ -118,7 +118,7 @@ TRIALS: dict[str, Trial] = {
     fused.MLP.kind: _mlp,
     optional.LayerNorm.kind: partial(_norm, 2, 1),
     optional.Activate.kind: partial(_elementwise, 1),
-    optional.Experts.kind: _experts,
+    experts.Experts.kind: _experts,
     optional.MeanRows.kind: _mean_rows,
     optional.LocalTokens.kind: _local_tokens,
 }

@@ -8,9 +8,9 @@ from ferrule.backends.runner.op_table import OpClass
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.schemes import SCHEMES, Scheme, unnamed_schemes
+from ferrule.core.contract.experts import Experts, ExpertsSpec
 from ferrule.core.contract.fused import MLP, GatedMLP, GatedMLPSpec, MLPSpec
 from ferrule.core.contract.ops import Embedding, EmbeddingSpec, Linear, LinearSpec, Op
-from ferrule.core.contract.optional import Experts, ExpertsSpec
 from ferrule.core.weight_format import Formats
 
 ROUND_SIZE = 256

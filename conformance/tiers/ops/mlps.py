@@ -26,8 +26,8 @@ from ferrule.conformance.tiers.ops.sizes import (
 )
 from ferrule.core.config import Activation
 from ferrule.core.contract.device import HostArray
+from ferrule.core.contract.experts import Experts, ExpertsSpec
 from ferrule.core.contract.fused import MLP, GatedMLP, GatedMLPSpec, MLPSpec
-from ferrule.core.contract.optional import Experts, ExpertsSpec
 
 checks = Checks("ops")
 

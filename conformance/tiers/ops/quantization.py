@@ -23,9 +23,9 @@ from ferrule.conformance.tiers.ops.linear import (
 from ferrule.conformance.tiers.ops.mlps import ExpertsCase, MLPCase, experts_layer, mlp_layer
 from ferrule.conformance.tiers.ops.rowwise import Layer, try_every_way, try_layer
 from ferrule.conformance.tiers.ops.sizes import real_rows
+from ferrule.core.contract.experts import Experts
 from ferrule.core.contract.fused import MLP, GatedMLP
 from ferrule.core.contract.ops import Embedding, Linear, LinearSpec
-from ferrule.core.contract.optional import Experts
 
 checks = Checks("ops")
 

@@ -27,9 +27,9 @@ from ferrule.conformance.tiers.ops.linear import EmbeddingCase, embedding_layer,
 from ferrule.conformance.tiers.ops.mlps import ExpertsCase, MLPCase, experts_layer, mlp_layer
 from ferrule.conformance.tiers.ops.rowwise import Layer, try_every_way, try_layer, varied_rows
 from ferrule.core.contract.device import HostArray
+from ferrule.core.contract.experts import Experts
 from ferrule.core.contract.fused import MLP, GatedMLP
 from ferrule.core.contract.ops import Embedding, Linear, LinearSpec, Op
-from ferrule.core.contract.optional import Experts
 from ferrule.core.tree import Tree, leaves
 
 checks = Checks("ops")

@@ -15,6 +15,7 @@ from ferrule.conformance.reference.ops import to_f64
 from ferrule.conformance.tiers.ops import elementwise, indexing, linear, mlps, norms
 from ferrule.conformance.tiers.ops.rowwise import Layer
 from ferrule.conformance.tiers.ops.sizes import Shape
+from ferrule.core.contract.experts import Experts
 from ferrule.core.contract.fused import MLP, AddLayerNorm, AddRMSNorm, GatedMLP
 from ferrule.core.contract.ops import (
     Add,
@@ -25,7 +26,7 @@ from ferrule.core.contract.ops import (
     Rope,
     TakeRows,
 )
-from ferrule.core.contract.optional import Activate, Experts, LayerNorm, MeanRows
+from ferrule.core.contract.optional import Activate, LayerNorm, MeanRows
 from ferrule.core.tree import Tree, leaves
 
 checks = Checks("ops")

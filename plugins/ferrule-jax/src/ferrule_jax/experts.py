@@ -1,6 +1,6 @@
-"""An MoE layer that multiplies each row by its own experts alone, unlike the portable one."""
+"""MoE experts that multiply each row by its own experts alone, unlike the portable ones."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 
 import jax
@@ -8,32 +8,37 @@ import numpy as np
 from jax import Array, lax
 from jax import numpy as jnp
 
-from ferrule.backends.sdk import Experts, HostArray, Tree
+from ferrule.backends.sdk import LinearWeights, RoutedExperts, Routing, Tree
 from ferrule_jax.runtime import JaxRuntime
 
 
-class JaxExperts(Experts[Array]):
+class JaxExperts(RoutedExperts[Array]):
     """Sorts rows by expert, and multiplies with `lax.ragged_dot`."""
 
     name = "jax"
 
-    def pack(self, experts: Iterable[Sequence[HostArray]]) -> Tree:
-        kinds = zip(*experts, strict=True)
-        return tuple(self.device.store(np.stack(k).mT, self.precision.weights) for k in kinds)
+    def pack(self, experts: Iterable[LinearWeights]) -> Tree:
+        store = self.device.store
+        weights, biases = (zip(*each, strict=True) for each in zip(*experts, strict=True))
+        stacks = tuple(store(np.stack(kind).mT, self.precision.weights) for kind in weights)
+        return stacks, tuple(store(np.stack(kind), "float32") for kind in biases)
 
     @partial(jax.jit, static_argnums=0)
-    def __call__(self, params: Tree, x: Array, router_logits: Array) -> Array:
-        spec, (gate, up, down), logits = self.spec, params, router_logits.astype(jnp.float32)
-        chosen = lax.top_k(logits, spec.top_k)[1]
-        weights = jnp.take_along_axis(jax.nn.softmax(logits), chosen, 1)
-        weights = weights / weights.sum(1, keepdims=True) if spec.renormalize else weights
-        order = chosen.ravel().argsort()
-        sizes = jnp.bincount(chosen.ravel(), length=spec.num_experts)
+    def __call__(self, params: Tree, x: Array, routing: Routing[Array]) -> Array:
+        spec, (stacks, biases), ids = self.spec, params, routing.expert_ids.ravel()
+        order, sizes = ids.argsort(), jnp.bincount(ids, length=spec.num_experts)
 
-        def grouped_matmul(rows: Array, matrices: Array) -> Array:
-            return lax.ragged_dot(rows.astype(x.dtype), matrices, sizes, "highest", jnp.float32)
+        def linear(rows: Array, kind: int) -> Array:
+            y = lax.ragged_dot(rows.astype(x.dtype), stacks[kind], sizes, "highest", jnp.float32)
+            return y + biases[kind][ids[order]] if biases else y
 
         rows = x[order // spec.top_k]
-        gated = JaxRuntime().activate(spec.activation, grouped_matmul(rows, gate))
-        results = grouped_matmul(gated * grouped_matmul(rows, up), down)[order.argsort()]
-        return (weights[..., None] * results.reshape(*chosen.shape, -1)).sum(1).astype(x.dtype)
+        gate = linear(rows, 0)
+        up = linear(rows, 1) if spec.gated else gate
+        if clamp := spec.clamp:
+            gate, up = gate.clip(max=clamp.limit), up.clip(-clamp.limit, clamp.limit)
+            inner = gate * jax.nn.sigmoid(clamp.alpha * gate) * (up + 1)
+        else:
+            inner = JaxRuntime().activate(spec.activation, gate) * up
+        results = linear(inner, -1)[order.argsort()].reshape(len(x), spec.top_k, -1)
+        return (routing.weights[..., None] * results).sum(1).astype(x.dtype)

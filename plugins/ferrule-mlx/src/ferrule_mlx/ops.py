@@ -56,7 +56,7 @@ class MlxAttention(sdk.UnfusedAttention[Array]):
         return out.swapaxes(1, 2).flatten(0, 1).flatten(1).astype(q.dtype)
 
 
-class MlxExperts(sdk.Experts[Array]):
+class MlxExperts(sdk.RoutedExperts[Array]):
     """Sorts rows by expert, and multiplies each by its own experts alone."""
 
     name = "mlx"
@@ -64,16 +64,26 @@ class MlxExperts(sdk.Experts[Array]):
 
     def pack(self, experts: Tree) -> Tree:  # on the CPU, `gather_mm` takes only float32
         dtype = self.precision.weights if mx.default_device() == mx.gpu else "float32"
-        return tuple(self.device.store(np.stack(k), dtype) for k in zip(*experts, strict=True))
+        return tuple(  # the matrices, then the biases
+            tuple(self.device.store(np.stack(kind), dtype) for kind in zip(*each, strict=True))
+            for each in zip(*experts, strict=True)
+        )
 
-    def __call__(self, params: Tree, x: Array, router_logits: Array) -> Array:
-        spec, (gate, up, down), logits = self.spec, params, router_logits.astype(mx.float32)
-        chosen = mx.argsort(-logits)[:, : spec.top_k]
-        weights = mx.take_along_axis(mx.softmax(logits, axis=1), chosen, 1)
-        weights = weights / weights.sum(1, keepdims=True) if spec.renormalize else weights
-        order = mx.argsort(chosen.flatten())
-        rows, ids = x[order // spec.top_k][:, None], chosen.flatten()[order]
-        matmul = partial(mx.gather_mm, rhs_indices=ids, sorted_indices=len(ids) >= 64)
-        gated = self.device.runtime.activate(spec.activation, matmul(rows, gate.mT))
-        results = matmul(gated * matmul(rows, up.mT), down.mT)[mx.argsort(order)]
-        return (weights[..., None] * results.reshape(*chosen.shape, -1)).sum(1).astype(x.dtype)
+    def __call__(self, params: Tree, x: Array, routing: sdk.Routing[Array]) -> Array:
+        spec, (stacks, biases), chosen = self.spec, params, routing.expert_ids.flatten()
+        order = mx.argsort(chosen)
+        rows, ids = x[order // spec.top_k][:, None], chosen[order]
+
+        def linear(rows: Array, kind: int) -> Array:
+            y = mx.gather_mm(rows, stacks[kind].mT, rhs_indices=ids, sorted_indices=len(ids) >= 64)
+            return y + biases[kind][ids][:, None] if biases else y
+
+        gate = linear(rows, 0)
+        up = linear(rows, 1) if spec.gated else gate
+        if clamp := spec.clamp:
+            gate, up = mx.minimum(gate, clamp.limit), mx.clip(up, -clamp.limit, clamp.limit)
+            inner = gate * mx.sigmoid(clamp.alpha * gate) * (up + 1)
+        else:
+            inner = self.device.runtime.activate(spec.activation, gate) * up
+        results = linear(inner, -1)[mx.argsort(order)].reshape(len(x), spec.top_k, -1)
+        return (routing.weights[..., None] * results).sum(1).astype(x.dtype)
