@@ -6,9 +6,9 @@ from ferrule.core.config import DenseSpec
 from ferrule.core.contract.device import A
 from ferrule.core.contract.model import ModelTraits
 from ferrule.core.errors import ModelError
-from ferrule.models.layers.attention import EncoderAttention
 from ferrule.models.layers.block import Block, PostNormBlock
 from ferrule.models.layers.embedding import TokenEmbedding
+from ferrule.models.layers.encoder_attention import EncoderAttention
 from ferrule.models.layers.mlp import MLP, get_activation
 from ferrule.models.layers.norm import LayerNorm
 from ferrule.models.layers.positions import BertPositions
