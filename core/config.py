@@ -21,7 +21,7 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid", "id
 Quantization = Annotated[str, StringConstraints(to_lower=True, min_length=1)]
 """The name of a quantisation scheme, such as "int8". Plugins may add any."""
 KVCacheType = Literal["fp8"]
-Task = Literal["generate", "embed", "score"]
+Task = Literal["generate", "embed", "score", "classify"]
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
@@ -41,12 +41,16 @@ class DenseSpec(_Frozen):
     bias: bool = True
     weight_files: tuple[str, ...] = ()
     """The files that hold the layer's tensors, if they are not among the model's."""
+    norm: str | None = None
+    """The name of a layer norm that follows the activation, if one does."""
+    norm_eps: float = 1e-5
+    norm_bias: bool = True
 
 
 class PoolingSpec(_Frozen):
-    """How an embedding or scoring model turns a prompt into one row of numbers."""
+    """How an embedder, a reranker or a classifier turns a prompt into one row of numbers."""
 
-    task: Literal["embed", "score"]
+    task: Literal["embed", "score", "classify"]
     mode: Literal["mean", "cls", "last"]
     causal: bool
     """Whether attention is causal. If not, the model is an encoder and keeps no KV."""
@@ -58,6 +62,8 @@ class PoolingSpec(_Frozen):
     """Text that the frontend puts before each input."""
     dimensions: int | None = None
     """How many leading values of an embedding the frontend keeps, unless a request says."""
+    score_activation: Activation = "identity"
+    """The function with which the frontend turns a reranker's logit into its score."""
 
 
 class QuantizationSpec(_Frozen):
