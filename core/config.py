@@ -1,5 +1,6 @@
 """An engine's configuration: frozen data that is sent whole to every worker."""
 
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -97,6 +98,8 @@ class ModelSpec(_Frozen):
     checks_weights: bool = True
     """Whether loading refuses a NaN or infinite weight. The conformance suite turns it off."""
     quantization: QuantizationSpec | None = None
+    transformers_config: dict[str, Any] | None = None
+    """The whole of `config.json` if transformers' own modeling code runs the model, else None."""
 
     @property
     def task(self) -> Task:
@@ -119,6 +122,13 @@ class EngineOptions(Validated):
     revision: str | None = Field(default=None, description="The Hub branch, tag or commit.")
     download_dir: str | None = Field(
         default=None, min_length=1, description="The Hub's cache. Default: HF_HUB_CACHE."
+    )
+    hf_overrides: dict[str, Any] = Field(
+        default_factory=dict, description="A JSON object to merge into the model's config.json."
+    )
+    model_impl: Literal["auto", "ferrule", "transformers"] = Field(
+        default="auto",
+        description="Whose modeling code runs; auto takes transformers' if Ferrule has none.",
     )
     runner: Literal["auto", "generate", "pooling"] = Field(
         default="auto", description="Refuse a checkpoint that does not do this."
@@ -250,6 +260,22 @@ class EngineOptions(Validated):
         if size is not None and info.data.get("num_kv_blocks") is not None:
             raise ValueError("give either this or num_kv_blocks, not both")
         return size
+
+    @field_validator("hf_overrides", mode="before")
+    @classmethod
+    def _parse_hf_overrides(cls, overrides: object) -> object:
+        try:
+            parsed = json.loads(overrides if isinstance(overrides, str) else json.dumps(overrides))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"it is not valid JSON ({error})") from None
+        if not isinstance(parsed, dict):
+            raise ValueError('it must be a JSON object, such as {"rope_theta": 1000000}')
+        return parsed
+
+    @field_validator("model_impl", mode="before")
+    @classmethod
+    def _normalize_model_impl(cls, name: object) -> object:
+        return "ferrule" if (lower := str(name).lower()) == "vllm" else lower
 
     @field_validator("dtype", mode="before")
     @classmethod

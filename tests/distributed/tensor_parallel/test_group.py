@@ -55,6 +55,8 @@ def test_every_option_reaches_every_rank(tmp_path):
         "quantization": "int8",
         "kv_cache_dtype": "fp8",
         "load_format": "dummy",
+        "hf_overrides": {"rope_theta": 5.0},
+        "model_impl": "ferrule",
         "max_model_len": 99,
         "max_num_seqs": 20,
         "max_num_batched_tokens": 37,
