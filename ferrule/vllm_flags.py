@@ -156,8 +156,8 @@ VLLM_ONLY_FLAGS = (
     *_refused("--cpu-offload-gb", "all weights stay on the device", 0),
     *_refused("--hf-token", "the Hub's token is read from HF_TOKEN, or `hf auth login`", "", True),
     *_refused(
-        "--hf-overrides --rope-scaling --rope-theta",
-        "config.json is read as it is; edit it in a copy of the checkpoint's folder",
+        "--rope-scaling --rope-theta",
+        "give it in --hf-overrides, under the key rope_scaling or rope_theta",
         {},
     ),
     *_refused(

@@ -3,6 +3,7 @@
 import json
 import logging
 from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -30,6 +31,7 @@ class CheckpointFiles:
         self.folder = folder.absolute()
         self.unverified: set[str] = set()
         """The files that `find` took to be absent only because the Hub could not be asked."""
+        self._replaced: dict[str, dict[str, Any]] = {}
 
     def find(self, name: str) -> Path | None:
         """Returns a file's local path, after any download, or None if there is no such file."""
@@ -43,6 +45,8 @@ class CheckpointFiles:
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """Returns the JSON object in a file, or None if there is no such file."""
+        if name in self._replaced:
+            return deepcopy(self._replaced[name])
         path = self.find(name)
         if path is None:
             return None
@@ -53,6 +57,10 @@ class CheckpointFiles:
         if not isinstance(content, dict):
             raise self.error(f"{name} is damaged (it is not a JSON object)")
         return content
+
+    def replace_json(self, name: str, content: dict[str, Any]) -> None:
+        """Makes `read_json` return `content` for a file. The file itself stays as it is."""
+        self._replaced[name] = content
 
     def require_verified(self, *names: str) -> None:
         """Raises `ModelError` if `find` could not tell whether one of these files exists."""

@@ -9,6 +9,7 @@ from ferrule.core.errors import ConfigError, InvalidRequestError
 from ferrule.core.sampling import SamplingParams
 from ferrule.frontend.checkpoint.files import CheckpointFiles
 from ferrule.frontend.checkpoint.locate import open_checkpoint
+from ferrule.frontend.checkpoint.overrides import open_model
 from ferrule.frontend.options import TextOptions
 
 logger = logging.getLogger(__name__)
@@ -109,8 +110,7 @@ def read_generation_config(options: EngineOptions, source: str) -> dict[str, Any
     if source in ("none", "vllm"):
         return {}
     if source == "auto":
-        files = open_checkpoint(options.model, options.revision, options.download_dir)
-        return stored_generation_config(files)
+        return stored_generation_config(open_model(options))
     if (stored := open_checkpoint(source, None, options.download_dir).read_json(_FILE)) is None:
         raise ConfigError(f"--generation-config: {source!r} holds no {_FILE}")
     return stored

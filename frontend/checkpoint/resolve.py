@@ -1,12 +1,10 @@
 """Resolves a model's name to a `ModelSpec`, so that workers need no transformers or network."""
 
-import json
 import logging
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from transformers import CONFIG_MAPPING, AutoConfig
 
 from ferrule.core.config import (
     EngineConfig,
@@ -22,7 +20,8 @@ from ferrule.core.plugins import Plugins
 from ferrule.frontend.checkpoint.eos_tokens import eos_token_ids
 from ferrule.frontend.checkpoint.files import CheckpointFiles, is_inside, one_line
 from ferrule.frontend.checkpoint.gguf.files import GGUFFiles
-from ferrule.frontend.checkpoint.locate import open_checkpoint
+from ferrule.frontend.checkpoint.hf_config import parse_config, text_config
+from ferrule.frontend.checkpoint.overrides import open_model, warn_of_unknown_keys
 from ferrule.frontend.checkpoint.pooling_spec import resolve_pooling
 from ferrule.frontend.checkpoint.quantization import (
     apply_flag,
@@ -58,7 +57,8 @@ def resolve_config(
     The weights come last, so that whatever the config rules out costs no download. `text` may name
     further EOS tokens.
     """
-    files = open_checkpoint(options.model, options.revision, options.download_dir)
+    files = open_model(options)
+    warn_of_unknown_keys(options)
     is_gguf = isinstance(files, GGUFFiles)
     options = _with_load_format(options, is_gguf)
     stored = files.read_json("config.json")
@@ -132,7 +132,8 @@ def _quantization(
 
 def _read_config(files: CheckpointFiles, architecture: str, stored: dict[str, Any]) -> ModelSpec:
     """Returns as much of the spec as `config.json` gives without the model's class."""
-    config = _config_with_defaults(files, stored)
+    parsed = parse_config(files, stored)
+    config = text_config(parsed, architecture) if parsed else stored
     try:
         vocab_size, short_context = positive_int(config, "vocab_size"), resolve_longrope(config)
         max_length = max_context_length(config)
@@ -175,20 +176,6 @@ def _check_ignored_parts(files: CheckpointFiles, stored: dict[str, Any], is_pool
         logger.warning("the adapter beside the weights (%s) is not applied; merge it", _ADAPTER)
 
 
-def _config_with_defaults(files: CheckpointFiles, stored: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(files, GGUFFiles):
-        return stored  # it is complete, and may have a rope that transformers does not know
-    if str(stored.get("model_type")) not in CONFIG_MAPPING:
-        return stored  # a plugin's own architecture, whose defaults are the plugin's to fill in
-    path = str(files.find("config.json"))
-    try:
-        config = AutoConfig.from_pretrained(path, trust_remote_code=False)
-        plain: dict[str, Any] = json.loads(json.dumps(config.get_text_config().to_dict()))
-    except Exception as error:  # each config class raises what it likes
-        raise files.error(f"config.json is not valid ({one_line(error)})") from None
-    return plain
-
-
 def _traits(files: CheckpointFiles, model: type[Model[Any]], config: dict[str, Any]) -> ModelTraits:
     try:
         return model.traits(config)
@@ -199,7 +186,10 @@ def _traits(files: CheckpointFiles, model: type[Model[Any]], config: dict[str, A
 
 
 def _dtype(files: CheckpointFiles, stored: dict[str, Any]) -> FloatType:
-    name = stored.get("dtype") or stored.get("torch_dtype")
+    """Returns the outer config's type or, if it names none, the language model's."""
+    configs = [each for each in (stored, stored.get("text_config")) if isinstance(each, dict)]
+    names = (each.get(key) for each in configs for key in ("dtype", "torch_dtype"))
+    name = next(filter(None, names), None)
     if not isinstance(name, str | None) or name not in _DTYPES:
         raise files.error(f"weights of type {name} are not supported")
     return _DTYPES[name]

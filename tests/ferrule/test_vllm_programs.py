@@ -216,7 +216,7 @@ def test_llm_takes_vllms_keywords(hub, tmp_path):  # noqa: F811
 
 
 def test_all_refused_keywords_are_listed_at_once():
-    wrong = {"enable_lora": True, "hf_overrides": {"a": 1}, "max_num_seq": 1, "dtype": "int3"}
+    wrong = {"enable_lora": True, "pooler_config": {"a": 1}, "max_num_seq": 1, "dtype": "int3"}
     with pytest.raises(ConfigError, match="did you mean max_num_seqs") as caught:
         LLM("org/model", **wrong)
     assert [line.split(":")[0].strip() for line in str(caught.value).splitlines()[1:]] == [*wrong]

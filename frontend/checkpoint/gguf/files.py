@@ -42,4 +42,4 @@ class GGUFFiles(CheckpointFiles):
         return []
 
     def read_json(self, name: str) -> dict[str, Any] | None:
-        return deepcopy(self.configs.get(name))
+        return super().read_json(name) or deepcopy(self.configs.get(name))

@@ -61,7 +61,6 @@ def test_a_list_of_hosts_is_told_from_an_address(parse):
     "flag",
     [
         "--rope-scaling.factor 4",
-        "--hf-overrides.is_matryoshka true",
         """--pooler-config '{"pooling_type": "MEAN"}'""",
         "--logprobs-mode processed_logprobs",
         "--structured-outputs-config.disable_any_whitespace true",

@@ -91,7 +91,7 @@ def test_a_malformed_line_fails_without_showing_the_key(line, exit_code):
     [
         ("-pp 2", "not split"),
         ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype: .*fp8"),
-        ("""--hf-overrides '{"rope_theta": 1}'""", "edit it in a copy"),
+        ("--rope-theta 1", "give it in --hf-overrides"),
         ("--no-enable-chunked-prefill", "raise --max-num-batched-tokens"),
         ("--tool-call-parser pythonic", "--tool-call-parser: .*hermes"),
         ("--max-model-length 5", r"did you mean --max-model-len\?"),
