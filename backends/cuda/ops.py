@@ -4,7 +4,7 @@ from typing import Any
 
 from ferrule.backends.cuda import attention, quantized, rowwise, sampler
 from ferrule.backends.cuda.linear import TiedEmbedding, TritonGatedMLP, TritonLinear
-from ferrule.backends.cuda.moe import TritonExperts
+from ferrule.backends.cuda.moe import TritonExperts, TritonRouter
 from ferrule.backends.cuda.triton_op import cautious_variant
 from ferrule.backends.sdk import Op
 
@@ -17,6 +17,7 @@ _COMMON_OPS = [
     sampler.TritonLogprobs,
     sampler.TritonPutSparseRows,
     attention.TritonPackedAttention,
+    TritonRouter,
     quantized.QuantizedLinear,
     quantized.QuantizedGatedMLP,
     quantized.QuantizedExperts,

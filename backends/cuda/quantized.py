@@ -4,12 +4,16 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
-from triton import cdiv
 
 from ferrule.backends.cuda.kernels.quantized import multiply_packed_groups
 from ferrule.backends.cuda.kernels.rowwise import ACTIVATIONS
 from ferrule.backends.cuda.linear import TritonLinear, output_dtype
-from ferrule.backends.cuda.moe import RoutedExperts, Routing
+from ferrule.backends.cuda.moe import (
+    ExpertWeights,
+    SortedChoices,
+    SortingExperts,
+    describe_experts,
+)
 from ferrule.backends.cuda.packed_matmul import (
     SHALLOW_TILES,
     PackedMatmul,
@@ -30,7 +34,6 @@ from ferrule.backends.cuda.triton_op import TritonOp, cautious_variant
 from ferrule.backends.sdk import (
     Embedding,
     EmbeddingSpec,
-    ExpertsSpec,
     GatedActivation,
     GatedMLP,
     GatedMLPSpec,
@@ -39,6 +42,7 @@ from ferrule.backends.sdk import (
     LinearSpec,
     Matrix,
     Ops,
+    RoutedExpertsSpec,
     Tree,
     WeightFormat,
 )
@@ -107,70 +111,53 @@ class QuantizedGatedMLP(TritonOp[GatedMLPSpec], GatedMLP[Tensor]):
         return self._down(down, inner)[0]
 
 
-class QuantizedExperts(RoutedExperts):
-    """An MoE layer whose grouped matmuls dequantise as they load, at any number of rows."""
+class QuantizedExperts(SortingExperts):
+    """Experts whose grouped matmuls dequantise as they load, at any number of rows."""
 
     format_features = _FEATURES
 
-    def __init__(self, spec: ExpertsSpec, ops: Ops[Tensor]) -> None:
+    def __init__(self, spec: RoutedExpertsSpec, ops: Ops[Tensor]) -> None:
         super().__init__(spec, ops)
         hidden, inner = spec.hidden_size, spec.intermediate_size
-        self._shapes = (inner, hidden), (inner, hidden), (hidden, inner)
-        self._formats = [_format(spec, index) for index in range(3)]
-        self._layouts = list(map(Layout.of, self._formats, (hidden, hidden, inner)))
+        self._shapes = [(inner, hidden)] * (1 + spec.gated) + [(hidden, inner)]
+        self._formats = [_format(spec, index) for index in range(len(self._shapes))]
+        self._layouts = list(map(Layout.of, self._formats, (size for _, size in self._shapes)))
         is_shallow = any(needs_shallow_tiles(self, layout) for layout in self._layouts)
         sparse, crowded = (SHALLOW_TILES, SHALLOW_TILES) if is_shallow else (_SPARSE, _CROWDED)
         formats = " and ".join(dict.fromkeys(format.describe() for format in self._formats))
-        shape = f"{spec.num_experts} experts of {hidden} x {inner}, {formats}"
+        shape = f"{describe_experts(spec)}, {formats}"
         self._sparse = self.choose_tiles("multiply_packed_groups", shape, sparse)
         self._crowded = self.choose_tiles("multiply_packed_groups, crowded", shape, crowded)
 
-    def allocate(self) -> tuple[PackedMatrix, ...]:
-        """Returns all the experts' gate, up and down matrices, as zeros."""
+    def allocate_matrices(self) -> tuple[PackedMatrix, ...]:
         return tuple(
             allocate_matrix(self.runtime, format, *shape, count=self.spec.num_experts)
             for format, shape in zip(self._formats, self._shapes, strict=True)
         )
 
-    def pack(self, experts: Iterable[Sequence[Matrix]]) -> Tree:
-        stacks = self.allocate()
-        for index, matrices in zip(range(self.spec.num_experts), experts, strict=True):
-            for stack, matrix in zip(stacks, matrices, strict=True):
-                write_matrix(stack, index * len(matrix), matrix)
-        return stacks
+    def write_expert(self, stacks: Tree, index: int, matrices: Iterable[Matrix]) -> None:
+        for stack, matrix in zip(stacks, matrices, strict=True):
+            write_matrix(stack, index * len(matrix), matrix)
 
-    def run_experts(self, params: Tree, x: Tensor, routing: Routing, is_crowded: bool) -> Tensor:
-        tiles = self._crowded if is_crowded else self._sparse
-        inner = self._grouped_matmul(x, params[:2], self._layouts[:2], routing, tiles)
-        return self._grouped_matmul(inner, params[2:], self._layouts[2:], routing, tiles)
-
-    def _grouped_matmul(
-        self,
-        x: Tensor,
-        matrices: Sequence[PackedMatrix],
-        layouts: Sequence[Layout],
-        routing: Routing,
-        tiles: Tiles,
+    def run_experts(
+        self, params: ExpertWeights, x: Tensor, choices: SortedChoices, is_crowded: bool
     ) -> Tensor:
-        """Multiplies by one stack of matrices, or by the gate and up stacks with the activation."""
-        spec, (tiles,) = self.spec, fit_depth([tiles], layouts[0])
-        outputs = len(matrices[0].codes) // spec.num_experts
-        out = self.runtime.empty((len(routing.sorted_indices), outputs), x.dtype)
-        self.launch(
-            multiply_packed_groups,
-            (cdiv(outputs, tiles.columns), spec.num_experts),
-            *(out, x, x.stride(0), matrices[0], matrices[-1]),
-            *(routing.source_rows, routing.expert_ends),
-            tiles=tiles,
-            LAYOUT=layouts[0],
-            UP_LAYOUT=layouts[-1],
-            OUTPUTS=outputs,
-            GATE=spec.activation if len(matrices) == 2 else "",
-            ROWS=tiles.rows,
-            COLUMNS=tiles.columns,
-            DEPTH=tiles.depth,
-        )
-        return out
+        def multiply(x: Tensor, part: slice, bias: Tensor | None, is_down: bool) -> Tensor:
+            stacks, layouts = params.matrices[part], self._layouts[part]
+            (tiles,) = fit_depth([self._crowded if is_crowded else self._sparse], layouts[0])
+            return self.grouped_matmul(
+                multiply_packed_groups,
+                x,
+                (stacks[0], stacks[-1], bias),
+                choices,
+                tiles,
+                is_down=is_down,
+                LAYOUT=layouts[0],
+                UP_LAYOUT=layouts[-1],
+            )
+
+        inner = multiply(x, slice(-1), params.first_bias, is_down=False)
+        return multiply(inner, slice(-1, None), None, is_down=True)
 
 
 class QuantizedEmbedding(TritonOp[EmbeddingSpec], Embedding[Tensor]):
@@ -214,6 +201,6 @@ class Int8GatedMLP(QuantizedGatedMLP):
 
 
 class Int8Experts(QuantizedExperts):
-    """The `Experts` of `--quantization int8`."""
+    """The `RoutedExperts` of `--quantization int8`."""
 
     format_features = frozenset()

@@ -68,7 +68,7 @@ class TritonAddRMSNorm(_RMSNormBase, AddRMSNorm[Tensor]):
 
 
 class TritonGatedActivation(TritonOp[Activation], GatedActivation[Tensor]):
-    """`activation(gate) * up` in one launch, for SiLU and tanh GELU."""
+    """`activation(gate) * up` in one launch."""
 
     def __init__(self, spec: Activation, ops: Ops[Tensor]) -> None:
         super().__init__(spec, ops)

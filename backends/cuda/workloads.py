@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ferrule.backends import sdk
-from ferrule.backends.cuda.moe import CROWDED_ROWS
+from ferrule.backends.cuda.moe import CROWDED_ROWS, SortingExperts
 from ferrule.backends.cuda.packed_matmul import FEW_ROWS
-from ferrule.backends.cuda.quantized import QuantizedExperts, QuantizedGatedMLP, QuantizedLinear
+from ferrule.backends.cuda.quantized import QuantizedGatedMLP, QuantizedLinear
 from ferrule.backends.cuda.triton_op import TritonOp
 
 Call = Callable[[], object]
@@ -48,20 +48,11 @@ def typical_call(op: TritonOp[Any], kernel: str, settings: sdk.Settings) -> Call
             return _call_with_cold_weights(
                 op, op.pack(_mlp_weights(op.spec)), _normal(op, 1, op.spec.hidden_size)
             )
-        case sdk.Experts():
-            spec = op.spec
-            max_sparse_rows = CROWDED_ROWS * spec.num_experts // spec.top_k
-            rows = (
-                max(prompt, max_sparse_rows + 1)
-                if kernel.endswith("crowded")
-                else min(8, max_sparse_rows)
-            )
-            x, logits = _normal(op, rows, spec.hidden_size), _normal(op, rows, spec.num_experts)
-            if isinstance(op, QuantizedExperts):
-                params = op.allocate()
-            else:
-                params = op.pack([_mlp_weights(spec)] * spec.num_experts)
-            return _call_with_cold_weights(op, params, x, logits)
+        case SortingExperts():
+            max_sparse_rows = CROWDED_ROWS * op.spec.num_experts // op.spec.top_k
+            is_crowded = kernel.endswith("crowded")
+            rows = max(prompt, max_sparse_rows + 1) if is_crowded else min(8, max_sparse_rows)
+            return _experts_call(op, rows)
         case sdk.RMSNorm() | sdk.AddRMSNorm():
             weight, x = (
                 op.device.zeros((op.spec.size,), "float32"),
@@ -104,6 +95,14 @@ def attention_call(op: Any, lengths: Sequence[int], new_tokens: int) -> Call:
     return lambda: op(params, q, k, v, kv, meta)
 
 
+def _experts_call(op: SortingExperts, rows: int) -> Call:
+    """Returns a call in which each row has chosen its experts at random."""
+    spec, rng = op.spec, np.random.default_rng(0)
+    ids = rng.random((rows, spec.num_experts)).argsort(1)[:, : spec.top_k].astype(np.int32)
+    routing = op.device.upload(sdk.Routing(ids, rng.random(ids.shape, np.float32)))
+    return _call_with_cold_weights(op, op.allocate(), _normal(op, rows, spec.hidden_size), routing)
+
+
 def _sampler_call(op: Any, count: int) -> Call:
     """Returns a call that samples `count` rows with a temperature and no filter."""
     zeros, logits = _ints(op, count), _normal(op, count, op.spec).float()
@@ -136,7 +135,7 @@ def _call_with_cold_weights(op: Any, params: sdk.Tree, *inputs: Any, call: Any =
     return lambda: (call or op)(next(rotation), *inputs)
 
 
-def _mlp_weights(spec: sdk.GatedMLPSpec | sdk.ExpertsSpec) -> list[sdk.HostArray]:
+def _mlp_weights(spec: sdk.GatedMLPSpec) -> list[sdk.HostArray]:
     hidden, inner = spec.hidden_size, spec.intermediate_size
     return [_zeros(inner, hidden), _zeros(inner, hidden), _zeros(hidden, inner)]
 

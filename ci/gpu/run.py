@@ -53,7 +53,10 @@ BY_NAME_ONLY = (
     *("self-check-int4", "self-check-fp8", "throughput-transformers", "op-times"),
     *("conformance-ops", "conformance-engines"),
 )
-TESTS = {"tests": ["runtime", "engine", "self_check", "kernels"], "quantized-tests": ["quantized"]}
+TESTS = {
+    "tests": ["runtime", "engine", "self_check", "kernels", "moe"],
+    "quantized-tests": ["quantized"],
+}
 """The files of `tests/backends/cuda` that each step runs."""
 _OTHER_TIERS = "packaging models graphs memory sampling engine flags pooling precision collectives"
 CONFORMANCE = {

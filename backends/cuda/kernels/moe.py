@@ -1,6 +1,9 @@
-"""MoE kernels. Routing and sorting stay on the device, so no grid depends on the routing.
+"""The experts' kernels. Sorting stays on the device, so no grid depends on the routing.
 
-A choice is one of a row's TOP_K experts, numbered `row * TOP_K + nth`.
+A choice is one of a row's TOP_K experts, numbered `row * TOP_K + nth`, and `choices` is a
+`SortedChoices`. An expert's first matrices are its gate and its up if it is GATED, or else its up
+alone. Their `bias` is [experts, matrices, outputs], or None. GATE names the activation, unless
+CLAMP, a `ClampedSwiglu` or None, replaces it.
 """
 
 import triton
@@ -10,69 +13,73 @@ from ferrule.backends.cuda.kernels.pdl import pdl_wait
 from ferrule.backends.cuda.kernels.rowwise import activate
 
 
-@triton.jit(do_not_specialize=["rows"])
-def route(
-    experts: tl.tensor,
-    topk_weights: tl.tensor,
-    logits: tl.tensor,
-    stride: tl.tensor,
-    rows: tl.tensor,
-    EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
-    RENORMALIZE: tl.constexpr,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    USE_PDL: tl.constexpr,
-) -> None:
-    """Writes each row's top-k experts and their weights, from a softmax of the router's logits."""
-    pdl_wait(USE_PDL)
-    row, expert = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, WIDTH)
-    valid = (expert < EXPERTS)[None, :]
-    scores = tl.load(logits + row * stride + expert[None, :], (row < rows) & valid, 0.0)
-    scores = tl.where(scores > float("-inf"), scores.to(tl.float32), -3e38)  # NaN is chosen once
-    scores = tl.where(valid, scores, float("-inf"))
-    weights = tl.exp(scores - tl.max(scores, 1)[:, None])
-    order = tl.full((ROWS, WIDTH), TOP_K, tl.int32)
-    for nth in range(TOP_K):
-        is_best = expert[None, :] == tl.argmax(scores, 1)[:, None]
-        order = tl.where(is_best, nth, order)
-        scores = tl.where(is_best, float("-inf"), scores)
-    total = tl.sum(tl.where(order < TOP_K, weights, 0.0) if RENORMALIZE else weights, 1)
-    choice, chosen = row * TOP_K + order, (row < rows) & (order < TOP_K)
-    tl.store(experts + choice, expert[None, :], chosen)
-    tl.store(topk_weights + choice, weights / total[:, None], chosen)
-
-
-@triton.jit(do_not_specialize=["choices"])
+@triton.jit(do_not_specialize=["count"])
 def sort_by_expert(
-    source_rows: tl.tensor,
-    sorted_indices: tl.tensor,
-    expert_ends: tl.tensor,
-    experts: tl.tensor,
-    choices: tl.tensor,
+    choices: tl.tuple,
+    count: tl.tensor,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Sorts the (row, expert) choices by expert. Each program places one expert's choices.
-
-    `sorted_indices` gets each choice's index in the sorted order, and `source_rows` the input row
-    at each such index.
-    """
+    """Fills in `choices` from its `count` expert ids. Each program places one expert's choices."""
     pdl_wait(USE_PDL)
     expert, earlier = tl.program_id(0), tl.zeros((WIDTH,), tl.int32)
-    for first in range(0, choices, WIDTH):
+    for first in range(0, count, WIDTH):
         choice = first + tl.arange(0, WIDTH)
-        earlier += (tl.load(experts + choice, choice < choices, expert) < expert).to(tl.int32)
+        chosen = tl.load(choices.expert_ids + choice, choice < count, expert)
+        earlier += (chosen < expert).to(tl.int32)
     end = tl.sum(earlier, 0)
-    for first in range(0, choices, WIDTH):
+    for first in range(0, count, WIDTH):
         choice = first + tl.arange(0, WIDTH)
-        matches = (tl.load(experts + choice, choice < choices, -1) == expert).to(tl.int32)
+        matches = (tl.load(choices.expert_ids + choice, choice < count, -1) == expert).to(tl.int32)
         sorted_index = end + tl.cumsum(matches, 0) - 1
-        tl.store(source_rows + sorted_index, choice // TOP_K, matches > 0)
-        tl.store(sorted_indices + choice, sorted_index, matches > 0)
+        tl.store(choices.source_rows + sorted_index, choice // TOP_K, matches > 0)
+        tl.store(choices.sorted_indices + choice, sorted_index, matches > 0)
         end += tl.sum(matches, 0)
-    tl.store(expert_ends + expert, end)
+    tl.store(choices.expert_ends + expert, end)
+
+
+@triton.jit
+def find_group(choices: tl.tuple, EXPERTS: tl.constexpr) -> tl.tuple:
+    """Returns the program's expert, and where that expert's sorted choices start and end.
+
+    The grid's second axis is the experts, or the choices if those are fewer. The program of an
+    expert's first choice then serves them all, and the others get an empty range.
+    """
+    index, by_choice = tl.program_id(1), tl.num_programs(1) < EXPERTS
+    expert = tl.load(choices.expert_ids + index, by_choice, index)
+    start = tl.load(choices.expert_ends + expert - 1, expert > 0, 0)
+    is_first = tl.load(choices.sorted_indices + index, by_choice, start) == start
+    return expert.to(tl.int64), start, tl.load(choices.expert_ends + expert, is_first, start)
+
+
+@triton.jit
+def activate_expert(
+    gate: tl.tensor,
+    up: tl.tensor,
+    bias: tl.tensor,
+    expert: tl.tensor,
+    column: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    GATE: tl.constexpr,
+    GATED: tl.constexpr,
+    CLAMP: tl.constexpr,
+) -> tl.tensor:
+    """Turns the products of an expert's first matrices into the input of its down matrix."""
+    if bias is not None:
+        own = bias + expert * (2 if GATED else 1) * OUTPUTS + column
+        gate += tl.load(own, column < OUTPUTS, 0.0)
+        if GATED:
+            up += tl.load(own + OUTPUTS, column < OUTPUTS, 0.0)
+    if not GATED:
+        up = gate
+    if CLAMP is None:
+        inner = activate(gate, GATE) * up
+    else:
+        gate = tl.where(gate > CLAMP.limit, CLAMP.limit, gate)  # `minimum` would drop a NaN
+        up = tl.where(up > CLAMP.limit, CLAMP.limit, tl.where(up < -CLAMP.limit, -CLAMP.limit, up))
+        inner = gate * activate(CLAMP.alpha * gate, "sigmoid") * (up + 1)
+    return inner
 
 
 @triton.jit
@@ -81,11 +88,14 @@ def multiply_groups(
     x: tl.tensor,
     stride: tl.tensor,
     weights: tl.tensor,
-    source_rows: tl.tensor,
-    expert_ends: tl.tensor,
+    bias: tl.tensor,
+    choices: tl.tuple,
+    EXPERTS: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GATE: tl.constexpr,
+    GATED: tl.constexpr,
+    CLAMP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -93,22 +103,18 @@ def multiply_groups(
 ) -> None:
     """A grouped GEMM: writes a row of `out` for each sorted choice, using its expert's matrix.
 
-    The grid is (column tiles, experts), and `weights` is [experts, OUTPUTS, INPUTS]. If GATE names
-    an activation, each expert has a gate matrix and then an up matrix, and `x` has the step's rows.
-    If not, `x` has a row for each sorted choice.
+    The grid is (column tiles, groups). With a GATE, `weights` has the first matrices and `x` the
+    step's rows. Without, they have the down matrices and a row for each sorted choice.
     """
     pdl_wait(USE_PDL)
-    expert, column = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    GATED: tl.constexpr = GATE != ""
-    matrix = weights + (expert.to(tl.int64) * (2 if GATED else 1) * OUTPUTS + column) * INPUTS
-    end = tl.load(expert_ends + expert)
-    for first in range(tl.load(expert_ends + expert - 1, expert > 0, 0), end, ROWS):
+    expert, group_start, end = find_group(choices, EXPERTS)
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    matrix = weights + (expert * (2 if GATED else 1) * OUTPUTS + column) * INPUTS
+    for first in range(group_start, end, ROWS):
         sorted_index = (first + tl.arange(0, ROWS))[:, None].to(tl.int64)
-        row = (
-            tl.load(source_rows + sorted_index, sorted_index < end, 0).to(tl.int64)
-            if GATED
-            else sorted_index
-        )
+        row = sorted_index
+        if GATE != "":
+            row = tl.load(choices.source_rows + sorted_index, sorted_index < end, 0).to(tl.int64)
         acc, up_acc = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
         for start in range(0, INPUTS, DEPTH):
             k = start + tl.arange(0, DEPTH)
@@ -120,18 +126,46 @@ def multiply_groups(
             if GATED:
                 tile = tl.load(matrix + OUTPUTS * INPUTS + k[:, None], weight_mask, 0.0)
                 up_acc = tl.dot(inputs, tile, up_acc, input_precision="ieee")
-        if GATED:
-            acc = activate(acc, GATE) * up_acc
+        if GATE != "":
+            acc = activate_expert(acc, up_acc, bias, expert, column, OUTPUTS, GATE, GATED, CLAMP)
         tl.store(
             out + sorted_index * OUTPUTS + column, acc, (sorted_index < end) & (column < OUTPUTS)
         )
 
 
 @triton.jit
+def activate_choices(
+    out: tl.tensor,
+    products: tl.tensor,
+    bias: tl.tensor,
+    choices: tl.tuple,
+    OUTPUTS: tl.constexpr,
+    GATE: tl.constexpr,
+    GATED: tl.constexpr,
+    CLAMP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """`activate_expert` on a library's sorted products. The grid is (choices, column tiles)."""
+    pdl_wait(USE_PDL)
+    choice, column = tl.program_id(0), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    row = tl.load(choices.sorted_indices + choice).to(tl.int64)
+    own = products + row * (2 if GATED else 1) * OUTPUTS + column
+    gate = tl.load(own, column < OUTPUTS, 0.0).to(tl.float32)
+    up = gate
+    if GATED:
+        up = tl.load(own + OUTPUTS, column < OUTPUTS, 0.0).to(tl.float32)
+    expert = tl.load(choices.expert_ids + choice)
+    inner = activate_expert(gate, up, bias, expert, column, OUTPUTS, GATE, GATED, CLAMP)
+    tl.store(out + row * OUTPUTS + column, inner, column < OUTPUTS)
+
+
+@triton.jit
 def sum_choices(
     out: tl.tensor,
     results: tl.tensor,
-    sorted_indices: tl.tensor,
+    down_bias: tl.tensor,
+    choices: tl.tuple,
     topk_weights: tl.tensor,
     SIZE: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -143,7 +177,11 @@ def sum_choices(
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     total = tl.zeros((WIDTH,), tl.float32)
     for nth in tl.static_range(TOP_K):
-        sorted_index = tl.load(sorted_indices + row * TOP_K + nth).to(tl.int64)
-        result = tl.load(results + sorted_index * SIZE + column, column < SIZE, 0.0)
-        total += tl.load(topk_weights + row * TOP_K + nth) * result.to(tl.float32)
+        choice = row * TOP_K + nth
+        sorted_index = tl.load(choices.sorted_indices + choice).to(tl.int64)
+        result = tl.load(results + sorted_index * SIZE + column, column < SIZE, 0.0).to(tl.float32)
+        if down_bias is not None:
+            expert = tl.load(choices.expert_ids + choice)
+            result += tl.load(down_bias + expert * SIZE + column, column < SIZE, 0.0)
+        total += tl.load(topk_weights + choice) * result
     tl.store(out + row * SIZE + column, total, column < SIZE)

@@ -6,6 +6,7 @@
 import triton
 import triton.language as tl
 
+from ferrule.backends.cuda.kernels.moe import activate_expert, find_group
 from ferrule.backends.cuda.kernels.pdl import pdl_wait
 from ferrule.backends.cuda.kernels.rowwise import activate
 from ferrule.backends.cuda.kernels.unpack import (
@@ -158,13 +159,14 @@ def _expert_product(
     rows: tl.tensor,
     live: tl.tensor,
     matrix: tl.tuple,
+    expert: tl.tensor,
     column: tl.tensor,
     LAYOUT: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
     order = None
     if matrix.order is not None:
-        order = matrix.order + tl.program_id(1) * LAYOUT.inputs
+        order = matrix.order + expert * LAYOUT.inputs
     return _product(rows, live, matrix, column, order, LAYOUT, DEPTH)
 
 
@@ -175,31 +177,37 @@ def multiply_packed_groups(
     stride: tl.tensor,
     matrix: tl.tuple,
     up_matrix: tl.tuple,
-    source_rows: tl.tensor,
-    expert_ends: tl.tensor,
+    bias: tl.tensor,
+    choices: tl.tuple,
+    EXPERTS: tl.constexpr,
     LAYOUT: tl.constexpr,
     UP_LAYOUT: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GATE: tl.constexpr,
+    GATED: tl.constexpr,
+    CLAMP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """`multiply_groups` for quantised experts. With a GATE, `matrix` has the gate matrices."""
+    """`multiply_groups` for quantised experts. If GATED, `matrix` has the gate matrices."""
     pdl_wait(USE_PDL)
-    expert, column = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    loaded, column = expert.to(tl.int64) * OUTPUTS + _matrix_rows(column, OUTPUTS), column[:, None]
-    end = tl.load(expert_ends + expert)
-    for first in range(tl.load(expert_ends + expert - 1, expert > 0, 0), end, ROWS):
+    expert, group_start, end = find_group(choices, EXPERTS)
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    loaded, column = expert * OUTPUTS + _matrix_rows(column, OUTPUTS), column[:, None]
+    for first in range(group_start, end, ROWS):
         sorted_index = (first + tl.arange(0, ROWS))[None, :].to(tl.int64)
         live, row = sorted_index < end, sorted_index
         if GATE != "":
-            row = tl.load(source_rows + sorted_index, live, 0).to(tl.int64)
-        acc = _expert_product(x + row * stride, live, matrix, loaded, LAYOUT, DEPTH)
+            row = tl.load(choices.source_rows + sorted_index, live, 0).to(tl.int64)
+        rows = x + row * stride
+        acc = _expert_product(rows, live, matrix, expert, loaded, LAYOUT, DEPTH)
+        up = acc
+        if GATED:
+            up = _expert_product(rows, live, up_matrix, expert, loaded, UP_LAYOUT, DEPTH)
         if GATE != "":
-            up = _expert_product(x + row * stride, live, up_matrix, loaded, UP_LAYOUT, DEPTH)
-            acc = activate(acc, GATE) * up
+            acc = activate_expert(acc, up, bias, expert, column, OUTPUTS, GATE, GATED, CLAMP)
         tl.store(out + sorted_index * OUTPUTS + column, acc, live & (column < OUTPUTS))
 
 

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ferrule.backends.cuda.kernels.pdl import pdl_wait
 
-ACTIVATIONS = "silu", "gelu_tanh"
+ACTIVATIONS = "silu", "gelu_tanh", "sigmoid", "relu", "identity"
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -43,9 +43,15 @@ def rms_norm(
 
 @triton.jit
 def activate(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
-    """Applies "silu" or "gelu_tanh", each of which is `x` times a sigmoid."""
-    sigmoid_input = x if FUNCTION == "silu" else x * (1.59576912 + 0.0713548163 * x * x)
-    return x / (1 + tl.exp(-sigmoid_input))
+    """Applies one of `ACTIVATIONS`, each of which keeps a NaN."""
+    if FUNCTION == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    elif FUNCTION == "sigmoid":
+        x = 1 / (1 + tl.exp(-x))
+    elif FUNCTION != "identity":  # SiLU and tanh GELU are each `x` times a sigmoid
+        sigmoid_input = x if FUNCTION == "silu" else x * (1.59576912 + 0.0713548163 * x * x)
+        x /= 1 + tl.exp(-sigmoid_input)
+    return x
 
 
 @triton.jit(do_not_specialize=["rows"])

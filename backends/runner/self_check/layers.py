@@ -1,4 +1,4 @@
-"""The self-check's trials of the ops that models are made of, other than attention."""
+"""The self-check's trials of the plain ops that models are made of: matmuls, norms and the like."""
 
 from functools import partial
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.backends.runner.self_check.harness import Harness, Trial
-from ferrule.core.contract import experts, fused, ops, optional
+from ferrule.core.contract import fused, ops, optional
 from ferrule.core.contract.device import HostArray
 
 _MAX_LOGIT_ROWS = 67
@@ -33,23 +33,6 @@ def _mlp(harness: Harness, op: fused.GatedMLP[Any] | fused.MLP[Any]) -> list[Hos
     for in_blocks in harness.scale_layouts:
         params = op.pack(harness.weights(shapes, in_blocks), biases)
         results += harness.on_rows(partial(op, params), hidden)
-    return results
-
-
-def _experts(harness: Harness, op: experts.Experts[Any]) -> list[HostArray]:
-    spec = op.spec
-    hidden, inner = spec.hidden_size, spec.intermediate_size
-    shapes = (inner, hidden), (inner, hidden), (hidden, inner)
-    in_blocks = harness.scale_layouts[-1]  # as checkpoints have them; experts are slow to pack
-    params = op.pack(harness.weights(shapes, in_blocks) for _ in range(spec.num_experts))
-    # The last gives each expert enough rows for a kernel that is made for prefill.
-    many = min(33 * spec.num_experts // spec.top_k, harness.backend.settings.limits.max_tokens)
-    results = []
-    for rows in sorted({*harness.row_counts[:3], many}):
-        x, logits = (
-            harness.put(harness.random(rows, width)) for width in (hidden, spec.num_experts)
-        )
-        results += harness.get(op(params, x, logits))
     return results
 
 
@@ -118,7 +101,6 @@ TRIALS: dict[str, Trial] = {
     fused.MLP.kind: _mlp,
     optional.LayerNorm.kind: partial(_norm, 2, 1),
     optional.Activate.kind: partial(_elementwise, 1),
-    experts.Experts.kind: _experts,
     optional.MeanRows.kind: _mean_rows,
     optional.LocalTokens.kind: _local_tokens,
 }

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from ferrule.backends.runner.op_graphs import op_graphs
 from ferrule.backends.runner.op_table import OpTable, formats_of, without_formats
-from ferrule.backends.runner.self_check import attention, layers, tokens
+from ferrule.backends.runner.self_check import attention, experts, layers, tokens
 from ferrule.backends.runner.self_check.harness import Harness, describe_mismatch
 from ferrule.core.contract.attention import AttentionSpec
 from ferrule.core.contract.collectives import Collectives
 from ferrule.core.contract.device import Device, HostArray, Precision
+from ferrule.core.contract.experts import Router
 from ferrule.core.contract.fused import PORTABLE_NAME
 from ferrule.core.contract.ops import EmbeddingSpec, LinearSpec, Op, Ops
 from ferrule.core.plugins import Plugins
@@ -20,7 +21,7 @@ from ferrule.core.plugins import Plugins
 if TYPE_CHECKING:
     from ferrule.backends.runner.backend import RunnerBackend
 
-TRIALS = layers.TRIALS | attention.TRIALS | tokens.TRIALS
+TRIALS = layers.TRIALS | experts.TRIALS | attention.TRIALS | tokens.TRIALS
 """The trial of each kind of op."""
 
 _FP8_ERROR = 6 * 0.0265
@@ -98,8 +99,9 @@ class OpChecker:
             op = op_graphs(self._backend, self._device).adapt(op)
         with self._device.poisoning():
             actual = TRIALS[op.kind](harness, op)
-        # The token ops compute in float32, from inputs that both sides hold exactly.
-        allowed = 1e-4 if op.kind in tokens.TRIALS else _op_tolerance(ops.precision, op.spec)
+        # The token ops and the router compute in float32, from inputs that both sides hold exactly.
+        is_float32 = op.kind in (*tokens.TRIALS, Router.kind)
+        allowed = 1e-4 if is_float32 else _op_tolerance(ops.precision, op.spec)
         # That bound is wide for FP8 inputs, so their errors must also be a third of it on average.
         rounds_to_fp8 = any(each and each.fp8_inputs for each in formats_of(op.spec))
         return describe_mismatch(actual, expected, allowed, allowed / 3 if rounds_to_fp8 else None)

@@ -27,6 +27,10 @@ from tests.backends.cuda.formats import FORMATS
 from tests.backends.cuda.meta_runtime import MetaRuntime, open_shape
 
 MOE_SIZES = {"hidden_size": 2048, "intermediate_size": 768, "num_experts": 128, "top_k": 8}
+GPT_OSS_EXPERTS = {"hidden_size": 2880, "intermediate_size": 2880, "num_experts": 128, "top_k": 4}
+GPT_OSS_EXPERTS |= {"bias": True, "clamp": sdk.ClampedSwiglu(7.0, 1.702)}
+DEEPSEEK_ROUTER = {"num_experts": 256, "top_k": 8, "num_groups": 8, "top_groups": 4}
+DEEPSEEK_ROUTER |= {"scoring": "sigmoid", "renormalize": True, "choice_bias": True, "scaled": True}
 
 
 class CompilingRuntime(MetaRuntime):
@@ -101,14 +105,29 @@ def wide_heads(runtime):
     attend(runtime, "float16", 80)
 
 
+def route(runtime, dtype="float32", **rule):
+    ops, spec = op_table(runtime), sdk.RouterSpec(**rule)
+    vector = ops.device.zeros((spec.num_experts,), "float32")
+    params = sdk.RouterParams(*(vector if has else None for has in (spec.choice_bias, spec.scaled)))
+    ops.get(sdk.Router, spec)(params, ops.device.zeros((1, spec.num_experts), dtype))
+
+
+def run_experts(runtime, row_counts, format=None, activation="silu", **fields):
+    formats = (FORMATS[format],) * (2 + fields.get("gated", True)) if format else ()
+    ops, spec = (
+        op_table(runtime),
+        sdk.RoutedExpertsSpec(activation=activation, formats=formats, **fields),
+    )
+    op, zeros = ops.get(sdk.RoutedExperts, spec), ops.device.zeros
+    for rows in row_counts:
+        routing = sdk.Routing(*(zeros((rows, spec.top_k), each) for each in ("int32", "float32")))
+        op(op.allocate(), zeros((rows, spec.hidden_size), "bfloat16"), routing)
+
+
 def moe(runtime):
-    """Compiles Qwen3-30B-A3B's MoE layer at each size that has its own kernels."""
-    ops = op_table(runtime)
-    zeros = ops.device.zeros
-    op = ops.get(sdk.Experts, sdk.ExpertsSpec(activation="silu", renormalize=True, **MOE_SIZES))
-    params = [zeros(shape, "bfloat16") for shape in ((128, 2, 768, 2048), (128, 2048, 768))]
-    for rows in (1, 8192):
-        op(params, *(zeros((rows, width), "bfloat16") for width in (2048, 128)))
+    """Compiles DeepSeek-V3's router, and gpt-oss's experts at each size with its own kernels."""
+    route(runtime, **DEEPSEEK_ROUTER)
+    run_experts(runtime, [1, 8192], **GPT_OSS_EXPERTS)
 
 
 def multiply(runtime, name, inputs, row_counts, dtype="bfloat16"):
@@ -121,14 +140,6 @@ def multiply(runtime, name, inputs, row_counts, dtype="bfloat16"):
     return op, params.matrix
 
 
-def quantized_experts(runtime, name, row_counts):
-    ops, formats = op_table(runtime), (FORMATS[name],) * 3
-    spec = sdk.ExpertsSpec(activation="silu", renormalize=True, formats=formats, **MOE_SIZES)
-    op = ops.get(sdk.Experts, spec)
-    for rows in row_counts:
-        op(op.allocate(), *(ops.device.zeros((rows, width), "bfloat16") for width in (2048, 128)))
-
-
 def quantized(runtime):
     """Compiles each kernel of quantised weights and of FP8 KV, in one format."""
     multiply(runtime, "int4", 4096, [1, 16, 8192])
@@ -137,7 +148,7 @@ def quantized(runtime):
         runtime.scaled_matmul = lambda a, *_: a  # which leaves the kernel that rounds the inputs
     x, scales = op.device.zeros((64, 4096), "bfloat16"), op.device.zeros((4096, 1), "float32")
     multiply_in_fp8(op, x, matrix, scales)
-    quantized_experts(runtime, "int4", [1])
+    run_experts(runtime, [1], "mxfp4", **GPT_OSS_EXPERTS)
     attend(runtime, "bfloat16", 128, kv_cache_type="fp8")
 
 
@@ -146,8 +157,8 @@ def every_format(runtime):
     for name in FORMATS:
         if not name.startswith("groups of"):
             multiply(runtime, name, 14336, [1, 16, 256, 8192])
-    for name in ("act-order", "q6_k", "fp8 blocks"):
-        quantized_experts(runtime, name, [1, 8192])
+    for name in ("int4", "act-order", "q6_k", "fp8 blocks"):
+        run_experts(runtime, [1, 8192], name, **MOE_SIZES)
     op, matrix = multiply(runtime, "fp8 blocks", 4096, [])
     runtime.scaled_matmul = lambda a, *_: a
     x, scales = op.device.zeros((64, 4096), "bfloat16"), op.device.zeros((32, 32), "float32")
@@ -220,4 +231,4 @@ if __name__ == "__main__":
         else:
             serve(runtime, name)
     for variant in runtime.variants.values():
-        print(json.dumps(describe(*variant), default=vars))
+        print(json.dumps(describe(*variant), default=repr))

@@ -15,6 +15,7 @@ FORMATS = {
     "q6_k": WeightFormat(values="int6", group_size=16, **_K_TYPE),
     "int8": WeightFormat(values="int8", group_size=32, scale_type="bfloat16"),
     "int8 by channel": WeightFormat(values="int8", offsets="zeros"),
+    "mxfp4": WeightFormat(values="fp4", group_size=32, scale_type="bfloat16"),
     "nvfp4": WeightFormat(values="fp4", group_size=16, scale_type="bfloat16", super_type="float32"),
     "fp8": WeightFormat(values="fp8", fp8_inputs=True),
     "fp8 blocks": WeightFormat(values="fp8", group_size=128, fp8_inputs=True),

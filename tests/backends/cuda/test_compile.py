@@ -40,7 +40,9 @@ def named(variants, *prefixes):
 )
 def test_every_kernel(chip):
     variants = compile_for(chip, "attention", "moe", "quantized", "remaining_kernels")
-    assert {variant["name"] for variant in variants} == KERNELS
+    # Only a chip that takes torch's `grouped_mm` has a kernel to follow it.
+    unused = set() if chip in ("90", "100") else {"activate_choices"}
+    assert {variant["name"] for variant in variants} == KERNELS - unused
     matmuls = named(variants, "attend_", "multiply_groups", "multiply_packed")
     matmuls = [variant for variant in matmuls if variant not in named(variants, GEMV)]
     assert all(variant["tensor_cores"] for variant in matmuls)

@@ -229,11 +229,11 @@ def kernels_of(runtime, call):
 )
 def test_moe_uses_grouped_mm_where_it_needs_no_host_sync(architecture, dtype, rows, product):
     sizes = {"hidden_size": 2048, "intermediate_size": 768, "num_experts": 128, "top_k": 8}
-    spec = sdk.ExpertsSpec(activation="silu", renormalize=True, **sizes)
-    op = op_on(runtime := MetaRuntime(architecture), sdk.Experts, spec, dtype)
-    shapes = (128, 2, 768, 2048), (128, 2048, 768), (rows, 2048), (rows, 128)
-    *params, x, logits = (op.device.zeros(shape, dtype) for shape in shapes)
-    assert kernels_of(runtime, lambda: op(params, x, logits))[product] == 2
+    spec = sdk.RoutedExpertsSpec(activation="silu", **sizes)
+    op = op_on(runtime := MetaRuntime(architecture), sdk.RoutedExperts, spec, dtype)
+    params, x = op.allocate(), op.device.zeros((rows, 2048), dtype)
+    routing = sdk.Routing(*(op.device.zeros((rows, 8), each) for each in ("int32", "float32")))
+    assert kernels_of(runtime, lambda: op(params, x, routing))[product] == 2
 
 
 FUSED, DEQUANTIZED = {"multiply_packed": 1}, {"dequantize_rows": 1, "mm": 1}

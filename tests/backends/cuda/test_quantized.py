@@ -8,7 +8,7 @@ import torch
 
 from ferrule.backends import sdk
 from ferrule.backends.cuda.ops import list_ops
-from ferrule.backends.portable import optional
+from ferrule.backends.portable import experts as portable_experts
 from ferrule.backends.sdk_torch import TorchDevice
 from ferrule.core.contract.quantized import random_matrix
 from tests.backends.cuda.conftest import DTYPES, EMULATED
@@ -130,7 +130,7 @@ def test_experts(device, names, dtype, rows):
     spec = sdk.ExpertsSpec(activation="silu", renormalize=True, **sizes)
     formats = tuple(FORMATS[name] for name in names)
     op = op_for(device, sdk.Experts, replace(spec, formats=formats), dtype)
-    plain = get_op(HOST, sdk.Experts, spec, [*optional.OPS, *PLAIN])
+    plain = get_op(HOST, sdk.Experts, spec, portable_experts.OPS)
     inputs = [normal(rows, width).bfloat16().float() for width in (140, 3)]
     actual = op(op.pack(iter(experts)), *(device.store(each.numpy(), dtype) for each in inputs))
     assert_close(actual, plain(plain.pack(map(dequantized, experts)), *inputs), dtype)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ferrule.backends import sdk
-from ferrule.backends.portable import ops, optional, sampler, slot_rows
+from ferrule.backends.portable import experts, ops, optional, sampler, slot_rows
 from ferrule.backends.portable.attention import PortableAttention, StaticAttention
 from ferrule.backends.runner import source_digest
 from ferrule.backends.runner.self_check import verdicts
@@ -20,7 +20,7 @@ from tests.conformance import faults
 from tests.support.checkpoints import save_tiny_model
 from tests.support.engines import Reference, generate, greedy, open_engine, random_prompts
 
-PORTABLE = [*ops.OPS, *optional.OPS, *sampler.OPS, *slot_rows.OPS, PortableAttention]
+PORTABLE = [*ops.OPS, *optional.OPS, *experts.OPS, *sampler.OPS, *slot_rows.OPS, PortableAttention]
 
 
 @pytest.fixture(autouse=True)
