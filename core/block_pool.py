@@ -52,17 +52,14 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def num_missing(self, cached: Sequence[int], num_new: int) -> int:
-        """Returns how many more free blocks an allocation needs: 0 or less if it fits."""
-        revived = sum(block in self._evictable for block in cached)
-        return revived + num_new - self.num_free
-
-    def allocate(self, cached: Sequence[int], num_new: int) -> list[int]:
-        """Takes a reference to the `cached` blocks and to `num_new` new ones, in that order."""
+    def share(self, cached: Sequence[int]) -> None:
+        """Takes a reference to blocks that were found in the prefix cache."""
         for block in cached:
             self._evictable.pop(block, None)
             self._ref_counts[block] += 1
-        return [*cached, *(self.allocate_one() for _ in range(num_new))]
+
+    def allocate(self, count: int) -> list[int]:
+        return [self.allocate_one() for _ in range(count)]
 
     def allocate_one(self) -> int:
         """Takes an empty block, or else evicts the least recently used cached one."""
@@ -88,10 +85,20 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
-    def cache_block(self, block: int, block_hash: bytes) -> None:
-        """Adds a full block to the prefix cache, unless another holds the same prefix."""
-        if self._block_of_hash.setdefault(block_hash, block) == block:
+    def cache_block(self, block: int, block_hash: bytes) -> bool:
+        """Adds a full block to the prefix cache, or returns False if another has that prefix."""
+        if is_added := self._block_of_hash.setdefault(block_hash, block) == block:
             self._hash_of_block[block] = block_hash
+        return is_added
+
+    def discard(self, block_hash: bytes) -> None:
+        """Removes a hash from the prefix cache, if it is there."""
+        if (block := self._block_of_hash.get(block_hash)) is None:
+            return
+        self._remove_hash(block)
+        if block in self._evictable:
+            del self._evictable[block]
+            self._empty.append(block)
 
     def uncache_blocks(self, blocks: Iterable[int]) -> None:
         """Removes blocks from the prefix cache. They must be in use."""

@@ -6,6 +6,7 @@ from hashlib import blake2b
 from itertools import count
 from random import Random
 
+from ferrule.core.cache_layout import ONE_GROUP, CacheLayout
 from ferrule.core.config import EngineConfig, caches_prefixes
 from ferrule.core.contract.backend import Settings
 from ferrule.core.contract.executor import Executor, PendingStep
@@ -26,6 +27,7 @@ class EngineStats:
     num_waiting: int
     num_blocks: int
     num_blocks_held: int
+    """With cache groups, the share of `num_blocks` that is in use in the fullest pool."""
     prefix_cache_queries: int
     prefix_cache_hits: int
     preemptions: int
@@ -40,7 +42,12 @@ class Engine:
     """
 
     def __init__(
-        self, config: EngineConfig, settings: Settings, executor: Executor, num_blocks: int
+        self,
+        config: EngineConfig,
+        settings: Settings,
+        executor: Executor,
+        num_blocks: int,
+        layout: CacheLayout = ONE_GROUP,
     ) -> None:
         self.config = config
         self.settings = settings
@@ -54,6 +61,7 @@ class Engine:
             block_size=settings.block_size,
             enable_prefix_caching=caches_prefixes(config),
             keeps_kv=config.spec.keeps_kv,
+            layout=layout,
         )
         self._scheduler = Scheduler(
             settings.limits, self._kv_cache, late_masks=executor.takes_late_masks
@@ -140,7 +148,7 @@ class Engine:
             num_running=scheduler.num_running,
             num_waiting=scheduler.num_waiting,
             num_blocks=kv_cache.num_blocks,
-            num_blocks_held=kv_cache.num_blocks - kv_cache.num_free_blocks,
+            num_blocks_held=kv_cache.num_blocks_held,
             **asdict(scheduler.counters),
             **asdict(self.executor.counters()),
         )

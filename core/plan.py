@@ -19,7 +19,7 @@ class Admission:
     """The prompt, then whatever was generated before a preemption."""
     num_prompt_tokens: int
     block_ids: tuple[int, ...]
-    """The block table, long enough for all of `token_ids`."""
+    """The block table, long enough for all of `token_ids`. Empty if there are cache groups."""
     params: SamplingParams
     seed: int
     """The 64-bit seed that, with a token's position, decides that token's sampling noise."""
@@ -40,6 +40,28 @@ class Row(NamedTuple):
     length: int
     new_block_ids: tuple[int, ...] = ()
     """The blocks to append to the request's block table."""
+
+
+class TableWrite(NamedTuple):
+    """New entries, from index `start` on, for a request's block table in one cache group."""
+
+    slot: int
+    group: int
+    start: int
+    block_ids: tuple[int, ...]
+
+
+class StateMove(NamedTuple):
+    """The blocks of recurrent state that a request's row uses, as in `StateMeta`.
+
+    A row with no move reads and writes the target of its request's last one.
+    """
+
+    slot: int
+    source: int
+    target: int
+    snapshot: int
+    snapshot_length: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +87,9 @@ class StepPlan:
     """The slot and the bitmask of allowed tokens for each sampled row that has a grammar."""
     masks_follow: bool = False
     """Whether the masks come later: run the model now, and sample in `Executor.sample`."""
+    table_writes: tuple[TableWrite, ...] = ()
+    """What replaces the blocks in admissions and rows, if the `MemoryPlan` has a `layout`."""
+    state_moves: tuple[StateMove, ...] = ()
 
     @property
     def rows(self) -> tuple[Row, ...]:

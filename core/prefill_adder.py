@@ -1,8 +1,10 @@
 """Chooses a step's prefill chunks: admits waiting sequences, and preempts to make room."""
 
+from collections import Counter
 from collections.abc import Callable
 
-from ferrule.core.kv_cache_manager import KVCacheManager
+from ferrule.core.cache_layout import BlockCounts
+from ferrule.core.kv_cache_manager import KVCacheManager, PrefixHit
 from ferrule.core.request_queue import FairQueue
 from ferrule.core.sequence import Sequence
 from ferrule.core.step_builder import StepBuilder
@@ -14,7 +16,8 @@ _SCARCITY_FACTOR = 8
 class PrefillAdder:
     """Adds prefill chunks to a step, in the queue's order.
 
-    A waiting sequence is admitted only once there are blocks for its whole prompt.
+    A waiting sequence is admitted only once there are blocks for its whole prompt, or in a layer
+    with a window for a step of it.
     """
 
     def __init__(
@@ -63,9 +66,8 @@ class PrefillAdder:
         Samples share their prompt's blocks, so the fewer prompts are in the pool, the more can run.
         """
         kv_cache = self._kv_cache
-        return self._queue.is_in_backlog(sequence, earlier) and (
-            _SCARCITY_FACTOR * kv_cache.num_blocks_for(kv_cache.num_uncomputed_tokens(sequence))
-            > kv_cache.num_free_blocks
+        return self._queue.is_in_backlog(sequence, earlier) and not kv_cache.has_room_for(
+            kv_cache.num_uncomputed_tokens(sequence), _SCARCITY_FACTOR
         )
 
     def _admit_in_order(self, step: StepBuilder, more_urgent_than: int | None = None) -> None:
@@ -90,8 +92,7 @@ class PrefillAdder:
             return
         first_length = kv_cache.num_uncomputed_tokens(first)
         if first_length + sum(lengths.values()) <= step.prefill_budget and (
-            first.slot is not None
-            or kv_cache.num_blocks_for(first_length) <= kv_cache.num_free_blocks
+            first.slot is not None or kv_cache.has_room_for(first_length)
         ):
             return
         for sequence in sorted(lengths, key=lengths.__getitem__):
@@ -126,14 +127,14 @@ class PrefillAdder:
         if first.slot is not None:
             return True
         kv_cache = self._kv_cache
-        held = sum(len(s.block_ids) for s in self._queue.running if s.sort_key > first.sort_key)
-        needed = sum(kv_cache.num_blocks_for(len(s.token_ids)) for s in (sequence, first))
-        return kv_cache.num_free_slots != 1 and held + needed <= kv_cache.num_blocks
+        later = (s for s in self._queue.running if s.sort_key > first.sort_key)
+        return kv_cache.num_free_slots != 1 and kv_cache.could_hold(later, (sequence, first))
 
     def _add_chunk(self, step: StepBuilder, sequence: Sequence) -> bool:
         """Adds as much of a running sequence's prompt as fits. Returns whether that was all."""
         remaining = self._kv_cache.num_uncomputed_tokens(sequence)
         if length := step.chunk_length(remaining):
+            length = self._kv_cache.plan_chunk(sequence, length)
             step.add_chunk(sequence, length)
             if self._kv_cache.enable_prefix_caching:
                 self._kv_cache.cache_full_blocks(sequence)
@@ -149,40 +150,39 @@ class PrefillAdder:
         # Admitting it in the step that preempted it would undo the room that it made.
         if sequence.request_id in step.preempted and self._queue.running:
             return False
-        cached = kv_cache.find_cached_prefix(sequence)
-        num_cached_tokens = len(cached) * kv_cache.block_size
+        hit = kv_cache.find_cached_prefix(sequence)
+        num_cached_tokens = hit.num_blocks * kv_cache.block_size
         num_new_tokens = len(sequence.token_ids) - num_cached_tokens
-        num_new_blocks = kv_cache.num_blocks_for(len(sequence.token_ids)) - len(cached)
-        if not step.chunk_length(num_new_tokens):
+        if not step.chunk_length(num_new_tokens) or kv_cache.should_wait(sequence, hit):
             return False
-        if not self._make_room(step, sequence, cached, num_new_blocks):
+        if not self._make_room(step, sequence, hit):
             return False
+        block_ids = kv_cache.allocate(sequence, hit)
         # A group is not charged for a sample's last block, or for what a preemption lost.
-        is_charged = num_new_blocks != 1 and not sequence.prefill_length
-        kv_cache.allocate(sequence, cached, num_new_blocks)
-        step.admitted.append(sequence.start_prefill(num_cached_tokens))
+        is_charged = sequence.num_own_blocks != 1 and not sequence.prefill_length
+        step.admitted.append(sequence.start_prefill(num_cached_tokens, block_ids))
         self._queue.start(sequence, num_new_tokens if is_charged else 0)
         self._add_chunk(step, sequence)
         return True
 
-    def _make_room(
-        self, step: StepBuilder, sequence: Sequence, cached: list[int], num_new: int
-    ) -> bool:
+    def _make_room(self, step: StepBuilder, sequence: Sequence, hit: PrefixHit) -> bool:
         """Preempts just enough sequences to admit one. Returns whether there is room for it.
 
         If all the possible victims would not be enough, none is preempted.
         """
         kv_cache = self._kv_cache
-        missing = kv_cache.num_missing_blocks(cached, num_new + step.reserved_blocks)
-        if missing <= 0 and kv_cache.num_free_slots:
+        needed = kv_cache.admission_blocks(sequence, hit) + step.reserved_blocks
+        missing = needed - kv_cache.free_blocks()
+        if not missing and kv_cache.num_free_slots:
             return True
         candidates = (s for s in self._queue.victims_for(sequence) if not step.has_chunk_of(s))
-        victims, unreserved = [], 0
-        for victim, num_freed in kv_cache.blocks_freed_by(candidates, keep=cached):
+        victims = []
+        unreserved: BlockCounts = Counter()
+        for victim, freed in kv_cache.blocks_freed_by(candidates, keep=hit):
             victims.append(victim)
-            missing -= num_freed
+            missing -= freed
             if victim.is_decoding:
-                unreserved += kv_cache.num_decode_blocks([victim])
+                unreserved += kv_cache.decode_blocks([victim])
             if missing <= unreserved:
                 break
         else:

@@ -1,5 +1,6 @@
 """The continuous-batching scheduler, which decides what runs in each step."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -31,8 +32,8 @@ class SchedulerCounters:
 class Scheduler:
     """Plans each step, and applies its output to the sequences that ran.
 
-    Decodes take from a step's token budget first, and `PrefillAdder` fills the rest. When
-    decoding runs out of blocks, the least urgent running sequence is preempted and later
+    Decodes take from a step's token budget first, and `PrefillAdder` fills the rest. When the
+    running sequences run out of blocks, the least urgent of them is preempted and later
     recomputed. The KV cache holds at least one sequence of full length, so the most urgent always
     advances. Each decoding sequence runs in at least every other step.
 
@@ -99,24 +100,27 @@ class Scheduler:
         if lacks_masks and not self._late_masks:
             return None
         # A victim's blocks must be out of use, so preemption waits for the steps in flight.
+        kv_cache = self._kv_cache
+        prefilling = self._prefilling() if len(decoding) < self.num_running else []
         if self._steps_in_flight and (
-            self._prefills.waits_to_preempt or self._lacks_blocks(decoding)
+            self._prefills.waits_to_preempt or kv_cache.lacks_blocks(decoding, prefilling)
         ):
             return None
         self._prefills.waits_to_preempt = False
-        while self._lacks_blocks(decoding):
+        while kv_cache.lacks_blocks(decoding, prefilling):
             self._preempt(self._queue.next_victim())
-            decoding = self._decoding()
+            decoding, prefilling = self._decoding(), self._prefilling()
+        kv_cache.extend_prefills(prefilling)
 
-        prefilling = self._prefilling() if len(decoding) < self.num_running else []
         has_prefills = bool(prefilling or (self.num_waiting and not self._prefills.is_stalled))
         is_mixed = not has_prefills or self._can_mix(decoding, prefilling)
         builder = StepBuilder(
             self._limits,
+            kv_cache,
             prefill_budget=self._limits.max_tokens - is_mixed * len(decoding),
             preempted=self._preempted,
             overlaps=self._steps_in_flight > 0,
-            reserved_blocks=self._kv_cache.num_decode_blocks(decoding) if has_prefills else 0,
+            reserved_blocks=kv_cache.decode_blocks(decoding) if has_prefills else Counter(),
         )
         if has_prefills and (is_mixed or self._prefill_has_turn or not decoding):
             self._prefills.add_to(builder, prefilling)
@@ -126,13 +130,15 @@ class Scheduler:
                 decoding = [sequence for sequence in decoding if sequence.slot is not None]
         self._prefill_has_turn = decodes = is_mixed or builder.is_empty
         if decodes:
-            builder.add_decodes(decoding, self._kv_cache)
+            builder.add_decodes(decoding)
         if builder.is_empty:
             return None
 
-        if builder.admitted and self._kv_cache.enable_prefix_caching:
+        if builder.admitted and kv_cache.enable_prefix_caching:
             self._count_prefix_hits(builder.admitted)
         step = builder.build(self._finished, masks_follow=lacks_masks and decodes)
+        if kv_cache.has_groups:  # a window or a snapshot may have given up blocks
+            self._prefills.is_stalled = False
         self._last_plan = step.plan
         self._preempted, self._finished = [], []
         self._steps_in_flight += 1
@@ -208,10 +214,6 @@ class Scheduler:
 
     def _prefilling(self) -> list[Sequence]:
         return [s for s in self._queue.running if s.num_computed_tokens < s.prefill_length]
-
-    def _lacks_blocks(self, decoding: list[Sequence]) -> bool:
-        num_free = self._kv_cache.num_free_blocks
-        return num_free < len(decoding) and num_free < self._kv_cache.num_decode_blocks(decoding)
 
     def _can_mix(self, decoding: list[Sequence], prefilling: list[Sequence]) -> bool:
         """Whether prefills and decodes share this step. If not, the two take turns."""

@@ -15,7 +15,7 @@ _NO_SAMPLING = SamplingParams(max_tokens=0)
 
 
 class Sequence:
-    """A request inside the engine: its tokens, its progress, and the slot and blocks it holds.
+    """A request inside the engine: its tokens, its progress, and the slot that it holds.
 
     A sequence that grows past `recompute_after` tokens has all of its KV computed anew.
     """
@@ -26,7 +26,6 @@ class Sequence:
         "_cache_salt",
         "_root_hash",
         "admitted_at",
-        "block_ids",
         "decode_end",
         "discards_output",
         "extra_inputs",
@@ -39,6 +38,7 @@ class Sequence:
         "num_computed_tokens",
         "num_hashed_blocks",
         "num_hit_blocks",
+        "num_own_blocks",
         "num_prompt_tokens",
         "params",
         "prefill_length",
@@ -90,9 +90,9 @@ class Sequence:
 
         # Set by the KV cache manager at each admission.
         self.slot: int | None = None
-        self.block_ids: list[int] = []
         self.num_hit_blocks = 0  # the leading blocks that came from the prefix cache
-        self.num_hashed_blocks = 0  # the leading blocks that have been added to it
+        self.num_own_blocks = 0  # the blocks after those, with any that a window has freed
+        self.num_hashed_blocks = 0  # the leading blocks that have been added to the cache
 
         # Set by the scheduler at each admission.
         self.admitted_at = 0
@@ -116,11 +116,6 @@ class Sequence:
         has_output = len(self.token_ids) > self.num_prompt_tokens
         return not (self.params is None or self.params.prompt_logprobs is None or has_output)
 
-    @property
-    def num_own_blocks(self) -> int:
-        """The number of the sequence's blocks that did not come from the prefix cache."""
-        return len(self.block_ids) - self.num_hit_blocks
-
     def block_hash(self, index: int, block_size: int) -> bytes:
         hashes = self._block_hashes
         while len(hashes) <= index:
@@ -129,7 +124,7 @@ class Sequence:
             hashes.append(hash_block(parent, self.token_ids[start : start + block_size]))
         return hashes[index]
 
-    def start_prefill(self, num_cached_tokens: int) -> Admission:
+    def start_prefill(self, num_cached_tokens: int, block_ids: tuple[int, ...]) -> Admission:
         """Resets the progress of a sequence that has just been given its slot and blocks."""
         assert self.slot is not None
         if self.prefill_length == 0:
@@ -143,7 +138,7 @@ class Sequence:
             slot=self.slot,
             token_ids=tuple(self.token_ids),
             num_prompt_tokens=self.num_prompt_tokens,
-            block_ids=tuple(self.block_ids),
+            block_ids=block_ids,
             params=self.params or _NO_SAMPLING,
             seed=self.seed,
             stop_token_ids=tuple(self.stop_token_ids),

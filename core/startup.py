@@ -39,7 +39,7 @@ def initialize_engine(backend: Backend, create_executor: Callable[[], Executor])
         executor.warm_up()
         _log_summary(config, settings, memory, executor)
         logger.info("engine started in %.1f s", perf_counter() - began)
-        return Engine(config, settings, executor, memory.num_blocks)
+        return Engine(config, settings, executor, memory.num_blocks, memory.layout)
     except BaseException:
         executor.close()
         raise
@@ -63,7 +63,8 @@ def _log_summary(
 
 
 def _fit_max_model_len(config: EngineConfig, settings: Settings, memory: MemoryPlan) -> int:
-    pool_tokens = memory.num_blocks * settings.block_size
+    step_tokens = settings.limits.max_tokens
+    pool_tokens = memory.layout.max_length(memory.num_blocks, settings.block_size, step_tokens)
     wanted = settings.max_model_len
     if pool_tokens >= wanted or not config.spec.keeps_kv:
         return wanted

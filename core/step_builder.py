@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from ferrule.core.cache_layout import BlockCounts
 from ferrule.core.kv_cache_manager import KVCacheManager
 from ferrule.core.limits import StepLimits
-from ferrule.core.plan import Admission, Row, StepPlan, TokenMasks
+from ferrule.core.plan import Admission, Row, StateMove, StepPlan, TableWrite, TokenMasks
 from ferrule.core.sequence import Sequence
 
 
@@ -37,13 +38,15 @@ class StepBuilder:
     def __init__(
         self,
         limits: StepLimits,
+        kv_cache: KVCacheManager,
         *,
         prefill_budget: int,
-        reserved_blocks: int,
+        reserved_blocks: BlockCounts,
         preempted: list[int],
         overlaps: bool,
     ) -> None:
         self._limits = limits
+        self._kv_cache = kv_cache
         self.prefill_budget = prefill_budget
         """The tokens still free for prefill. Those for decoding are set aside beforehand."""
         self.reserved_blocks = reserved_blocks
@@ -94,12 +97,12 @@ class StepBuilder:
         assert sequence.slot is not None
         rows[sequence] = Row(sequence.request_id, sequence.slot, start, length)
 
-    def add_decodes(self, sequences: list[Sequence], kv_cache: KVCacheManager) -> None:
+    def add_decodes(self, sequences: list[Sequence]) -> None:
         """Adds a one-token row for each sequence, with a new block where its last one is full."""
-        block_size = kv_cache.block_size
+        kv_cache, block_size = self._kv_cache, self._kv_cache.block_size
         for sequence in sequences:
             position = sequence.num_computed_tokens
-            new_blocks = () if position % block_size else (kv_cache.append_block(sequence),)
+            new_blocks = () if position % block_size else kv_cache.append_block(sequence)
             fields = sequence.request_id, sequence.slot, position, 1, new_blocks
             self._decode_rows.append(tuple.__new__(Row, fields))  # twice as fast as `Row(...)`
             sequence.num_computed_tokens = end = position + 1
@@ -109,6 +112,12 @@ class StepBuilder:
 
     def build(self, finished: list[int], masks_follow: bool) -> ScheduledStep:
         sampled = (*self._last_chunks, *self._decoding)
+        table_writes: tuple[TableWrite, ...] = ()
+        state_moves: tuple[StateMove, ...] = ()
+        if self._kv_cache.has_groups:
+            chunks = *self._context_chunks.items(), *self._last_chunks.items()
+            rows = [*chunks, *zip(self._decoding, self._decode_rows, strict=True)]
+            table_writes, state_moves = self._kv_cache.advance(rows)
         plan = StepPlan(
             admitted=tuple(self.admitted),
             context_chunks=tuple(self._context_chunks.values()),
@@ -118,5 +127,7 @@ class StepBuilder:
             finished=tuple(finished),
             token_masks=() if masks_follow else token_masks(sampled),
             masks_follow=masks_follow,
+            table_writes=table_writes,
+            state_moves=state_moves,
         )
         return ScheduledStep(plan, (*self._context_chunks, *sampled), sampled)

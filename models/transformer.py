@@ -4,8 +4,8 @@ token ids -> embedding -> input layer -> block, block, ... -> final norm -> LM h
 """
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple
+from collections.abc import Mapping, MutableSequence, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, cast
 
 from ferrule.core.config import ModelSpec
 from ferrule.core.contract.backend import Settings
@@ -100,6 +100,7 @@ class Transformer(Model[A]):
         if self._final_norm:
             self._final_norm.build(body)
         self.hidden_size, self.attentions = self._embedding.hidden_size, builder.caches
+        self.shares_caches = type(self).forward is Transformer.forward
         self._device = ops.device
         self._tables, self._inputs = [*builder.tables.values()], [*builder.inputs.values()]
 
@@ -132,7 +133,8 @@ class Transformer(Model[A]):
         metas: Sequence[Tree],
         prepared: Tree = None,
     ) -> tuple[A, tuple[Tree, ...]]:
-        context = ForwardContext(list(kv), metas, params.tables, prepared)
+        caches = list(kv) if isinstance(kv, tuple) else cast(MutableSequence[Tree], kv)
+        context = ForwardContext(caches, metas, params.tables, prepared)
         x, residual = self._embedding(params.embedding, token_ids), None
         if self._input_layer:
             x = self._input_layer(params.input_layer, x, context)

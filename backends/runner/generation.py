@@ -98,7 +98,7 @@ class GenerationRunner(ModelRunner):
 
     def _build_head(self, model: Model[Any]) -> None:
         logprobs = LogprobsSpec(self._config.spec.vocab_size, self._settings.max_logprobs)
-        self._functions = StepFunctions(model, self._ops, logprobs)
+        self._functions = StepFunctions(model, self._caches, self._ops, logprobs)
 
     def _load_params(self, model: Model[Any], weights: Weights) -> Tree:
         return model.load(weights)

@@ -96,14 +96,14 @@ class GraphManager:
         ops: OpTable[Any],
         parts: Sequence[object],
         settings: Settings,
-        num_blocks: int,
+        pool_sizes: Sequence[int],
     ) -> Iterator[Capture | None]:
         """Yields the function that makes each graph. `parts` is other code that shapes them."""
         if not (self.capturer and self.has_fixed_shapes):
             yield self.capturer.capture if self.capturer else None
             return
         code = [self.capturer, *parts, *self._loaded.classes]
-        values = settings, num_blocks, self._loaded.values
+        values = settings, pool_sizes, self._loaded.values
         fingerprint = engine_fingerprint(self._backend, ops, code, values)
         vote = RankVote(ops, None if self._runs_eagerly else self.capturer)
         self._cache = GraphCache(self.capturer, fingerprint, self._uses_disk, vote.any)

@@ -22,13 +22,18 @@ def max_num_blocks(settings: Settings) -> int:
 
 
 def requested_blocks(
-    config: EngineConfig, settings: Settings, reading: MemoryReading, bytes_per_block: int
+    config: EngineConfig,
+    settings: Settings,
+    reading: MemoryReading,
+    reserved: int,
+    bytes_per_block: int,
 ) -> int | None:
     """Returns the number of blocks that the user asked for, if any, having checked that it fits."""
     if config.num_kv_blocks is not None:
         flag, blocks = "--num-kv-blocks", config.num_kv_blocks
     elif config.kv_cache_memory_bytes is not None:
-        flag, blocks = "--kv-cache-memory-bytes", config.kv_cache_memory_bytes // bytes_per_block
+        flag = "--kv-cache-memory-bytes"
+        blocks = max(0, config.kv_cache_memory_bytes - reserved) // bytes_per_block
     else:
         return None
     if blocks * bytes_per_block > reading.total:  # lazily mapped memory would fail only under load
@@ -44,19 +49,21 @@ def requested_blocks(
 
 
 def host_blocks(
-    backend: Backend, reading: MemoryReading, bytes_per_block: int, is_fixed: bool
+    backend: Backend, reading: MemoryReading, reserved: int, bytes_per_block: int, is_fixed: bool
 ) -> int:
     """Returns the default number of blocks in host memory, which other programs also need.
 
     If `is_fixed`, it does not depend on what those hold.
     """
-    by_free = _host_share(backend, reading.free // 2, bytes_per_block)
+    by_free = _host_share(backend, reading.free // 2, reserved, bytes_per_block)
     if not is_fixed:
         return by_free
-    fixed = _host_share(backend, _round_down(reading.total, bits=4) // 4, bytes_per_block)
+    fixed = _host_share(backend, _round_down(reading.total, bits=4) // 4, reserved, bytes_per_block)
     # This engine's ranks allocate together. Other replicas may have done so already.
     free = reading.free // (backend.config.tensor_parallel_size // backend.config.nnodes)
-    return fixed if _fits(backend, fixed * bytes_per_block, free) else min(fixed, by_free)
+    return (
+        fixed if _fits(backend, reserved + fixed * bytes_per_block, free) else min(fixed, by_free)
+    )
 
 
 def device_blocks(
@@ -97,10 +104,12 @@ def fixed_spare_bytes(reading: MemoryReading, utilization: float) -> int:
     return int(utilization * _round_down(reading.total, bits=6)) - reading.held
 
 
-def _host_share(backend: Backend, all_workers_bytes: int, bytes_per_block: int) -> int:
+def _host_share(
+    backend: Backend, all_workers_bytes: int, reserved: int, bytes_per_block: int
+) -> int:
     full_batch = backend.settings.limits.capacity * full_table_width(backend.settings)
     share = min(_MAX_HOST_CACHE_BYTES, all_workers_bytes // backend.placement.local_size)
-    return min(full_batch, share // bytes_per_block)
+    return min(full_batch, max(0, share - reserved) // bytes_per_block)
 
 
 def _fits(backend: Backend, pool_bytes: int, free_bytes: int) -> bool:

@@ -13,6 +13,7 @@ from ferrule.backends.runner.buckets import full_table_width
 from ferrule.backends.runner.graph_manager import GraphManager, may_run_eagerly
 from ferrule.backends.runner.input_batch import InputBatch, InputBuilder
 from ferrule.backends.runner.launcher import Launcher
+from ferrule.backends.runner.model_caches import plan_caches
 from ferrule.backends.runner.op_table import OpCheck, OpClass, OpTable
 from ferrule.backends.runner.quantization import (
     check_flags_are_obeyed,
@@ -61,6 +62,7 @@ class ModelRunner(Executor):
         self._runs_eagerly = may_run_eagerly(backend)
         self._device: Device[Any] = backend.create_device(rank)
         self._buckets: list[StepShape] = []  # empty until they are captured
+        self._num_blocks = 0
         self._counters = ExecutorCounters()
 
     @property
@@ -87,6 +89,7 @@ class ModelRunner(Executor):
             check_op=why_skipped,
         )
         self._model = self._model_class(config.spec, self._ops, self._settings)
+        self._caches = plan_caches(self._model, self._settings, self._has_decode_steps)
         self._build_head(self._model)
         check_flags_are_obeyed(self._backend, self._ops)
         return self._ops
@@ -124,29 +127,34 @@ class ModelRunner(Executor):
         self._weight_bytes = device.memory().held - held_before
         report_dequantized(self._backend, self._ops.precision, weights, self._weight_bytes)
         self._launcher = Launcher(params, self._runs_eagerly)
-        self._slots = SlotTable(self._settings)
-        self._input_builder = InputBuilder(self._slots, self._model, self._settings.block_size)
+        self._slots = SlotTable(self._settings, self._caches.layout)
+        self._input_builder = InputBuilder(
+            self._slots, self._model, self._caches, self._settings.block_size
+        )
 
     def plan_memory(self) -> MemoryPlan:
-        block_bytes = sum(attention.bytes_per_block() for attention in self._model.attentions)
-        uses = {"weights": self._weight_bytes}
+        layout, (base_bytes, block_bytes) = self._caches.layout, self._caches.bytes_needed()
+        uses = {"weights": self._weight_bytes} | ({"spare KV": base_bytes} if base_bytes else {})
         reading = self._device.memory()
         if not block_bytes:  # a causal model with no attention still has its tokens counted
             full = self._settings.limits.capacity * full_table_width(self._settings)
             return MemoryPlan(full if self._config.spec.keeps_kv else 0, 0, uses)
-        blocks = memory.requested_blocks(self._config, self._settings, reading, block_bytes)
+        blocks = memory.requested_blocks(
+            self._config, self._settings, reading, base_bytes, block_bytes
+        )
         is_fixed = self._graphs.has_fixed_shapes
         if blocks is None and self._device.shares_host_memory:
-            blocks = memory.host_blocks(self._backend, reading, block_bytes, is_fixed)
+            blocks = memory.host_blocks(self._backend, reading, base_bytes, block_bytes, is_fixed)
         elif blocks is None:
             with memory.explain_oom(self._device, "trying the largest step", _SMALLER_STEPS):
                 reserves = self._reserves()
             if is_fixed:
                 gc.collect()  # only a first start has the self-check's arrays among its garbage
-            reading, reserved = self._device.memory(), sum(reserves.values())
+            reading, reserved = self._device.memory(), base_bytes + sum(reserves.values())
             blocks = memory.device_blocks(self._backend, reading, reserved, block_bytes, is_fixed)
             uses |= reserves | ({"overhead": reading.overhead} if reading.overhead else {})
-        return MemoryPlan(min(blocks, memory.max_num_blocks(self._settings)), block_bytes, uses)
+        most = int(memory.max_num_blocks(self._settings) / max(p.ratio for p in layout.pools))
+        return MemoryPlan(min(blocks, most), block_bytes, uses, layout)
 
     def allocate(self, num_blocks: int, max_model_len: int) -> None:
         self._settings = replace(self._settings, max_model_len=max_model_len)
@@ -169,6 +177,7 @@ class ModelRunner(Executor):
             self._config,
             self,
             self._num_blocks,
+            self._caches.layout,
             before_requests=None if self._runs_eagerly else capture,
         )
         tasks = [
@@ -204,6 +213,7 @@ class ModelRunner(Executor):
             "precision": precision,
             **({"quantised": "; ".join(packed)} if packed else {}),
             "ops": self._ops.describe(),
+            **self._caches.describe(self._num_blocks),
             **self._graphs.describe(self._buckets),
             **({"self-check": self._self_check.describe()} if self._self_check else {}),
         }
@@ -246,7 +256,7 @@ class ModelRunner(Executor):
             logger.warning("%s", fallback)
 
     def _allocate_kv(self, num_blocks: int) -> None:
-        self._launcher.kv = tuple(op.allocate(num_blocks) for op in self._model.attentions)
+        self._launcher.kv = self._caches.allocate(num_blocks)
 
     def _reserves(self) -> dict[str, int]:
         """Returns the bytes that the KV cache must leave free for activations and for graphs."""
@@ -271,7 +281,8 @@ class ModelRunner(Executor):
     def _capture_graphs(self, earlier_tasks: Sequence[WarmupTask]) -> None:
         settings, parts = self._settings, [self._model, *(task.run for task in earlier_tasks)]
         buckets = self._graphs.buckets(settings)
-        with self._graphs.capturing(self._ops, parts, settings, self._num_blocks) as capture:
+        pool_sizes = self._caches.layout.pool_sizes(self._num_blocks)
+        with self._graphs.capturing(self._ops, parts, settings, pool_sizes) as capture:
             self._launcher.capture = capture
             self._run_each_function(buckets)
             self._launcher.capture = None

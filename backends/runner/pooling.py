@@ -74,5 +74,5 @@ class PoolingRunner(ModelRunner):
         self, params: Tree, kv: tuple[Tree, ...], inputs: tuple[ModelInputs[Any], Any, Any]
     ) -> tuple[Any, tuple[Tree, ...]]:
         (model_params, pooler_params), (model_inputs, starts, ends) = params, inputs
-        hidden, kv = run_model(self._model, model_params, kv, model_inputs)
+        hidden, kv = run_model(self._model, self._caches, model_params, kv, model_inputs)
         return self._pooler(pooler_params, hidden, starts, ends), kv

@@ -7,7 +7,7 @@ Before them, `put_rows` rewrites the slots' penalty history and bias.
 from dataclasses import replace
 from typing import Generic, NamedTuple
 
-from ferrule.core.contract.attention import Attention
+from ferrule.backends.runner.model_caches import ModelCaches, SharedArrays
 from ferrule.core.contract.device import A
 from ferrule.core.contract.model import Model
 from ferrule.core.contract.ops import Ops, TakeRows
@@ -37,22 +37,20 @@ class ModelInputs(NamedTuple, Generic[A]):
     token_ids: A
     """The step's token ids, where `-1 - slot` stands for the token that the slot sampled last."""
     metas: tuple[Tree, ...]
-    """The attention metadata for each of the `distinct_attentions`."""
+    """The metadata for each of `ModelCaches.meta_users`."""
     prepared: Tree
 
 
-def distinct_attentions(model: Model[A]) -> list[Attention[A]]:
-    """Lists each of the model's attention ops once. Layers that share an op share its metadata."""
-    return list(dict.fromkeys(model.attentions))
-
-
 def run_model(
-    model: Model[A], params: Tree, kv: tuple[Tree, ...], inputs: ModelInputs[A]
+    model: Model[A], caches: ModelCaches, params: Tree, kv: tuple[Tree, ...], inputs: ModelInputs[A]
 ) -> tuple[A, tuple[Tree, ...]]:
-    """Runs the model's forward pass, and returns the hidden states and the KV cache."""
-    meta_of = dict(zip(distinct_attentions(model), inputs.metas, strict=True))
-    metas = [meta_of[attention] for attention in model.attentions]
-    return model.forward(params, inputs.token_ids, kv, metas, inputs.prepared)
+    """Runs the model's forward pass, and returns the hidden states and the caches' arrays."""
+    metas = [inputs.metas[index] for index in caches.meta_indices]
+    if not model.shares_caches:
+        return model.forward(params, inputs.token_ids, kv, metas, inputs.prepared)
+    by_layer = SharedArrays(list(kv), caches.array_indices)
+    hidden, _ = model.forward(params, inputs.token_ids, by_layer, metas, inputs.prepared)
+    return hidden, tuple(by_layer.arrays)
 
 
 class BodyInputs(NamedTuple, Generic[A]):
@@ -100,8 +98,10 @@ class ScoreInputs(NamedTuple, Generic[A]):
 class StepFunctions(Generic[A]):
     """The functions of a generation step, from `(params, state, inputs)` to `(outputs, state)`."""
 
-    def __init__(self, model: Model[A], ops: Ops[A], logprobs: LogprobsSpec) -> None:
-        self._model = model
+    def __init__(
+        self, model: Model[A], caches: ModelCaches, ops: Ops[A], logprobs: LogprobsSpec
+    ) -> None:
+        self._model, self._caches = model, caches
         self._fill_tokens: FillTokens[A] = ops.get(FillTokens)
         self._take_rows: TakeRows[A] = ops.get(TakeRows)
         self._sampler: Sampler[A] = ops.get(Sampler, logprobs.vocab_size)
@@ -119,7 +119,7 @@ class StepFunctions(Generic[A]):
     ) -> tuple[BodyOutputs[A], BodyState[A]]:
         token_ids = self._fill_tokens(inputs.model.token_ids, state.last_tokens)
         filled = inputs.model._replace(token_ids=token_ids)
-        hidden, kv = run_model(self._model, params, state.kv, filled)
+        hidden, kv = run_model(self._model, self._caches, params, state.kv, filled)
         state = BodyState(kv, state.last_tokens)
         if inputs.sampled_rows is None:
             return BodyOutputs(hidden, None), state

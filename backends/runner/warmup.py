@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ferrule.backends.runner.memory import explain_oom
+from ferrule.core.cache_layout import CacheLayout
 from ferrule.core.config import EngineConfig
 from ferrule.core.contract.backend import Settings
 from ferrule.core.contract.device import Device
@@ -38,6 +39,7 @@ class RunnerWarmup:
     config: EngineConfig
     executor: Executor
     num_blocks: int
+    layout: CacheLayout
     before_requests: Callable[[], None] | None = None
     """Captures the graphs if they are not captured yet, where no step can run without them."""
 
@@ -46,7 +48,8 @@ class RunnerWarmup:
         if self.before_requests:
             self.before_requests()
         config = self.config.model_copy(update={"enable_prefix_caching": False})
-        return Engine(config, replace(self.settings, overlap=False), self.executor, self.num_blocks)
+        settings = replace(self.settings, overlap=False)
+        return Engine(config, settings, self.executor, self.num_blocks, self.layout)
 
     def run_requests(self, prompt_lengths: Sequence[int], num_tokens: int = 2) -> None:
         engine, spec = self.create_engine(), self.config.spec

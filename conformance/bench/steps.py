@@ -10,6 +10,7 @@ import numpy as np
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.backends.runner.input_batch import InputBatch, InputBuilder
 from ferrule.backends.runner.layout import layout_of
+from ferrule.backends.runner.model_caches import plan_caches
 from ferrule.backends.runner.sampling_state import SamplingState
 from ferrule.backends.runner.slots import SlotTable
 from ferrule.backends.runner.step_functions import (
@@ -18,7 +19,6 @@ from ferrule.backends.runner.step_functions import (
     HeadInputs,
     ModelInputs,
     StepFunctions,
-    distinct_attentions,
     run_model,
 )
 from ferrule.conformance.bench.timer import Copies, State, Timer
@@ -62,6 +62,7 @@ class StepTracer:
         self._backend, self._ops, self._timer = backend, ops, timer
         self._spec, self._settings = spec, settings = backend.config.spec, backend.settings
         self._model = model(spec, ops, settings)
+        self._groups = plan_caches(self._model, settings, frees_windows=False)
         weights = _SharedWeights(spec.dtype)
         self._params = self._model.load(weights)
         if spec.pooling:
@@ -69,8 +70,8 @@ class StepTracer:
             self._pooler_params = self._pooler.load(weights)
         else:
             logprobs = LogprobsSpec(spec.vocab_size, settings.max_logprobs)
-            self._functions = StepFunctions(self._model, ops, logprobs)
-        self._attentions = distinct_attentions(self._model)
+            self._functions = StepFunctions(self._model, self._groups, ops, logprobs)
+        self._attentions = [op for op, _ in self._groups.meta_users]
         self._rng = np.random.default_rng(0)
 
     def trace(
@@ -108,7 +109,7 @@ class StepTracer:
         kv = tuple(self._caches[op] for op in self._model.attentions)
         ends = batch.lengths.cumsum(dtype=np.int32)
         if self._spec.pooling:
-            hidden, _ = run_model(self._model, self._params, kv, inputs)
+            hidden, _ = run_model(self._model, self._groups, self._params, kv, inputs)
             starts, ends = self._pooler.spans(ends - batch.lengths, ends)
             spans = pad(starts, shape.sequences), pad(ends, shape.sequences, fill=1)
             ops.live_rows = step.sequences
@@ -139,7 +140,7 @@ class StepTracer:
 
         def build(copy: int) -> ModelInputs[HostArray]:
             plan, slots = self._plan(workload, first_block=copy * blocks)
-            builder = InputBuilder(slots, self._model, self._settings.block_size)
+            builder = InputBuilder(slots, self._model, self._groups, self._settings.block_size)
             return builder.build(InputBatch.of(plan), shape)
 
         def meta(index: int, copy: int) -> Tree:

@@ -75,7 +75,9 @@ class TrafficGenerator:
         harness.release_slots()
         self.takes_late_masks = harness.executor.takes_late_masks
         # This object stands in as the executor: the engine calls `submit`, `sample` and `counters`.
-        self.engine = Engine(harness.config, settings, cast(Executor, self), num_blocks)
+        self.engine = Engine(
+            harness.config, settings, cast(Executor, self), num_blocks, harness.plan.layout
+        )
 
     def reseed(self, seed: int) -> None:
         self.rng = np.random.default_rng(seed)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
+from ferrule.core.cache_layout import ONE_GROUP, CacheLayout
 from ferrule.core.contract.interface import Interface
 from ferrule.core.plan import StepOutput, StepPlan
 
@@ -16,6 +17,8 @@ class MemoryPlan:
     """The size of one block over all layers."""
     other_bytes: dict[str, int] = field(default_factory=dict)
     """The other uses of memory, such as "weights" and "graphs", for the start-up log."""
+    layout: CacheLayout = ONE_GROUP
+    """The cache's groups, and the sizes of their pools in terms of `num_blocks`."""
 
     def describe(self, block_size: int) -> str:
         sizes = {**self.other_bytes, "KV": self.num_blocks * self.bytes_per_block}

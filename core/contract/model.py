@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic
+from typing import Any, Generic
 
 from ferrule.core.config import DenseSpec, ModelSpec
 from ferrule.core.contract.attention import Attention, AttentionBatch
@@ -89,7 +89,7 @@ class Model(ABC, Generic[A]):
     hidden_size: int
     attentions: Sequence[Attention[A]]
     """The op of each layer that keeps KV or a state. `forward`'s `kv` and `metas` follow it."""
-    shares_caches: ClassVar[bool] = False
+    shares_caches: bool = False
     """Whether `forward` reads and replaces the entries of `kv` itself, one layer at a time.
 
     Several entries may then be one array, which lets layers with a window give up their blocks.

@@ -9,7 +9,7 @@ A layer holds ops and no arrays, and is used in four stages:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, MutableSequence, Sequence
 from copy import copy
 from dataclasses import replace
 from itertools import combinations
@@ -23,6 +23,7 @@ from ferrule.core.contract.collective_ops import AllReduce
 from ferrule.core.contract.device import A, HostArray
 from ferrule.core.contract.model import TokenBatch
 from ferrule.core.contract.ops import Ops, OpT
+from ferrule.core.contract.recurrent import RecurrentOp
 from ferrule.core.errors import ModelError
 from ferrule.core.tree import Tree
 from ferrule.core.weight_format import Formats, WeightFormat
@@ -91,9 +92,9 @@ class Builder(Generic[A]):
         """
         return self.find_packed(kind, spec, formats) or self.ops.get(kind, spec)
 
-    def add_cache(self, op: Attention[A] | KVCache) -> int:
-        """Declares a layer's KV cache, which the runner sizes and allocates through `op`."""
-        self.caches.append(cast(Attention[A], op))  # the runner calls only what both have
+    def add_cache(self, op: Attention[A] | KVCache | RecurrentOp[Any, A]) -> int:
+        """Declares a layer's KV cache or state, which the runner allocates through `op`."""
+        self.caches.append(cast(Attention[A], op))  # the runner calls only what all have
         return len(self.caches) - 1
 
     def add_table(self, key: Hashable, make: Callable[[], HostArray]) -> int:
@@ -114,7 +115,7 @@ class Builder(Generic[A]):
 class ForwardContext(NamedTuple, Generic[A]):
     """What the layers declared to the `Builder`, as device arrays for one forward pass."""
 
-    kv: list[Tree]
+    kv: MutableSequence[Tree]
     """Each cache's contents. A mixer replaces its entry with the one that its op returns."""
     metas: Sequence[Tree]
     """Each cache's attention metadata for this step."""

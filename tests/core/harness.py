@@ -161,4 +161,5 @@ class Harness:
             max_model_len=self.engine.settings.max_model_len,
             constraint=constraint and constraint(),
             poison=self.executor.poison,
+            layout=self.executor.layout,
         )

@@ -17,9 +17,7 @@ def sequence_of(token_ids, recompute_after=None, **fields):
 
 
 def prefill(manager, sequence):
-    cached = manager.find_cached_prefix(sequence)
-    num_new = manager.num_blocks_for(len(sequence.token_ids)) - len(cached)
-    manager.allocate(sequence, cached, num_new)
+    manager.allocate(sequence, manager.find_cached_prefix(sequence))
     sequence.num_computed_tokens = len(sequence.token_ids)
     manager.cache_full_blocks(sequence)
     return sequence
@@ -37,16 +35,23 @@ def manager():
 )
 def test_equal_tokens_share_no_prefix_when_another_input_differs(manager, difference):
     prefill(manager, sequence_of(PROMPT))
-    assert manager.find_cached_prefix(sequence_of(PROMPT, **difference)) == []
-    other = prefill(manager, sequence_of(PROMPT, **difference))
-    assert manager.find_cached_prefix(sequence_of(PROMPT, **difference)) == other.block_ids[:2]
+    assert manager.find_cached_prefix(sequence_of(PROMPT, **difference)).cached == [[]]
+    prefill(manager, sequence_of(PROMPT, **difference))
+    assert manager.find_cached_prefix(sequence_of(PROMPT, **difference)).cached == [[3, 4]]
+
+
+def test_a_cached_block_that_nobody_holds_is_not_counted_as_free_too(manager):
+    first, second = prefill(manager, sequence_of(PROMPT)), sequence_of(PROMPT)
+    assert manager.admission_blocks(second, manager.find_cached_prefix(second)) == {0: 1}
+    manager.free(first)
+    assert manager.admission_blocks(second, manager.find_cached_prefix(second)) == {0: 3}
 
 
 def test_a_shared_block_is_freed_only_by_its_last_victim(manager):
     victims = [prefill(manager, sequence_of(PROMPT)) for _ in range(2)]
-    assert [count for _, count in manager.blocks_freed_by(victims, keep=[])] == [1, 3]
-    kept = victims[0].block_ids[:1]
-    assert [count for _, count in manager.blocks_freed_by(victims, keep=kept)] == [1, 2]
+    for prompt, expected in ([9], [1, 3]), (PROMPT[:3], [1, 2]):
+        kept = manager.find_cached_prefix(sequence_of(prompt))
+        assert [freed[0] for _, freed in manager.blocks_freed_by(victims, kept)] == expected
     manager.audit(victims)
 
 
@@ -55,7 +60,7 @@ def test_a_shared_block_is_freed_only_by_its_last_victim(manager):
     [
         (lambda pool, live: live.pop(), "slot 1 is held or free 0 times"),
         (lambda pool, live: setattr(live[1], "slot", 0), "slot 0 is held or free 2 times"),
-        (lambda pool, live: live[0].block_ids.pop(), "1 references and is in 0 block tables"),
+        (lambda pool, live: pool.allocate_one(), "1 references and is in 0 block tables"),
         (lambda pool, live: pool.free([0]), "1 references and is in 2 block tables"),
         (lambda pool, live: pool._empty.pop(), "listed as free 0 times"),
         (lambda pool, live: pool._empty.append(0), "listed as free 1 times"),
@@ -67,6 +72,6 @@ def test_a_shared_block_is_freed_only_by_its_last_victim(manager):
 def test_the_audit_names_what_is_corrupt(manager, corrupt, complaint):
     live = [prefill(manager, sequence_of(PROMPT)) for _ in range(2)]
     manager.audit(live)
-    corrupt(manager._pool, live)
+    corrupt(manager._pools[0], live)
     with pytest.raises(RuntimeError, match=complaint):
         manager.audit(live)

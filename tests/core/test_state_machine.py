@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from ferrule.core.limits import UNLIMITED
 from tests.core.harness import Harness, prompt_of
-from tests.support.device_free import VOCAB_SIZE, ShiftingConstraint
+from tests.support.device_free import LAYOUTS, VOCAB_SIZE, ShiftingConstraint
 
 
 def mixes_of(**choices):
@@ -62,9 +62,13 @@ requests = st.tuples(prompts, request_settings)
 
 class EngineMachine(RuleBasedStateMachine):
     harness = None
+    layouts = ("plain",)
 
-    @initialize(options=engines, limits=step_limits, burst=st.lists(requests, min_size=3))
-    def start(self, options, limits, burst):
+    @initialize(
+        options=engines, limits=step_limits, burst=st.lists(requests, min_size=3), data=st.data()
+    )
+    def start(self, options, limits, burst, data):
+        limits["layout"] = data.draw(st.sampled_from(self.layouts))
         options["num_kv_blocks"] = -(-options.pop("pool_tokens") // options["block_size"])
         budget = options["max_num_batched_tokens"]
         limits["chunk_alignment"] = min(limits["chunk_alignment"], budget)
@@ -90,6 +94,12 @@ class EngineMachine(RuleBasedStateMachine):
     def continue_a_conversation(self, pick, request):
         earlier, (more, chosen) = pick % len(self.prompts), request
         self.add([(self.prompts[earlier] + self.harness.results[earlier].token_ids + more, chosen)])
+
+    @rule(pick=st.integers(0, 99), kept=st.integers(1, 40), request=requests)
+    def branch_from_a_conversation(self, pick, kept, request):
+        earlier, (more, chosen) = pick % len(self.prompts), request
+        text = self.prompts[earlier] + self.harness.results[earlier].token_ids
+        self.add([(text[:kept] + more, chosen)])
 
     @rule(count=st.integers(1, 3))
     def step(self, count):
@@ -128,6 +138,11 @@ class EngineMachine(RuleBasedStateMachine):
 
     @invariant()
     def blocks_are_accounted_for(self):
+        self.engine.audit()
+        stats = self.engine.stats()
+        assert stats.num_running + stats.num_waiting == len(self.harness.live)
+        if self.layouts != ("plain",):  # the executor is not told when a group frees a block
+            return
         in_flight = self.harness.executor.uncollected
         in_use = {row.request_id for step in in_flight for row in step.plan.rows}
         held = {
@@ -135,12 +150,9 @@ class EngineMachine(RuleBasedStateMachine):
             for slot in self.harness.executor.slots.values()
             if slot.admission.request_id in in_use
             or (slot.admission.request_id in self.harness.live and not slot.has_overflowed)
-            for block in slot.block_table
+            for block in slot.tables[0].values()
         }
-        self.engine.audit()
-        stats = self.engine.stats()
         assert stats.num_blocks_held == len(held)
-        assert stats.num_running + stats.num_waiting == len(self.harness.live)
 
     def teardown(self):
         if self.harness is None:
@@ -151,8 +163,12 @@ class EngineMachine(RuleBasedStateMachine):
         assert len(self.harness.executor.slots) == 1, "the executor never heard of an end"
 
 
-TestEngineMachine = EngineMachine.TestCase
-TestEngineMachine.settings = settings(
+class GroupedEngineMachine(EngineMachine):
+    layouts = tuple(name for name in LAYOUTS if name != "plain")
+
+
+TestEngineMachine, TestGroupedEngineMachine = EngineMachine.TestCase, GroupedEngineMachine.TestCase
+TestEngineMachine.settings = TestGroupedEngineMachine.settings = settings(
     max_examples=200,
     stateful_step_count=25,
     derandomize=True,

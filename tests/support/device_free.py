@@ -7,14 +7,15 @@ raises `BrokenPlanError` for one that breaks the contract.
 
 from collections import Counter
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, product
 
+from ferrule.core.cache_layout import ONE_GROUP, CacheGroup, CacheLayout, CachePool
 from ferrule.core.config import EngineConfig, ModelSpec
 from ferrule.core.contract.backend import Backend, BackendOptions, Capabilities, Probe
 from ferrule.core.contract.executor import Executor, MemoryPlan, PendingStep
 from ferrule.core.hooks import hookimpl
 from ferrule.core.limits import UNLIMITED, StepLimits
-from ferrule.core.plan import Admission, StepOutput
+from ferrule.core.plan import Admission, StateMove, StepOutput
 from ferrule.core.plugins import Plugins
 from ferrule.core.request import TokenLogprobs
 from ferrule.core.startup import start_engine
@@ -32,6 +33,21 @@ SPEC = ModelSpec(
     eos_token_ids=(EOS,),
 )
 
+_STATES = CachePool(ratio=0.5, base=1)
+LAYOUTS = {
+    "plain": ONE_GROUP,
+    "window": CacheLayout((CacheGroup(window=3),)),
+    "shared pool": CacheLayout(
+        (CacheGroup(), CacheGroup(window=6), CacheGroup(window=1)), (CachePool(ratio=2.0),)
+    ),
+    "hybrid": CacheLayout((CacheGroup(), CacheGroup(1, is_recurrent=True)), (CachePool(), _STATES)),
+    "one of each": CacheLayout(
+        (CacheGroup(), CacheGroup(1, window=5), CacheGroup(2, is_recurrent=True)),
+        (CachePool(), CachePool(ratio=0.75, base=2), _STATES),
+    ),
+}
+"""The model has two layers for each cache group."""
+
 
 class BrokenPlanError(AssertionError):
     """A step plan breaks the executor contract."""
@@ -42,9 +58,18 @@ def _require(condition, complaint):
         raise BrokenPlanError(complaint)
 
 
-def _attend(entries):
-    """Stands in for causal attention: returns a hash of the entries up to each position."""
-    return list(accumulate(entries, lambda digest, entry: hash((digest, entry))))
+def _attend(entries, window=None):
+    """Stands in for causal attention: returns a hash of the entries that each position sees."""
+    if window:
+        return [
+            hash(tuple(entries[max(0, at + 1 - window) : at + 1])) for at in range(len(entries))
+        ]
+    return _scan(0, entries)
+
+
+def _scan(state, entries):
+    """Stands in for a recurrent layer: returns its state after each entry."""
+    return list(accumulate(entries, lambda *pair: hash(pair), initial=state))[1:]
 
 
 def _score(hidden, token_id, num_top):
@@ -81,11 +106,23 @@ def _without(mask, banned):
     return bits.to_bytes(len(mask), "little") if bits & ~(1 << EOS) else mask
 
 
-def oracle(prompt, params, *, seed=0, max_model_len=SPEC.max_length, constraint=None, poison=None):
+def oracle(
+    prompt,
+    params,
+    *,
+    seed=0,
+    max_model_len=SPEC.max_length,
+    constraint=None,
+    poison=None,
+    layout=ONE_GROUP,
+):
     """Computes a request's expected `Completion` with no paging or batching."""
 
     def hidden_states(tokens):
-        return _attend(_attend(map(hash, enumerate(tokens))))
+        states = list(map(hash, enumerate(tokens)))
+        for group in layout.groups:
+            states = _attend(_attend(states, group.window), group.window)
+        return states
 
     stops = {*params.stop_token_ids, *(() if params.ignore_eos else SPEC.eos_token_ids)}
     conditional = stops - {EOS} if constraint else set()
@@ -136,13 +173,17 @@ class ShiftingConstraint:
 @dataclass
 class _Slot:
     admission: Admission
-    block_table: list
+    tables: list
+    """The block table of each group that has one, as a dict by index."""
     history: list
     """The admitted tokens, then those sampled here. The last is a generation row's input."""
     position: int | None = None
     """Where the next row starts. The first row is free to skip a cached prefix."""
     num_hit_blocks: int = 0
     has_overflowed: bool = False
+    is_spoiled: bool = False
+    move: StateMove | None = None
+    """The blocks of state that its latest row used."""
 
 
 class _Pending(PendingStep):
@@ -174,7 +215,10 @@ class DeviceFreeExecutor(Executor):
         self._limits = backend.settings.limits
         self._block_size = backend.settings.block_size
         self.takes_late_masks = backend.options.late_masks
-        self._layers = ({}, {})  # (block, offset) -> entry
+        self.layout = LAYOUTS[backend.options.layout]
+        self._paged = [group for group in self.layout.groups if not group.is_recurrent]
+        self._layers = ({}, {})  # (pool, block, offset) -> entry, shared by the groups
+        self._states = ({}, {})  # block -> state
         self._spoiled = set()  # places
         self.poison = None
         self.overflowed = set()  # request ids
@@ -192,11 +236,13 @@ class DeviceFreeExecutor(Executor):
         self.calls.append("plan_memory")
         config, bytes_per_block = self._backend.config, BYTES_PER_TOKEN * self._block_size
         budget = config.kv_cache_memory_bytes or 4096 * BYTES_PER_TOKEN
-        return MemoryPlan(config.num_kv_blocks or budget // bytes_per_block, bytes_per_block)
+        num_blocks = config.num_kv_blocks or budget // bytes_per_block
+        return MemoryPlan(num_blocks, bytes_per_block, layout=self.layout)
 
     def allocate(self, num_blocks, max_model_len):
         self.calls.append("allocate")
         self.num_blocks, self.max_model_len = num_blocks, max_model_len
+        self._pool_sizes = self.layout.pool_sizes(num_blocks)
 
     def warm_up(self):
         self.calls.append("warm_up")
@@ -212,6 +258,7 @@ class DeviceFreeExecutor(Executor):
         self._update_slots(plan)
         self._place_rows(plan)
         self._check_writes(plan)
+        self._move_states(plan)
         self.uncollected.append(_Pending(self, plan, *self._run(plan)))
         if plan.masks_follow:
             _require(self.takes_late_masks and not plan.token_masks, "masks must not follow")
@@ -242,7 +289,14 @@ class DeviceFreeExecutor(Executor):
             _require(self.seeds.setdefault(new.request_id, new.seed) == new.seed, "a changed seed")
             _require(0 <= new.seed < 2**64, "a seed out of range")
             _require(all(0 <= t < VOCAB_SIZE for t in new.stop_token_ids), "a stop out of range")
-            self.slots[new.slot] = _Slot(new, list(new.block_ids), list(new.token_ids))
+            tables = [dict(enumerate(new.block_ids)) for _ in self._paged]
+            self.slots[new.slot] = _Slot(new, tables, list(new.token_ids))
+        if self.layout == ONE_GROUP:
+            _require(not (plan.table_writes or plan.state_moves), "fields that were not claimed")
+        for slot, group, start, block_ids in plan.table_writes:
+            table = self.slots[slot].tables[group]
+            _require(not table or start == max(table) + 1, "a gap or an overlap in a block table")
+            table.update(enumerate(block_ids, start))
 
     def _place_rows(self, plan):
         for row in plan.rows:
@@ -261,52 +315,117 @@ class DeviceFreeExecutor(Executor):
             _require(belongs, "a row in the wrong list")
             _require(end <= self.max_model_len, "a row past the longest sequence")
             slot.position = end
-            table = slot.block_table
-            table += row.new_block_ids
-            wanted = -(-max(end, prefill_length) // self._block_size)
-            _require(len(set(table)) == len(table) == wanted, "too many or too few blocks")
-            _require(all(0 <= block < self.num_blocks for block in table), "a block out of range")
+            for group, table in zip(self._paged, slot.tables, strict=True):
+                table.update(enumerate(row.new_block_ids, len(table)))
+                for index in range(min(table), self._first_block(group, row.start)):
+                    del table[index]
+                least, most = (-(-n // self._block_size) for n in (end, max(end, prefill_length)))
+                _require(
+                    (least if group.window else most) <= max(table) + 1 <= most,
+                    "too many or too few blocks",
+                )
+                _require(
+                    min(table) == self._first_block(group, row.start), "no block to look back on"
+                )
+                _require(len(set(table.values())) == len(table), "a block twice in one table")
+                pool = range(self._pool_sizes[group.pool])
+                _require(all(block in pool for block in table.values()), "a block out of range")
+
+    def _first_block(self, group, position):
+        size = self._block_size
+        return max(0, position - group.lookback(size)) // size if group.window else 0
 
     def _check_writes(self, plan):
         # Only a request admitted in this very step may borrow a block that is still being written.
-        newcomers = {new.slot for new in plan.admitted}
+        newcomers, starts = (
+            {new.slot for new in plan.admitted},
+            {r.slot: r.start for r in plan.rows},
+        )
         holders = Counter(
-            block
-            for index, slot in self.slots.items()
-            for block in slot.block_table[slot.num_hit_blocks if index in newcomers else 0 :]
+            (group.pool, block)
+            for number, slot in self.slots.items()
+            for group, table in zip(self._paged, slot.tables, strict=True)
+            for index, block in table.items()
+            if index >= self._first_block(group, starts.get(number, slot.position))
+            and (index >= slot.num_hit_blocks or number not in newcomers)
         )
         for row in plan.rows:
-            for block, _ in self._places(row, row.start):
-                _require(holders[block] == 1, "a write to a block that another request holds")
+            for pool, block, _ in self._all_places(row, row.start):
+                _require(holders[pool, block] == 1, "a write to a block that another request holds")
 
-    def _places(self, row, first):
-        table, size = self.slots[row.slot].block_table, self._block_size
-        return [(table[at // size], at % size) for at in range(first, row.start + row.length)]
+    def _move_states(self, plan):
+        moves = {move.slot: move for move in plan.state_moves}
+        if not self.layout.groups[-1].is_recurrent:
+            return
+        for row in plan.rows:
+            slot, move = self.slots[row.slot], moves.pop(row.slot, None)
+            _require(move or slot.move, "a row with no state")
+            slot.move = move or StateMove(row.slot, slot.move.target, slot.move.target, -1, 0)
+            _require(0 <= slot.move.snapshot_length <= row.length, "a snapshot outside its row")
+        _require(not moves, "a move with no row")
+        used = [self.slots[row.slot].move for row in plan.rows]
+        written = [slot.move.target for slot in self.slots.values()]
+        written += [move.snapshot for move in used if move.snapshot_length]
+        borrowed = {move.source for move in used if move.source != move.target}
+        _require(len({*written} - borrowed) == len(written), "a write to a state that another uses")
+        _require(
+            all(0 <= block < self._pool_sizes[-1] for block in written), "a state out of range"
+        )
+
+    def _places(self, row, index, first):
+        """Returns where a group keeps a row's sequence, from `first` or the edge of its window."""
+        group, table, size = (
+            self._paged[index],
+            self.slots[row.slot].tables[index],
+            self._block_size,
+        )
+        first = max(first, row.start + 1 - group.window) if group.window else first
+        positions = range(first, row.start + row.length)
+        return [(group.pool, table[at // size], at % size) for at in positions]
+
+    def _all_places(self, row, first):
+        return [at for index in range(len(self._paged)) for at in self._places(row, index, first)]
 
     def _forward(self, rows):
-        states = {}
+        hidden = {}
         for row in rows:
             tokens = self.slots[row.slot].history[row.start : row.start + row.length]
-            states[row] = list(map(hash, enumerate(tokens, row.start)))
-        for store in self._layers:
+            hidden[row] = list(map(hash, enumerate(tokens, row.start)))
+        for (index, group), store in product(enumerate(self._paged), self._layers):
             for row in rows:
-                store.update(zip(self._places(row, row.start), states[row], strict=True))
+                store.update(zip(self._places(row, index, row.start), hidden[row], strict=True))
             for row in rows:
-                entries = [store.get(place) for place in self._places(row, 0)]
+                entries = [store.get(place) for place in self._places(row, index, 0)]
                 _require(None not in entries, "a read of KV that was never written")
-                states[row] = _attend(entries)[row.start :]
-        return states
+                hidden[row] = _attend(entries, group.window)[-row.length :]
+        for store, row in product(self._states, rows):
+            if move := self.slots[row.slot].move:
+                _require(move.source in (-1, *store), "a read of a state that was never written")
+                hidden[row] = _scan(0 if move.source < 0 else store[move.source], hidden[row])
+                store[move.target] = hidden[row][-1]
+                if move.snapshot_length:
+                    store[move.snapshot] = hidden[row][move.snapshot_length - 1]
+        return hidden
 
     def _spread_poison(self, plan):
         """Marks the KV that the poison token spoils, and returns the sampled requests affected."""
         for row in plan.rows:
-            self._spoiled.difference_update(self._places(row, row.start))
+            self._spoiled.difference_update(self._all_places(row, row.start))
         reached = set()
         for row in sorted(plan.rows, key=lambda row: row.start):
-            tokens = self.slots[row.slot].history[: row.start + row.length]
-            if self.poison in tokens or not self._spoiled.isdisjoint(self._places(row, 0)):
-                self._spoiled.update(self._places(row, row.start))
+            slot = self.slots[row.slot]
+            read, written = self._all_places(row, 0), self._all_places(row, row.start)
+            if slot.move:
+                read.append(slot.move.source)
+                written += {slot.move.target, slot.move.snapshot} - {-1}
+            has_poison = self.poison in slot.history[: row.start + row.length]
+            # Once spoiled it stays so, even if a window has moved past the cause.
+            slot.is_spoiled |= has_poison or not self._spoiled.isdisjoint(read)
+            if slot.is_spoiled:
+                self._spoiled.update(written)
                 reached.add(row.request_id)
+            else:
+                self._spoiled.difference_update(written)
         self.overflowed |= reached
         return tuple(row.request_id for row in plan.sampled_rows if row.request_id in reached)
 
@@ -361,6 +480,7 @@ class DeviceFreeBackend(Backend):
         mixed_phases: bool = True
         can_overlap: bool = True
         late_masks: bool = True
+        layout: str = "plain"
 
     @classmethod
     def probe(cls):
@@ -370,7 +490,9 @@ class DeviceFreeBackend(Backend):
         return Capabilities(dtypes=("float32",), overlap=self.options.can_overlap)
 
     def step_limits(self):
-        return StepLimits(**self.options.model_dump(exclude={"can_overlap", "late_masks"}))
+        return StepLimits(
+            **self.options.model_dump(exclude={"can_overlap", "late_masks", "layout"})
+        )
 
     def create_executor(self, plugins, rank):
         return DeviceFreeExecutor(self)
