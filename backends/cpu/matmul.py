@@ -11,7 +11,7 @@ from ferrule.backends.cpu.channel_scales import BLOCK_ROWS, int16_safe_scales, t
 from ferrule.backends.cpu.device import CpuDevice, matrix_args
 from ferrule.backends.cpu.library import ACTIVATIONS, DTYPE_CODES
 from ferrule.backends.sdk import Activation, FloatType, HostArray, Matrix, Precision, Quantization
-from ferrule.backends.sdk_torch import to_tensor
+from ferrule.backends.sdk_torch import to_numpy, to_tensor
 
 _PACK_CHUNK_ROWS = 1024
 """The number of weight rows converted at a time, which keeps peak memory low."""
@@ -22,6 +22,12 @@ class PackedWeights(NamedTuple):
 
     panels: Tensor
     bias: Tensor | None
+
+
+def stack_args(stack: PackedWeights | None) -> tuple[Tensor | int | None, ...]:
+    """Returns the kernel arguments for a C++ `WeightStack`, given what `allocate_stack` made."""
+    arrays = stack or (None, None)
+    return tuple(word for each in arrays for word in (each, 0 if each is None else each.shape[1]))
 
 
 class PanelMatmul(ABC):
@@ -47,7 +53,7 @@ class PanelMatmul(ABC):
         self._outputs = sum(sizes) + -sum(sizes) % (2 * lanes)
         self._num_panels = self._outputs // (2 * lanes)
         self._first_outputs = [0, lanes] if gated else np.cumsum([0, *sizes[:-1]]).tolist()
-        self.activation_code = ACTIVATIONS.index(activation)
+        self._activation_code = ACTIVATIONS.index(activation)
         self.columns = self._outputs // 2 if gated else self._outputs
         """The number of columns in the result, padded to whole panels."""
 
@@ -60,15 +66,24 @@ class PanelMatmul(ABC):
         self.pack_into(panels, weights)
         if not biases:
             return PackedWeights(panels, None)
-        packed_bias = np.zeros(self._outputs, np.float32)
+        packed_bias = self._device.zeros((self._outputs,), "float32")
+        self.pack_bias_into(packed_bias, biases)
+        return PackedWeights(panels, packed_bias)
+
+    def pack_bias_into(self, packed: Tensor, biases: Sequence[HostArray]) -> None:
         for bias, first in zip(biases, self._first_outputs, strict=True):
             rows = np.arange(len(bias))
-            packed_bias[first + rows + (rows - rows % self._lanes) * self._gated] = bias
-        return PackedWeights(panels, self._device.store(packed_bias, "float32"))
+            to_numpy(packed)[first + rows + (rows - rows % self._lanes) * self._gated] = bias
+
+    def allocate_stack(self, count: int, bias: bool = False) -> PackedWeights:
+        """Allocates zeros for `count` sets of matrices, with a row of each array for each set."""
+        panels = self._device.allocate_weights(count * self.num_bytes).view(count, -1)
+        biases = self._device.zeros((count, self._outputs), "float32") if bias else None
+        return PackedWeights(panels, biases)
 
     def __call__(self, packed: PackedWeights, x: Tensor) -> Tensor:
         out = self._device.empty(x.shape[0], self.columns)
-        weights = packed.panels, packed.bias, self.activation_code, self._gated
+        weights = packed.panels, packed.bias, self._activation_code, self._gated
         self._device.launch("linear", *matrix_args(out), *matrix_args(x), *weights)
         return out
 

@@ -35,7 +35,7 @@ struct GroupedMatmul : Linear {
         float* copies = pool.thread_scratch.floats(pool.threads() * copy / sizeof(float));
         pool.with_queues(num_panels(), [&](WorkQueue& queue, int thread) {
             auto inputs = reinterpret_cast<Inputs*>(add_bytes(copies, thread * copy));
-            for (int64_t row = 0; row < rows; row++) round_inputs(inputs + row, rows, x[row]);
+            for (int64_t row = 0; row < rows; row++) round_inputs(inputs + row, rows, input(row));
             with_codes(matrix.codes, [&](auto CODES) {
                 if constexpr (std::is_same_v<Level, RoundedLevel<CODES>>) {
                     with_constant<PACKED_ROWS>(rows, [&](auto ROWS) {
@@ -64,7 +64,7 @@ struct GroupedMatmul : Linear {
             pool.shared_scratch.floats(rows.size() * row_bytes / sizeof(float)));
         for_each_row(pool, rows.size(), x.columns, [&](int64_t row, int) {
             auto [first, count] = rows_of(((row / TILE_ROWS + 1) * blocks - 1) / tiles);
-            round_inputs(inputs + first * kblocks + row - first, count, x[rows.begin + row]);
+            round_inputs(inputs + first * kblocks + row - first, count, input(rows.begin + row));
         });
         pool.for_each_queued(blocks * columns, [&](int64_t task, int) {
             auto [first, count] = rows_of(task / columns);
@@ -99,7 +99,7 @@ struct GroupedMatmul : Linear {
         tile.has_offsets = matrix.has_offsets();
         for (int64_t index = 0; index < kblocks; index++) {
             const KBlockLayout& layout = panels.layout(index);
-            const char* kblock = panels.at(panel, index);
+            const char* kblock = panels.at(first_panel + panel, index);
             factors.unpack(matrix, layout, kblock);
             tile.chunks = layout.chunks;
             tile.resume = index > 0;

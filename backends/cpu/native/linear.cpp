@@ -41,7 +41,8 @@ struct Matmul : Linear {
     }
 
     const KBlock* panel(int64_t index) const {
-        return add_bytes(weights->panels<const KBlock>(x.columns), index * panel_size);
+        return add_bytes(weights->panels<const KBlock>(x.columns),
+                         (first_panel + index) * panel_size);
     }
 
     static Inputs* inputs_in(Scratch& scratch, int64_t count) {
@@ -143,12 +144,23 @@ struct Matmul : Linear {
     // Packs a tile's activations in the form and the order in which the microkernel reads them.
     void pack_inputs(Inputs* to, int64_t first_row, int64_t rows) const {
         for (int64_t row = 0; row < rows; row++) {
-            const float* from = x[first_row + row];
+            const float* from = input(first_row + row);
             for_each_kblock<KBlock>(x.columns, [&](int64_t kblock, int64_t first, int count) {
                 to[kblock * rows + row].fill(from + first, weights->input_scales() + first, count);
             });
         }
     }
+};
+
+// The arguments of a whole `Linear`.
+struct WholeLinear {
+    Matrix out, x;
+    const PackedWeights* weights;
+    const float* bias;
+    Activation activation;
+    int64_t gated;
+
+    void run(ThreadPool& pool) const { Linear{out, x, weights, bias, activation, gated}.run(pool); }
 };
 
 }  // namespace
@@ -160,4 +172,4 @@ void Linear::run(ThreadPool& pool) const {
     });
 }
 
-EXPORT_KERNEL(linear, Linear);
+EXPORT_KERNEL(linear, WholeLinear);

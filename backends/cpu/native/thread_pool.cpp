@@ -39,7 +39,7 @@ float* Scratch::floats(int64_t count) {
     return memory_.get();
 }
 
-ThreadPool::ThreadPool(int threads) : cursors_(threads) {
+ThreadPool::ThreadPool(int threads) : cursors_(threads), solos_(threads) {
     try {
         for (int thread = 1; thread < threads; thread++)
             workers_.emplace_back([this, thread] {
@@ -52,6 +52,14 @@ ThreadPool::ThreadPool(int threads) : cursors_(threads) {
 }
 
 ThreadPool::~ThreadPool() { stop(); }
+
+ThreadPool& ThreadPool::solo(int thread) {
+    if (!solos_[thread]) {
+        solos_[thread] = std::make_unique<ThreadPool>(1);
+        solos_[thread]->live_rows = INT64_MAX;
+    }
+    return *solos_[thread];
+}
 
 void ThreadPool::stop() {
     {

@@ -100,6 +100,9 @@ public:
         });
     }
 
+    // Returns a pool with no workers and no padding rows, on which a task can run a whole kernel.
+    ThreadPool& solo(int thread);
+
     Scratch shared_scratch, partial_scratch, thread_scratch;
     // Rows from here on are padding: kernels leave their floats as they are.
     int64_t live_rows = 0;
@@ -123,5 +126,6 @@ private:
     std::mutex mutex_;
     std::condition_variable wake_;
     std::vector<WorkQueue::Cursor> cursors_;
+    std::vector<std::unique_ptr<ThreadPool>> solos_;
     std::vector<std::thread> workers_;
 };

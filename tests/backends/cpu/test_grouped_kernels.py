@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ferrule.backends import sdk
-from ferrule.backends.cpu import linear, rowwise
+from ferrule.backends.cpu import experts, linear, rowwise
 from ferrule.backends.cpu.device import CpuDevice
 from ferrule.backends.cpu.library import Library
+from ferrule.backends.portable import experts as portable_experts
 from ferrule.backends.portable import ops, optional
 from ferrule.backends.runner.op_table import OpTable
 from ferrule.core.contract.quantized import random_matrix
@@ -37,7 +38,8 @@ FORMATS = {
     "mxfp4": Format(values="fp4", group_size=32, scale_type="bfloat16"),
     "nvfp4": Format(values="fp4", group_size=16, scale_type="float16", super_type="float32"),
 }
-NATIVE = [*linear.OPS, *rowwise.OPS]
+NATIVE = [*linear.OPS, *experts.OPS, *rowwise.OPS]
+PORTABLE = [*ops.OPS, *optional.OPS, *portable_experts.OPS]
 
 each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 
@@ -176,7 +178,7 @@ def test_layers_of_mixed_formats_match_the_portable_ops(device, kind, names):
         )
 
     floats = [[matrix.dequantize() for matrix in expert] for expert in experts]
-    expected = run(get_op(device, kind, spec, [*ops.OPS, *optional.OPS]), floats)
+    expected = run(get_op(device, kind, spec, PORTABLE), floats)
     actual = run(get(device, kind, replace(spec, formats=formats)), experts)
     torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5)
 
