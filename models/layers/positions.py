@@ -20,6 +20,11 @@ def per_token(batch: TokenBatch, values: HostArray) -> HostArray:
     return values.repeat(np.diff(batch.attention.layout.query_starts))
 
 
+def padded_positions(batch: TokenBatch) -> HostArray:
+    """Returns the position of each token in the step, and 0 for padding."""
+    return pad(batch.attention.layout.positions, batch.attention.shape.tokens)
+
+
 @dataclass
 class LearnedPositions(InputLayer[A]):
     """Adds the row of a learned table that belongs to each token's position, as GPT-2 does."""
@@ -32,7 +37,7 @@ class LearnedPositions(InputLayer[A]):
         self._device, self._dtype = builder.ops.device, builder.ops.precision.activations
         self._take_rows: TakeRows[A] = builder.ops.get(TakeRows)
         self._add: Add[A] = builder.ops.get(Add)
-        self._rows = builder.add_input("positions", self._prepare)
+        self._rows = builder.add_input("positions", padded_positions)
 
     def load(self, reader: WeightReader) -> A:
         shards = Shard.whole(self.num_positions), Shard.whole(self.hidden_size)
@@ -40,9 +45,6 @@ class LearnedPositions(InputLayer[A]):
 
     def __call__(self, params: A, x: A, context: ForwardContext[A]) -> A:
         return self._add(x, self._take_rows(params, context.inputs[self._rows]))
-
-    def _prepare(self, batch: TokenBatch) -> HostArray:
-        return pad(batch.attention.layout.positions, batch.attention.shape.tokens)
 
 
 @dataclass(kw_only=True)
@@ -54,7 +56,8 @@ class BertPositions(InputLayer[A]):
     """
 
     num_positions: int
-    num_types: int
+    num_types: int = 0
+    """The number of token types, or 0 in a family that has none."""
     norm: Norm[A]
     padding_id: int | None = None
     """RoBERTa's padding token. Positions count up from its id, and skip it in the text."""
@@ -70,8 +73,9 @@ class BertPositions(InputLayer[A]):
             shards = Shard.whole(rows), Shard.whole(self.norm.size)
             return reader.read(f"embeddings.{name}_embeddings.weight", *shards).astype(np.float32)
 
-        types, positions = read("token_type", self.num_types), read("position", self.num_positions)
-        table = np.concatenate(types[:2, None] + positions)
+        table = read("position", self.num_positions)
+        if self.num_types:
+            table = np.concatenate(read("token_type", self.num_types)[:2, None] + table)
         return self._device.store(table, self._dtype), self.norm.load(reader)
 
     def __call__(self, params: Tree, x: A, context: ForwardContext[A]) -> A:
