@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from ferrule.inputs import TextPrompt, TokensPrompt
     from ferrule.llm import LLM
     from ferrule.outputs import (
+        ClassificationOutput,
+        ClassificationRequestOutput,
         CompletionOutput,
         EmbeddingOutput,
         EmbeddingRequestOutput,
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 __all__ = [
     "LLM",
     "AsyncLLM",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
@@ -44,6 +48,8 @@ __all__ = [
 _MODULE_OF = {
     "LLM": "ferrule.llm",
     "AsyncLLM": "ferrule.async_llm",
+    "ClassificationOutput": "ferrule.outputs",
+    "ClassificationRequestOutput": "ferrule.outputs",
     "CompletionOutput": "ferrule.outputs",
     "EmbeddingOutput": "ferrule.outputs",
     "EmbeddingRequestOutput": "ferrule.outputs",

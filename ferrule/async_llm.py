@@ -35,6 +35,7 @@ from ferrule.inputs import (
     split_chat_keywords,
 )
 from ferrule.outputs import (
+    ClassificationRequestOutput,
     EmbeddingRequestOutput,
     PoolingOutputT,
     RequestOutput,
@@ -134,8 +135,25 @@ class AsyncLLM:
         parsed = parse_prompts(prompts)
         return await self._run_pooling(
             sum(prompt.size for prompt in parsed),
-            lambda: call.embedding(self._input_processor, parsed, params, priority),
+            lambda: call.pooling("embed", self._input_processor, parsed, params, priority),
             EmbeddingRequestOutput,
+        )
+
+    async def classify(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        *,
+        pooling_params: PoolingParams | None = None,
+        priority: int = 0,
+        **call_options: Any,
+    ) -> list[ClassificationRequestOutput]:
+        """Classifies each prompt. A failure is raised, and cancelling aborts the request."""
+        call, params = CallOptions.of(call_options), deepcopy(pooling_params)
+        parsed = parse_prompts(prompts)
+        return await self._run_pooling(
+            sum(prompt.size for prompt in parsed),
+            lambda: call.pooling("classify", self._input_processor, parsed, params, priority),
+            ClassificationRequestOutput,
         )
 
     async def score(

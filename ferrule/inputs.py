@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple, NotRequired, Self, TypedDict, cast
+from typing import Any, Literal, NamedTuple, NotRequired, Self, TypedDict, cast
 
 from ferrule.core.errors import InvalidRequestError
 from ferrule.core.validated import RequestParams
@@ -67,7 +67,7 @@ class ParsedPrompt(NamedTuple):
 
 
 class CallOptions(RequestParams):
-    """The keywords of `generate`, `chat`, `embed` and `score`, and the requests made with them.
+    """The keywords of `generate`, `chat` and the pooling calls, and the requests made with them.
 
     A prompt's own cache salt wins over these, and so does a setting in its params.
     """
@@ -109,14 +109,17 @@ class CallOptions(RequestParams):
             chat = chat.model_copy(update={"add_special_tokens": True})
         return input_processor.chat(chat, params, self._request_options(params, priority))
 
-    def embedding(
+    def pooling(
         self,
+        task: Literal["embed", "classify"],
         input_processor: InputProcessor,
         prompts: Sequence[ParsedPrompt],
         params: object,
         priority: int = 0,
     ) -> PoolingRequest:
-        request = input_processor.pooling("embed").embedding(
+        pooling = input_processor.pooling(task)
+        prepare = pooling.embedding if task == "embed" else pooling.classification
+        request = prepare(
             [parsed.prompt for parsed in prompts],
             self._pooling_params(params),
             RequestOptions(priority=priority, cache_salt=self.cache_salt),

@@ -1,4 +1,4 @@
-"""`LLM`, which generates, embeds and scores batches with a model in the caller's process."""
+"""`LLM`, which generates, embeds, classifies and scores batches in the caller's process."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -37,6 +37,7 @@ from ferrule.inputs import (
     split_chat_keywords,
 )
 from ferrule.outputs import (
+    ClassificationRequestOutput,
     EmbeddingRequestOutput,
     PoolingOutputT,
     RequestOutput,
@@ -143,9 +144,22 @@ class LLM:
         **call_options: Any,
     ) -> list[EmbeddingRequestOutput]:
         """Embeds one prompt or each of a list."""
-        call = CallOptions.of(call_options)
-        request = call.embedding(self._input_processor, parse_prompts(prompts), pooling_params)
+        call, parsed = CallOptions.of(call_options), parse_prompts(prompts)
+        request = call.pooling("embed", self._input_processor, parsed, pooling_params)
         return self._run_pooling(request, EmbeddingRequestOutput, "prompts", use_tqdm)
+
+    def classify(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        *,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+        **call_options: Any,
+    ) -> list[ClassificationRequestOutput]:
+        """Gives the class probabilities of one prompt or of each of a list."""
+        call, parsed = CallOptions.of(call_options), parse_prompts(prompts)
+        request = call.pooling("classify", self._input_processor, parsed, pooling_params)
+        return self._run_pooling(request, ClassificationRequestOutput, "prompts", use_tqdm)
 
     def score(
         self,

@@ -67,6 +67,19 @@ class EmbeddingOutput:
 
 
 @dataclass(slots=True)
+class ClassificationOutput:
+    """The class probabilities of one input."""
+
+    probs: list[float]
+    label: str | None
+    """The likeliest label's name in the checkpoint's `id2label`."""
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass(slots=True)
 class ScoringOutput:
     """The score of one pair of query and document."""
 
@@ -75,14 +88,14 @@ class ScoringOutput:
 
 @dataclass(slots=True)
 class _NoOutput:
-    """Stands for the embedding or the score of an input that has none. Reading it raises."""
+    """Stands for the `outputs` of an input that has none. Reading it raises."""
 
     error: FerruleError
 
     def _raise(self) -> None:
         raise self.error
 
-    embedding = hidden_size = score = property(_raise)
+    embedding = hidden_size = probs = label = num_classes = score = property(_raise)
 
 
 @dataclass(slots=True)
@@ -96,18 +109,24 @@ class _PoolingRequestOutput(Generic[_O]):
     num_cached_tokens: int
     finished: bool = True
     error: FerruleError | None = None
-    """The error that failed this input. Reading its embedding or score raises it."""
+    """The error that failed this input. Reading a field of its `outputs` raises it."""
 
 
 class EmbeddingRequestOutput(_PoolingRequestOutput[EmbeddingOutput]):
     """The output of `embed` for one input."""
 
 
+class ClassificationRequestOutput(_PoolingRequestOutput[ClassificationOutput]):
+    """The output of `classify` for one input."""
+
+
 class ScoringRequestOutput(_PoolingRequestOutput[ScoringOutput]):
     """The output of `score` for one pair."""
 
 
-PoolingOutputT = TypeVar("PoolingOutputT", EmbeddingRequestOutput, ScoringRequestOutput)
+PoolingOutputT = TypeVar(
+    "PoolingOutputT", EmbeddingRequestOutput, ClassificationRequestOutput, ScoringRequestOutput
+)
 
 
 def make_pooling_outputs(
@@ -120,9 +139,13 @@ def make_pooling_outputs(
         if not isinstance(result, PoolingResult):
             value = _NoOutput(result or FerruleError("the call ended before this input was run"))
             return kind(request_id, value, [], False, 0, finished=result is not None, error=result)
-        values, token_ids, is_truncated, num_cached_tokens = result
-        is_score = issubclass(kind, ScoringRequestOutput)
-        value = ScoringOutput(values.item()) if is_score else EmbeddingOutput(values.tolist())
+        values, token_ids, is_truncated, num_cached_tokens, label = result
+        if issubclass(kind, ScoringRequestOutput):
+            value = ScoringOutput(values.item())
+        elif issubclass(kind, ClassificationRequestOutput):
+            value = ClassificationOutput(values.tolist(), label)
+        else:
+            value = EmbeddingOutput(values.tolist())
         return kind(request_id, value, token_ids, is_truncated, num_cached_tokens)
 
     return [make(str(next(request_ids)), result) for result in request.partial_results()]

@@ -7,12 +7,11 @@ from pydantic import ConfigDict
 from ferrule.frontend.pooling import request as pooling
 from ferrule.sampling_params import Unsupported, without_unsupported
 
-_AS_STORED = "a checkpoint pools as its own files say"
-_UNSUPPORTED: Unsupported = {"use_activation": ((True,), _AS_STORED), "normalize": ((), _AS_STORED)}
+_UNSUPPORTED: Unsupported = {"normalize": ((), "a checkpoint pools as its own files say")}
 
 
 class PoolingParams(pooling.PoolingParams):
-    """The settings of `embed` and `score`. An invalid value raises `InvalidRequestError`.
+    """The settings of `embed`, `score` and `classify`. A bad value raises `InvalidRequestError`.
 
     A field can be assigned to. A request keeps the values that it was submitted with.
     """

@@ -31,7 +31,8 @@ logger = logging.getLogger(__name__)
 _SUPPORTED_TASKS: dict[Task, tuple[Task, ...]] = {
     "generate": ("generate",),
     "embed": ("embed", "score"),
-    "score": ("score",),
+    "score": ("score", "classify"),
+    "classify": ("classify",),
 }
 
 
@@ -155,7 +156,7 @@ class InputProcessor:
         return RequestState(self.tokenizer, [prompt], params, request_options, structure, grammar)
 
     def pooling(self, task: Task) -> PoolingInputProcessor:
-        """Returns the processor of embedding and scoring requests, if the model does `task`."""
+        """Returns the processor of pooling requests, if the model does `task`."""
         self.require(task)
         assert self._config.pooling is not None
         return PoolingInputProcessor(self._config.pooling, self.limits)

@@ -44,7 +44,7 @@ class TextOptions(Validated):
     )
     truncate_long_inputs: bool = Field(
         default=False,
-        description="Cut an embedding or scoring input that is past the limit. Default: refuse it.",
+        description="Cut a pooling model's input that is past the limit. Default: refuse it.",
     )
 
 

@@ -98,6 +98,7 @@ _ADVICE = {
     "chat_template": "start the server with --chat-template",
     "return_tokens_as_token_ids": "use return_token_ids",
     **dict.fromkeys(("functions", "messages", "tools", "top_logprobs"), "it belongs to chat"),
+    **dict.fromkeys(("activation", "softmax"), "to classify or to score, use use_activation"),
     "prompt": "it belongs to completions",
     **{
         f"guided_{form}": f"use structured_outputs.{form}"

@@ -39,9 +39,10 @@ def offline(argv: list[str]) -> None:
     from ferrule.frontend.checkpoint.resolve import resolve_config
 
     config = resolve_config(options, plugins)
-    if config.spec.task == "score":
+    if config.spec.task in ("score", "classify"):
         raise ConfigError(
-            "there is no workload for a reranker; give a model that generates or embeds"
+            "there is no workload for a reranker or a classifier; "
+            "give a model that generates or embeds"
         )
     if config.spec.task == "embed":
         from ferrule.bench.embedding import measure_embedding

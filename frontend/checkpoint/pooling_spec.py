@@ -1,4 +1,4 @@
-"""Builds a `PoolingSpec` from the module files that sentence-transformers saves."""
+"""Builds a `PoolingSpec` from a classifier's config, or from sentence-transformers' files."""
 
 import json
 from collections.abc import Mapping
@@ -17,6 +17,7 @@ from ferrule.frontend.checkpoint.sentence_transformers_config import (
     model_settings,
     text_settings,
 )
+from ferrule.models.encoder import label_layer
 
 _Mode = Literal["mean", "cls", "last"]
 _MODES: Mapping[str, _Mode] = {
@@ -52,19 +53,21 @@ class _Module(BaseModel):
 def resolve_pooling(
     files: CheckpointFiles, architecture: str, config: Mapping[str, Any], traits: ModelTraits
 ) -> PoolingSpec | None:
-    """Returns how an embedder or reranker pools, or None for a model that generates."""
+    """Returns how an embedder, reranker or classifier pools. None for a model that generates."""
     if isinstance(files, GGUFFiles) and (mode := files.pooling_mode):
         # The file does not say whether its source normalised. llama.cpp's server always does.
         return PoolingSpec(task="embed", mode=mode, causal=traits.causal, normalize=True)
     try:
         modules = _modules(files)
-        scores = architecture.endswith("ForSequenceClassification")
+        has_labels = architecture.endswith("ForSequenceClassification")
         headless = architecture.endswith("Model") and not architecture.endswith("LMHeadModel")
-        generates = traits.causal and not (modules or scores or headless)
+        generates = traits.causal and not (modules or has_labels or headless)
         if "modules.json" in files.unverified:
-            # A cache that transformers filled says nothing of that file. A model that generates
-            # needs none, and neither does a reranker whose config.json has its activation.
-            needs_none = generates or (scores and _declared_activation(config))
+            # A cache that transformers filled says nothing of that file. Of the models that
+            # pool, embedders need it, and so do rerankers whose config.json has no activation.
+            needs_none = generates or (
+                has_labels and (not _is_reranker(traits) or _declared_activation(config))
+            )
             if not needs_none or _SENTENCE_TRANSFORMERS_FILES.intersection(files.names()):
                 raise files.never_fetched("modules.json")
         if generates:
@@ -72,14 +75,16 @@ def resolve_pooling(
         settings = model_settings(files)
         if (kind := settings.get("model_type")) not in (None, *_MODEL_TYPES):
             raise files.error(f"its model_type in {MODEL_FILE}, {kind}, is not supported")
-        head = _reranker(files, config, traits, modules) if scores else _embedder(files, modules)
+        if has_labels:
+            head = _classifier(files, config, traits, modules)
+        else:
+            head = _embedder(files, modules) | {"dimensions": settings.get("truncate_dim")}
         return PoolingSpec.model_validate(
             head
             | {
                 "causal": traits.causal,
                 "lowercase": text_settings(files).get("do_lower_case", False),
                 "prompt": default_prompt(settings),
-                "dimensions": settings.get("truncate_dim"),
             }
         )
     except (ValidationError, KeyError, TypeError, AttributeError) as error:
@@ -162,18 +167,39 @@ def _dense(files: CheckpointFiles, module: _Module) -> DenseSpec:
     )
 
 
-def _reranker(
+def _is_reranker(traits: ModelTraits) -> bool:
+    return bool(traits.classifier) and traits.classifier[-1].out_features == 1
+
+
+def _classifier(
     files: CheckpointFiles, config: Mapping[str, Any], traits: ModelTraits, modules: list[_Module]
 ) -> dict[str, Any]:
-    if modules or not traits.classifier:
-        raise files.error("only an encoder's own classifier can score pairs")
-    *layers, last = traits.classifier
-    if last.out_features != 1:
-        raise files.error(f"it has {last.out_features} labels, and a reranker has one")
-    declared = model_settings(files).get("activation_fn") or _declared_activation(config)
-    activation = _activation(files, declared) if declared else "sigmoid"
-    last = last.model_copy(update={"activation": activation})
-    return {"task": "score", "mode": "cls", "layers": [*layers, last]}
+    """Describes a head that gives a logit for each label. An encoder with one is a reranker."""
+    if modules:
+        raise files.error("modules.json has modules after the checkpoint's own classifier")
+    if not traits.classifier:
+        if not traits.causal:
+            raise files.error("its model class describes no classifier")
+        # transformers gives every decoder the same head.
+        score = label_layer(config, "score", hidden_size(config), bias=False)
+        return {"task": "classify", "mode": "last", "layers": [score]}
+    mode = config["classifier_pooling"] if config.get("model_type") == "modernbert" else "cls"
+    head = {"mode": mode, "layers": traits.classifier}
+    if _is_reranker(traits):
+        declared = model_settings(files).get("activation_fn") or _declared_activation(config)
+        activation = _activation(files, declared) if declared else "sigmoid"
+        return head | {"task": "score", "score_activation": activation}
+    if isinstance(files, GGUFFiles):
+        raise files.error(
+            "it has several labels, and GGUF does not say whether they exclude one another "
+            "(problem_type). Use the model's safetensors"
+        )
+    return head | {"task": "classify"}
+
+
+def hidden_size(config: Mapping[str, Any]) -> int:
+    """Returns the width of a model's hidden states, or 0 if its config has no usual key for it."""
+    return next((int(config[key]) for key in ("hidden_size", "n_embd", "dim") if key in config), 0)
 
 
 def _declared_activation(config: Mapping[str, Any]) -> str | None:

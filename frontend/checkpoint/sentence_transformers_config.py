@@ -34,6 +34,7 @@ _KNOWN_KEYS = {
 _OUTPUT_OF_TASK = {
     "embed": ("feature-extraction", "last_hidden_state", "token_embeddings"),
     "score": ("sequence-classification", "logits", "scores"),
+    "classify": ("sequence-classification", "logits", "scores"),
 }
 
 
@@ -87,7 +88,7 @@ def check_text_settings(files: CheckpointFiles, task: str, *, has_template: bool
     if refused:
         raise files.error(f"these stored settings are not supported: {', '.join(refused)}")
     if files.find("modules.json") is None:
-        if has_template:
+        if has_template and task != "classify":  # which runs as in transformers' pipeline
             raise files.error(
                 "with no modules.json, sentence-transformers would pool through the tokenizer's "
                 "chat template, which is not supported; add that file or remove the template"

@@ -3,19 +3,20 @@
 from ferrule.core.config import EngineOptions, Task
 from ferrule.core.errors import ConfigError
 
-# An embedder scores too, by cosine. vLLM runs a reranker as a classifier with one label.
+# An embedder scores too, by cosine. A reranker is a classifier with one label.
 _COMPATIBLE_TASKS: dict[str, tuple[Task, ...]] = {
     "generate": ("generate",),
-    "pooling": ("embed", "score"),
+    "pooling": ("embed", "score", "classify"),
     "embed": ("embed",),
     "embedding": ("embed",),
     "score": ("embed", "score"),
-    "classify": ("score",),
+    "classify": ("score", "classify"),
 }
 _KIND: dict[Task, str] = {
     "generate": "generates text (an embedder has sentence-transformers' modules.json)",
     "embed": "is an embedder",
     "score": "is a reranker",
+    "classify": "is a classifier",
 }
 
 

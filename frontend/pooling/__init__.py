@@ -1,1 +1,1 @@
-"""Embedding and scoring requests, which return numbers and generate no tokens."""
+"""Requests to embed, score or classify, which return numbers and generate no tokens."""

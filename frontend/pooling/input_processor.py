@@ -1,20 +1,22 @@
-"""Validates and tokenizes embedding and scoring requests."""
+"""Validates and tokenizes requests to embed, score or classify."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from ferrule.core.config import EngineConfig, PoolingSpec
 from ferrule.core.errors import InvalidRequestError
 from ferrule.core.request import RequestLimits
 from ferrule.frontend.checkpoint.gguf.files import GGUFFiles
 from ferrule.frontend.checkpoint.locate import open_checkpoint
+from ferrule.frontend.checkpoint.pooling_spec import hidden_size
 from ferrule.frontend.checkpoint.sentence_transformers_config import (
     check_text_settings,
     model_settings,
 )
 from ferrule.frontend.options import TextOptions
 from ferrule.frontend.params import RequestOptions
+from ferrule.frontend.pooling.activations import classifier_activation
 from ferrule.frontend.pooling.request import SIMILARITIES, PoolingParams, PoolingRequest
 from ferrule.frontend.pooling.tokenizer import LengthLimit, PoolingTokenizer, check_query_copies
 from ferrule.frontend.tokenizer import TokenizedPrompt, Tokenizer
@@ -27,11 +29,13 @@ _SEND_TEXT = (
 
 @dataclass(frozen=True, slots=True)
 class PoolingConfig:
-    """The tokenizer and the sentence-transformers settings of a pooling model."""
+    """The tokenizer, the config and the sentence-transformers settings of a pooling model."""
 
     spec: PoolingSpec
     tokenizer: PoolingTokenizer
-    output_size: int | None
+    model_config: Mapping[str, Any]
+    output_size: int
+    """The number of values in a pooled row, or 0 if that is not known."""
     similarity: str
     truncate_long_inputs: bool
 
@@ -44,11 +48,11 @@ class PoolingConfig:
             has_template = bool(tokenizer.template_text())
             check_text_settings(files, config.spec.task, has_template=has_template)
         stored = str(model_settings(files).get("similarity_fn_name"))
-        hidden_size = model.get("hidden_size") or model.get("n_embd")
         return cls(
             spec,
             PoolingTokenizer(tokenizer, spec),
-            output_size=spec.layers[-1].out_features if spec.layers else hidden_size,
+            model,
+            output_size=spec.layers[-1].out_features if spec.layers else hidden_size(model),
             similarity=stored if stored in SIMILARITIES else "cosine",  # the library's fallback
             truncate_long_inputs=text.truncate_long_inputs,
         )
@@ -75,11 +79,32 @@ class PoolingInputProcessor:
         Text gets special tokens unless `add_special_tokens` is False. If it is True, token ids must
         come with theirs.
         """
-        self._check_dimensions(params)
-        if add_special_tokens:
-            self._check_own_token_ids(inputs)
-        prompts = self._encode(inputs, "input", params, add_special_tokens is not False)
-        return self._request(prompts, request_options, params.dimensions)
+        self._check_params(params)
+        prompts = self._encode_inputs(inputs, params, add_special_tokens)
+        return self._request(prompts, request_options, dimensions=params.dimensions)
+
+    def classification(
+        self,
+        inputs: Sequence[str | TokenizedPrompt],
+        params: PoolingParams,
+        request_options: RequestOptions,
+        *,
+        add_special_tokens: bool | None = None,
+    ) -> PoolingRequest:
+        """Prepares a request for each input's class probabilities. Inputs are as in `embedding`."""
+        if params.dimensions:
+            raise InvalidRequestError("dimensions: only an embedding can be cut", "dimensions")
+        model, num_labels = self._config.model_config, self._config.output_size
+        prompts = self._encode_inputs(inputs, params, add_special_tokens)
+        if self._config.spec.mode == "last":
+            prompts = [_strip_padding(prompt, model.get("pad_token_id")) for prompt in prompts]
+        names, activation = model.get("id2label") or {}, classifier_activation(model, num_labels)
+        return self._request(
+            prompts,
+            request_options,
+            activation=None if params.use_activation is False else activation,
+            labels=[names.get(str(index)) for index in range(num_labels)],
+        )
 
     def scoring(
         self,
@@ -97,27 +122,39 @@ class PoolingInputProcessor:
                 f"queries: give one text, or one for each of the {len(documents)} to be scored",
                 "queries",
             )
-        self._check_dimensions(params)
-        if self._config.spec.task == "score":
+        self._check_params(params)
+        if (spec := self._config.spec).task == "score":
             pairs = self._tokenizer.encode_pairs(queries, documents, self._limit(params))
             _check_prompts(pairs, "documents", self._limits)
-            return self._request(pairs, request_options)
+            activation = None if params.use_activation is False else spec.score_activation
+            return self._request(pairs, request_options, activation=activation)
         prompts = self._encode(queries, "queries", params)
         if len(queries) == 1:
             check_query_copies(len(prompts[0].token_ids), len(documents))
         prompts += self._encode(documents, "documents", params)
-        return self._request(prompts, request_options, params.dimensions, len(queries))
+        return self._request(
+            prompts,
+            request_options,
+            dimensions=params.dimensions,
+            num_queries=len(queries),
+            similarity=self._config.similarity,
+        )
 
     def _request(
-        self,
-        prompts: list[TokenizedPrompt],
-        request_options: RequestOptions,
-        dimensions: int | None = None,
-        num_queries: int = 0,
+        self, prompts: list[TokenizedPrompt], request_options: RequestOptions, **fields: Any
     ) -> PoolingRequest:
         salts, priority = [request_options.cache_salt] * len(prompts), request_options.priority
-        spec, similarity = self._config.spec, self._config.similarity
-        return PoolingRequest(spec, prompts, salts, priority, dimensions, num_queries, similarity)
+        return PoolingRequest(self._config.spec, prompts, salts, priority, **fields)
+
+    def _encode_inputs(
+        self,
+        inputs: Sequence[str | TokenizedPrompt],
+        params: PoolingParams,
+        add_special_tokens: bool | None,
+    ) -> list[TokenizedPrompt]:
+        if add_special_tokens:
+            self._check_own_token_ids(inputs)
+        return self._encode(inputs, "input", params, add_special_tokens is not False)
 
     def _encode(
         self,
@@ -154,9 +191,22 @@ class PoolingInputProcessor:
             return LengthLimit(context, truncate=self._config.truncate_long_inputs)
         return LengthLimit(context if wanted == -1 else min(wanted, context), truncate=True)
 
-    def _check_dimensions(self, params: PoolingParams) -> None:
+    def _check_params(self, params: PoolingParams) -> None:
         if (size := self._config.output_size) and params.dimensions and params.dimensions > size:
             raise InvalidRequestError(f"dimensions: the model gives at most {size}", "dimensions")
+        if params.use_activation is False and self._config.spec.task == "embed":
+            raise InvalidRequestError(
+                "use_activation: an embedder has no logits, and pools as its own files say",
+                "use_activation",
+            )
+
+
+def _strip_padding(prompt: TokenizedPrompt, padding_id: int | None) -> TokenizedPrompt:
+    """Drops the padding at a prompt's end: transformers classifies by the last other token."""
+    length = len(prompt.token_ids)
+    while length > 1 and prompt.token_ids[length - 1] == padding_id:
+        length -= 1
+    return replace(prompt, token_ids=prompt.token_ids[:length])
 
 
 def _check_prompts(prompts: list[TokenizedPrompt], field: str, limits: RequestLimits) -> None:

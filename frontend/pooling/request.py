@@ -1,6 +1,6 @@
-"""The state of one embedding or scoring request, from its prompts to its results."""
+"""The state of one request to embed, score or classify, from its prompts to its results."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from time import monotonic
@@ -15,6 +15,7 @@ from ferrule.core.errors import FerruleError
 from ferrule.core.request import FinishReason, Request, RequestUpdate
 from ferrule.core.validated import RequestParams
 from ferrule.frontend.params import TruncatePromptTokens
+from ferrule.frontend.pooling.activations import ACTIVATIONS
 from ferrule.frontend.tokenizer import TokenizedPrompt
 
 _MAX_SLICE_TOKENS = 8192
@@ -30,7 +31,7 @@ SIMILARITIES: dict[str, Callable[[_Vector, _Vector], object]] = {
 
 
 class PoolingParams(RequestParams):
-    """The settings of `embed` and `score`. An invalid value raises `InvalidRequestError`."""
+    """The settings of `embed`, `score` and `classify`. A bad value raises `InvalidRequestError`."""
 
     dimensions: int | None = Field(default=None, ge=1)
     """The number of leading values to keep. They are normalised again if the model normalises."""
@@ -39,6 +40,8 @@ class PoolingParams(RequestParams):
 
     Unless this or `truncate_long_inputs` is set, an input past that limit is refused.
     """
+    use_activation: bool | None = None
+    """If False, a reranker or a classifier gives its logits."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,18 +56,20 @@ class PoolingOutput:
 
 
 class PoolingResult(NamedTuple):
-    """The embedding of one input, or the score of one pair."""
+    """The embedding or the class probabilities of one input, or the score of one pair."""
 
     values: NDArray[np.float32]
-    """An embedding, or an array of one score."""
+    """An embedding, a value for each label, or an array of one score."""
     token_ids: list[int]
     is_truncated: bool
     num_cached_tokens: int
+    label: str | None = None
+    """The name of the likeliest label, when classifying."""
 
 
 @dataclass(slots=True)
 class PoolingRequest:
-    """A request for embeddings or scores. It does no I/O.
+    """A request for embeddings, scores or class probabilities. It does no I/O.
 
     The caller runs its `slices`, puts what they give in `outputs`, and reads the `results`.
     """
@@ -78,6 +83,10 @@ class PoolingRequest:
     num_queries: int = 0
     """The number of leading prompts that are queries, when an embedding model scores."""
     similarity: str = "cosine"
+    activation: str | None = None
+    """The entry of `ACTIVATIONS` that each row of logits goes through."""
+    labels: Sequence[str | None] = ()
+    """The name of each label, when classifying."""
     received_at: float = field(default_factory=monotonic)
     outputs: dict[int, PoolingOutput | FerruleError] = field(default_factory=dict)
     """The output or the error of each finished prompt, by index."""
@@ -115,8 +124,11 @@ class PoolingRequest:
         # After the checkpoint's own `truncate_dim`, sentence-transformers does not normalise again.
         if self.dimensions and self.spec.normalize and len(values) < len(row):
             values = _normalize(values)
+        if self.activation:
+            values = ACTIVATIONS[self.activation](row.astype(np.float64)).astype(np.float32)
+        label = self.labels[row.argmax()] if self.labels else None
         return PoolingResult(
-            values, prompt.token_ids, prompt.is_truncated, output.num_cached_tokens
+            values, prompt.token_ids, prompt.is_truncated, output.num_cached_tokens, label
         )
 
     def _score(

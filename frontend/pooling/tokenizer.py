@@ -64,7 +64,8 @@ class PoolingTokenizer:
     """
 
     def __init__(self, tokenizer: Tokenizer, spec: PoolingSpec) -> None:
-        self._prompt = spec.prompt
+        self._query_prompt = spec.prompt
+        self._text_prompt = spec.prompt if spec.task == "embed" else ""  # none to classify
         self._backend: tokenizers.Tokenizer | None = None
         self._single = self._pair = _NO_SPECIAL_TOKENS
         self._truncates_left = False
@@ -85,7 +86,7 @@ class PoolingTokenizer:
         add_special_tokens: bool,
     ) -> list[TokenizedPrompt]:
         """Tokenizes single inputs. Token ids get no prompt and no special tokens."""
-        texts = [self._prompt + item for item in inputs if isinstance(item, str)]
+        texts = [self._text_prompt + item for item in inputs if isinstance(item, str)]
         special = self._single if texts and add_special_tokens else _NO_SPECIAL_TOKENS
         budget = _text_budget(limit.max_tokens, special)
         encoded = self._tokenize(texts, field, budget)
@@ -104,7 +105,7 @@ class PoolingTokenizer:
         """Tokenizes each document together with the one query, or with its own."""
         special, budget = self._pair, _text_budget(limit.max_tokens, self._pair)
         firsts = []
-        prompted = [self._prompt + query for query in queries]
+        prompted = [self._query_prompt + query for query in queries]
         enough = max(budget, _MAX_COMPARED_TOKENS) if limit.truncate else budget
         for index, first in enumerate(self._tokenize(prompted, "queries", enough)):
             limit.check(len(first) > budget, f"queries[{index}]", "queries")

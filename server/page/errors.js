@@ -59,8 +59,17 @@ function explainKey(key) {
   );
 }
 
+const ROUTES = {
+  embed: ["/v1/embeddings"],
+  score: ["/v1/rerank", "/score"],
+  classify: ["/classify"],
+};
+
 export function explainTasks(tasks) {
-  const routes = `${tasks.includes("embed") ? "/v1/embeddings, " : ""}/v1/rerank or /score`;
+  const routes = tasks
+    .flatMap((task) => ROUTES[task])
+    .join(", ")
+    .replace(/, (?!.*,)/, " or ");
   return (
     `This model cannot chat; it can ${tasks.join(" and ")}. Use ${routes}. ` +
     "To chat, serve a model that generates text and reload this page."

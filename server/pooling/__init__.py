@@ -1,1 +1,1 @@
-"""The embeddings, score and rerank APIs."""
+"""The embeddings, classify, score and rerank APIs."""

@@ -1,4 +1,4 @@
-"""The request bodies and replies of the embeddings, score and rerank routes."""
+"""The request bodies and replies of the embeddings, classify, score and rerank routes."""
 
 import time
 from abc import abstractmethod
@@ -75,8 +75,35 @@ class EmbeddingRequest(BasePoolingRequest):
     def _encode_vector(self, result: PoolingResult) -> str | msgspec.Raw:
         if self.encoding_format == "base64":
             return b64encode(result.values.astype("<f4").tobytes()).decode()
-        # Row by row: one call for millions of numbers would hold the GIL, and so the event loop.
-        return msgspec.Raw(msgspec.json.encode(result.values.tolist()))
+        return _encode_values(result)
+
+
+class ClassificationRequest(BasePoolingRequest):
+    """The body of `/classify`."""
+
+    input: Prompts
+    use_activation: bool = True
+    add_special_tokens: bool = True
+
+    def prepare(self, input_processor: InputProcessor) -> PoolingRequest:
+        inputs = _check_count(list_prompts(self.input), "input")
+        return input_processor.pooling("classify").classification(
+            inputs, *self._settings(), add_special_tokens=self.add_special_tokens
+        )
+
+    def reply(self, results: list[PoolingResult]) -> Json:
+        data = [
+            {
+                "index": index,
+                "label": result.label,
+                "probs": _encode_values(result),
+                "num_classes": len(result.values),
+            }
+            for index, result in enumerate(results)
+        ]
+        reply = self._envelope("classify", results, data=data)
+        reply["usage"]["completion_tokens"] = 0
+        return reply
 
 
 class ScoreRequest(BasePoolingRequest):
@@ -89,6 +116,7 @@ class ScoreRequest(BasePoolingRequest):
     items: _Texts | None = None
     text_2: _Texts | None = None
     data_2: _Texts | None = None
+    use_activation: bool = True
 
     def prepare(self, input_processor: InputProcessor) -> PoolingRequest:
         queries, documents = (
@@ -136,6 +164,7 @@ class RerankRequest(BasePoolingRequest):
     documents: ListOf[str | Document]
     top_n: Annotated[int, Field(ge=0)] = 0
     return_documents: bool = True
+    use_activation: bool = True
 
     def prepare(self, input_processor: InputProcessor) -> PoolingRequest:
         documents = _check_count(self.documents, "documents")
@@ -155,6 +184,11 @@ class RerankRequest(BasePoolingRequest):
 
     def _client_names(self) -> dict[str, str]:
         return {"queries": "query"}
+
+
+def _encode_values(result: PoolingResult) -> msgspec.Raw:
+    # Row by row: one call for millions of numbers would hold the GIL, and so the event loop.
+    return msgspec.Raw(msgspec.json.encode(result.values.tolist()))
 
 
 def _check_count(inputs: Sequence[_T], field: str) -> Sequence[_T]:

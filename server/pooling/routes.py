@@ -1,4 +1,4 @@
-"""The routes for embeddings, scores and rankings."""
+"""The routes for embeddings, classes, scores and rankings."""
 
 import asyncio
 import time
@@ -16,6 +16,7 @@ from ferrule.server.errors import ApiError
 from ferrule.server.json_body import openapi_body
 from ferrule.server.pooling.protocol import (
     BasePoolingRequest,
+    ClassificationRequest,
     EmbeddingRequest,
     RerankRequest,
     ScoreRequest,
@@ -24,6 +25,7 @@ from ferrule.server.pooling.protocol import (
 TRUNCATED_HEADER = "Ferrule-Truncated-Inputs"
 _BODY_TYPES: dict[str, type[BasePoolingRequest]] = {
     "/v1/embeddings": EmbeddingRequest,
+    **dict.fromkeys(("/classify", "/v1/classify"), ClassificationRequest),
     **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), RerankRequest),
     **dict.fromkeys(("/v1/score", "/score"), ScoreRequest),
 }

@@ -148,7 +148,7 @@ def test_pooling_params_can_be_changed(embedder):
     params = ferrule.PoolingParams(use_activation=True)
     params.dimensions = 8
     assert embedder.embed("a", pooling_params=params.clone())[0].outputs.hidden_size == 8
-    for name, value in [("dimensions", 0), ("use_activation", False)]:
+    for name, value in [("dimensions", 0), ("normalize", False)]:
         with pytest.raises(InvalidRequestError, match=f"^{name}: "):
             setattr(params, name, value)
 

@@ -155,7 +155,7 @@ def test_embedders_and_rerankers_match_their_source(tmp_path, family, head, pool
     model = getattr(transformers, f"AutoModel{head}").from_pretrained(source)
     output = model(torch.tensor([prompt]))[0][0].detach()
     if head:
-        expected = output.sigmoid()
+        expected = output
     else:
         pooled = {1: output.mean(0), 2: output[0], 3: output[-1]}[pooling_type]
         expected = pooled / pooled.norm()

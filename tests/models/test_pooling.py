@@ -70,7 +70,7 @@ def test_embeddings_match_sentence_transformers(tmp_path, name, device):
 
 @pytest.mark.parametrize("device", [*QUICK_DEVICES, pytest.param("jax", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("family", "types"), [("bert", 2), ("xlm-roberta", 1)])
-def test_scores_match_transformers(tmp_path, family, types, device):
+def test_a_rerankers_logits_match_transformers(tmp_path, family, types, device):
     settings = {"head": "ForSequenceClassification", "num_labels": 1, "type_vocab_size": types}
     model = save_tiny_model(tmp_path, family, **settings, **SHORT)
     reference = transformers.AutoModelForSequenceClassification.from_pretrained(model)
@@ -80,7 +80,7 @@ def test_scores_match_transformers(tmp_path, family, types, device):
     for score, prompt, second in zip(actual, prompts, seconds, strict=True):
         kinds = (torch.arange(len(prompt)) >= (second or 99)) * (types - 1)
         logits = reference(torch.tensor([prompt]), token_type_ids=kinds[None]).logits
-        torch.testing.assert_close(score, logits[0].sigmoid(), rtol=0, atol=1e-5)
+        torch.testing.assert_close(score, logits[0], rtol=0, atol=1e-5)
 
 
 @pytest.mark.slow
@@ -147,7 +147,7 @@ def dense_bert(tmp_path_factory):
         ("2_Dense/config.json", {"in_features": "many"}, "pooling files are damaged"),
         ("config.json", {"position_embedding_type": "relative_key"}, "relative_key"),
         ("config.json", {"is_decoder": True}, "is_decoder"),
-        ("config.json", {"architectures": ["BertForSequenceClassification"]}, "can score pairs"),
+        ("config.json", {"architectures": ["BertForSequenceClassification"]}, "own classifier"),
         ("modules.json", {"type": "my.Module"}, "my.Module"),
         ("modules.json", {"path": "../other"}, "outside the checkpoint"),
     ],

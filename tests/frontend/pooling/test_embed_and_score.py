@@ -103,7 +103,7 @@ def test_pairs_are_cut_and_typed_as_cross_encoder_does(tmp_path, family, templat
     pairs = [(text[:first], text[:second].upper()) for first, second in lengths]
     with LLM(model, device="portable") as llm:
         outputs = llm.score(*zip(*pairs, strict=True), pooling_params=CUT, use_tqdm=False)
-        with pytest.raises(InvalidRequestError, match=r"cannot embed; it can score$"):
+        with pytest.raises(InvalidRequestError, match=r"cannot embed; it can score and classify$"):
             llm.embed("a")
     assert [each.prompt_token_ids for each in outputs] == [tokens_of(reference, p) for p in pairs]
     scores = [each.outputs.score for each in outputs]

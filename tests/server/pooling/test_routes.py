@@ -137,10 +137,10 @@ def test_ms_marco_matches_cross_encoder(reranker, ms_marco_reference):
 
 
 @pytest.mark.extended
-def test_a_reranker_says_that_it_only_scores(reranker):
+def test_a_reranker_says_that_it_does_not_embed(reranker):
     with pytest.raises(openai.BadRequestError, match="cannot embed; it can score"):
         reranker.client.embeddings.create(model=MS_MARCO, input="Hi")
-    assert [model.tasks for model in reranker.client.models.list()] == [["score"]]
+    assert [model.tasks for model in reranker.client.models.list()] == [["score", "classify"]]
 
 
 @pytest.mark.parametrize("path", ["/rerank", "/v1/rerank", "/v2/rerank"])
@@ -232,6 +232,8 @@ def test_a_disconnect_aborts_the_rest(embedder):
         ("/score", {"text_1": ["a", "b"], "text_2": "c"}, "text_1: give one text"),
         ("/score", {"text_1": "a", "text_2": []}, "text_2: give 1 to 2048"),
         ("/score", {"text_1": "a", "text_2": "b", "use_activation": False}, "use_activation: "),
+        ("/v1/embeddings", {"input": "a", "use_activation": False}, "use_activation: "),
+        ("/classify", {"input": "a"}, "model: it cannot classify; it can embed and score"),
         ("/v1/completions", {"prompt": "a", "max_tokens": 0}, "model: it cannot generate; it can"),
     ],
 )
