@@ -7,12 +7,15 @@ from ferrule.core.contract.model import Model
 from ferrule.core.errors import ModelError
 from ferrule.core.hooks import hookimpl
 from ferrule.models.bert import BertModel
+from ferrule.models.distilbert import DistilBertModel
 from ferrule.models.gemma2 import Gemma2ForCausalLM
 from ferrule.models.gemma3 import Gemma3ForCausalLM
 from ferrule.models.gpt2 import GPT2LMHeadModel
 from ferrule.models.llama import LlamaForCausalLM
 from ferrule.models.mistral import MistralForCausalLM
 from ferrule.models.mixtral import MixtralForCausalLM
+from ferrule.models.modernbert import ModernBertModel
+from ferrule.models.mpnet import MPNetModel
 from ferrule.models.phi3 import Phi3ForCausalLM
 from ferrule.models.qwen2 import Qwen2ForCausalLM
 from ferrule.models.qwen3 import Qwen3ForCausalLM
@@ -21,18 +24,29 @@ from ferrule.models.roberta import RobertaModel
 
 _ARCHITECTURES: dict[type[Model[Any]], list[str]] = {
     # Decoders. One that is saved without its head, as `LlamaModel` is, runs as an embedder.
-    Gemma2ForCausalLM: ["Gemma2ForCausalLM", "Gemma2Model"],
+    Gemma2ForCausalLM: ["Gemma2ForCausalLM", "Gemma2Model", "Gemma2ForSequenceClassification"],
     Gemma3ForCausalLM: ["Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"],
-    GPT2LMHeadModel: ["GPT2LMHeadModel"],
-    LlamaForCausalLM: ["LlamaForCausalLM", "LlamaModel"],
-    MistralForCausalLM: ["MistralForCausalLM", "MistralModel"],
+    GPT2LMHeadModel: ["GPT2LMHeadModel", "GPT2ForSequenceClassification"],
+    LlamaForCausalLM: ["LlamaForCausalLM", "LlamaModel", "LlamaForSequenceClassification"],
+    MistralForCausalLM: ["MistralForCausalLM", "MistralModel", "MistralForSequenceClassification"],
     MixtralForCausalLM: ["MixtralForCausalLM", "MixtralModel"],
     Phi3ForCausalLM: ["Phi3ForCausalLM", "Phi3Model"],
-    Qwen2ForCausalLM: ["Qwen2ForCausalLM", "Qwen2Model"],
-    Qwen3ForCausalLM: ["Qwen3ForCausalLM", "Qwen3Model"],
+    Qwen2ForCausalLM: ["Qwen2ForCausalLM", "Qwen2Model", "Qwen2ForSequenceClassification"],
+    Qwen3ForCausalLM: ["Qwen3ForCausalLM", "Qwen3Model", "Qwen3ForSequenceClassification"],
     Qwen3MoeForCausalLM: ["Qwen3MoeForCausalLM", "Qwen3MoeModel"],
     # Encoders.
     BertModel: ["BertModel", "BertForMaskedLM", "BertForSequenceClassification"],
+    DistilBertModel: [
+        "DistilBertModel",
+        "DistilBertForMaskedLM",
+        "DistilBertForSequenceClassification",
+    ],
+    ModernBertModel: [
+        "ModernBertModel",
+        "ModernBertForMaskedLM",
+        "ModernBertForSequenceClassification",
+    ],
+    MPNetModel: ["MPNetModel", "MPNetForMaskedLM", "MPNetForSequenceClassification"],
     RobertaModel: [
         *("RobertaModel", "RobertaForMaskedLM", "RobertaForSequenceClassification"),
         *("XLMRobertaModel", "XLMRobertaForMaskedLM", "XLMRobertaForSequenceClassification"),
