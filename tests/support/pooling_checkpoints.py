@@ -1,4 +1,4 @@
-"""Pooling checkpoints for tests: two real ones, and tiny ones with a byte tokenizer."""
+"""Pooling checkpoints for tests: real ones, and tiny ones with a byte tokenizer."""
 
 import json
 
@@ -9,6 +9,7 @@ from tests.support.checkpoints import save_tiny_model
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 QUERY = "How many people live in Berlin?"
 DOCUMENTS = [
     "Berlin is well known for its museums.",
@@ -30,10 +31,11 @@ def words(number):
 
 
 def save_pooling_model(
-    folder, family="bert", template="bert", *, head="", files=None, **tokenizer_settings
+    folder, family="bert", template="bert", *, head="", files=None, config=(), **tokenizer_settings
 ):
     """Saves a tiny pooling model that reads 24 tokens. `files` maps more file names to JSON."""
-    save_tiny_model(folder, family, head=head, num_labels=1, max_position_embeddings=64)
+    settings = {"num_labels": 1, "max_position_embeddings": 64} | dict(config)
+    save_tiny_model(folder, family, head=head, **settings)
     backend = Tokenizer.from_file(str(folder / "tokenizer.json"))
     special = [("<start>", 1), ("<end>", 2)]
     backend.post_processor = processors.TemplateProcessing(
@@ -44,8 +46,8 @@ def save_pooling_model(
         tokenizer_object=backend,
         pad_token="<pad>",
         model_max_length=24,
-        model_input_names=["input_ids", "token_type_ids", "attention_mask"],
-        **tokenizer_settings,
+        **{"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}
+        | tokenizer_settings,
     ).save_pretrained(folder)
     for name, content in (files or {}).items():
         (folder / name).parent.mkdir(exist_ok=True)
