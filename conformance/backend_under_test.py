@@ -335,6 +335,11 @@ class BackendUnderTest:
         self._traffic = traffic
         return traffic
 
+    def is_worth_trying(self, kind: type[Op[Any, Any]]) -> bool:
+        """Whether to try a rare case. The small profile compiles no portable op for one."""
+        is_own = any(op.kind == kind.kind for op in self.usage.ops.values())
+        return is_own or self.profile.is_full or self.capabilities.eager_fallback
+
     def require_overlap(self) -> None:
         if not self.capabilities.overlap:
             self.require_refusal("overlap", async_scheduling=True)

@@ -6,8 +6,9 @@ from ferrule.conformance.check import Mismatch, require
 from ferrule.conformance.evidence import Evidence
 from ferrule.core.config import EngineConfig, FloatType
 from ferrule.core.contract.device import HostArray, Precision, numpy_type
-from ferrule.core.contract.experts import Experts
+from ferrule.core.contract.experts import Experts, RoutedExperts
 from ferrule.core.contract.fused import MLP, GatedMLP
+from ferrule.core.contract.latent import HeadLinear
 from ferrule.core.contract.ops import Embedding, Linear
 from ferrule.core.tree import Tree, leaves
 from ferrule.core.weight_format import Formats
@@ -17,6 +18,9 @@ FLOAT_TYPES: tuple[FloatType, ...] = ("float32", "float16", "bfloat16")
 
 OP_TOLERANCE: dict[FloatType, float] = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3.2e-2}
 """An op's allowed error, relative to the value plus its row's RMS. In 16 bits, 8 roundings."""
+
+SCAN_TOLERANCE = 1e-4
+"""The least for a `LinearAttention`, whose decays by chunks are differences of running sums."""
 
 E4M3_ROUNDING = 2**-4
 """The most by which rounding to E4M3 changes a value, relative to it. On average it is 2.7%."""
@@ -48,7 +52,10 @@ QUANTIZED_LOGPROB_TOLERANCE = {"int8": 0.4, "int16": 2.5e-2, "fp8": 1.5, "other"
 FP8_KV_LOGPROB_TOLERANCE = 1.0
 """The same, with an FP8 KV cache."""
 
-PRODUCTS = {Linear.kind: 1, Embedding.kind: 1, MLP.kind: 2, GatedMLP.kind: 2, Experts.kind: 2}
+PRODUCTS = {
+    **dict.fromkeys((Linear.kind, HeadLinear.kind, Embedding.kind), 1),
+    **dict.fromkeys((MLP.kind, GatedMLP.kind, RoutedExperts.kind, Experts.kind), 2),
+}
 """The kinds of op that may quantize their matrices, and how many each applies in a row."""
 
 

@@ -12,8 +12,8 @@ from ferrule.core.contract.device import HostArray
 
 NORMS = "rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm"
 ACTIVATIONS = "activate", "gated_activation"
-ATTENTIONS = "attention", "packed_attention"
-MLPS = "mlp", "gated_mlp", "experts"
+ATTENTIONS = "attention", "packed_attention", "latent_attention"
+MLPS = "mlp", "gated_mlp", "routed_experts", "experts"
 
 _SAMPLE_VALUES = 2**16
 

@@ -25,6 +25,7 @@ from ferrule.core.contract.attention import (
 )
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.graphs import StepShape
+from ferrule.core.contract.latent import LatentAttention, LatentAttentionSpec
 from ferrule.core.limits import StepLimits
 from ferrule.core.tree import Tree, map_leaves
 
@@ -89,7 +90,7 @@ class AttentionHarness:
             self.limits = backend.settings.limits
             self._buckets = sorted(backend.buckets(backend.settings))
         self._pool_pages = max(num_pages, _MIN_POOL_PAGES)
-        self.op: Attention[Any] = ops.op(Attention, spec)
+        self.op: Attention[Any] = self._find_op()
         self._meta_sizes: dict[StepShape, Tree] = {}
         self.kv = self.op.allocate(self._pool_pages * self.blocks_per_page)
         self.tolerance = OP_TOLERANCE[coarsest(ops.precision.activations, ops.precision.kv)]
@@ -103,6 +104,13 @@ class AttentionHarness:
         self._norms = norms if spec.qk_norm_eps is not None else []
         table = np.hstack([self.freqs_cis.real, self.freqs_cis.imag])
         self._params = AttentionParams(*(ops.put(x, "float32") for x in [table, *self._norms]))
+        self._sinks: HostArray | None = None
+        if spec.sinks:
+            self.set_sinks(2 + ops.rng.standard_normal(spec.num_heads, np.float32))
+
+    def set_sinks(self, sinks: HostArray) -> None:
+        self._sinks = sinks
+        self._params = self._params._replace(sinks=self.ops.put(sinks, "float32"))
 
     @classmethod
     def for_tokens(cls, ops: OpHarness, spec: AttentionSpec, length: int) -> Self:
@@ -130,10 +138,12 @@ class AttentionHarness:
         self.run_unjudged(Span(seq, 0, len(seq.k)))
 
     def run_unjudged(self, *spans: Span) -> HostArray:
-        """Runs the spans as `run` does, and returns the last step's output without judging it."""
+        """Runs the spans as `run` does, and returns their outputs without judging them."""
+        outputs = []
         for step in self._steps(spans, self.limits):
-            out = self._launch(step, self._bucket(self.shape_of(step)))
-        return out
+            shape = self.shape_of(step)
+            outputs.append(self._launch(step, self._bucket(shape))[: shape.tokens])
+        return np.vstack(outputs)
 
     def write(self, *spans: Span) -> None:
         """Runs the spans only for their keys and values: unjudged, and in no bucket."""
@@ -143,10 +153,10 @@ class AttentionHarness:
             sizes = np.max([(s.tokens, s.sequences, s.table_width) for s in shapes], 0).tolist()
             shapes = [StepShape(sizes[0], sizes[1], sizes[2], decode_only=False)] * len(steps)
         for step, shape in zip(steps, shapes, strict=True):
-            q, k, v = map(self.ops.put, self._inputs(step, shape))
+            arrays = list(map(self.ops.put, self._inputs(step, shape)))
             meta = self.ops.device.upload(self._meta(step, shape))
-            out, self.kv = self.op(self._params, q, k, v, self.kv, meta)
-            self.ops.get(out)  # waits, since the next upload may reuse this one's memory
+            # Waits, since the next upload may reuse this one's memory.
+            self.ops.get(self._call(arrays, meta))
 
     def fits(self, spans: Sequence[Span], limits: StepLimits | None = None) -> bool:
         prompts, limits = sum(not span.is_decode for span in spans), limits or self.limits
@@ -184,6 +194,13 @@ class AttentionHarness:
             finite = np.isfinite(out[live:].astype(np.float32)).all()
             cause = "a padding row divides by an empty sum, or its output is never written"
             require(finite, "finite outputs for padding tokens", "NaN or infinity", cause)
+
+    def _find_op(self) -> Any:
+        return self.ops.op(Attention, self.spec)
+
+    def _call(self, arrays: Sequence[Any], meta: Tree) -> Any:
+        out, self.kv = self.op(self._params, *arrays, self.kv, meta)
+        return out
 
     def _compare(self, spans: Sequence[Span], out: HostArray) -> None:
         tiles = [
@@ -241,7 +258,6 @@ class AttentionHarness:
     def _launch(self, spans: Sequence[Span], shape: StepShape, sliced: bool = False) -> HostArray:
         ops, inputs = self.ops, self._inputs(spans, shape)
         placed = [ops.put_between_guards(x) if sliced else (ops.put(x), None) for x in inputs]
-        q, k, v = (array for array, _ in placed)
 
         # Only once, since an empty batch between two steps would clear a plan that the op keeps.
         if shape not in self._meta_sizes:
@@ -253,7 +269,7 @@ class AttentionHarness:
 
         meta = ops.device.upload(meta)
         before = ops.get((tuple(placed), meta))
-        out, self.kv = self.op(self._params, q, k, v, self.kv, meta)
+        out = self._call([array for array, _ in placed], meta)
         after = ops.get((tuple(placed), meta))
         require_unchanged("argument array", after, before, "rope or a norm is applied in place")
         result: HostArray = ops.get(out)
@@ -268,4 +284,50 @@ class AttentionHarness:
             k = reference.rms_norm(k, self._norms[1], spec.qk_norm_eps)
         q = reference.rope(q, self.freqs_cis[start:end])
         k = reference.rope(k, self.freqs_cis[seq.rotated_at[seen]])
-        return reference.attention(q, k, v, spec.head_size, spec.scale, spec.window, spec.softcap)
+        return reference.attention(
+            q, k, v, spec.head_size, spec.scale, spec.window, spec.softcap, sinks=self._sinks
+        )
+
+
+class LatentHarness(AttentionHarness):
+    """The same for a `LatentAttention`.
+
+    A sequence's `q` has `q_latent` and `q_rope` side by side. `k` is `k_rope`, and `v` the latent.
+    """
+
+    def __init__(
+        self, ops: OpHarness, latent: LatentAttentionSpec, num_pages: int, *, bucketed: bool = True
+    ) -> None:
+        self.latent = latent
+        one_head = AttentionSpec(
+            num_heads=latent.num_heads,
+            num_kv_heads=1,
+            head_size=latent.latent_size,
+            scale=latent.scale,
+            block_size=latent.block_size,
+        )
+        super().__init__(ops, one_head, num_pages, longest=1, bucketed=bucketed)
+
+    def _find_op(self) -> Any:
+        return self.ops.op(LatentAttention, self.latent)
+
+    def _call(self, arrays: Sequence[Any], meta: Tree) -> Any:
+        out, self.kv = self.op(*arrays, self.kv, meta)
+        return out
+
+    def _random_inputs(self, rows: int) -> list[HostArray]:
+        latent, rope = self.latent.latent_size, self.latent.rope_size
+        widths = self.spec.num_heads * (latent + rope), rope, latent
+        return [self.ops.values(rows, width, also=(self.ops.precision.kv,)) for width in widths]
+
+    def _inputs(self, spans: Sequence[Span], shape: StepShape) -> list[HostArray]:
+        return self._arguments(*super()._inputs(spans, shape))
+
+    def _arguments(self, q: HostArray, k: HostArray, v: HostArray) -> list[HostArray]:
+        return [*np.hsplit(q, [self.spec.num_heads * self.latent.latent_size]), v, k]
+
+    def _expected(self, seq: PagedSequence, start: int, end: int) -> HostArray:
+        q_latent, q_rope, latent, k_rope = self._arguments(seq.q[start:end], seq.k, seq.v)
+        return reference.latent_attention(
+            q_latent, q_rope, latent[:end], k_rope[:end], self.spec.scale
+        )

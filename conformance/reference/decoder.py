@@ -7,9 +7,11 @@ import numpy as np
 
 from ferrule.conformance.reference import ops
 from ferrule.conformance.reference.base import Reference, activation_from_name, round_to
+from ferrule.conformance.reference.experts import route, routed_experts
 from ferrule.conformance.reference.rope import rope_freqs_cis
 from ferrule.core.config import Activation
 from ferrule.core.contract.device import HostArray
+from ferrule.core.contract.experts import RouterSpec
 
 
 class ReferenceDecoder(Reference):
@@ -149,8 +151,9 @@ class ReferenceDecoder(Reference):
             router = self.stage(f"{module}.gate", "linear", self.linear(f"{module}.gate", x))
             renormalize = self._is("mixtral") or self.config["norm_topk_prob"]
             top_k, experts = self.config["num_experts_per_tok"], f"{module}.experts"
-            matrices = self._experts(experts, router.shape[1])
-            output = ops.experts(x, router, matrices, activation, top_k, renormalize)
+            rule = RouterSpec(num_experts=router.shape[1], top_k=top_k, renormalize=renormalize)
+            tensors = ((each, ()) for each in self._experts(experts, rule.num_experts))
+            output = routed_experts(x, *route(rule, router)[:2], tensors, activation)
             return self.stage(experts, "experts", output)
         if self._is("gpt2"):
             inner = ops.activate(activation, self._project(f"{module}.up_proj", x))

@@ -1,7 +1,7 @@
 """The mathematical definition of each op. Activations are `[rows, features]`."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -61,27 +61,6 @@ def gated(function: Activation, gate: HostArray, up: HostArray) -> HostArray:
     return product
 
 
-def experts(
-    x: HostArray,
-    router_logits: HostArray,
-    matrices: Iterable[Sequence[HostArray]],
-    function: Activation,
-    top_k: int,
-    renormalize: bool,
-) -> HostArray:
-    """Computes an MoE layer. `matrices` holds each expert's gate, up and down weights."""
-    order = np.argsort(np.argsort(-to_f64(router_logits), kind="stable"))
-    weights = np.exp(log_softmax(router_logits)) * (order < top_k)
-    if renormalize:
-        weights /= weights.sum(1, keepdims=True)
-    total = np.zeros(x.shape)
-    for weight, (gate, up, down) in zip(weights.T, matrices, strict=True):
-        routed = x[rows := np.flatnonzero(weight)]
-        inner = gated(function, linear(routed, gate), linear(routed, up))
-        total[rows] += weight[rows, None] * linear(inner, down)
-    return total
-
-
 def log_softmax(scores: HostArray) -> HostArray:
     shifted = to_f64(scores) - to_f64(scores).max(-1, keepdims=True)
     logprobs: HostArray = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
@@ -98,8 +77,13 @@ def attention(
     softcap: float | None = None,
     *,
     causal: bool = True,
+    sinks: HostArray | None = None,
+    bias: HostArray | None = None,
 ) -> HostArray:
-    """Computes one sequence's attention, after rope. Queries are its last `len(q)` positions."""
+    """Computes one sequence's attention, after rope. Queries are its last `len(q)` positions.
+
+    `bias`, `[heads, queries, keys]`, is added to the scores.
+    """
     num_kv_heads = k.shape[1] // head_size
     queries, keys, values = (  # each [KV heads, heads of a group, positions, features]
         to_f64(x).reshape(len(x), num_kv_heads, -1, head_size).transpose(1, 2, 0, 3)
@@ -110,5 +94,25 @@ def attention(
     scores = scale * queries @ keys.swapaxes(2, 3)
     if softcap:
         scores = softcap * np.tanh(scores / softcap)
-    output: HostArray = np.exp(log_softmax(np.where(visible, scores, -np.inf))) @ values
+    if bias is not None:
+        scores = scores + bias.reshape(scores.shape)
+    scores = np.where(visible, scores, -np.inf)
+    if sinks is not None:
+        column = sinks.reshape(num_kv_heads, -1, 1, 1).repeat(len(q), 2)
+        scores = np.concatenate([scores, column], 3)
+    output: HostArray = np.exp(log_softmax(scores))[..., : len(k)] @ values
     return output.transpose(2, 0, 1, 3).reshape(q.shape)
+
+
+def latent_attention(
+    q_latent: HostArray, q_rope: HostArray, latent: HostArray, k_rope: HostArray, scale: float
+) -> HostArray:
+    """Computes one sequence's latent attention. Queries are its last `len(q_latent)` positions."""
+    count, length = len(q_latent), len(latent)
+    scores = sum(  # [queries, heads, keys]
+        to_f64(q).reshape(count, -1, k.shape[1]) @ to_f64(k).T
+        for q, k in ((q_latent, latent), (q_rope, k_rope))
+    )
+    visible = np.arange(length) <= np.arange(length - count, length)[:, None, None]
+    output: HostArray = np.exp(log_softmax(np.where(visible, scale * scores, -np.inf))) @ latent
+    return output.reshape(count, -1)

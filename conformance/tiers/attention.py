@@ -1,6 +1,7 @@
 """Checks paged attention. The KV layout is opaque, so the cache is tested by attending to it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -40,6 +41,11 @@ def _sweep(
         scenario(AttentionHarness(ops, spec, num_pages, **options))
 
     return sweep_heads(target, cases, attempt, keep=keep)
+
+
+def _require_worth_trying(target: BackendUnderTest) -> None:
+    if not target.is_worth_trying(Attention):
+        target.profile.require_full()
 
 
 def _prompt_then_token(harness: AttentionHarness) -> None:
@@ -89,6 +95,36 @@ def head_sizes(target: BackendUnderTest) -> str:
 
 
 @checks.add(
+    "large-heads",
+    rule="heads of 256 and 512 are computed correctly, or refused by `why_unsupported`",
+    cause="a buffer or a tile is sized for smaller heads",
+)
+def large_heads(target: BackendUnderTest) -> str:
+    _require_worth_trying(target)
+    cases = target.profile.cases(
+        [Heads(2, 1, 512, qk_norm=True)], [Heads(8, 2, 256, 50, qk_norm=True), Heads(16, 2, 512)]
+    )
+    pages = target.profile.pick(2, 150 // target.page_size + 2)
+    return _sweep(target, _prompt_then_token, pages, cases, keep="size")
+
+
+@checks.add(
+    "identity-rope",
+    rule="a layer whose table has no rotation gets none, though another layer of the op has rope",
+    cause="the op keeps something of the first table that it is given",
+)
+def identity_rope(target: BackendUnderTest) -> str:
+    _require_worth_trying(target)
+
+    def attempt(ops: OpHarness, spec: AttentionSpec) -> None:
+        for rotates in (True, False):
+            with case("a layer with rope" if rotates else "then one without"):
+                _prompt_then_token(AttentionHarness(ops, spec, 2, rotates=rotates))
+
+    return sweep_heads(target, [Heads()], attempt, dtypes=costly_dtypes(target))
+
+
+@checks.add(
     "qk-norm",
     rule="with `qk_norm_eps`, each query and key head is normalised before rope",
     cause="the norm comes after rope, or the query's weight is used for the keys",
@@ -116,6 +152,33 @@ def windows(target: BackendUnderTest) -> str:
 def softcap(target: BackendUnderTest) -> str:
     cases = target.profile.cases([Heads(softcap=1.5)], [Heads(window=5, softcap=4.0)])
     return _sweep(target, _prompt_then_token, 2, cases)
+
+
+@checks.add(
+    "sinks",
+    rule="an attention that lists `sinks` in its `extras` adds each head's to its softmax, once",
+    cause="the sink is scaled, capped, taken by KV head or added in each split, or the row's "
+    "largest score leaves it out",
+)
+def sinks(target: BackendUnderTest) -> str:
+    def scenario(harness: AttentionHarness) -> None:
+        _prompt_then_token(harness)
+        with case("sinks far above and far below the scores"):
+            harness.set_sinks(np.resize([200.0, -200, 1, 4], harness.spec.num_heads))
+            _prompt_then_token(harness)
+
+    cases = target.profile.cases(
+        [Heads(sinks=True)],
+        [Heads(16, 2, window=128, sinks=True), Heads(6, 2, softcap=1.5, sinks=True)],
+    )
+    # The long one has keys enough for a kernel to split them.
+    length = target.profile.pick(2 * target.page_size, 600)
+    options: dict[str, Any] = target.profile.pick({}, {"max_model_len": length + target.page_size})
+
+    def attempt(ops: OpHarness, spec: AttentionSpec) -> None:
+        scenario(AttentionHarness.for_tokens(ops, spec, length))
+
+    return sweep_heads(target, cases, attempt, **options)
 
 
 @checks.add(
@@ -202,6 +265,48 @@ def shared_blocks(target: BackendUnderTest) -> str:
 
 
 @checks.add(
+    "shared-kv",
+    rule="a step's keys and values may be written again, by a layer that shares another's cache",
+    cause="a write adds to its slot, or moves a cursor that the op keeps",
+)
+def shared_kv(target: BackendUnderTest) -> str:
+    _require_worth_trying(target)
+
+    def scenario(harness: AttentionHarness) -> None:
+        owner, length = harness.seq([1, 0]), harness.page_size + 3
+        reader = replace(owner, q=harness.seq([1, 0]).q)
+        for span in (Span(owner, 0, length), decode_span(owner, length)):
+            harness.run(span)
+            with case("again, with other queries"):
+                harness.run(span._replace(seq=reader))
+        harness.run(decode_span(owner, length + 1))
+
+    cases = target.profile.cases([Heads()], [Heads(window=5, qk_norm=True), Heads(fp8=True)])
+    return _sweep(target, scenario, 2, cases)
+
+
+@checks.add(
+    "freed-blocks",
+    rule="the table's entries behind a window may repeat a later block, and change nothing",
+    cause="a block's position is found from its id or its contents, and not from its column",
+)
+def freed_blocks(target: BackendUnderTest) -> str:
+    _require_worth_trying(target)
+    unit, page = target.prefix_unit, target.page_size
+
+    def scenario(harness: AttentionHarness) -> None:
+        seq, start = harness.seq(range(harness.num_pages)[::-1]), 2 * unit
+        harness.run(Span(seq, 0, start))
+        freed = start // page - 1  # no window here reaches past the last full page
+        seq.pages[:freed] = [seq.pages[freed]] * freed
+        harness.run(Span(seq, start, start + 3))
+        harness.run(decode_span(seq, start + 3))
+
+    cases = target.profile.cases([Heads(window=5)], [Heads(window=page)])
+    return _sweep(target, scenario, 2 * unit // page + 1, cases)
+
+
+@checks.add(
     "mixed-batch",
     rule="prompt chunks and generation share a step",
     cause="a step that is not `decode_only` is taken to hold prompts alone, or one whose longest "
@@ -279,43 +384,45 @@ def stale_slots(target: BackendUnderTest) -> str:
     return _sweep(target, scenario, 4, target.profile.cases([Heads()], [Heads(window=5)]))
 
 
+def try_padding(harness: AttentionHarness) -> None:
+    """Runs padding beside three pages of canaries, and requires them to stay as they are."""
+
+    def snapshot() -> HostArray:
+        return np.hstack(
+            [x.astype(np.float64).ravel() for x in leaves(harness.ops.get(harness.kv))]
+        )
+
+    def require_only(scheduled: HostArray, shape: StepShape, *spans: Span) -> None:
+        before = snapshot()
+        harness.step(spans, shape)
+        num_changed = np.sum(differs(snapshot(), before) & in_blocks & ~scheduled)
+        with case(f"{len(spans)} live rows in {shape}"):
+            require(not num_changed, "no other KV value to change", f"{num_changed} changed")
+
+    # Whatever unpadded steps can write is part of a block. The rest is scratch.
+    empty, size = snapshot(), harness.page_size
+    canaries, width = harness.seq([0, 2, 1]), 3 * harness.blocks_per_page
+    harness.run(Span(canaries, 0, 3 * size))
+    in_blocks = differs(full := snapshot(), empty)
+    for decode_only in (True, False):
+        require_only(np.zeros_like(in_blocks), StepShape(2, 2, width, decode_only))
+
+    live = decode_span(canaries, 3 * size - 1)
+    canaries.k[-1], canaries.v[-1] = -canaries.k[-1], -canaries.v[-1]
+    harness.run(live)
+    require_only(differs(snapshot(), full), StepShape(2, 2, width, decode_only=True), live)
+
+
 @checks.add(
     "padding",
     rule="padding tokens change no slot of any block, the first and the last included",
     cause="slot -1 is used as an index and wraps, or the padding slot lies in a real block",
 )
 def padding(target: BackendUnderTest) -> str:
-    def scenario(harness: AttentionHarness) -> None:
-        def snapshot() -> HostArray:
-            return np.hstack(
-                [x.astype(np.float64).ravel() for x in leaves(harness.ops.get(harness.kv))]
-            )
-
-        def require_only(scheduled: HostArray, shape: StepShape, *spans: Span) -> None:
-            before = snapshot()
-            harness.step(spans, shape)
-            num_changed = np.sum(differs(snapshot(), before) & in_blocks & ~scheduled)
-            with case(f"{len(spans)} live rows in {shape}"):
-                require(not num_changed, "no other KV value to change", f"{num_changed} changed")
-
-        # Whatever unpadded steps can write is part of a block. The rest is scratch.
-        empty, size = snapshot(), harness.page_size
-        canaries, width = harness.seq([0, 2, 1]), 3 * harness.blocks_per_page
-        harness.run(Span(canaries, 0, 3 * size))
-        in_blocks = differs(full := snapshot(), empty)
-        for decode_only in (True, False):
-            require_only(np.zeros_like(in_blocks), StepShape(2, 2, width, decode_only))
-
-        live = decode_span(canaries, 3 * size - 1)
-        canaries.k[-1], canaries.v[-1] = -canaries.k[-1], -canaries.v[-1]
-        harness.run(live)
-        require_only(differs(snapshot(), full), StepShape(2, 2, width, decode_only=True), live)
-
-    return _sweep(target, scenario, 3, bucketed=False)
+    return _sweep(target, try_padding, 3, bucketed=False)
 
 
-def require_block_bytes(ops: OpHarness, spec: AttentionSpec) -> None:
-    op: Attention[Any] = ops.op(Attention, spec)
+def require_block_bytes(ops: OpHarness, op: Any) -> None:
     reported = op.bytes_per_block()
     if ops.device.shares_host_memory:
         few, more = (sum(x.nbytes for x in leaves(ops.get(op.allocate(n)))) for n in (16, 32))
@@ -337,4 +444,6 @@ def require_block_bytes(ops: OpHarness, spec: AttentionSpec) -> None:
 )
 def block_bytes(target: BackendUnderTest) -> str:
     cases = target.profile.cases([Heads()], [Heads(3, 3, 80)])
-    return sweep_heads(target, cases, require_block_bytes)
+    return sweep_heads(
+        target, cases, lambda ops, spec: require_block_bytes(ops, ops.op(Attention, spec))
+    )

@@ -26,6 +26,7 @@ class Heads:
     qk_norm: bool = False
     softcap: float | None = None
     fp8: bool = False
+    sinks: bool = False
 
     def spec(self, block_size: int) -> AttentionSpec:
         return AttentionSpec(
@@ -38,12 +39,13 @@ class Heads:
             qk_norm_eps=1e-5 if self.qk_norm else None,
             softcap=self.softcap,
             kv_cache_type="fp8" if self.fp8 else None,
+            sinks=self.sinks,
         )
 
     def __str__(self) -> str:
         window = f", window {self.window}" if self.window else ""
         extras = ", QK-norm" * self.qk_norm + (f", softcap {self.softcap}" if self.softcap else "")
-        extras += ", FP8 KV" * self.fp8
+        extras += ", FP8 KV" * self.fp8 + ", sinks" * self.sinks
         return f"{self.queries}/{self.kv} heads of {self.size}{window}{extras}"
 
 

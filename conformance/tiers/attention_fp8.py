@@ -30,7 +30,7 @@ def _require_half_the_bytes(harness: AttentionHarness) -> None:
     cause = "`kv_cache_type` is ignored, or FP8 values are held in a wider type"
     if spec.head_size >= 64:  # beside a smaller head, the scales and any padding weigh more
         require(actual <= most, f"at most {most:.0f} bytes a block", actual, cause)
-    require_block_bytes(harness.ops, spec)
+    require_block_bytes(harness.ops, harness.op)
 
 
 @checks.add(

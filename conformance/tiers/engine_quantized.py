@@ -1,6 +1,8 @@
 """Checks that an engine serves a quantized checkpoint, on its own kernels or dequantized."""
 
 from collections.abc import Sequence
+from itertools import chain
+from typing import Any
 
 from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.conformance.backend_under_test import BackendUnderTest, DTypeFlag
@@ -10,7 +12,7 @@ from ferrule.conformance.harness.traffic import greedy
 from ferrule.conformance.schemes import SCHEMES, Scheme
 from ferrule.conformance.seeded_checkpoint import write_quantized
 from ferrule.conformance.tiers.ops.declared_formats import declared_schemes
-from ferrule.core.contract.experts import Experts
+from ferrule.core.contract.experts import Experts, RoutedExperts
 from ferrule.core.contract.ops import Linear
 
 checks = Checks("engine")
@@ -24,8 +26,9 @@ def _accepted(target: BackendUnderTest, family: str, dtype: DTypeFlag) -> list[S
     if not isinstance(target.backend, RunnerBackend):
         return []
     with target.op_harness(target.config(dtype=dtype)) as harness:
-        kind = Linear if family == BASE_FAMILY else Experts
-        return declared_schemes(target, harness, kind).accepted
+        kinds: list[Any] = [Linear] if family == BASE_FAMILY else [Experts, RoutedExperts]
+        found = (declared_schemes(target, harness, kind).accepted for kind in kinds)
+        return list(dict.fromkeys(chain(*found)))
 
 
 def _serve(

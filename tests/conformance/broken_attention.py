@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from ferrule.backends.portable.attention import PortableAttention
 from tests.conformance.faults import caught_by
 from tests.conformance.plain_attention import PlainAttention
 
@@ -19,6 +20,53 @@ class KvHeadByRemainder(PlainAttention):
     def sequence(self, q, *rest):
         order = torch.arange(self.spec.num_heads).view(self.spec.group_size, -1).T.flatten()
         return super().sequence(q[:, order], *rest)[:, order.argsort()]
+
+
+@caught_by("attention.large-heads")
+class TileHolds256Features(PlainAttention):
+    def scores(self, grouped, keys):
+        return super().scores(grouped[..., :256], keys[..., :256])
+
+
+@caught_by("attention.identity-rope")
+class FirstRopeTableIsKept(PlainAttention):
+    def __call__(self, params, *arguments):
+        table = vars(self).setdefault("table", params.rope_table)
+        return super().__call__(params._replace(rope_table=table), *arguments)
+
+
+@caught_by("attention.sinks")
+class SinksAreScaled(PortableAttention):
+    def attend_with_sinks(self, q, k, v, kv, meta, sinks):
+        scaled = None if sinks is None else sinks * self.spec.scale
+        return super().attend_with_sinks(q, k, v, kv, meta, scaled)
+
+
+@caught_by("attention.shared-kv")
+class WriteAppendsToItsBlock(PlainAttention):
+    def write(self, k, v, kv, slots):
+        size, slots = self.spec.block_size, slots.clone()
+        cursors = vars(self).setdefault("cursors", {})
+        for index, slot in enumerate(slots.tolist()):
+            if slot >= 0:
+                block = id(kv[0]), slot // size
+                cursors[block] = cursors.get(block, slot - 1) + 1 if slot % size else slot
+                slots[index] = min(cursors[block], len(kv[0]) - 1)
+        super().write(k, v, kv, slots)
+
+
+@caught_by("attention.freed-blocks")
+class BlockIsPlacedByItsId(PlainAttention):
+    """Maps each block back to its first column, as a mask over the whole pool would."""
+
+    def tile(self, q, query_positions, kv, table):
+        self.table = table
+        return super().tile(q, query_positions, kv, table)
+
+    def key_positions(self, first_query, last_query):
+        positions = super().key_positions(first_query, last_query)
+        columns = positions // self.spec.block_size
+        return positions[(self.table[columns, None] == self.table).int().argmax(1) == columns]
 
 
 @caught_by("attention.windows")

@@ -463,33 +463,6 @@ class ScratchIsNotCleared(PlainMLP, MLP):
         return self.scratch
 
 
-@caught_by("ops.experts")
-class ExpertMaskHas64Bits(optional.PortableExperts):
-    def __call__(self, params, x, router_logits):
-        is_known = torch.arange(self.spec.num_experts) < 64
-        return super().__call__(params, x, router_logits.where(is_known, -torch.inf))
-
-
-@caught_by("ops.experts")
-class RouterSoftmaxKeepsItsMaximum(optional.PortableExperts):
-    def __call__(self, params, x, router_logits):
-        return super().__call__(params, x, router_logits.float().exp().log())
-
-
-@caught_by("ops.experts", "full")
-class ExpertsAreAlwaysSilu(optional.PortableExperts):
-    def __init__(self, spec, ops):
-        super().__init__(replace(spec, activation="silu"), ops)
-
-
-@caught_by("ops.experts", "full")
-class AnExpertTakesAtMost1024Rows(optional.PortableExperts):
-    def __call__(self, params, x, router_logits):
-        best = functional.one_hot(router_logits.nan_to_num().argmax(1), self.spec.num_experts)
-        has_room = (best.cumsum(0) * best).sum(1, keepdim=True) <= 1024
-        return super().__call__(params, x, router_logits) * has_room
-
-
 class Quantizing(SoundBackend):
     def capabilities(self):
         return replace(super().capabilities(), quantizations=("int8",))

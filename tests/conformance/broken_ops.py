@@ -138,10 +138,29 @@ class OneGeluForBoth(optional.PortableActivate):
         super().__init__(replace(spec, function=spec.function.removesuffix("_tanh")), ops)
 
 
-@caught_by("ops.experts")
-class AlwaysRenormalises(optional.PortableExperts):
+@caught_by("ops.multiply")
+class FactorForEachRowIsSpreadOverColumns(optional.PortableMultiply):
+    def __call__(self, x, y):
+        return super().__call__(x, y.T if y.numel() == x.shape[1] == len(y) else y)
+
+
+@caught_by("ops.take-columns")
+class ViewLosesItsOffset(optional.PortableTakeColumns):
+    def __call__(self, x):
+        shape = len(x), self.spec.stop - self.spec.start
+        return x.as_strided(shape, x.stride(), self.spec.start)
+
+
+@caught_by("ops.packed-radius")
+class RadiusIsExclusive(optional.PortablePackedAttention):
     def __init__(self, spec, ops):
-        super().__init__(replace(spec, renormalize=True), ops)
+        super().__init__(replace(spec, radius=spec.radius and spec.radius - 1), ops)
+
+
+@caught_by("ops.packed-bias")
+class DistanceHasTheWrongSign(optional.PortablePackedAttention):
+    def __call__(self, q, k, v, meta, bias=None):
+        return super().__call__(q, k, v, meta, None if bias is None else bias.flip(1))
 
 
 @caught_by("ops.packed-attention")

@@ -14,6 +14,7 @@ from tests.conformance.quantized_ops import (
     QuantizedGatedMLP,
     QuantizedLinear,
     QuantizedMLP,
+    QuantizedRoutedExperts,
     RoundsInputs,
     rounded_in_groups,
     to_e4m3,
@@ -216,6 +217,12 @@ class FirstExpertsScalesServeAll(QuantizedExperts):
             )
             for each in packed
         )
+
+
+@caught_by("ops.quantized-routed-experts")
+class PackedExpertsLoseTheirBiases(QuantizedRoutedExperts):
+    def mlp(self, weights, biases, x):
+        return super().mlp(weights, (), x)
 
 
 @caught_by("ops.quantized-embedding")

@@ -102,8 +102,10 @@ class _MLP(Dequantizing):
             y = self.product(self.spec.formats[index], weights[index], x)
             return y + biases[index] if biases else y
 
-        inner = FUNCTIONS[self.spec.activation](project(0, x))
-        return project(-1, inner * project(1, x) if len(weights) == 3 else inner)
+        return project(-1, self.activate(*(project(i, x) for i in range(len(weights) - 1))))
+
+    def activate(self, gate, up=1):
+        return FUNCTIONS[self.spec.activation](gate) * up
 
     def pack(self, weights, biases=()):
         return tuple(map(self.packed, weights)), floats(biases)
@@ -131,6 +133,22 @@ class QuantizedExperts(_MLP, sdk.Experts):
         shares = shares / shares.sum(1, keepdim=True) if self.spec.renormalize else shares
         outputs = torch.stack([self.mlp(expert, (), x) for expert in params], 1)
         return (shares[..., None] * outputs).sum(1).to(x.dtype)
+
+
+class QuantizedRoutedExperts(_MLP, sdk.RoutedExperts):
+    def pack(self, experts):
+        return tuple(_MLP.pack(self, *expert) for expert in experts)
+
+    def activate(self, gate, up=None):
+        if not (clamp := self.spec.clamp):
+            return super().activate(gate, gate if up is None else up)
+        gate, up = gate.clamp(max=clamp.limit), up.clamp(-clamp.limit, clamp.limit)
+        return gate * (clamp.alpha * gate).sigmoid() * (up + 1)
+
+    def __call__(self, params, x, routing):
+        outputs = torch.stack([self.mlp(*expert, x) for expert in params], 1)
+        chosen = outputs[torch.arange(len(x))[:, None], routing.expert_ids]
+        return (routing.weights[..., None] * chosen).sum(1).to(x.dtype)
 
 
 class QuantizedEmbedding(Dequantizing, sdk.Embedding):
@@ -190,6 +208,7 @@ class RoundsInputs(SoundBackend):
 
 class QuantizingBackend(RoundsInputs):
     own_ops = (
-        *(QuantizedLinear, QuantizedGatedMLP, QuantizedMLP, QuantizedExperts, QuantizedEmbedding),
+        *(QuantizedLinear, QuantizedGatedMLP, QuantizedMLP, QuantizedEmbedding),
+        *(QuantizedRoutedExperts, QuantizedExperts),
         Fp8Attention,
     )

@@ -8,7 +8,7 @@ from ferrule.backends.runner.op_table import OpClass
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.schemes import SCHEMES, Scheme, unnamed_schemes
-from ferrule.core.contract.experts import Experts, ExpertsSpec
+from ferrule.core.contract.experts import Experts, ExpertsSpec, RoutedExperts, parts_of
 from ferrule.core.contract.fused import MLP, GatedMLP, GatedMLPSpec, MLPSpec
 from ferrule.core.contract.ops import Embedding, EmbeddingSpec, Linear, LinearSpec, Op
 from ferrule.core.weight_format import Formats
@@ -30,6 +30,7 @@ _ROUND_SPECS: dict[str, Callable[[Formats], Any]] = {
         renormalize=True,
         formats=one * 3,
     ),
+    RoutedExperts.kind: lambda one: parts_of(_ROUND_SPECS[Experts.kind](one))[1],
 }
 
 

@@ -1,8 +1,8 @@
-"""Checks the ops that work on single values or on pairs: addition, rope and activations."""
+"""Checks the ops that work on single values or on pairs: sums, products, rope and activations."""
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from ferrule.conformance.tiers.ops.sizes import (
 from ferrule.core.config import Activation
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.ops import Add, GatedActivation, Rope
-from ferrule.core.contract.optional import Activate, ActivateSpec
+from ferrule.core.contract.optional import Activate, ActivateSpec, Multiply
 
 checks = Checks("ops")
 
@@ -43,6 +43,66 @@ def add_layer(harness: OpHarness, shape: Shape) -> Layer:
 @checks.add("add", rule="Add gives `x + y`", cause="a row stride is taken for the width")
 def add(target: BackendUnderTest) -> str:
     return sweep_layers(target, Add, row_cases(), add_layer)
+
+
+@dataclass(frozen=True, slots=True)
+class MultiplyCase:
+    """The size of `x`, what `y` has a factor for, and whether it is float32."""
+
+    rows: int
+    features: int
+    per: Literal["value", "row", "column"] = "value"
+    float32: bool = False
+
+    def __str__(self) -> str:
+        factor = "float32 factor" if self.float32 else "factor"
+        return f"{self.rows} x {self.features}, a {factor} for each {self.per}"
+
+
+def multiply_layer(harness: OpHarness, each: MultiplyCase) -> Layer:
+    op: Multiply[Any] = harness.op(Multiply)
+    x = varied_rows(harness, each.rows, each.features)
+    shape = 1 if each.per == "column" else each.rows, 1 if each.per == "row" else each.features
+    dtype = "float32" if each.float32 else harness.precision.activations
+    y = exact_in(harness.rng.uniform(0.5, 2, shape) * harness.rng.choice([-1, 1], shape), dtype)
+    layer = Layer(
+        lambda _, x, y: op(x, y),
+        lambda x, y: reference.to_f64(x) * y,
+        [x, y],
+        tolerance=harness.tolerance / 2,
+        float32_inputs=[1] * each.float32,
+    )
+    if each.per != "column":
+        return layer
+    return replace(  # such a factor is a weight
+        layer,
+        run=lambda y, x: op(x, y),
+        definition=partial(layer.definition, y=y),
+        inputs=[x],
+        params=harness.put(y, dtype),
+    )
+
+
+@checks.add(
+    "multiply",
+    rule="Multiply gives `x * y`, with a factor for each value, each row or each column",
+    cause="`y` is read with the strides or in the type of `x`, or a square `x` hides its axis",
+)
+def multiply(target: BackendUnderTest) -> str:
+    forms: list[tuple[Any, bool]] = [("value", False), ("row", False), ("column", True)]
+    forms += [(per, not float32) for per, float32 in forms]
+
+    def sized(shape: Shape) -> MultiplyCase:
+        return MultiplyCase(shape.rows, shape.features, *forms[(shape.rows + shape.features) % 6])
+
+    cases = convert(row_cases(), sized)
+    cases = replace(
+        cases,
+        basic=[MultiplyCase(3, 38, *form) for form in forms[:3]],
+        quick=[*(MultiplyCase(16, 16, *form) for form in forms), *cases.quick],
+        varied=[MultiplyCase(16, 16, *form) for form in forms],
+    )
+    return sweep_layers(target, Multiply, cases, multiply_layer)
 
 
 @dataclass(frozen=True, slots=True)

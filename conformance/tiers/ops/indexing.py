@@ -1,4 +1,4 @@
-"""Checks the ops that work by index: gathers of rows, mean pooling and maps of token ids."""
+"""Checks the ops that work by index: rows and columns, mean pooling and maps of token ids."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -15,7 +15,13 @@ from ferrule.conformance.tiers.ops.rowwise import Layer, sweep_layers, varied_ro
 from ferrule.conformance.tiers.ops.sizes import GRID_ROWS, HIDDEN_SIZE, PREFILL_ROWS, Cases, ladder
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.ops import TakeRows
-from ferrule.core.contract.optional import LocalTokens, MeanRows, TokenRange
+from ferrule.core.contract.optional import (
+    ColumnRange,
+    LocalTokens,
+    MeanRows,
+    TakeColumns,
+    TokenRange,
+)
 from ferrule.core.contract.sampler import FillTokens
 
 checks = Checks("ops")
@@ -67,6 +73,43 @@ def take_rows(target: BackendUnderTest) -> str:
         edges=[GatherCase(PREFILL_ROWS, HIDDEN_SIZE, 33)],
     )
     return sweep_layers(target, TakeRows, cases, take_rows_layer)
+
+
+@dataclass(frozen=True, slots=True)
+class ColumnsCase:
+    """The size of an input, and the columns to take."""
+
+    rows: int
+    features: int
+    start: int
+    stop: int
+
+    def __str__(self) -> str:
+        return f"columns {self.start}:{self.stop} of {self.rows} x {self.features}"
+
+
+def take_columns_layer(harness: OpHarness, each: ColumnsCase) -> Layer:
+    op: TakeColumns[Any] = harness.op(TakeColumns, ColumnRange(each.start, each.stop))
+    x = varied_rows(harness, each.rows, each.features)
+    return Layer(lambda _, x: op(x), lambda x: to_f64(x[:, each.start : each.stop]), [x])
+
+
+@checks.add(
+    "take-columns",
+    rule="TakeColumns gives `x[:, start:stop]`, also of an `x` that is a column slice itself",
+    cause="the offset or the row stride of a view is lost, or the start is taken to be aligned",
+)
+def take_columns(target: BackendUnderTest) -> str:
+    cases = Cases(
+        basic=[ColumnsCase(3, 38, 5, 22)],
+        quick=[ColumnsCase(1, 64, 0, 64), ColumnsCase(259, 8320, 4096, 8320)],
+        varied=[ColumnsCase(9, 128, 0, 64), ColumnsCase(9, 128, 127, 128)],
+        sizes=[
+            *(ColumnsCase(x.rows, x.features, x.features // 4, x.features) for x in ladder(12, 9)),
+            ColumnsCase(GRID_ROWS, 32, 8, 24),
+        ],
+    )
+    return sweep_layers(target, TakeColumns, cases, take_columns_layer)
 
 
 def mean_rows_layer(harness: OpHarness, each: GatherCase) -> Layer:

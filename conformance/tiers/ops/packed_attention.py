@@ -30,6 +30,8 @@ class PackedCase:
     head_size: int
     lengths: tuple[int, ...]
     padding: int = 3
+    radius: int | None = None
+    bias_radius: int | None = None
 
     @property
     def rows(self) -> int:
@@ -38,7 +40,20 @@ class PackedCase:
     def __str__(self) -> str:
         count = len(self.lengths)
         lengths = f"sequences of {list(self.lengths)}" if count < 9 else f"{count} sequences"
-        return f"{self.heads} heads of {self.head_size}, {lengths}"
+        extras = f", radius {self.radius}" * (self.radius is not None)
+        extras += f", biases up to {self.bias_radius} apart" * (self.bias_radius is not None)
+        return f"{self.heads} heads of {self.head_size}, {lengths}{extras}"
+
+
+def _added_scores(each: PackedCase, bias: HostArray | None, distances: HostArray) -> HostArray:
+    """Returns the bias and the mask of each head, given how far each key is after each query."""
+    added = np.zeros((each.heads, *distances.shape))
+    if bias is not None:
+        reach = bias.shape[1] // 2
+        added += bias[:, distances.clip(-reach, reach) + reach]
+    if each.radius is not None:
+        added[:, abs(distances) > each.radius] = -np.inf
+    return added
 
 
 def _try_step(
@@ -53,7 +68,13 @@ def _try_step(
     """Runs one step on `inputs`, `[3, tokens, features]`. A sequence with NaN is not judged."""
     size = each.head_size
     scale = float(exact_in(np.array(1.25 * size**-0.5), "bfloat16"))
-    spec = PackedAttentionSpec(num_heads=each.heads, head_size=size, scale=scale)
+    spec = PackedAttentionSpec(
+        num_heads=each.heads,
+        head_size=size,
+        scale=scale,
+        radius=each.radius,
+        bias_radius=each.bias_radius,
+    )
     op: PackedAttention[Any] = harness.op(PackedAttention, spec)
     starts = np.cumsum([0, *lengths], dtype=np.int32)
     live, sequences = int(starts[-1]), len(lengths) + (each.padding > 0)
@@ -67,7 +88,11 @@ def _try_step(
 
     placed = [harness.put_between_guards(x) if sliced else (harness.put(x), None) for x in inputs]
     arrays, guards = zip(*placed, strict=True)
-    out = harness.call(op, *arrays, harness.device.upload(meta), guards=guards)
+    bias = (
+        None if each.bias_radius is None else harness.values(each.heads, 2 * each.bias_radius + 1)
+    )
+    extras = [] if bias is None else [harness.put(bias, "float32")]
+    out = harness.call(op, *arrays, harness.device.upload(meta), *extras, guards=guards)
     wanted = inputs[0].shape
     require(out.shape == wanted, f"an output of shape {wanted}", out.shape)
     (q, k, v), judged, expected = inputs, [], []
@@ -76,8 +101,11 @@ def _try_step(
             rows = np.arange(end - 1, start - 1, -((end - start) // _JUDGED_QUERIES | 1))[::-1]
             keys, values = k[start:end], v[start:end]
             judged.append(rows)
+            added = _added_scores(each, bias, np.arange(start, end) - rows[:, None])
             expected.append(
-                reference.attention(q[rows], keys, values, size, scale, None, causal=False)
+                reference.attention(
+                    q[rows], keys, values, size, scale, None, causal=False, bias=added
+                )
             )
     harness.require_activations("output", out[np.hstack(judged)], np.vstack(expected))
     finite = np.isfinite(reference.to_f64(out[live:])).all() or not np.isfinite(inputs).all()
@@ -96,6 +124,32 @@ def _with_extreme_scores(each: PackedCase, inputs: HostArray, sign: int) -> Host
     q[tokens, :, tokens % 3], k[tokens, :, tokens // 2 % 3] = 64, 32
     q[:, :, 3], k[:, :, 3] = 64 * sign, 64
     return changed
+
+
+def _sweep(target: BackendUnderTest, cases: Cases[PackedCase]) -> str:
+    most_sequences = target.backend.step_limits().max_sequences
+
+    def attempt(harness: OpHarness, each: PackedCase, every_way: bool) -> None:
+        def run(lengths: tuple[int, ...], inputs: HostArray, sliced: bool = False) -> None:
+            _try_step(harness, each, lengths, inputs, target.block_size, sliced=sliced)
+
+        inputs = harness.values(3, each.rows, each.heads * each.head_size)
+        if not every_way:
+            run(each.lengths[: most_sequences - 1] or each.lengths[:1], inputs)
+            return
+        run(each.lengths, inputs, sliced=True)
+        with case("then in the opposite order, with NaN in new arrays"), harness.device.poisoning():
+            run(each.lengths[::-1], inputs)
+        # Added to such scores, a bias would be rounded.
+        for sign, where in ((1, "above"), (-1, "below")) * (each.bias_radius is None):
+            with case(f"scores far {where} the range of `exp`"):
+                run(each.lengths, _with_extreme_scores(each, inputs, sign))
+        if target.profile.is_full:
+            with case("beside a sequence of NaN"):
+                inputs[:, each.lengths[0] : sum(each.lengths[:2])] = np.nan
+                run(each.lengths, inputs)
+
+    return sweep(target, PackedAttention, cases, attempt)
 
 
 @checks.add(
@@ -120,25 +174,42 @@ def packed_attention(target: BackendUnderTest) -> str:
             *(PackedCase(1, 64, (3, 2**power + 1)) for power in range(10, 14)),
         ],
     )
-    most_sequences = target.backend.step_limits().max_sequences
+    return _sweep(target, cases)
 
-    def attempt(harness: OpHarness, each: PackedCase, every_way: bool) -> None:
-        def run(lengths: tuple[int, ...], inputs: HostArray, sliced: bool = False) -> None:
-            _try_step(harness, each, lengths, inputs, target.block_size, sliced=sliced)
 
-        inputs = harness.values(3, each.rows, each.heads * each.head_size)
-        if not every_way:
-            run(each.lengths[: most_sequences - 1] or each.lengths[:1], inputs)
-            return
-        run(each.lengths, inputs, sliced=True)
-        with case("then in the opposite order, with NaN in new arrays"), harness.device.poisoning():
-            run(each.lengths[::-1], inputs)
-        for sign, where in ((1, "above"), (-1, "below")):
-            with case(f"scores far {where} the range of `exp`"):
-                run(each.lengths, _with_extreme_scores(each, inputs, sign))
-        if target.profile.is_full:
-            with case("beside a sequence of NaN"):
-                inputs[:, each.lengths[0] : sum(each.lengths[:2])] = np.nan
-                run(each.lengths, inputs)
+@checks.add(
+    "packed-radius",
+    rule="with a `radius`, a token sees that many positions on each side of its own",
+    cause="the radius is off by one or is taken for the whole window, or a tile of keys that a "
+    "query sees none of gives NaN",
+)
+def packed_radius(target: BackendUnderTest) -> str:
+    cases = Cases(
+        basic=[PackedCase(2, 32, (7, 1, 3), radius=2)],
+        quick=[PackedCase(1, 64, (300, 65), radius=64)],
+        varied=[PackedCase(2, 64, (300, 2, 129), radius=17)],
+        sizes=[
+            *(PackedCase(2, 64, (33, 2), radius=radius) for radius in (0, 1, 32, 100)),
+            PackedCase(12, 64, (515, 64, 65, 66), radius=64),
+            PackedCase(1, 64, (3, 4097), radius=64),
+        ],
+    )
+    return _sweep(target, cases)
 
-    return sweep(target, PackedAttention, cases, attempt)
+
+@checks.add(
+    "packed-bias",
+    rule="with a `bias_radius`, each scaled score gains its head's bias for the clipped distance",
+    cause="the distance has the wrong sign or is not clipped, or the bias is scaled too",
+)
+def packed_bias(target: BackendUnderTest) -> str:
+    cases = Cases(
+        basic=[PackedCase(2, 32, (7, 1, 3), bias_radius=3)],
+        quick=[PackedCase(2, 64, (300, 65), bias_radius=128)],
+        varied=[PackedCase(3, 64, (67, 2, 33), radius=20, bias_radius=9)],
+        sizes=[
+            PackedCase(2, 64, (33, 2), bias_radius=1),
+            PackedCase(12, 64, (512, 131, 9), bias_radius=128),
+        ],
+    )
+    return _sweep(target, cases)

@@ -13,6 +13,13 @@ from ferrule.conformance.compare import op_tolerance, require_close
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.profile import Profile
 from ferrule.conformance.reference import ops as reference
+from ferrule.conformance.tiers.ops.experts import (
+    CLAMP,
+    ExpertsCase,
+    experts_layer,
+    routed_experts_layer,
+)
+from ferrule.conformance.tiers.ops.latent import HeadLinearCase, head_linear_layer
 from ferrule.conformance.tiers.ops.linear import (
     EmbeddingCase,
     embedding_layer,
@@ -20,11 +27,12 @@ from ferrule.conformance.tiers.ops.linear import (
     linear_sizes,
     product,
 )
-from ferrule.conformance.tiers.ops.mlps import ExpertsCase, MLPCase, experts_layer, mlp_layer
+from ferrule.conformance.tiers.ops.mlps import MLPCase, mlp_layer
 from ferrule.conformance.tiers.ops.rowwise import Layer, try_every_way, try_layer
 from ferrule.conformance.tiers.ops.sizes import real_rows
-from ferrule.core.contract.experts import Experts
+from ferrule.core.contract.experts import Experts, RoutedExperts
 from ferrule.core.contract.fused import MLP, GatedMLP
+from ferrule.core.contract.latent import HeadLinear
 from ferrule.core.contract.ops import Embedding, Linear, LinearSpec
 
 checks = Checks("ops")
@@ -34,7 +42,9 @@ _BUILDERS: dict[str, Callable[[OpHarness, Any], Layer]] = {
     Embedding.kind: embedding_layer,
     GatedMLP.kind: partial(mlp_layer, gated=True),
     MLP.kind: partial(mlp_layer, gated=False),
+    RoutedExperts.kind: routed_experts_layer,
     Experts.kind: experts_layer,
+    HeadLinear.kind: head_linear_layer,
 }
 
 
@@ -59,8 +69,12 @@ def _cases(profile: Profile) -> Iterator[tuple[str, Any, bool]]:
         yield from ((kind, MLPCase(rows, 128, 384), False) for rows in real_rows(9))
         yield kind, MLPCase(3, 200, 4100), False
         yield kind, MLPCase(3, 4224, 128), False
-    yield Experts.kind, ExpertsCase(9, 128, 128, 8, 2), True
-    yield Experts.kind, ExpertsCase(131, 100, 200, 33, 8, False, "skewed"), False
+    for kind in (RoutedExperts.kind, Experts.kind):
+        yield kind, ExpertsCase(9, 128, 128, 8, 2), True
+        yield kind, ExpertsCase(131, 100, 200, 33, 8, False, "skewed"), False
+    yield RoutedExperts.kind, ExpertsCase(9, 128, 128, 4, 2, bias=True, clamp=CLAMP), False
+    yield RoutedExperts.kind, ExpertsCase(9, 128, 128, 4, 2, function="relu", gated=False), False
+    yield HeadLinear.kind, HeadLinearCase(9, 3, 128, 64), True
 
 
 def _try_unequal_scales(harness: OpHarness) -> None:

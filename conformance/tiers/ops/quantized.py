@@ -10,24 +10,36 @@ from zlib import crc32
 import numpy as np
 
 from ferrule.conformance.backend_under_test import BackendUnderTest
-from ferrule.conformance.check import Checks, case, pluralize, require
+from ferrule.conformance.check import Checks, case, require
 from ferrule.conformance.compare import (
     FP8_MLP_MEAN_ERROR,
     OP_TOLERANCE,
     input_rounding,
     op_tolerance,
-    require_equal,
 )
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.reference import ops as reference
 from ferrule.conformance.reference.quantized import weights_of
 from ferrule.conformance.schemes import Scheme, Schemes, formats_in
 from ferrule.conformance.tiers.ops.declared_formats import ROUND_SIZE, Declared, declared_schemes
+from ferrule.conformance.tiers.ops.experts import (
+    CLAMP,
+    ExpertsCase,
+    experts_layer,
+    routed_experts_layer,
+)
 from ferrule.conformance.tiers.ops.linear import EmbeddingCase, embedding_layer, pack_copies
-from ferrule.conformance.tiers.ops.mlps import ExpertsCase, MLPCase, experts_layer, mlp_layer
-from ferrule.conformance.tiers.ops.rowwise import Layer, try_every_way, try_layer, varied_rows
+from ferrule.conformance.tiers.ops.mlps import MLPCase, mlp_layer
+from ferrule.conformance.tiers.ops.rowwise import (
+    Layer,
+    put_inputs,
+    require_same_bits,
+    try_every_way,
+    try_layer,
+    varied_rows,
+)
 from ferrule.core.contract.device import HostArray
-from ferrule.core.contract.experts import Experts
+from ferrule.core.contract.experts import Experts, RoutedExperts
 from ferrule.core.contract.fused import MLP, GatedMLP
 from ferrule.core.contract.ops import Embedding, Linear, LinearSpec, Op
 from ferrule.core.tree import Tree, leaves
@@ -39,10 +51,13 @@ _DECODING = (
     "scale is taken from another group or row, the order of the inputs is ignored, or a short last "
     "group is lost"
 )
+_MIXED_UP = f"one expert's scales or order serve all, or one matrix's format does; or {_DECODING}"
 _SHORT_GROUPS = 352, 200
 """Widths that end inside a group: of 64 or more, and of any size."""
 _EVERY_PATH = 1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 257, 513
 """Row counts on both sides of where kernels change from one path to another."""
+_PARTS: dict[type, type[Op[Any, Any]]] = {GatedMLP: Linear, MLP: Linear, Experts: RoutedExperts}
+"""The op to which each composed one passes its matrices."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,12 +73,14 @@ class QuantizedCase:
     head: bool = False
     """Whether a `Linear` is the LM head, or an `Embedding` is tied to it."""
     experts: int = 0
+    """Those with a bias are clamped, as gpt-oss's are, and those with two schemes have no gate."""
     every_way: bool = False
 
     def __str__(self) -> str:
         names = " + ".join(dict.fromkeys(str(each or "floats") for each in self.schemes))
         notes = ", with bias" * self.bias + ", a head" * self.head
         notes += f", {self.experts} experts" * bool(self.experts)
+        notes += ", ungated" * (self.experts > 0 and len(self.schemes) == 2)
         return f"{names}; {self.inputs} into {list(self.outputs)}{notes}"
 
 
@@ -79,8 +96,8 @@ def _sweep(
 
     def listed(harness: OpHarness) -> list[QuantizedCase]:
         declared = declared_schemes(target, harness, kind)
-        if kind in (GatedMLP, MLP) and not declared.schemes:  # the composed op, on `Linear`s
-            leading = declared_schemes(target, harness, Linear).leading[:2]
+        if kind in _PARTS and not declared.schemes:
+            leading = declared_schemes(target, harness, _PARTS[kind]).leading[:2]
             declared = Declared(leading, leading, leading[:1])
         precision = harness.precision  # dtypes may differ only in what these ops do not see
         key = precision.activations, precision.rounds_packed_inputs, tuple(declared.accepted)
@@ -106,10 +123,10 @@ def _sweep(
                 try_layer(harness, replace(layer, inputs=[x[:rows] for x in layer.inputs]))
                 results.append(leaves(harness.get(harness.last_results)))
         if target.capabilities.batch_invariant:
-            _require_same_bits(each.rows, results)
+            require_same_bits(each.rows, results)
         if kind is Linear and rounding and all(formats):
             _try_signs(harness, layer)
-        elif "fp8" in rounding and kind in (GatedMLP, MLP, Experts):
+        elif "fp8" in rounding and kind in (*_PARTS, RoutedExperts):
             _require_mean_error(results[-1], leaves(layer.definition(*layer.inputs)))
         if each.every_way:
             try_every_way(harness, partial(build, harness, each))
@@ -117,14 +134,6 @@ def _sweep(
 
     sizes = {"max_num_batched_tokens": min(max(_EVERY_PATH) * 8, most_rows)}
     return target.sweep(kind, listed, attempt, None, **sizes)
-
-
-def _require_same_bits(counts: Sequence[int], results: Sequence[list[HostArray]]) -> None:
-    cause = "`batch_invariant` is claimed, but the number of rows decides a sum's order or a scale"
-    for (few, expected), (more, actual) in pairwise(zip(counts, results, strict=True)):
-        with case(f"{pluralize(few, 'row')} alone, and as the first of {more}"):
-            for wanted, found in zip(expected, actual, strict=True):
-                require_equal("the same result", found[:few], wanted, cause)
 
 
 def _try_signs(harness: OpHarness, layer: Layer) -> None:
@@ -152,7 +161,8 @@ def _try_non_finite(harness: OpHarness, layer: Layer) -> None:
     if x.dtype.kind != "f" or len(x) < 3:
         return
     x[0, 5], x[-1, -1] = np.nan, np.inf
-    results = leaves(harness.call(layer.run, layer.params, *map(harness.put, (x, *others))))
+    arrays, _ = put_inputs(harness, replace(layer, inputs=[x, *others]))
+    results = leaves(harness.call(layer.run, layer.params, *arrays))
     expected = leaves(layer.definition(*(each[1:-1] for each in layer.inputs)))
     spread = "a scale for the inputs is shared by several rows"
     with case("one NaN in the first row, and one infinity in the last", spread):
@@ -296,10 +306,36 @@ def _experts_layer(harness: OpHarness, each: QuantizedCase) -> Layer:
     return experts_layer(harness, moe, each.schemes)
 
 
+def _routed_cases(declared: Declared, is_full: bool) -> Iterator[QuantizedCase]:
+    yield from _experts_cases(declared, is_full)
+    for scheme in declared.leading:
+        rows = (1, 9, 35) if is_full else [3]
+        yield QuantizedCase([scheme] * 3, rows, bias=True, experts=3)
+        yield QuantizedCase([scheme] * 2, rows, experts=3)
+
+
+def _routed_layer(harness: OpHarness, each: QuantizedCase) -> Layer:
+    moe = ExpertsCase(max(each.rows), each.inputs, each.outputs[0], each.experts, top_k=2)
+    if each.bias:
+        moe = replace(moe, bias=True, clamp=CLAMP)
+    elif len(each.schemes) == 2:
+        moe = replace(moe, function="relu", gated=False)
+    return routed_experts_layer(harness, moe, each.schemes)
+
+
+@checks.add(
+    "quantized-routed-experts",
+    rule="RoutedExperts of quantized matrices give what the dequantized ones do",
+    cause=_MIXED_UP,
+)
+def routed_experts(target: BackendUnderTest) -> str:
+    return _sweep(target, RoutedExperts, _routed_cases, _routed_layer)
+
+
 @checks.add(
     "quantized-experts",
     rule="Experts of quantized matrices give what the dequantized ones do",
-    cause=f"one expert's scales or order serve all, or one matrix's format does; or {_DECODING}",
+    cause=_MIXED_UP,
 )
 def experts(target: BackendUnderTest) -> str:
     return _sweep(target, Experts, _experts_cases, _experts_layer)

@@ -12,11 +12,21 @@ from ferrule.conformance.compare import op_tolerance, require_close, require_unc
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.profile import Profile
 from ferrule.conformance.reference.ops import to_f64
-from ferrule.conformance.tiers.ops import elementwise, indexing, linear, mlps, norms
-from ferrule.conformance.tiers.ops.rowwise import Layer
+from ferrule.conformance.tiers.ops import (
+    elementwise,
+    experts,
+    indexing,
+    latent,
+    linear,
+    mlps,
+    norms,
+    router,
+)
+from ferrule.conformance.tiers.ops.rowwise import Layer, put_inputs
 from ferrule.conformance.tiers.ops.sizes import Shape
-from ferrule.core.contract.experts import Experts
+from ferrule.core.contract.experts import Experts, RoutedExperts, Router
 from ferrule.core.contract.fused import MLP, AddLayerNorm, AddRMSNorm, GatedMLP
+from ferrule.core.contract.latent import HeadLinear
 from ferrule.core.contract.ops import (
     Add,
     Embedding,
@@ -26,7 +36,7 @@ from ferrule.core.contract.ops import (
     Rope,
     TakeRows,
 )
-from ferrule.core.contract.optional import Activate, LayerNorm, MeanRows
+from ferrule.core.contract.optional import Activate, LayerNorm, MeanRows, Multiply
 from ferrule.core.tree import Tree, leaves
 
 checks = Checks("ops")
@@ -38,10 +48,12 @@ _LAYERS, _ROUNDS = 7, 37
 
 
 def _builders(harness: OpHarness, profile: Profile) -> list[tuple[str, Callable[[], Layer]]]:
-    """Returns each kind of op, with a function that builds a layer whose results are 1 x 64."""
+    """Returns each kind of op, with a function that builds a layer of 1 x 64, or as near."""
     norm = partial(norms.norm_layer, harness=harness, each=norms.NormCase(1, 64))
     activation, mlp = elementwise.ActivationCase(1, 64, "silu"), mlps.MLPCase(1, 64, 64)
     lookup, gather = linear.EmbeddingCase(1, 256, 64), indexing.GatherCase(3, 64, 1)
+    moe, heads = experts.ExpertsCase(1, 64, 64, 2, 1), latent.HeadLinearCase(1, 2, 32, 32)
+    factors = elementwise.MultiplyCase(1, 64)
     return profile.cases(
         [
             (Linear.kind, partial(linear.linear_layer, harness, linear.product(1, 64, 64))),
@@ -59,7 +71,11 @@ def _builders(harness: OpHarness, profile: Profile) -> list[tuple[str, Callable[
             (Activate.kind, partial(elementwise.activate_layer, harness, activation)),
             (GatedMLP.kind, partial(mlps.mlp_layer, harness, mlp, gated=True)),
             (MLP.kind, partial(mlps.mlp_layer, harness, mlp, gated=False)),
-            (Experts.kind, partial(mlps.experts_layer, harness, mlps.ExpertsCase(1, 64, 64, 2, 1))),
+            (Router.kind, partial(router.router_layer, harness, router.router_case(1, 8, 1))),
+            (RoutedExperts.kind, partial(experts.routed_experts_layer, harness, moe)),
+            (Experts.kind, partial(experts.experts_layer, harness, moe)),
+            (HeadLinear.kind, partial(latent.head_linear_layer, harness, heads)),
+            (Multiply.kind, partial(elementwise.multiply_layer, harness, factors)),
             (TakeRows.kind, partial(indexing.take_rows_layer, harness, gather)),
             (MeanRows.kind, partial(indexing.mean_rows_layer, harness, gather)),
         ],
@@ -93,7 +109,7 @@ def results_last(target: BackendUnderTest) -> str:
         for kind, build in _builders(harness, profile) * profile.pick(3, _LAYERS):
             with suppress(Refused):
                 layer = build()
-                inputs = map(harness.put, layer.inputs)
+                inputs, _ = put_inputs(harness, layer)
                 calls.append((kind, partial(layer.run, layer.params, *inputs)))
         held: list[tuple[str, Tree, Tree]] = []
         for index, (kind, call) in enumerate(calls * rounds):

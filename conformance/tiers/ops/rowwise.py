@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from ferrule.conformance.backend_under_test import BackendUnderTest
-from ferrule.conformance.check import case, require
+from ferrule.conformance.check import case, pluralize, require
 from ferrule.conformance.compare import require_equal, require_unchanged
 from ferrule.conformance.harness.ops import REUSED_BUFFER, OpHarness
 from ferrule.conformance.tiers.ops.sizes import Case, Cases, sweep
@@ -44,6 +45,10 @@ class Layer:
     """With `dtype`, what the results are held to if not to the harness's own."""
     width: int = 0
     """The widest row that the layer computes, if it may be wider than the inputs."""
+    float32_inputs: Sequence[int] = ()
+    """The indices of the inputs that are dense float32 in any precision."""
+    in_order: Callable[[Tree], Tree] = lambda results: results
+    """Sorts the results on the host, if the op may give them in any order."""
 
 
 def varied_rows(
@@ -71,17 +76,19 @@ def sweep_layers(
     build: Callable[[OpHarness, Case], Layer],
 ) -> str:
     """Tries a layer for each case. The basic and varied cases are called in every way."""
+    return sweep(target, kind, cases, partial(attempt_layer, build))
 
-    def attempt(harness: OpHarness, each: Case, every_way: bool) -> None:
-        if every_way:
-            try_every_way(harness, partial(build, harness, each))
-        else:
-            try_layer(harness, layer := build(harness, each))
-            # Making a slice takes a square matrix, so only narrow inputs are cut.
-            if each.rows in _SLICED_ROWS and all(x[0].size <= 256 for x in layer.inputs):
-                _try_sliced(harness, layer)
 
-    return sweep(target, kind, cases, attempt)
+def attempt_layer(
+    build: Callable[[OpHarness, Case], Layer], harness: OpHarness, each: Case, every_way: bool
+) -> None:
+    if every_way:
+        try_every_way(harness, partial(build, harness, each))
+    else:
+        try_layer(harness, layer := build(harness, each))
+        # Making a slice takes a square matrix, so only narrow inputs are cut.
+        if each.rows in _SLICED_ROWS and all(x[0].size <= 256 for x in layer.inputs):
+            _try_sliced(harness, layer)
 
 
 def try_every_way(harness: OpHarness, build: Callable[[], Layer]) -> None:
@@ -127,6 +134,25 @@ def _judged_rows(layer: Layer) -> slice:
     return slice((rows - 1) % stride, None, stride) if stride > 1 else slice(None)
 
 
+def put_inputs(
+    harness: OpHarness, layer: Layer, *, sliced: bool = False, poisoned: bool = False
+) -> tuple[tuple[Any, ...], Tree]:
+    """Returns the layer's inputs on the device, and the guards around those that are slices."""
+    placed: list[tuple[Any, Tree]] = []
+    for index, x in enumerate(layer.inputs):
+        if poisoned and x.dtype.kind == "f":
+            x = x.copy()
+            x[[0, -1]] = np.nan
+        if index in layer.float32_inputs:
+            placed.append((harness.put(x, "float32"), None))
+        elif sliced and x.dtype.kind == "f":
+            placed.append(harness.put_between_guards(x))
+        else:
+            placed.append((harness.put(x), None))
+    arrays, guards = zip(*placed, strict=True)
+    return arrays, guards
+
+
 def try_layer(
     harness: OpHarness, layer: Layer, *, sliced: bool = False, poisoned: bool = False
 ) -> None:
@@ -137,15 +163,8 @@ def try_layer(
     # NaN replaces rows and adds none, so that a compiling backend meets no new shape.
     judged = slice(1, -1) if poisoned else _judged_rows(layer)
     expected = leaves(layer.definition(*(x[judged] for x in layer.inputs)))
-    placed: list[tuple[Any, Tree]] = []
-    for x in layer.inputs:
-        if poisoned and x.dtype.kind == "f":
-            x = x.copy()
-            x[[0, -1]] = np.nan
-        is_cut = sliced and x.dtype.kind == "f"
-        placed.append(harness.put_between_guards(x) if is_cut else (harness.put(x), None))
-    arrays, guards = zip(*placed, strict=True)
-    results = leaves(harness.call(layer.run, layer.params, *arrays, guards=guards))
+    arrays, guards = put_inputs(harness, layer, sliced=sliced, poisoned=poisoned)
+    results = leaves(layer.in_order(harness.call(layer.run, layer.params, *arrays, guards=guards)))
     require(len(results) == len(expected), f"{len(expected)} results", len(results))
     for index, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
         what = f"result {index}" + f"[{judged.start}::{judged.step}]" * bool(judged.step)
@@ -154,3 +173,12 @@ def try_layer(
             require_equal(what, actual[judged], wanted)
         else:
             harness.require_activations(what, actual[judged], wanted, layer.dtype, layer.tolerance)
+
+
+def require_same_bits(counts: Sequence[int], results: Sequence[list[HostArray]]) -> None:
+    """Given the results for the first few rows at each of `counts`, compares their bits."""
+    cause = "`batch_invariant` is claimed, but the number of rows decides a sum's order or a scale"
+    for (few, expected), (more, actual) in pairwise(zip(counts, results, strict=True)):
+        with case(f"{pluralize(few, 'row')} alone, and as the first of {more}"):
+            for wanted, found in zip(expected, actual, strict=True):
+                require_equal("the same result", found[:few], wanted, cause)
