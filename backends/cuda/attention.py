@@ -13,8 +13,10 @@ from ferrule.backends.cuda.kernels.cache import rotate_and_cache
 from ferrule.backends.cuda.split_kv import (
     SplitPolicy,
     Splits,
+    WorkList,
     list_blocks,
-    list_splits,
+    list_work,
+    merge_rows,
     tile_queries,
 )
 from ferrule.backends.cuda.tiles import Tiles
@@ -37,8 +39,6 @@ A = TypeVar("A")
 
 _HEADS_PER_PROGRAM = 16
 _TYPICAL_PREFILLS = 8
-_MERGE_VALUES_PER_WARP = 1024
-"""The number of partial results that a warp holds in registers while it merges splits."""
 
 
 def _tiles(*sizes: tuple[int, int, Any, int]) -> list[Tiles]:
@@ -53,26 +53,24 @@ _FLOAT32 = _tiles((16, 16, 4, 2), (16, 32, 4, 2))
 _DECODE = {
     256: _tiles((16, 64, 4, 3), (16, 32, 4, 4), (16, 32, 2, 3), (16, 128, 4, 2)),
     512: _tiles((16, 32, 4, 3), (16, 64, 4, 2), (16, 16, 4, 4)),
-    1024: _FLOAT32,
+    1024: _tiles((16, 16, 8, 3), (16, 16, 4, 3), (16, 32, 8, 2), (16, 32, 8, 3)),
 }
 _PREFILL_LARGE_SMEM = {
     256: _tiles((128, 64, 8, 3), (128, 128, 8, 2), (64, 64, 4, 3), (128, 32, 4, 3)),
     512: _tiles((128, 32, 8, 3), (64, 32, 4, 3), (128, 64, 8, 2)),
-    1024: _FLOAT32,
+    1024: _tiles((32, 32, 8, 3), (32, 64, 8, 2), (16, 32, 4, 3)),
 }
 # Decoding FP8 takes registers, which leaves room for fewer columns.
 _PREFILL_LARGE_SMEM_FP8 = {
     256: _tiles((128, 32, 8, 3), (64, 64, 4, 3), (128, 64, 8, 3)),
     512: _tiles((32, 32, 4, 3), (64, 16, 4, 3), (128, 16, 8, 3)),
-    1024: _FLOAT32,
+    1024: _tiles((32, 16, 8, 3), (16, 32, 8, 3)),
 }
 _PREFILL_SMALL_SMEM = {
     256: _tiles((64, 32, 4, 3), (128, 32, 8, 3), (64, 64, 4, 2)),
     512: _tiles((32, 32, 4, 3), (64, 16, 4, 3)),
-    1024: _FLOAT32,
+    1024: _tiles((32, 16, 8, 3), (16, 16, 4, 3)),
 }
-_LARGE_SMEM_CHIPS = 80, 90, 100, 103
-"""The chips with over 160 KiB of shared memory. Others are assumed to have 99, as sm_89 does."""
 _CAUTIOUS = Tiles(rows=16, columns=16)
 
 
@@ -84,15 +82,6 @@ class KVCache(NamedTuple):
     key_scales: Tensor | None = None
     """If the cache holds FP8 codes, each key's float32 scale, `[blocks, kv_heads, block_size]`."""
     value_scales: Tensor | None = None
-
-
-class WorkList(NamedTuple, Generic[A]):
-    """The split-KV work items of one attention launch."""
-
-    splits: A
-    """The table that `list_splits` returns."""
-    counters: A
-    """Counts of each tile's finished splits. They are zeros before and after each launch."""
 
 
 class SplitMeta(NamedTuple, Generic[A]):
@@ -109,25 +98,22 @@ class SplitMeta(NamedTuple, Generic[A]):
 class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
     """Paged attention, over a cache in the activations' type or in FP8."""
 
-    extras = frozenset({"softcap", "fp8_kv"})
+    extras = frozenset({"softcap", "fp8_kv", "sinks"})
 
     def __init__(self, spec: AttentionSpec, ops: Ops[Tensor]) -> None:
         super().__init__(spec, ops)
         self._padded_head: int = max(16, next_power_of_2(spec.head_size))
         self._itemsize = torch_dtype(self.precision.kv).itemsize
-        # float32 matmuls use no tensor cores, and hold their operands in registers.
-        head_bytes = max(256, self._padded_head * 2) if self._itemsize == 2 else 1024
-        has_large_smem = self.runtime.chip.architecture in _LARGE_SMEM_CHIPS
+        head_bytes = max(256, self._padded_head * 2)
         large = _PREFILL_LARGE_SMEM_FP8 if spec.kv_cache_type else _PREFILL_LARGE_SMEM
-        prefill = large if has_large_smem else _PREFILL_SMALL_SMEM
+        prefill = (large if self.runtime.chip.has_large_smem else _PREFILL_SMALL_SMEM)[head_bytes]
+        decode = _DECODE[head_bytes]
+        if self._itemsize == 4:  # float32 matmuls hold their operands in registers
+            decode = prefill = _FLOAT32 if spec.head_size <= 256 else _tiles((16, 16, 8, 1))
         shape = f"{spec.num_kv_heads} KV heads of {spec.head_size}, groups of {spec.group_size}"
         shape += f", {spec.kv_cache_type} KV" if spec.kv_cache_type else ""
-        self._decode_tiles = self.choose_tiles(
-            "attend_tokens", shape, _DECODE[head_bytes], _CAUTIOUS
-        )
-        self._prefill_tiles = self.choose_tiles(
-            "attend_prompts", shape, prefill[head_bytes], _CAUTIOUS
-        )
+        self._decode_tiles = self.choose_tiles("attend_tokens", shape, decode, _CAUTIOUS)
+        self._prefill_tiles = self.choose_tiles("attend_prompts", shape, prefill, _CAUTIOUS)
         self._tile_tokens = self._tile_rows(self._prefill_tiles) // spec.group_size
         # Enough splits for each SM that the last one to finish adds little to the total time.
         self._decode_policy = self._split_policy(
@@ -139,9 +125,10 @@ class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
 
     @classmethod
     def why_unsupported(cls, spec: AttentionSpec, ops: Ops[Tensor]) -> str | None:
-        if spec.head_size > 256:
-            return f"head size {spec.head_size} is over 256"
-        return f"{spec.group_size} heads share a KV head" if spec.group_size > 64 else None
+        if spec.head_size > 512:
+            return f"head size {spec.head_size} is over 512"
+        most = 64 if spec.head_size <= 256 else 32
+        return f"{spec.group_size} heads share a KV head" if spec.group_size > most else None
 
     def bytes_per_block(self) -> int:
         spec = self.spec
@@ -171,7 +158,7 @@ class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
             ends, slots = pad(positions, rows), pad(layout.kv_slots, rows, fill=-1)
             tables, starts = pad(tables, rows), pad(starts, rows)
             decode = Splits(np.arange(rows), 1, ends, tables, slots, starts, ends)
-            return SplitMeta(blocks, self._work_list(decode, self._decode_policy, rows, max_length))
+            return SplitMeta(blocks, list_work(decode, self._decode_policy, rows, max_length))
 
         # `rotate_and_cache` writes all KV first, since a prompt may read what another row writes.
         decode_rows = np.flatnonzero(counts == 1)
@@ -200,8 +187,8 @@ class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
         max_tiles = shape.tokens // self._tile_tokens + min(shape.sequences, cdiv(shape.tokens, 2))
         return SplitMeta(
             blocks,
-            decode=self._work_list(decode, self._decode_policy, shape.sequences, max_length),
-            prefill=self._work_list(prefill, self._prefill_policy, max_tiles, max_length),
+            decode=list_work(decode, self._decode_policy, shape.sequences, max_length),
+            prefill=list_work(prefill, self._prefill_policy, max_tiles, max_length),
             positions=pad(layout.positions, shape.tokens),
             kv_slots=pad(layout.kv_slots, shape.tokens, fill=-1),
         )
@@ -234,25 +221,33 @@ class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
                 ROWS=_HEADS_PER_PROGRAM,
                 PADDED_HALF=self._padded_head // 2,
             )
-            self._launch_prefill(out, kv, meta.prefill, meta.blocks)
+            self._launch_prefill(out, kv, meta.prefill, meta.blocks, sinks=params.sinks)
         constants = {"BLOCK_SIZE": spec.block_size, "NORM": has_norm}
         work, splits = meta.decode, len(meta.decode.splits)
-        self._launch(attend_tokens, splits, (*inputs, eps), work, meta.blocks, **constants)
+        self._launch(
+            attend_tokens, splits, (*inputs, eps, params.sinks), work, meta.blocks, **constants
+        )
         return out, kv
 
     def prepare_packed(self, query_starts: HostArray, shape: StepShape) -> WorkList[HostArray]:
-        """Lists the work of encoder attention, in which a token sees its whole sequence."""
+        """Lists the work of encoder attention, in which a window reaches both ways."""
         counts = np.diff(query_starts)
         owners, firsts, sizes = tile_queries(query_starts, counts, self._tile_tokens)
-        tiles = Splits(firsts, sizes, firsts, 0, -1, query_starts[owners], query_starts[owners + 1])
+        starts, ends = query_starts[owners], query_starts[owners + 1]
+        if window := self.spec.window:
+            starts = np.maximum(starts, self._first_visible(firsts))
+            ends = np.minimum(ends, firsts + sizes + (window - 1))
+        tiles = Splits(firsts, sizes, firsts, 0, -1, starts, ends)
         max_tiles = shape.tokens // self._tile_tokens + shape.sequences
-        return self._work_list(
+        return list_work(
             tiles, self._prefill_policy._replace(target_splits=1), max_tiles, shape.tokens
         )
 
-    def attend_packed(self, q: Tensor, k: Tensor, v: Tensor, work: WorkList[Tensor]) -> Tensor:
+    def attend_packed(
+        self, q: Tensor, k: Tensor, v: Tensor, work: WorkList[Tensor], bias: Tensor | None = None
+    ) -> Tensor:
         out = self.runtime.empty(q.shape, q.dtype).copy_(q)
-        self._launch_prefill(out, KVCache(k, v), work, None)
+        self._launch_prefill(out, KVCache(k, v), work, None, bias=bias)
         return out
 
     def _tile_rows(self, tiles: Tiles) -> int:
@@ -264,23 +259,24 @@ class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
         """Returns a policy whose shortest split is `min_iterations` of the kernel's loop."""
         programs = programs_per_sm * self.runtime.chip.multiprocessors
         target_splits = 1 if self.is_cautious else max(1, programs // self.spec.num_kv_heads)
-        return SplitPolicy(target_splits, tiles.columns, min_iterations * tiles.columns, max_splits)
+        min_length = min_iterations * tiles.columns
+        return SplitPolicy(
+            target_splits, tiles.columns, min_length, max_splits, self.spec.num_kv_heads
+        )
 
     def _first_visible(self, positions: HostArray) -> HostArray:
         window = self.spec.window
         return np.maximum(positions + 1 - window, 0) if window else np.zeros_like(positions)
 
-    def _work_list(
-        self, tiles: Splits, policy: SplitPolicy, max_tiles: int, max_length: int
-    ) -> WorkList[HostArray]:
-        """Lists the splits, padded for up to `max_tiles` tiles of up to `max_length` keys."""
-        extra = policy.max_extra_splits(max_tiles, max(max_length, 1))
-        partials = max(1, extra + min(extra, max_tiles))  # a cut tile has at least one extra split
-        counters = np.zeros(partials * self.spec.num_kv_heads, np.int32)
-        return WorkList(list_splits(tiles, policy, max_tiles + extra), counters)
-
     def _launch_prefill(
-        self, out: Tensor, kv: KVCache, work: WorkList[Tensor], blocks: Tensor | None
+        self,
+        out: Tensor,
+        kv: KVCache,
+        work: WorkList[Tensor],
+        blocks: Tensor | None,
+        *,
+        bias: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
         # The list has room for every sequence to be a prefill. With a program for each, most would
         # find no work, and still hold a whole SM while they looked.
@@ -290,11 +286,12 @@ class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
         self._launch(
             attend_prompts,
             min(typical, len(work.splits)),
-            (out, *kv, kv.keys.stride(0), kv.values.stride(0), len(work.splits)),
+            (out, *kv, kv.keys.stride(0), kv.values.stride(0), len(work.splits), bias, sinks),
             work,
             work.splits if blocks is None else blocks,  # never read then, but it must be a pointer
             BLOCK_SIZE=0 if blocks is None else self.spec.block_size,
             WINDOW=self.spec.window or 0,
+            BIAS_RADIUS=0 if bias is None else bias.shape[1] // 2,
         )
 
     def _launch(
@@ -310,7 +307,6 @@ class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
         tiles, merge_splits = (self._decode_tiles, 8) if is_decode else (self._prefill_tiles, 2)
         rows, partials = self._tile_rows(tiles), len(work.counters)
         live_rows = next_power_of_2(spec.group_size) if is_decode else rows
-        merge_rows = tiles.warps * _MERGE_VALUES_PER_WARP // (merge_splits * self._padded_head)
         self.launch(
             kernel,
             (splits * spec.num_kv_heads,),
@@ -326,7 +322,7 @@ class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
             ROWS=rows,
             COLUMNS=tiles.columns,
             PADDED_HEAD=self._padded_head,
-            MERGE_ROWS=max(1, min(live_rows, merge_rows)),
+            MERGE_ROWS=min(live_rows, merge_rows(tiles, merge_splits, self._padded_head)),
             MERGE_SPLITS=merge_splits,
             HAS_FP8=self.runtime.has_fp8 and not self.is_cautious,
             **constants,
@@ -335,6 +331,8 @@ class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
 
 class TritonPackedAttention(TritonOp[PackedAttentionSpec], PackedAttention[Tensor]):
     """Encoder attention: the prefill kernel, on the step's own keys and values with no cache."""
+
+    extras = frozenset({"radius", "relative_bias"})
 
     def __init__(self, spec: PackedAttentionSpec, ops: Ops[Tensor]) -> None:
         super().__init__(spec, ops)
@@ -350,8 +348,12 @@ class TritonPackedAttention(TritonOp[PackedAttentionSpec], PackedAttention[Tenso
     def prepare(self, query_starts: HostArray, shape: StepShape) -> WorkList[HostArray]:
         return self._attention.prepare_packed(query_starts, shape)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, meta: WorkList[Tensor]) -> Tensor:
-        return self._attention.attend_packed(q, k, v, meta)
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, meta: WorkList[Tensor], bias: Tensor | None = None
+    ) -> Tensor:
+        return self._attention.attend_packed(
+            q, k, v, meta, bias if bias is None else bias.contiguous()
+        )
 
 
 def _as_paged(spec: PackedAttentionSpec) -> AttentionSpec:
@@ -361,4 +363,5 @@ def _as_paged(spec: PackedAttentionSpec) -> AttentionSpec:
         head_size=spec.head_size,
         scale=spec.scale,
         block_size=1,
+        window=None if spec.radius is None else spec.radius + 1,
     )

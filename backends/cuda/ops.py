@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ferrule.backends.cuda import attention, quantized, rowwise, sampler
+from ferrule.backends.cuda import attention, latent, quantized, recurrent, rowwise, sampler
 from ferrule.backends.cuda.linear import TiedEmbedding, TritonGatedMLP, TritonLinear
 from ferrule.backends.cuda.moe import TritonExperts, TritonRouter
 from ferrule.backends.cuda.triton_op import cautious_variant
@@ -17,6 +17,9 @@ _COMMON_OPS = [
     sampler.TritonLogprobs,
     sampler.TritonPutSparseRows,
     attention.TritonPackedAttention,
+    latent.TritonLatentAttention,
+    recurrent.TritonShortConv,
+    recurrent.TritonLinearAttention,
     TritonRouter,
     quantized.QuantizedLinear,
     quantized.QuantizedGatedMLP,
@@ -35,4 +38,5 @@ def list_ops(*, int8: bool = False) -> list[type[Op[Any, Any]]]:
     With `int8`, the ops that take matrices of floats quantise them.
     """
     triton_ops: list[Any] = [*_COMMON_OPS, *(_INT8_OPS if int8 else _FLOAT_OPS)]
-    return [*([] if int8 else [TiedEmbedding]), *triton_ops, *map(cautious_variant, triton_ops)]
+    torch_ops = [latent.TorchHeadLinear, *([] if int8 else [TiedEmbedding])]
+    return [*torch_ops, *triton_ops, *map(cautious_variant, triton_ops)]

@@ -26,6 +26,11 @@ class Chip:
     multiprocessors: int
     l2_cache_bytes: int = 0
 
+    @property
+    def has_large_smem(self) -> bool:
+        """Whether it has over 160 KiB of shared memory. Others are taken to have sm_89's 99."""
+        return self.architecture in (80, 90, 100, 103)
+
 
 class Event(Protocol):
     """Marks the end of an asynchronous copy, as `torch.cuda.Event` does."""

@@ -1,10 +1,16 @@
 """Plans split-KV attention on the host: cuts a step's work into splits of similar length."""
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from ferrule.backends.cuda.tiles import Tiles
 from ferrule.backends.sdk import HostArray
+
+A = TypeVar("A")
+
+_MERGE_VALUES_PER_WARP = 1024
+"""The number of partial results that a warp holds in registers while it merges splits."""
 
 
 class Splits(NamedTuple):
@@ -43,6 +49,8 @@ class SplitPolicy(NamedTuple):
     """The length up to which a tile is never cut, because the merge would cost more."""
     max_splits: int
     """The most splits of one tile. One program must merge them all."""
+    programs: int = 1
+    """The programs that serve each split, such as one for each KV head."""
 
     def max_extra_splits(self, tiles: int, max_length: int) -> int:
         """Returns the most rows that splitting adds to `tiles` tiles of up to `max_length` keys."""
@@ -50,6 +58,30 @@ class SplitPolicy(NamedTuple):
             self.target_splits - 1,
             tiles * min(self.max_splits - 1, (max_length - 1) // self.min_length),
         )
+
+
+class WorkList(NamedTuple, Generic[A]):
+    """The split-KV work items of one attention launch."""
+
+    splits: A
+    """The table that `list_splits` returns."""
+    counters: A
+    """Counts of each tile's finished splits. They are zeros before and after each launch."""
+
+
+def list_work(
+    tiles: Splits, policy: SplitPolicy, max_tiles: int, max_length: int
+) -> WorkList[HostArray]:
+    """Lists the splits, padded for up to `max_tiles` tiles of up to `max_length` keys."""
+    extra = policy.max_extra_splits(max_tiles, max(max_length, 1))
+    partials = max(1, extra + min(extra, max_tiles))  # a cut tile has at least one extra split
+    counters = np.zeros(partials * policy.programs, np.int32)
+    return WorkList(list_splits(tiles, policy, max_tiles + extra), counters)
+
+
+def merge_rows(tiles: Tiles, splits: int, padded_head: int) -> int:
+    """Returns how many rows fit the registers in a merge that reads `splits` at a time."""
+    return max(1, tiles.warps * _MERGE_VALUES_PER_WARP // (splits * padded_head))
 
 
 def list_blocks(

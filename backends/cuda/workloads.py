@@ -27,15 +27,22 @@ def typical_call(op: TritonOp[Any], kernel: str, settings: sdk.Settings) -> Call
     limits = settings.limits
     batch, prompt = min(64, limits.capacity), min(4096, limits.max_tokens, settings.max_model_len)
     match op:
-        case sdk.Attention():
-            if kernel == "attend_tokens":
-                return attention_call(op, [min(2048, settings.max_model_len)] * batch, 1)
-            return attention_call(op, [prompt], prompt)
+        case sdk.Attention() | sdk.LatentAttention():
+            call = attention_call if isinstance(op, sdk.Attention) else _latent_call
+            if kernel.endswith("prompts"):
+                return call(op, [prompt], prompt)
+            return call(op, [min(2048, settings.max_model_len)] * batch, 1)
+        case sdk.LinearAttention():
+            sizes = (batch, 1) if kernel == "advance_tokens" else (1, prompt)
+            return _linear_attention_call(op, *sizes)
         case sdk.PackedAttention():
             shape = sdk.StepShape(prompt, 1, 1, decode_only=False)
             meta = op.device.upload(op.prepare(np.array([0, prompt], np.int32), shape))
             q = _normal(op, prompt, op.spec.num_heads * op.spec.head_size)
-            return lambda: op(q, q, q, meta)
+            radius, bias = op.spec.bias_radius, None
+            if radius is not None:
+                bias = op.device.zeros((op.spec.num_heads, 2 * radius + 1), "float32")
+            return lambda: op(q, q, q, meta, bias)
         case QuantizedLinear() | QuantizedGatedMLP():
             rows = 1 if "vector" in kernel else 128 if kernel.endswith("many rows") else FEW_ROWS
             x = _normal(op, rows, op.matmul.layout.inputs)
@@ -73,6 +80,26 @@ def typical_call(op: TritonOp[Any], kernel: str, settings: sdk.Settings) -> Call
 
 def attention_call(op: Any, lengths: Sequence[int], new_tokens: int) -> Call:
     """Returns a call that attends the last `new_tokens` of each sequence, on shuffled blocks."""
+    spec, tokens = op.spec, len(lengths) * new_tokens
+    kv, meta = _cache_and_meta(op, lengths, new_tokens)
+    table = op.device.zeros((max(lengths), spec.head_size), "float32").fill_(0.7)
+    norm = None if spec.qk_norm_eps is None else table[0]
+    sinks = op.device.zeros((spec.num_heads,), "float32") if spec.sinks else None
+    params = sdk.AttentionParams(table, q_norm=norm, k_norm=norm, sinks=sinks)
+    heads = spec.num_heads, spec.num_kv_heads, spec.num_kv_heads
+    q, k, v = (_normal(op, tokens, count * spec.head_size) for count in heads)
+    return lambda: op(params, q, k, v, kv, meta)
+
+
+def _latent_call(op: Any, lengths: Sequence[int], new_tokens: int) -> Call:
+    spec, tokens = op.spec, len(lengths) * new_tokens
+    kv, meta = _cache_and_meta(op, lengths, new_tokens)
+    sizes = spec.latent_size, spec.rope_size
+    inputs = [_normal(op, tokens, heads * size) for heads in (spec.num_heads, 1) for size in sizes]
+    return lambda: op(*inputs, kv, meta)
+
+
+def _cache_and_meta(op: Any, lengths: Sequence[int], new_tokens: int) -> tuple[sdk.Tree, sdk.Tree]:
     spec, ends = op.spec, np.array(lengths)
     widths = -(-ends // spec.block_size)
     tables = np.zeros((len(ends), widths.max()), np.int32)
@@ -86,13 +113,20 @@ def attention_call(op: Any, lengths: Sequence[int], new_tokens: int) -> Call:
     shape = sdk.StepShape(len(positions), len(ends), tables.shape[1], decode_only=new_tokens == 1)
     batch = sdk.AttentionBatch(shape, sdk.map_leaves(lambda array: array.astype(np.int32), layout))
     meta = op.device.upload(op.prepare(batch))
-    kv = sdk.map_leaves(_randomize, op.allocate(int(widths.sum())))
-    table = op.device.zeros((max(lengths), spec.head_size), "float32").fill_(0.7)
-    norm = None if spec.qk_norm_eps is None else table[0]
-    params = sdk.AttentionParams(table, q_norm=norm, k_norm=norm)
-    heads = spec.num_heads, spec.num_kv_heads, spec.num_kv_heads
-    q, k, v = (_normal(op, shape.tokens, count * spec.head_size) for count in heads)
-    return lambda: op(params, q, k, v, kv, meta)
+    return sdk.map_leaves(_randomize, op.allocate(int(widths.sum()))), meta
+
+
+def _linear_attention_call(op: Any, sequences: int, new_tokens: int) -> Call:
+    """Returns a call that advances each sequence's state, in place, by `new_tokens`."""
+    spec, tokens, blocks = op.spec, sequences * new_tokens, np.arange(sequences, dtype=np.int32)
+    starts, zeros = np.append(blocks, np.int32(sequences)) * new_tokens, np.zeros_like(blocks)
+    shape = sdk.StepShape(tokens, sequences, 1, decode_only=new_tokens == 1)
+    batch = sdk.StateBatch(shape, sdk.StateMeta(starts, blocks, blocks, zeros - 1, zeros))
+    meta, state = op.device.upload(op.prepare(batch)), op.allocate(sequences)
+    ones, is_delta = op.device.zeros((spec.num_value_heads,), "float32") + 1, spec.rule != "mamba2"
+    params = sdk.LinearAttentionParams(ones, ones, None if is_delta else ones)
+    qkv, a = _normal(op, tokens, sum(spec.widths)), _normal(op, tokens, spec.num_value_heads)
+    return lambda: op(params, qkv, a, a if is_delta else None, state, meta)
 
 
 def _experts_call(op: SortingExperts, rows: int) -> Call:

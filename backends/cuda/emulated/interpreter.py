@@ -1,8 +1,8 @@
 """Patches Triton's interpreter to match the compiler. No other module may patch a library.
 
 Unpatched, the interpreter holds bfloat16 as uint16, computes on those bits and truncates when it
-casts. It gets some casts of FP8 wrong, has no dependent launch, and spends most of its time on
-set-up and checks.
+casts. It gets some casts of FP8 wrong, has no TF32 and no dependent launch, and spends most of its
+time on set-up and checks.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,7 @@ from triton.runtime import interpreter
 def patch_interpreter() -> None:
     _add_bfloat16(interpreter.interpreter_builder)
     _fix_fp8_decoding(interpreter.interpreter_builder)
+    _add_tf32(interpreter.interpreter_builder)
     # Programs run one after another, so each launch has already waited for the last.
     tl.extra.cuda.gdc_wait = tl.extra.cuda.gdc_launch_dependents = lambda: None
     _skip_repeated_work(interpreter.interpreter_builder)
@@ -54,6 +55,23 @@ def _add_bfloat16(builder: Any) -> None:
         _to_float32(left), _to_float32(right), *rest
     )
     builder.get_bf16 = lambda value: _to_bfloat16(builder.get_fp32(value))
+
+
+def _add_tf32(builder: Any) -> None:
+    dot = builder.create_dot
+
+    def truncated(value: Any) -> Any:
+        if not value.dtype.scalar.is_fp32():
+            return value
+        bits = value.data.view(np.uint32) & 0xFFFFE000
+        return interpreter.TensorHandle(bits.view(np.float32), tl.float32)
+
+    def create_dot(left: Any, right: Any, acc: Any, precision: Any, *rest: Any) -> Any:
+        if precision.name == "TF32":
+            left, right = truncated(left), truncated(right)
+        return dot(left, right, acc, precision, *rest)
+
+    builder.create_dot = create_dot
 
 
 def _fix_fp8_decoding(builder: Any) -> None:

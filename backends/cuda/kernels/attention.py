@@ -6,7 +6,7 @@ A program serves one split, for all the query heads of one KV head. The host lis
 splits, the last to finish merges their results. Scores are kept in base 2.
 
 A cache in FP8 has `key_scales` and `value_scales`, which are otherwise None. HAS_FP8 says whether
-the chip can decode it with one instruction.
+the chip can decode it with one instruction. `sinks` and `bias` may be None too.
 """
 
 import triton
@@ -39,6 +39,30 @@ def _scale_scores(scores: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) ->
 
 
 @triton.jit
+def empty_softmax(ROWS: tl.constexpr, PADDED_HEAD: tl.constexpr) -> tl.tuple:
+    """Returns an online softmax's first state: weighted values, top scores and sums of weights."""
+    acc, maximum = (
+        tl.zeros((ROWS, PADDED_HEAD), tl.float32),
+        tl.full((ROWS,), MIN_SCORE, tl.float32),
+    )
+    return acc, maximum, tl.zeros((ROWS,), tl.float32)
+
+
+@triton.jit
+def _add_sinks(
+    state: tl.tuple, sinks: tl.tensor, split: tl.tensor, GROUP: tl.constexpr, KV_HEADS: tl.constexpr
+) -> tl.tuple:
+    """Adds each row's sink, a score with no value, to the state of a tile's first split."""
+    acc, maximum, exp_sum = state
+    head = tl.program_id(0) % KV_HEADS * GROUP + tl.arange(0, acc.shape[0]) % GROUP
+    sink = tl.load(sinks + head).to(tl.float32) * LOG2_E
+    sink = tl.where(tl.load(split + SPLIT_INDEX) == 0, sink, float("-inf"))
+    new_max = tl.maximum(maximum, sink)
+    alpha = tl.exp2(maximum - new_max)
+    return acc * alpha[:, None], new_max, exp_sum * alpha + tl.exp2(sink - new_max)
+
+
+@triton.jit
 def _attend_range(
     state: tl.tuple,
     query: tl.tensor,
@@ -47,8 +71,10 @@ def _attend_range(
     value_scales: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
-    last_visible: tl.tensor,
+    query_positions: tl.tensor,
     scale: tl.tensor,
+    bias: tl.tensor,
+    BIAS_RADIUS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -61,7 +87,8 @@ def _attend_range(
 ) -> tl.tuple:
     """Returns the online softmax `state` with the KV positions `start` to `end` added.
 
-    Unless MASKED, the range must be a multiple of COLUMNS long, and visible to every row.
+    Unless MASKED, the range must be a multiple of COLUMNS long, and visible to every row. `bias`
+    points at the head's bias for a distance of 0.
     """
     acc, maximum, exp_sum = state
     keys, values, key_stride, value_stride, table, kv_head = cache
@@ -97,11 +124,16 @@ def _attend_range(
         if key_scales is not None:
             scores *= key_scale[None, :]
         scores = _scale_scores(scores, scale, SOFTCAP)
+        distance = query_positions[:, None] - position[None, :]
+        if bias is not None:
+            clipped = tl.minimum(tl.maximum(distance, -BIAS_RADIUS), BIAS_RADIUS)
+            scores += tl.load(bias - clipped) * LOG2_E
         if MASKED:
-            distance = last_visible[:, None] - position[None, :]
-            visible = valid[None, :] & (distance >= 0)
+            visible = valid[None, :]
+            if BLOCK_SIZE:
+                visible &= distance >= 0
             if WINDOW:
-                visible &= distance < WINDOW
+                visible &= (distance if BLOCK_SIZE else tl.abs(distance)) < WINDOW
             scores = tl.where(visible, scores, float("-inf"))
 
         new_max = tl.maximum(maximum, tl.max(scores, 1))
@@ -119,7 +151,7 @@ def _attend_range(
 
 
 @triton.jit
-def _head_offsets(
+def head_offsets(
     split: tl.tensor, row: tl.tensor, GROUP: tl.constexpr, KV_HEADS: tl.constexpr
 ) -> tl.tensor:
     """Returns each row's index among the step's query heads. Rows go by token, then by head."""
@@ -128,7 +160,7 @@ def _head_offsets(
 
 
 @triton.jit
-def _store_or_merge(
+def store_or_merge(
     state: tl.tuple,
     out: tl.tensor,
     scratch: tl.tuple,
@@ -150,7 +182,7 @@ def _store_or_merge(
     exp_sum = tl.where(exp_sum == 0, 1.0, exp_sum)  # for a row that saw no key
     result = acc / exp_sum[:, None]
     if num_splits == 1:
-        heads = _head_offsets(split, row, GROUP, KV_HEADS)
+        heads = head_offsets(split, row, GROUP, KV_HEADS)
         tl.store(out + heads[:, None] * HEAD_SIZE + feature, result, mask)
     else:
         first = tl.load(split + SCRATCH) * KV_HEADS + tl.program_id(0) % KV_HEADS
@@ -167,7 +199,7 @@ def _store_or_merge(
                     num_splits, KV_HEADS * ROWS, HEAD_SIZE, PADDED_HEAD, MERGE_SPLITS,
                 )  # fmt: skip
                 offsets = (
-                    _head_offsets(split, merge_row, GROUP, KV_HEADS)[:, None] * HEAD_SIZE + feature
+                    head_offsets(split, merge_row, GROUP, KV_HEADS)[:, None] * HEAD_SIZE + feature
                 )
                 tl.store(out + offsets, merged, (merge_row < rows)[:, None] & (feature < HEAD_SIZE))
 
@@ -217,6 +249,8 @@ def attend_prompts(
     key_stride: tl.tensor,
     value_stride: tl.tensor,
     capacity: tl.tensor,
+    bias: tl.tensor,
+    sinks: tl.tensor,
     partial_out: tl.tensor,
     partial_lse: tl.tensor,
     counters: tl.tensor,
@@ -228,6 +262,7 @@ def attend_prompts(
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    BIAS_RADIUS: tl.constexpr,
     SOFTCAP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -240,42 +275,42 @@ def attend_prompts(
     """Prefill attention: replaces the rotated `queries` with their outputs.
 
     With a BLOCK_SIZE it is causal and reads the paged cache. With 0, `keys` and `values` are the
-    step's own rows and every query sees its split's whole range, as an encoder needs. If the grid
-    is shorter than the list of `capacity` splits, each program takes several.
+    step's own rows and a query sees both ways, as an encoder needs. If the grid is shorter than the
+    list of `capacity` splits, each program takes several.
     """
     pdl_wait(USE_PDL)
     index, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     row, feature = tl.arange(0, ROWS), tl.arange(0, PADDED_HEAD)[None, :]
+    if bias is not None:  # which only an encoder has, whose GROUP is 1
+        bias += kv_head * (2 * BIAS_RADIUS + 1) + BIAS_RADIUS
     tokens = tl.load(splits + index * NUM_FIELDS + TOKENS)
     while tokens > 0:
         split = splits + index * NUM_FIELDS
         start, end = tl.load(split + START), tl.load(split + END)
-        offsets = _head_offsets(split, row, GROUP, KV_HEADS)[:, None] * HEAD_SIZE + feature
+        offsets = head_offsets(split, row, GROUP, KV_HEADS)[:, None] * HEAD_SIZE + feature
         mask = (row < tokens * GROUP)[:, None] & (feature < HEAD_SIZE)
         query = tl.load(queries + offsets, mask, 0.0)
 
         cache = keys, values, key_stride, value_stride, blocks + tl.load(split + TABLE), kv_head
-        state = (
-            tl.zeros((ROWS, PADDED_HEAD), tl.float32),
-            tl.full((ROWS,), MIN_SCORE, tl.float32),
-            tl.zeros((ROWS,), tl.float32),
-        )
-        position = tl.load(split + POSITION) if BLOCK_SIZE else end
-        last_visible = position + row // GROUP
+        state, position = empty_softmax(ROWS, PADDED_HEAD), tl.load(split + POSITION)
+        positions = position + row // GROUP
         if not WINDOW:
-            visible_to_all = tl.maximum(tl.minimum(position + 1, end) - start, 0)
-            unmasked_end = start + visible_to_all // COLUMNS * COLUMNS
+            visible_end = tl.minimum(position + 1, end) if BLOCK_SIZE else end  # to every row
+            unmasked_end = start + tl.maximum(visible_end - start, 0) // COLUMNS * COLUMNS
             state = _attend_range(
-                state, query, cache, key_scales, value_scales, start, unmasked_end, last_visible,
-                scale, KV_HEADS, HEAD_SIZE, BLOCK_SIZE, WINDOW, SOFTCAP, False, COLUMNS,
-                PADDED_HEAD, HAS_FP8,
+                state, query, cache, key_scales, value_scales, start, unmasked_end, positions,
+                scale, bias, BIAS_RADIUS, KV_HEADS, HEAD_SIZE, BLOCK_SIZE, WINDOW, SOFTCAP, False,
+                COLUMNS, PADDED_HEAD, HAS_FP8,
             )  # fmt: skip
             start = unmasked_end
         state = _attend_range(
-            state, query, cache, key_scales, value_scales, start, end, last_visible, scale,
-            KV_HEADS, HEAD_SIZE, BLOCK_SIZE, WINDOW, SOFTCAP, True, COLUMNS, PADDED_HEAD, HAS_FP8,
+            state, query, cache, key_scales, value_scales, start, end, positions,
+            scale, bias, BIAS_RADIUS, KV_HEADS, HEAD_SIZE, BLOCK_SIZE, WINDOW, SOFTCAP, True,
+            COLUMNS, PADDED_HEAD, HAS_FP8,
         )  # fmt: skip
-        _store_or_merge(
+        if sinks is not None:
+            state = _add_sinks(state, sinks, split, GROUP, KV_HEADS)
+        store_or_merge(
             state, queries, (partial_out, partial_lse, counters), split,
             GROUP, KV_HEADS, HEAD_SIZE, ROWS, PADDED_HEAD, MERGE_ROWS, MERGE_SPLITS,
         )  # fmt: skip
@@ -348,6 +383,7 @@ def attend_tokens(
     q_norm: tl.tensor,
     k_norm: tl.tensor,
     eps: tl.tensor,
+    sinks: tl.tensor,
     partial_out: tl.tensor,
     partial_lse: tl.tensor,
     counters: tl.tensor,
@@ -401,12 +437,14 @@ def attend_tokens(
     )
     cache = keys, values, k_stride, v_stride, blocks + tl.load(split + TABLE), kv_head
     start, end = tl.load(split + START), tl.load(split + END)
-    last_visible = tl.zeros((ROWS,), tl.int32) + position
+    positions = tl.zeros((ROWS,), tl.int32) + position
     state = _attend_range(
-        state, query, cache, key_scales, value_scales, start, end, last_visible, scale,
+        state, query, cache, key_scales, value_scales, start, end, positions, scale, None, 0,
         KV_HEADS, HEAD_SIZE, BLOCK_SIZE, 0, SOFTCAP, True, COLUMNS, PADDED_HEAD, HAS_FP8,
     )  # fmt: skip
-    _store_or_merge(
+    if sinks is not None:
+        state = _add_sinks(state, sinks, split, GROUP, KV_HEADS)
+    store_or_merge(
         state, out, (partial_out, partial_lse, counters), split,
         GROUP, KV_HEADS, HEAD_SIZE, ROWS, PADDED_HEAD, MERGE_ROWS, MERGE_SPLITS,
     )  # fmt: skip

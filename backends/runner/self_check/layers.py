@@ -1,12 +1,13 @@
 """The self-check's trials of the plain ops that models are made of: matmuls, norms and the like."""
 
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from ferrule.backends.runner.self_check.harness import Harness, Trial
-from ferrule.core.contract import fused, ops, optional
+from ferrule.core.contract import fused, latent, ops, optional
 from ferrule.core.contract.device import HostArray
 
 _MAX_LOGIT_ROWS = 67
@@ -36,6 +37,12 @@ def _mlp(harness: Harness, op: fused.GatedMLP[Any] | fused.MLP[Any]) -> list[Hos
     return results
 
 
+def _head_linear(harness: Harness, op: latent.HeadLinear[Any]) -> list[HostArray]:
+    heads, inputs = op.spec.num_heads, op.spec.in_features
+    params = op.pack(harness.random(heads, op.spec.out_features, inputs, std=inputs**-0.5))
+    return harness.on_rows(partial(op, params), heads * inputs)
+
+
 def _embedding(harness: Harness, op: ops.Embedding[Any]) -> list[HostArray]:
     vocab = op.spec.vocab_size
     params = op.pack(*harness.weights([(vocab, op.spec.hidden_size)]))
@@ -52,6 +59,19 @@ def _norm(vectors: int, inputs: int, harness: Harness, op: Any) -> list[HostArra
 
 def _elementwise(inputs: int, harness: Harness, op: Any) -> list[HostArray]:
     return [result for width in harness.widths for result in harness.on_rows(op, *[width] * inputs)]
+
+
+def _multiply(harness: Harness, op: optional.Multiply[Any]) -> list[HostArray]:
+    width, results = harness.widths[0], []
+    for rows in harness.row_counts:
+        x = harness.put(harness.random(rows, width))
+        for shape, dtype in product([(rows, width), (rows, 1), (1, width)], (None, "float32")):
+            results += harness.get(op(x, harness.put(harness.random(*shape), dtype)))
+    return results
+
+
+def _take_columns(harness: Harness, op: optional.TakeColumns[Any]) -> list[HostArray]:
+    return harness.on_rows(op, op.spec.stop + 8)
 
 
 def _rope(harness: Harness, op: ops.Rope[Any]) -> list[HostArray]:
@@ -101,6 +121,9 @@ TRIALS: dict[str, Trial] = {
     fused.MLP.kind: _mlp,
     optional.LayerNorm.kind: partial(_norm, 2, 1),
     optional.Activate.kind: partial(_elementwise, 1),
+    optional.Multiply.kind: _multiply,
+    optional.TakeColumns.kind: _take_columns,
+    latent.HeadLinear.kind: _head_linear,
     optional.MeanRows.kind: _mean_rows,
     optional.LocalTokens.kind: _local_tokens,
 }

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ferrule.backends.runner.op_graphs import op_graphs
 from ferrule.backends.runner.op_table import OpTable, formats_of, without_formats
-from ferrule.backends.runner.self_check import attention, experts, layers, tokens
+from ferrule.backends.runner.self_check import attention, experts, layers, recurrent, tokens
 from ferrule.backends.runner.self_check.harness import Harness, describe_mismatch
 from ferrule.core.contract.attention import AttentionSpec
 from ferrule.core.contract.collectives import Collectives
@@ -21,7 +21,7 @@ from ferrule.core.plugins import Plugins
 if TYPE_CHECKING:
     from ferrule.backends.runner.backend import RunnerBackend
 
-TRIALS = layers.TRIALS | experts.TRIALS | attention.TRIALS | tokens.TRIALS
+TRIALS = layers.TRIALS | experts.TRIALS | attention.TRIALS | recurrent.TRIALS | tokens.TRIALS
 """The trial of each kind of op."""
 
 _FP8_ERROR = 6 * 0.0265

@@ -78,19 +78,106 @@ def op_table(runtime, dtype="bfloat16"):
     return OpTable(CudaDevice(runtime), precision, offered)
 
 
-def attend(runtime, dtype, head_size, **extras):
-    ops, heads = op_table(runtime, dtype), {"head_size": head_size, "scale": 1}
-    device = ops.device
-    spec = sdk.AttentionSpec(num_heads=8, num_kv_heads=2, block_size=16, **heads, **extras)
-    op = ops.get(sdk.Attention, spec)
+def empty_batch(decode_only=False):
     layout = sdk.PagedMeta(*(np.zeros(shape, np.int32) for shape in (0, 0, 1, 0, (0, 0))))
-    meta = device.upload(op.prepare(sdk.AttentionBatch(sdk.StepShape(2, 1, 1, False), layout)))
-    q, k = (device.zeros((2, count * head_size), dtype) for count in (8, 2))
-    op(sdk.AttentionParams(device.zeros((2, head_size), "float32")), q, k, k, op.allocate(1), meta)
-    if dtype == "float16":
-        ops.get(sdk.PackedAttention, sdk.PackedAttentionSpec(num_heads=8, **heads))(
-            q, q, q, meta.prefill
-        )
+    return sdk.AttentionBatch(sdk.StepShape(2, 2, 1, decode_only), layout)
+
+
+def attend(runtime, dtype, head_size, heads=8, kv_heads=2, **extras):
+    ops, sizes = op_table(runtime, dtype), {"num_heads": heads, "num_kv_heads": kv_heads}
+    spec = sdk.AttentionSpec(head_size=head_size, block_size=16, scale=1, **sizes, **extras)
+    op, zeros = ops.get(sdk.Attention, spec), ops.device.zeros
+    q, k = (zeros((2, count * head_size), dtype) for count in (heads, kv_heads))
+    norm = zeros((head_size,), "float32") if spec.qk_norm_eps else None
+    sinks = zeros((heads,), "float32") if spec.sinks else None
+    params = sdk.AttentionParams(zeros((2, head_size), "float32"), norm, norm, sinks)
+    op(params, q, k, k, op.allocate(1), ops.device.upload(op.prepare(empty_batch())))
+
+
+def attend_packed(runtime, dtype, head_size, heads=12, **reach):
+    ops = op_table(runtime, dtype)
+    spec = sdk.PackedAttentionSpec(num_heads=heads, head_size=head_size, scale=1, **reach)
+    op, q = ops.get(sdk.PackedAttention, spec), ops.device.zeros((2, heads * head_size), dtype)
+    bias = spec.bias_radius and ops.device.zeros((heads, 2 * spec.bias_radius + 1), "float32")
+    op(q, q, q, ops.device.upload(op.prepare(np.zeros(1, np.int32), empty_batch().shape)), bias)
+
+
+def attend_latents(runtime, heads, latent_size=512, dtype="bfloat16"):
+    ops, sizes = op_table(runtime, dtype), {"latent_size": latent_size, "rope_size": 64}
+    spec = sdk.LatentAttentionSpec(num_heads=heads, scale=1, block_size=16, **sizes)
+    op = ops.get(sdk.LatentAttention, spec)
+    inputs = [ops.device.zeros((2, n * size), dtype) for n in (heads, 1) for size in sizes.values()]
+    for decode_only in (True, False):
+        op(*inputs, op.allocate(1), ops.device.upload(op.prepare(empty_batch(decode_only))))
+
+
+def run_recurrent(op, *inputs):
+    layout = sdk.StateMeta(*(np.zeros(size, np.int32) for size in (1, 0, 0, 0, 0)))
+    for decode_only in (True, False):
+        meta = op.prepare(sdk.StateBatch(empty_batch(decode_only).shape, layout))
+        op(*inputs, op.allocate(1), op.device.upload(meta))
+
+
+def convolve(runtime, channels, taps=4, activation="silu", dtype="bfloat16"):
+    spec = sdk.ShortConvSpec(channels=channels, kernel_size=taps, activation=activation)
+    op = op_table(runtime, dtype).get(sdk.ShortConv, spec)
+    weight = op.device.zeros((taps, channels), "float32")
+    run_recurrent(op, sdk.ShortConvParams(weight, weight[0]), op.device.zeros((2, channels), dtype))
+
+
+def scan(runtime, rule, key_heads, value_heads, value_size, dtype="bfloat16"):
+    """Compiles a `LinearAttention` with keys of 128, and the convolution before it."""
+    heads = {"num_key_heads": key_heads, "num_value_heads": value_heads}
+    spec = sdk.LinearAttentionSpec(rule=rule, key_size=128, value_size=value_size, **heads)
+    op, is_delta = op_table(runtime, dtype).get(sdk.LinearAttention, spec), rule == "gated_delta"
+    vectors = [op.device.zeros((value_heads,), "float32")] * (3 - is_delta)
+    qkv, a = (op.device.zeros((2, width), dtype) for width in (sum(spec.widths), value_heads))
+    run_recurrent(op, sdk.LinearAttentionParams(*vectors), qkv, a, a if is_delta else None)
+    convolve(runtime, sum(spec.widths), dtype=dtype)
+
+
+def hybrid(runtime):
+    """Compiles Qwen3.5-35B-A3B's linear attention, and DeepSeek-V3's latent attention."""
+    scan(runtime, "gated_delta", 16, 32, 128)
+    attend_latents(runtime, 128)
+
+
+def other_types(runtime):
+    """Compiles the largest recurrent, latent and attention shapes in the types besides bfloat16."""
+    for dtype in ("float16", "float32"):
+        scan(runtime, "gated_delta", 16, 32, 128, dtype)
+        scan(runtime, "mamba2", 8, 128, 80, dtype)
+        attend_latents(runtime, 128, dtype=dtype)
+        attend(runtime, dtype, 512, 16, 2)
+
+
+def shard_shapes(runtime):
+    """Compiles the ends of each range of heads, which other sizes and tensor parallelism give."""
+    for heads in (16, 20, 64):
+        attend_latents(runtime, heads)
+    attend_latents(runtime, 32, 256)
+    for heads, kv_heads in (8, 1), (16, 1), (32, 4), (32, 1):
+        attend(runtime, "bfloat16", 512, heads, kv_heads, qk_norm_eps=1e-6)
+    attend(runtime, "bfloat16", 512, 16, 2, kv_cache_type="fp8")
+    attend(runtime, "bfloat16", 64, 64, 8, sinks=True, window=128)
+    scan(runtime, "gated_delta", 16, 64, 128)
+    scan(runtime, "mamba2", 8, 128, 80)
+    scan(runtime, "mamba2", 1, 48, 64)
+    convolve(runtime, 2048, 3, "identity")
+    route(
+        runtime,
+        **DEEPSEEK_ROUTER | {"num_experts": 512, "top_k": 22, "num_groups": 1, "top_groups": 1},
+    )
+    sizes = {"hidden_size": 1024, "intermediate_size": 2688, "num_experts": 512, "top_k": 22}
+    for format in (None, "nvfp4"):
+        run_experts(runtime, [1, 8192], format, "relu", gated=False, **sizes)
+    run_experts(runtime, [8192], "mxfp4", **GPT_OSS_EXPERTS)
+
+
+def encoders(runtime):
+    """Compiles ModernBERT's local attention, and MPNet's with its relative bias."""
+    attend_packed(runtime, "bfloat16", 64, radius=64)
+    attend_packed(runtime, "bfloat16", 64, bias_radius=128)
 
 
 def attention(runtime):
@@ -103,6 +190,7 @@ def wide_heads(runtime):
     attend(runtime, "float32", 256)
     attend(runtime, "bfloat16", 256, softcap=50.0, window=4096)
     attend(runtime, "float16", 80)
+    attend_packed(runtime, "float16", 80, 8)
 
 
 def route(runtime, dtype="float32", **rule):
@@ -220,7 +308,18 @@ if __name__ == "__main__":
     runtime = CompilingRuntime(sys.argv[1])
     cases = {
         case.__name__: case
-        for case in (attention, wide_heads, moe, quantized, every_format, remaining_kernels)
+        for case in (
+            attention,
+            wide_heads,
+            moe,
+            quantized,
+            every_format,
+            remaining_kernels,
+            hybrid,
+            other_types,
+            shard_shapes,
+            encoders,
+        )
     }
     for name in sys.argv[2:]:
         if name in cases:

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from ferrule.backends import sdk
 from ferrule.backends.cuda.attention import KVCache, TritonAttention
 from ferrule.backends.cuda.ops import list_ops
-from ferrule.backends.cuda.split_kv import SplitPolicy
+from ferrule.backends.cuda.split_kv import SplitPolicy, Splits
 from ferrule.backends.portable.attention import PortableAttention
+from ferrule.backends.portable.optional import PortablePackedAttention
 from ferrule.backends.sdk_torch import TorchDevice
 from tests.backends.cuda.conftest import DTYPES
 from tests.support.ops import PLAIN, all_in, attend, get_op, normal, quick, sample
@@ -47,7 +48,7 @@ def check_attention(device, spec, sequences, dtype, first_block=0):
 MIXED = [(0, 70), (130, 1), (0, 1), (63, 2)]
 
 
-@pytest.mark.parametrize("head_size", [32, 64, 80, 96, 128, 256])
+@pytest.mark.parametrize("head_size", [32, 64, 80, 96, 128, 256, 512])
 def test_head_sizes(device, head_size):
     spec = attention_spec(head_size=head_size, qk_norm_eps=1e-6)
     check_attention(device, spec, MIXED, DTYPES[-1])
@@ -100,6 +101,27 @@ def test_more_splits_than_one_merge_iteration_takes(device, monkeypatch):
         TritonAttention, "_split_policy", lambda *_, **__: SplitPolicy(99, 16, 16, 99)
     )
     check_attention(device, attention_spec(group=5, head_size=128), [(150, 1), (40, 30)], "float16")
+
+
+class WithSinks:
+    """Gives an attention op its sinks, one of which outweighs any key by far."""
+
+    def __call__(self, params, *inputs):
+        sinks = np.array([3, -np.inf, 200, 0.5], np.float32)
+        return super().__call__(params._replace(sinks=self.device.store(sinks, "float32")), *inputs)
+
+
+@pytest.mark.parametrize("sequences", [MIXED, [(70, 1), (1, 1)]], ids=["mixed", "decode"])
+@pytest.mark.parametrize("window", [None, 40])
+def test_a_sink_counts_once_among_the_splits(device, monkeypatch, sequences, window):
+    policy = SplitPolicy(99, 16, 32, 3, programs=2)
+    monkeypatch.setattr(TritonAttention, "_split_policy", lambda *_, **__: policy)
+    spec = attention_spec(kv_heads=2, sinks=True, window=window)
+    keys, values = normal(2, sum(map(sum, sequences)), 64)
+    ours, plain = (type("Op", (WithSinks, op), {}) for op in (TritonAttention, PortableAttention))
+    expected = attend(get_op(HOST, sdk.Attention, spec, [plain, *PLAIN]), sequences, keys, values)
+    op = get_op(device, sdk.Attention, spec, [ours], all_in("float16"))
+    torch.testing.assert_close(attend(op, sequences, keys, values), expected, rtol=0, atol=1e-2)
 
 
 def test_blocks_past_32_bit_offsets(device):
@@ -192,6 +214,26 @@ def test_the_encoder_form_sees_whole_sequences(device, dtype):
         torch.testing.assert_close(out, expected, rtol=0, atol=TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize(("radius", "bias_radius"), [(0, None), (9, None), (None, 20), (70, 3)])
+def test_an_encoder_with_a_radius_and_a_bias(device, radius, bias_radius):
+    reach, starts = {"radius": radius, "bias_radius": bias_radius}, np.array([0, 1, 301, 310])
+    spec = sdk.PackedAttentionSpec(num_heads=2, head_size=24, scale=0.2, **reach)
+
+    def result(device, offered, dtype):
+        op = get_op(device, sdk.PackedAttention, spec, offered, all_in(dtype))
+        meta = op.prepare(starts.astype(np.int32), sdk.StepShape(310, 3, 1, decode_only=False))
+        bias = bias_radius and device.store(normal(2, 2 * bias_radius + 1).numpy(), "float32")
+        qkv = device.store(normal(310, 144).numpy(), dtype).split(48, 1)
+        return op(*qkv, device.upload(meta), bias).float().cpu(), meta
+
+    actual, work = result(device, TRITON, "float16")
+    expected, _ = result(HOST, [PortablePackedAttention], "float32")
+    torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCE["float16"])
+    if radius is not None:  # keys out of every query's reach are not read
+        tiles = Splits(*work.splits.T)
+        assert (tiles.end - tiles.start <= tiles.num_tokens + 2 * radius).all()
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("rows", "size"), [(1, 4096), (5, 1100), (37, 40)])
 def test_row_ops_on_column_slices(device, dtype, rows, size):
@@ -204,7 +246,7 @@ def test_row_ops_on_column_slices(device, dtype, rows, size):
         outputs = [
             *op(sdk.AddRMSNorm, sdk.NormSpec(size, 1e-2))(weight, x, y),
             op(sdk.RMSNorm, sdk.NormSpec(size // 4, 1e-2))(weight[: size // 4], x),
-            op(sdk.GatedActivation, "silu")(x, y),
+            *(op(sdk.GatedActivation, name)(x, y) for name in ("silu", "sigmoid", "relu")),
         ]
         return [output.float().cpu() for output in outputs]
 
