@@ -1,18 +1,17 @@
-"""The Gemma 2 family, and the layers that only Gemma has."""
+"""The Gemma 2 family, which later Gemmas build on."""
 
 from dataclasses import replace
 
 from ferrule.core.config import ModelSpec
 from ferrule.core.contract.backend import Settings
-from ferrule.core.contract.device import A, HostArray
+from ferrule.core.contract.device import A
 from ferrule.core.contract.ops import Ops
 from ferrule.core.errors import ModelError
 from ferrule.models.layers.attention import SelfAttention
 from ferrule.models.layers.base import InputLayer
 from ferrule.models.layers.block import Block, SandwichBlock
 from ferrule.models.layers.embedding import EmbeddingScale, LMHead
-from ferrule.models.layers.norm import Norm, RMSNorm
-from ferrule.models.loader.reader import WeightReader
+from ferrule.models.layers.norm import CentredRMSNorm, Norm
 from ferrule.models.mistral import MistralForCausalLM
 from ferrule.models.transformer import Config
 
@@ -48,15 +47,8 @@ class Gemma2ForCausalLM(MistralForCausalLM[A]):
 
     @classmethod
     def make_norm(cls, config: Config, name: str, size: int | None = None) -> Norm[A]:
-        return GemmaRMSNorm(name, size or config["hidden_size"], config["rms_norm_eps"])
+        return CentredRMSNorm(name, size or config["hidden_size"], config["rms_norm_eps"])
 
     @classmethod
     def make_head(cls, config: Config) -> LMHead[A]:
         return replace(super().make_head(config), softcap=config["final_logit_softcapping"])
-
-
-class GemmaRMSNorm(RMSNorm[A]):
-    """An RMS norm that scales by one plus its stored weight."""
-
-    def read(self, reader: WeightReader) -> list[HostArray]:
-        return [weight + 1 for weight in super().read(reader)]

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ferrule.core.contract.device import A
-from ferrule.core.errors import ModelError
 from ferrule.models.layers.attention import SelfAttention
 from ferrule.models.layers.base import FeedForward
-from ferrule.models.layers.block import Block
-from ferrule.models.llama import LlamaForCausalLM, llama_mlp
+from ferrule.models.layers.block import BaseBlock
+from ferrule.models.llama import LlamaForCausalLM, layer_type, llama_mlp
 from ferrule.models.transformer import Config
 
 
@@ -16,7 +15,7 @@ class MistralForCausalLM(LlamaForCausalLM[A]):
     """Llama with sliding-window attention, and no bias in the MLP."""
 
     @classmethod
-    def make_blocks(cls, config: Config) -> list[Block[A]]:
+    def make_blocks(cls, config: Config) -> Sequence[BaseBlock[A]]:
         return [cls.make_block(config, index) for index in range(len(_layer_types(config)))]
 
     @classmethod
@@ -30,10 +29,9 @@ class MistralForCausalLM(LlamaForCausalLM[A]):
 
 def sliding_window(config: Config, index: int) -> int | None:
     """Returns a layer's window, or None for full attention."""
-    layer_type = _layer_types(config)[index]
-    if layer_type not in ("full_attention", "sliding_attention"):
-        raise ModelError(f"the layer type {layer_type!r} is not supported")
-    return config.get("sliding_window") if layer_type == "sliding_attention" else None
+    kinds = {"layer_types": _layer_types(config)}
+    is_full = layer_type(kinds, index, "full_attention", "sliding_attention") == "full_attention"
+    return None if is_full else config.get("sliding_window")
 
 
 def _layer_types(config: Config) -> Sequence[str]:

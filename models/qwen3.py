@@ -14,6 +14,4 @@ class Qwen3ForCausalLM(MistralForCausalLM[A]):
     @classmethod
     def make_attention(cls, config: Config, index: int) -> SelfAttention[A]:
         attention = super().make_attention(config, index)
-        q_norm = cls.make_norm(config, "self_attn.q_norm", attention.head_size)
-        k_norm = cls.make_norm(config, "self_attn.k_norm", attention.head_size)
-        return replace(attention, qk_norms=(q_norm, k_norm))
+        return replace(attention, qk_norms=cls.make_qk_norms(config, attention))

@@ -14,8 +14,8 @@ from ferrule.core.contract.model import Model, ModelTraits, TokenBatch, Weights
 from ferrule.core.contract.ops import Ops
 from ferrule.core.errors import ModelError
 from ferrule.core.tree import Tree
-from ferrule.models.layers.base import Builder, ForwardContext, InputLayer
-from ferrule.models.layers.block import Block
+from ferrule.models.layers.base import Builder, ForwardContext, InputLayer, Mixer
+from ferrule.models.layers.block import BaseBlock
 from ferrule.models.layers.embedding import LMHead, TokenEmbedding
 from ferrule.models.layers.fused_block import fuse
 from ferrule.models.layers.norm import Norm
@@ -55,10 +55,10 @@ class Transformer(Model[A]):
 
     @classmethod
     @abstractmethod
-    def make_block(cls, config: Config, index: int) -> Block[A]: ...
+    def make_block(cls, config: Config, index: int) -> BaseBlock[A]: ...
 
     @classmethod
-    def make_blocks(cls, config: Config) -> list[Block[A]]:
+    def make_blocks(cls, config: Config) -> Sequence[BaseBlock[A]]:
         return [cls.make_block(config, index) for index in range(config["num_hidden_layers"])]
 
     @classmethod
@@ -71,11 +71,17 @@ class Transformer(Model[A]):
         return None
 
     @classmethod
+    def find_unused(cls, config: Config) -> list[str]:
+        """Returns `unused_tensors`, with any more patterns that depend on the config."""
+        return list(cls.unused_tensors)
+
+    @classmethod
     def traits(cls, config: Config) -> ModelTraits:
         # Making a layer validates its part of the config, before any weight is downloaded.
         for make in cls.make_embedding, cls.make_input_layer, cls.make_final_norm, cls.make_head:
             make(config)
-        sizes = [block.mixer.tensor_parallel_sizes for block in cls.make_blocks(config)]
+        layers = [layer for block in cls.make_blocks(config) for layer in block.layers()]
+        sizes = [layer.tensor_parallel_sizes for layer in layers if isinstance(layer, Mixer)]
         return ModelTraits(splits=tuple(sorted(set.intersection(*sizes))) if sizes else (1,))
 
     def __init__(self, spec: ModelSpec, ops: Ops[A], settings: Settings) -> None:
@@ -86,7 +92,7 @@ class Transformer(Model[A]):
         blocks = self.make_blocks(config)
         self._blocks = [fuse(block, body.under(f"{block.name}.")) for block in blocks]
         self._final_norm = self.make_final_norm(config)
-        self._skipped = list(self.unused_tensors)
+        self._skipped = self.find_unused(config)
         if spec.pooling and self._head:  # an embedder's checkpoint may still hold its head
             self._skipped += self._head.tensor_names
             self._head = None
@@ -134,7 +140,7 @@ class Transformer(Model[A]):
         prepared: Tree = None,
     ) -> tuple[A, tuple[Tree, ...]]:
         caches = list(kv) if isinstance(kv, tuple) else cast(MutableSequence[Tree], kv)
-        context = ForwardContext(caches, metas, params.tables, prepared)
+        context = ForwardContext(caches, metas, params.tables, prepared, token_ids, {})
         x, residual = self._embedding(params.embedding, token_ids), None
         if self._input_layer:
             x = self._input_layer(params.input_layer, x, context)
@@ -153,7 +159,8 @@ class CausalLM(Transformer[A]):
 
     @classmethod
     def traits(cls, config: Config) -> ModelTraits:
-        if config.get("use_bidirectional_attention") or config.get("is_causal") is False:
+        scope = config.get("use_bidirectional_attention")  # "vision" leaves text causal
+        if (scope and scope != "vision") or config.get("is_causal") is False:
             raise ModelError("bidirectional attention in a decoder is not supported")
         traits = super().traits(config)
         if not cls.make_blocks(config):

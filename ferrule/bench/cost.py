@@ -9,7 +9,10 @@ from ferrule.core.config import KVCacheType, ModelSpec
 from ferrule.core.contract.device import Precision, numpy_type
 from ferrule.core.contract.model import Model
 from ferrule.models.layers.attention import SelfAttention
-from ferrule.models.layers.block import Block
+from ferrule.models.layers.base import FeedForward, Mixer
+from ferrule.models.layers.block import BaseBlock
+from ferrule.models.layers.latent_attention import LatentAttention
+from ferrule.models.layers.linear_attention import LinearAttentionMixer
 from ferrule.models.transformer import CausalLM
 
 
@@ -23,20 +26,21 @@ class Cost(NamedTuple):
 class ModelCosts:
     """Counts a decoder's matrix products and attention.
 
-    Each weight and cached position is read once a step. In an MoE, only one token's experts count
+    Each weight, cached position and state is read once a step. In an MoE, only one token's experts count
     as read. Quantisation scales are not counted.
     """
 
     def __init__(
         self,
-        blocks: Sequence[Block[Any]],
+        blocks: Sequence[BaseBlock[Any]],
+        hidden_size: int,
         spec: ModelSpec,
         precision: Precision,
         kv_cache_type: KVCacheType | None,
     ) -> None:
-        self._attentions = [b.mixer for b in blocks if isinstance(b.mixer, SelfAttention)]
-        self._body_weights = sum(b.mixer.active_weights + b.mlp.active_weights for b in blocks)
-        self._head_weights = blocks[-1].mlp_norm.size * spec.vocab_size
+        self._layers = [layer for block in blocks for layer in block.layers()]
+        self._body_weights = sum(layer.active_weights for layer in self._layers)
+        self._head_weights = hidden_size * spec.vocab_size
         self._kv_itemsize = 1 if kv_cache_type else numpy_type(precision.kv).itemsize
         body_bits, head_bits = _bits_per_weight(spec, precision, [block.name for block in blocks])
         self.weight_bytes = (
@@ -54,13 +58,26 @@ class ModelCosts:
         return Cost(*map(sum, zip(*steps, strict=True)))
 
     def _step(self, requests: int, start: int, end: int) -> Cost:
-        products, kv_values = (end - start) * self._body_weights + self._head_weights, 0
-        for layer in self._attentions:
-            window = layer.window or end
+        products, kv_values, state_values = (
+            (end - start) * self._body_weights + self._head_weights,
+            0,
+            0,
+        )
+        for layer in self._layers:
+            window = getattr(layer, "window", None) or end
             attended = sum(min(position + 1, window) for position in range(start, end))
-            products += 2 * layer.num_heads * layer.head_size * attended
-            kv_values += 2 * layer.num_kv_heads * layer.head_size * min(start, window)
-        kv_bytes = requests * kv_values * self._kv_itemsize
+            if isinstance(layer, SelfAttention):
+                products += 2 * layer.num_heads * layer.head_size * attended
+                kv_values += 2 * layer.num_kv_heads * layer.head_size * min(start, window)
+            elif isinstance(layer, LatentAttention):  # as if expanded, which takes fewer
+                head = layer.plain_size + layer.rope_size + layer.value_size
+                products += layer.num_heads * head * attended
+                kv_values += (layer.latent_size + layer.rope_size) * start
+            elif isinstance(layer, LinearAttentionMixer):
+                state = layer.heads.key_size * layer.heads.widths[-1]
+                products += 2 * state * (end - start)
+                state_values += state * bool(start)
+        kv_bytes = requests * (kv_values * self._kv_itemsize + 4 * state_values)
         return Cost(flops=2 * requests * products, bytes_read=self.weight_bytes + kv_bytes)
 
 
@@ -92,5 +109,8 @@ def model_costs(
     if not issubclass(model, CausalLM):
         return None
     blocks = model.make_blocks(spec.config)
-    is_known = all(block.mixer.active_weights and block.mlp.active_weights for block in blocks)
-    return ModelCosts(blocks, spec, precision, kv_cache_type) if is_known else None
+    layers = [layer for block in blocks for layer in block.layers()]
+    if not all(each.active_weights for each in layers if isinstance(each, Mixer | FeedForward)):
+        return None
+    hidden_size = model.make_embedding(spec.config).hidden_size
+    return ModelCosts(blocks, hidden_size, spec, precision, kv_cache_type)

@@ -1,11 +1,14 @@
 """Attention mixers with their projections, sharded across tensor-parallel ranks by head."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+import numpy as np
 
 from ferrule.core.contract.attention import Attention, AttentionParams, AttentionSpec
 from ferrule.core.contract.device import A, HostArray
-from ferrule.core.contract.ops import Linear, LinearSpec, LinearWeights
-from ferrule.core.contract.quantized import Matrix
+from ferrule.core.contract.ops import GatedActivation, Linear, LinearSpec, LinearWeights
 from ferrule.core.errors import ModelError
 from ferrule.core.tree import Tree
 from ferrule.core.weight_format import Formats
@@ -13,7 +16,9 @@ from ferrule.models.layers.base import Builder, ForwardContext, Mixer, check_pos
 from ferrule.models.layers.norm import Norm
 from ferrule.models.layers.rope import RotaryEmbedding
 from ferrule.models.loader.reader import WeightReader
-from ferrule.models.loader.shard import Shard
+from ferrule.models.loader.shard import Rows, Shard, head_parallel_sizes
+
+AttentionT = TypeVar("AttentionT", bound="SelfAttention[Any]")
 
 
 @dataclass(kw_only=True)
@@ -45,22 +50,26 @@ class AttentionBase(Mixer[A]):
 
     @property
     def tensor_parallel_sizes(self) -> set[int]:
-        # A rank takes whole query heads, and whole KV heads or a copy of one.
-        heads, kv_heads = self.num_heads, self.num_kv_heads
-        divisors = (size for size in range(1, heads + 1) if heads % size == 0)
-        return {size for size in divisors if kv_heads % size == 0 or size % kv_heads == 0}
+        return head_parallel_sizes(self.num_heads, self.num_kv_heads)
 
     def shard(self, builder: Builder[A]) -> tuple[LinearSpec, LinearSpec]:
         """Picks this rank's heads, and returns the specs of the QKV and output projections."""
         ops, hidden = builder.ops, self.hidden_size
-        self._q = q = Shard.for_rank(ops, self.num_heads, self.head_size)
-        self._kv = kv = Shard.for_rank(ops, self.num_kv_heads, self.head_size)
-        qkv = LinearSpec(hidden, (q.size, kv.size, kv.size), self.qkv_bias)
-        return qkv, LinearSpec(q.size, (hidden,), self.out_bias)
+        self._q = Shard.for_rank(ops, self.num_heads, self.head_size)
+        self._kv = Shard.for_rank(ops, self.num_kv_heads, self.head_size)
+        widths = tuple(len(rows.indices) for rows in self.qkv_rows())
+        qkv = LinearSpec(hidden, widths, self.qkv_bias)
+        return qkv, LinearSpec(self._q.size, (hidden,), self.out_bias)
+
+    def qkv_rows(self) -> list[Rows]:
+        """Returns the rows of each output of the first projection, on this rank."""
+        names, shards = self.qkv_names, [self._q, self._kv, self._kv]
+        if len(names) == 1:
+            names, shards = names * 3, Shard.stacked(shards)
+        return list(map(Rows.of, names, shards))
 
     def qkv_formats(self, builder: Builder[A]) -> Formats:
-        formats = tuple(builder.format_of(f"{name}.weight") for name in self.qkv_names)
-        return formats * (3 // len(formats))
+        return tuple(builder.format_of(f"{rows.module}.weight") for rows in self.qkv_rows())
 
     def build(self, builder: Builder[A]) -> None:
         qkv, out = self.shard(builder)
@@ -72,10 +81,8 @@ class AttentionBase(Mixer[A]):
     def read_projections(
         self, reader: WeightReader, qkv_formats: Formats = (), out_formats: Formats = ()
     ) -> tuple[LinearWeights, LinearWeights]:
-        hidden, shards = Shard.whole(self.hidden_size), (self._q, self._kv, self._kv)
-        qkv = reader.read_linear(self.qkv_names, shards, hidden, self.qkv_bias, qkv_formats)
-        for arrays in qkv:  # the weights, then the biases
-            arrays[:2] = map(self._permute_qk, arrays[:2])
+        hidden = Shard.whole(self.hidden_size)
+        qkv = reader.read_rows(self.qkv_rows(), hidden, self.qkv_bias, qkv_formats)
         return qkv, reader.read_linear(
             [self.out_name], [hidden], self._q, self.out_bias, out_formats
         )
@@ -83,9 +90,6 @@ class AttentionBase(Mixer[A]):
     def load(self, reader: WeightReader) -> Tree:
         qkv, out = self.read_projections(reader, self._qkv.spec.formats, self._out.spec.formats)
         return self._qkv.pack(*qkv), self._out.pack(*out)
-
-    def _permute_qk(self, array: Matrix) -> Matrix:
-        return array
 
 
 @dataclass(kw_only=True)
@@ -99,6 +103,8 @@ class SelfAttention(AttentionBase[A]):
     softcap: float | None = None
     qk_norms: tuple[Norm[A], ...] = ()
     """The RMS norms of each query head and each key head, which the attention op applies."""
+    sinks_name: str | None = None
+    """The tensor that holds a sink for each head, if there is one."""
 
     def build(self, builder: Builder[A]) -> None:
         super().build(builder)
@@ -107,7 +113,11 @@ class SelfAttention(AttentionBase[A]):
             raise ModelError(f"longrope needs --max-model-len {builder.spec.short_context} here")
         self._device = builder.ops.device
         self._attention: Attention[A] = builder.ops.get(Attention, self.attention_spec(builder))
-        self._cache = builder.add_cache(self._attention)
+        self._cache = self._add_cache(builder)
+
+    def qkv_rows(self) -> list[Rows]:
+        q, k, v = super().qkv_rows()
+        return [self._rotated(q), self._rotated(k), v]
 
     def attention_spec(self, builder: Builder[A]) -> AttentionSpec:
         return AttentionSpec(
@@ -120,24 +130,70 @@ class SelfAttention(AttentionBase[A]):
             qk_norm_eps=self.qk_norms[0].eps if self.qk_norms else None,
             softcap=self.softcap,
             kv_cache_type=builder.settings.kv_cache_type,
+            sinks=self.sinks_name is not None,
         )
 
     def read_qk_norms(self, reader: WeightReader) -> list[HostArray]:
-        return [weight for norm in self.qk_norms for weight in norm.read(reader)]
+        return [self.rope.permute(weight) for norm in self.qk_norms for weight in norm.read(reader)]
 
     def load(self, reader: WeightReader) -> Tree:
         qkv, out = super().load(reader)
-        weights = self.read_qk_norms(reader)
-        return qkv, out, tuple(self._device.store(weight, "float32") for weight in weights)
+        vectors = dict(zip(("q_norm", "k_norm"), self.read_qk_norms(reader), strict=False))
+        if self.sinks_name:
+            heads = Shard(*(each // self.head_size for each in self._q))
+            vectors["sinks"] = reader.read_vector(self.sinks_name, heads)
+        return qkv, out, {name: self._device.store(v, "float32") for name, v in vectors.items()}
 
     def __call__(self, params: Tree, x: A, context: ForwardContext[A]) -> A:
-        (qkv, out, qk_norms), kv, cache = params, context.kv, self._cache
-        q, k, v = self._qkv(qkv, x)
-        q, k, rope_table = self.rope(q, k, context)
-        x, kv[cache] = self._attention(
-            AttentionParams(rope_table, *qk_norms), q, k, v, kv[cache], context.metas[cache]
-        )
+        qkv, out, vectors = params
+        x = self.attend(vectors, self._qkv(qkv, x), context)
         return self._all_reduce(*self._out(out, x))
 
-    def _permute_qk(self, array: Matrix) -> Matrix:
-        return self.rope.permute(array)
+    def attend(self, vectors: Tree, projected: Sequence[A], context: ForwardContext[A]) -> A:
+        """Attends with the first projection's outputs. `vectors` go into `AttentionParams`."""
+        return self._attend_in(self._cache, vectors, projected, context)
+
+    def _attend_in(
+        self, cache: int, vectors: Tree, projected: Sequence[A], context: ForwardContext[A]
+    ) -> A:
+        (q, k, v), kv = projected, context.kv
+        q, k, rope_table = self.rope(q, k, context)
+        params = AttentionParams(rope_table, **vectors)
+        x, kv[cache] = self._attention(params, q, k, v, kv[cache], context.metas[cache])
+        return x
+
+    def _add_cache(self, builder: Builder[A]) -> int:
+        return builder.add_cache(self._attention)
+
+    def _rotated(self, rows: Rows) -> Rows:
+        """Puts the rows of queries or keys in the order in which rope pairs them."""
+        return rows._replace(indices=self.rope.permute(rows.indices))
+
+
+class GatedAttention(SelfAttention[A]):
+    """Attention with a sigmoid gate on its output. In `q_proj`, each head's gate follows it."""
+
+    @property
+    def active_weights(self) -> int:
+        return super().active_weights + self.hidden_size * self.num_heads * self.head_size
+
+    def qkv_rows(self) -> list[Rows]:
+        (q, k, v), total = super().qkv_rows(), 2 * self._q.total
+        queries, gates = np.arange(total).reshape(-1, 2, self.head_size).swapaxes(0, 1)
+        gate = Rows(q.module, total, self._q.of(gates.ravel()))
+        return [Rows(q.module, total, queries.ravel()[q.indices]), k, v, gate]
+
+    def build(self, builder: Builder[A]) -> None:
+        super().build(builder)
+        self._gate: GatedActivation[A] = builder.ops.get(GatedActivation, "sigmoid")
+
+    def attend(self, vectors: Tree, projected: Sequence[A], context: ForwardContext[A]) -> A:
+        *qkv, gate = projected
+        return self._gate(gate, super().attend(vectors, qkv, context))
+
+
+def as_kind(kind: type[AttentionT], attention: SelfAttention[Any], **changes: Any) -> AttentionT:
+    """Makes an attention layer of a subclass, with the settings of another and some changes."""
+    return kind(
+        **{each.name: getattr(attention, each.name) for each in fields(attention)} | changes
+    )

@@ -11,7 +11,7 @@ A layer holds ops and no arrays, and is used in four stages:
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, MutableSequence, Sequence
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any, Generic, NamedTuple, Self, cast
 
@@ -22,13 +22,29 @@ from ferrule.core.contract.block import KVCache
 from ferrule.core.contract.collective_ops import AllReduce
 from ferrule.core.contract.device import A, HostArray
 from ferrule.core.contract.model import TokenBatch
-from ferrule.core.contract.ops import Ops, OpT
+from ferrule.core.contract.ops import Linear, LinearSpec, Ops, OpT
 from ferrule.core.contract.recurrent import RecurrentOp
 from ferrule.core.errors import ModelError
 from ferrule.core.tree import Tree
 from ferrule.core.weight_format import Formats, WeightFormat
 from ferrule.models.loader.reader import WeightReader
-from ferrule.models.loader.shard import Shard
+from ferrule.models.loader.shard import Rows, Shard
+
+
+@dataclass(frozen=True)
+class Projection(Generic[A]):
+    """A `Linear` op, with the rows and the inputs of the checkpoint's modules that it takes."""
+
+    op: Linear[A]
+    outputs: Sequence[Rows]
+    inputs: Shard
+
+    def load(self, reader: WeightReader) -> Tree:
+        spec = self.op.spec
+        return self.op.pack(*reader.read_rows(self.outputs, self.inputs, spec.bias, spec.formats))
+
+    def __call__(self, params: Tree, x: A) -> tuple[A, ...]:
+        return self.op(params, x)
 
 
 class Builder(Generic[A]):
@@ -92,6 +108,17 @@ class Builder(Generic[A]):
         """
         return self.find_packed(kind, spec, formats) or self.ops.get(kind, spec)
 
+    def linear(
+        self, outputs: Sequence[Rows], inputs: Shard, bias: bool = False, sensitive: bool = False
+    ) -> Projection[A]:
+        """Looks up the op for some rows of linear modules that share an input."""
+        widths = tuple(len(rows.indices) for rows in outputs)
+        spec = LinearSpec(inputs.size, widths, bias, sensitive)
+        formats = tuple(self.format_of(f"{rows.module}.weight", inputs=inputs) for rows in outputs)
+        return Projection(
+            self.matrix_op(Linear, spec, () if sensitive else formats), outputs, inputs
+        )
+
     def add_cache(self, op: Attention[A] | KVCache | RecurrentOp[Any, A]) -> int:
         """Declares a layer's KV cache or state, which the runner allocates through `op`."""
         self.caches.append(cast(Attention[A], op))  # the runner calls only what all have
@@ -103,7 +130,7 @@ class Builder(Generic[A]):
         return list(self.tables).index(key)
 
     def add_input(self, key: Hashable, prepare: Callable[[TokenBatch], Tree]) -> int:
-        """Declares int32 arrays that the host computes for each step, sized by the step's shape."""
+        """Declares arrays that the host computes for each step, sized by the step's shape."""
         self.inputs.setdefault(key, prepare)
         return list(self.inputs).index(key)
 
@@ -121,6 +148,9 @@ class ForwardContext(NamedTuple, Generic[A]):
     """Each cache's attention metadata for this step."""
     tables: Sequence[A]
     inputs: Sequence[Tree]
+    token_ids: A
+    shared: dict[Hashable, Any]
+    """Arrays that a layer leaves for later ones, under keys of its choice."""
 
 
 class Layer(ABC, Generic[A]):

@@ -10,7 +10,7 @@ from ferrule.core.contract.ops import Add, Linear, NormSpec
 from ferrule.core.tree import Tree
 from ferrule.models.layers.attention import SelfAttention
 from ferrule.models.layers.base import Builder, ForwardContext
-from ferrule.models.layers.block import Block, PreNormBlock
+from ferrule.models.layers.block import BaseBlock, Block, PreNormBlock
 from ferrule.models.layers.mlp import GatedMLP
 from ferrule.models.layers.norm import RMSNorm
 from ferrule.models.loader.reader import WeightReader
@@ -52,8 +52,10 @@ class FusedBlock(Block[A]):
         return x, None
 
 
-def fuse(block: Block[A], builder: Builder[A]) -> Block[A]:
+def fuse(block: BaseBlock[A], builder: Builder[A]) -> BaseBlock[A]:
     """Returns the block as one op if the device has one that supports it, and else unchanged."""
+    if type(block) is not PreNormBlock:
+        return block
     spec = _spec(block, builder)
     op: DecoderBlock[A] | None = builder.ops.find(DecoderBlock, spec) if spec else None
     return FusedBlock(block, op) if op else block
@@ -62,11 +64,11 @@ def fuse(block: Block[A], builder: Builder[A]) -> Block[A]:
 def _spec(block: Block[Any], builder: Builder[Any]) -> DecoderBlockSpec | None:
     # The types must be exact, since a subclass may compute something else.
     expected = [RMSNorm, SelfAttention, RMSNorm, GatedMLP]
-    if type(block) is not PreNormBlock or [type(layer) for layer in block.layers()] != expected:
+    if [type(layer) for layer in block.layers()] != expected:
         return None
     mixer, mlp = cast(SelfAttention[Any], block.mixer), cast(GatedMLP[Any], block.mlp)
     mixer.rope.build(builder)
-    if not mixer.rope.is_fused or block.mixer_norm.eps != block.mlp_norm.eps:
+    if not mixer.rope.is_fused or mixer.sinks_name or block.mixer_norm.eps != block.mlp_norm.eps:
         return None
     (qkv, out), attention = mixer.shard(builder), mixer.attention_spec(builder)
     if builder.find_packed(Linear, qkv, mixer.qkv_formats(builder)):

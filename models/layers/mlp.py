@@ -6,13 +6,13 @@ from typing import ClassVar
 from ferrule.core.config import Activation
 from ferrule.core.contract import fused
 from ferrule.core.contract.device import A
-from ferrule.core.contract.ops import LinearWeights
+from ferrule.core.contract.ops import GatedActivation, LinearWeights
 from ferrule.core.errors import ModelError
 from ferrule.core.tree import Tree
 from ferrule.core.weight_format import Formats
 from ferrule.models.layers.base import Builder, FeedForward, check_positive
 from ferrule.models.loader.reader import WeightReader
-from ferrule.models.loader.shard import Shard
+from ferrule.models.loader.shard import Rows, Shard
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -81,7 +81,11 @@ class MLP(FeedForward[A]):
         return self._mlp.pack(*self.read(reader, self._mlp.spec.formats))
 
     def __call__(self, params: Tree, x: A) -> A:
-        return self._all_reduce(self._mlp(params, x))
+        return self._all_reduce(self.partial(params, x))
+
+    def partial(self, params: Tree, x: A) -> A:
+        """Returns this rank's term of the output."""
+        return self._mlp(params, x)
 
 
 @dataclass(kw_only=True)
@@ -92,3 +96,22 @@ class GatedMLP(MLP[A]):
     """The modules of the gate and up projections, or the one module that stores them stacked."""
 
     gated: ClassVar[bool] = True
+
+
+class SelfGatedMLP(MLP[A]):
+    """Computes `down(activation(up(x)) * up(x))`. With ReLU, that activation is ReLU²."""
+
+    def build(self, builder: Builder[A]) -> None:
+        self.shard(builder)
+        hidden, (up_name,) = Shard.whole(self.hidden_size), self.up_names
+        self._up = builder.linear([Rows.of(up_name, self._inner)], hidden, self.bias)
+        self._down = builder.linear([Rows.of(self.down_name, hidden)], self._inner, self.bias)
+        self._activate: GatedActivation[A] = builder.ops.get(GatedActivation, self.activation)
+        self._all_reduce = builder.all_reduce()
+
+    def load(self, reader: WeightReader) -> Tree:
+        return self._up.load(reader), self._down.load(reader)
+
+    def partial(self, params: Tree, x: A) -> A:
+        (up,) = self._up(params[0], x)
+        return self._down(params[1], self._activate(up, up))[0]

@@ -1,6 +1,7 @@
 """Rotary position embeddings (rope), as tables of cosines and sines."""
 
 from functools import partial
+from math import inf
 from typing import Generic
 
 import numpy as np
@@ -9,6 +10,7 @@ from ferrule.core.contract.attention import pad
 from ferrule.core.contract.device import A, HostArray
 from ferrule.core.contract.model import TokenBatch
 from ferrule.core.contract.ops import Rope
+from ferrule.core.contract.optional import Multiply
 from ferrule.core.contract.quantized import Matrix
 from ferrule.core.errors import ModelError
 from ferrule.models.layers.base import Builder, ForwardContext, check_positive
@@ -39,6 +41,8 @@ class RotaryEmbedding(Generic[A]):
             raise ModelError(f"rope_type {self._kind!r} is not supported; these are: {known}")
         try:
             rotary_dim = int(head_size * parameters.get("partial_rotary_factor", 1))
+            if self._kind == "proportional":  # it keeps the pairs of a whole head, and stills some
+                rotary_dim = head_size
             if rotary_dim % 2 or not 0 <= rotary_dim <= head_size:
                 raise ValueError(
                     f"partial_rotary_factor turns {rotary_dim} of {head_size} features"
@@ -65,7 +69,7 @@ class RotaryEmbedding(Generic[A]):
         return context.tables[self._table]
 
     def permute(self, array: Matrix) -> Matrix:
-        """Reorders the rows of each head in a query or key projection's weight or bias."""
+        """Reorders each head's rows in the weight, bias or norm of queries or keys."""
         if not self.is_partial:
             return array
         first, second, rest = np.split(np.arange(self._head_size), [self._pairs, 2 * self._pairs])
@@ -121,6 +125,34 @@ class LongRotaryEmbedding(RotaryEmbedding[A]):
         is_long = per_token(batch, batch.admitted_lengths > self._short)
         rows = batch.attention.layout.positions + is_long * np.int32(self._short)
         return pad(rows, batch.attention.shape.tokens)
+
+
+class QueryScale(Generic[A]):
+    """Llama 4's scaling of queries, which grows with each trained length that they are past."""
+
+    def __init__(self, parameters: RopeParameters) -> None:
+        self._beta = parameters.get("llama_4_scaling_beta") or 0
+        self._trained = parameters["original_max_position_embeddings"] if self._beta else inf
+
+    def build(self, builder: Builder[A]) -> None:
+        self._multiply: Multiply[A] | None = None
+        if builder.settings.max_model_len > self._trained:
+            self._multiply = builder.ops.get(Multiply)
+            self._factors = builder.add_input(
+                ("query scale", self._beta, self._trained), self._prepare
+            )
+
+    def __call__(self, q: A, context: ForwardContext[A]) -> A:
+        return self._multiply(q, context.inputs[self._factors]) if self._multiply else q
+
+    def _prepare(self, batch: TokenBatch) -> HostArray:
+        factors: HostArray = 1 + self._beta * np.log1p(token_positions(batch) // self._trained)
+        return factors.astype(np.float32)[:, None]
+
+
+def token_positions(batch: TokenBatch) -> HostArray:
+    """Returns the position of each of a step's tokens, padded."""
+    return pad(batch.attention.layout.positions, batch.attention.shape.tokens)
 
 
 def get_rope(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,12 @@ def _divided(frequencies: HostArray, parameters: RopeParameters) -> tuple[HostAr
     return frequencies / np.reshape(parameters["factors"], frequencies.shape), 1.0
 
 
+def _proportional(frequencies: HostArray, parameters: RopeParameters) -> tuple[HostArray, float]:
+    """Turns only the fastest pairs of a head, as Gemma 4 does."""
+    turning = int(parameters.get("partial_rotary_factor", 1) * len(frequencies))
+    return frequencies * (np.arange(len(frequencies)) < turning) / parameters.get("factor", 1), 1.0
+
+
 def _blend(frequencies: HostArray, factor: float, ramp: HostArray) -> HostArray:
     """Divides the frequencies by `factor` where `ramp` is 1, and keeps them where it is 0."""
     ramp = ramp.clip(0, 1)
@@ -40,6 +47,11 @@ def _llama3(frequencies: HostArray, parameters: RopeParameters) -> tuple[HostArr
     return _blend(frequencies, parameters["factor"], ramp), 1.0
 
 
+def yarn_mscale(factor: float, weight: float) -> float:
+    """Returns YaRN's factor on queries and on keys, which offsets a stretched rope's flatness."""
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
 def _yarn(frequencies: HostArray, parameters: RopeParameters) -> tuple[HostArray, float]:
     factor, pairs = parameters["factor"], len(frequencies)
 
@@ -47,9 +59,7 @@ def _yarn(frequencies: HostArray, parameters: RopeParameters) -> tuple[HostArray
         wavelength = parameters["original_max_position_embeddings"] / rotations
         return pairs * math.log(wavelength / (2 * math.pi), parameters["rope_theta"])
 
-    def mscale(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
+    mscale = partial(yarn_mscale, factor)
     first = pair_with_rotations(parameters.get("beta_fast") or 32)
     last = pair_with_rotations(parameters.get("beta_slow") or 1)
     if parameters.get("truncate", True):
@@ -80,5 +90,6 @@ SCALINGS: dict[str, _Scaling] = {
     "linear": _linear,
     "llama3": _llama3,
     "longrope": _longrope,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

@@ -10,7 +10,7 @@ from ferrule.core.contract.model import Weights
 from ferrule.core.contract.ops import LinearWeights
 from ferrule.core.contract.quantized import Matrix
 from ferrule.core.weight_format import Formats, WeightFormat
-from ferrule.models.loader.shard import Shard
+from ferrule.models.loader.shard import Rows, Shard
 
 
 class WeightReader:
@@ -62,13 +62,34 @@ class WeightReader:
         """
         if len(names) < len(outputs):
             names, outputs = list(names) * len(outputs), Shard.stacked(outputs)
-        named = list(zip(names, outputs, formats or [None] * len(names), strict=True))
-        weights = [
-            self.read_matrix(f"{name}.weight", rows, inputs, format) for name, rows, format in named
-        ]
-        biases = [self.read(f"{name}.bias", rows) for name, rows, _ in named if bias]
+        return self.read_rows(list(map(Rows.of, names, outputs)), inputs, bias, formats)
+
+    def read_rows(
+        self, outputs: Sequence[Rows], inputs: Shard, bias: bool, formats: Formats = ()
+    ) -> LinearWeights:
+        """Like `read_linear`, for layers that take any rows of a module, in any order."""
+        weights, biases = [], []
+        for rows, format in zip(outputs, formats or [None] * len(outputs), strict=True):
+            span = rows.span
+            order = rows.indices - span.start
+            matrix = self.read_matrix(f"{rows.module}.weight", span, inputs, format)
+            weights.append(matrix if (np.diff(order) == 1).all() else matrix[order])
+            if bias:
+                biases.append(self.read(f"{rows.module}.bias", span)[order])
         # With sharded inputs the ranks' products are summed, so only the first keeps its bias.
         return LinearWeights(weights, list(map(np.zeros_like, biases)) if inputs.start else biases)
+
+    def read_vector(self, name: str, shard: Shard) -> HostArray:
+        """Reads part of a vector, as float32."""
+        return self.read(name, shard).astype(np.float32)
+
+    def read_transposed(self, format: WeightFormat | None, name: str, *shards: Shard) -> Matrix:
+        """Like `read_as`, for a matrix that is stored as `[in, out]` unless it is quantised."""
+        if self.weights.is_quantized(self._prefix + name):
+            return self.read_as(format, name, *shards)
+        *stack, outputs, inputs = shards
+        floats = self.read(name, *stack, inputs, outputs)
+        return self._in_format(format, floats.reshape(floats.shape[-2:]).T.copy())
 
     def _in_format(self, format: WeightFormat | None, floats: HostArray) -> Matrix:
         return self.weights.quantize(floats, format) if format else floats
@@ -80,9 +101,7 @@ class Conv1DReader(WeightReader):
     def read_matrix(
         self, name: str, outputs: Shard, inputs: Shard, format: WeightFormat | None = None
     ) -> Matrix:
-        if self.weights.is_quantized(self._prefix + name):
-            return super().read_matrix(name, outputs, inputs, format)
-        return self._in_format(format, self.read(name, inputs, outputs).T.copy())
+        return self.read_transposed(format, name, outputs, inputs)
 
 
 def _shape_and_part(shards: Sequence[Shard]) -> tuple[list[int], tuple[slice, ...]]:

@@ -5,6 +5,9 @@ from itertools import accumulate
 from math import gcd
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.ops import Ops
 from ferrule.core.weight_format import WeightFormat
 
@@ -48,3 +51,30 @@ class Shard(NamedTuple):
     @property
     def size(self) -> int:
         return self.stop - self.start
+
+    def of(self, array: HostArray) -> HostArray:
+        """Returns this shard of an array's first axis."""
+        return array[self.start : self.stop]
+
+
+class Rows(NamedTuple):
+    """Some rows of a linear module's weight and bias, in the order in which a layer wants them."""
+
+    module: str
+    total: int
+    indices: HostArray
+
+    @classmethod
+    def of(cls, module: str, shard: Shard) -> "Rows":
+        return cls(module, shard.total, np.arange(shard.start, shard.stop))
+
+    @property
+    def span(self) -> Shard:
+        """The run of rows that holds them all."""
+        return Shard(int(self.indices.min()), int(self.indices.max()) + 1, self.total)
+
+
+def head_parallel_sizes(num_heads: int, num_shared_heads: int) -> set[int]:
+    """Returns the rank counts at which each gets whole heads, and whole shared heads or a copy."""
+    divisors = (size for size in range(1, num_heads + 1) if num_heads % size == 0)
+    return {size for size in divisors if not num_shared_heads % size or not size % num_shared_heads}

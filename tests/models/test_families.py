@@ -21,6 +21,17 @@ LONGROPE = {
     "long_factor": [2.0 + index for index in range(6)],
     "partial_rotary_factor": 0.75,
 }
+GEMMA4_MOE = {
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 40,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "use_bidirectional_attention": "vision",
+}
 FAMILIES = {
     "llama": ("llama", {}),
     "mistral": ("mistral", {"sliding_window": 9}),
@@ -32,6 +43,23 @@ FAMILIES = {
     "gpt2": ("gpt2", {}),
     "mixtral": ("mixtral", {}),
     "qwen3-moe": ("qwen3_moe", {"mlp_only_layers": [0]}),
+    "qwen3.5": ("qwen3_5_text", {}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", {}),
+    "qwen3-next": ("qwen3_next", {"mlp_only_layers": [1]}),
+    "gemma4": ("gemma4_text", {}),
+    "gemma4-moe": ("gemma4_text", GEMMA4_MOE),
+    "gpt-oss": ("gpt_oss", {}),
+    "deepseek-v3": ("deepseek_v3", {"head_dim": 16}),
+    "glm4-moe-lite": ("glm4_moe_lite", {}),
+    "mistral4": ("mistral4", {}),
+    "glm4-moe": ("glm4_moe", {}),
+    "minimax-m2": ("minimax_m2", {}),
+    "nemotron-h": ("nemotron_h", {}),
+    "granite-hybrid": ("granitemoehybrid", {}),
+    "lfm2": ("lfm2", {}),
+    "lfm2-moe": ("lfm2_moe", {}),
+    "ministral3": ("ministral3", {}),
+    "smollm3": ("smollm3", {}),
 }
 COVERING_FAMILIES = ["gemma2", "gpt2", "qwen3-moe"]
 """Families that between them use every op and attention feature that a decoder has."""

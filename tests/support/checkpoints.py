@@ -134,7 +134,10 @@ def save_tiny_model(
     }
     settings |= _FAMILY_SETTINGS.get(family, {}) | overrides
     config = transformers.AutoConfig.for_model(family, **deepcopy(settings))
-    model = getattr(transformers, f"AutoModel{head}").from_config(config)
+    if family == "mistral4":  # no auto class has it
+        model = transformers.Mistral4ForCausalLM(config)
+    else:
+        model = getattr(transformers, f"AutoModel{head}").from_config(config)
     randomize(model, family)
     model.to(dtype).save_pretrained(folder)
     _byte_tokenizer().save_pretrained(folder)

@@ -77,7 +77,8 @@ class Reference:
     """The same checkpoint run by transformers, to compare an engine with."""
 
     def __init__(self, model, dtype=torch.float32):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        (name,) = transformers.AutoConfig.from_pretrained(model).architectures
+        self.model = getattr(transformers, name).from_pretrained(model, dtype=dtype)
         if getattr(self.model.config, "attn_logit_softcapping", None):
             self.model.set_attn_implementation("eager")  # the default ignores the cap
 
