@@ -15,9 +15,9 @@ def ferrule_register_backends() -> list[type[Backend]]:
 def ferrule_register_ops(backend: Backend) -> list[type[Op[Any, Any]]]:
     if not (isinstance(backend, CpuBackend) and backend.instruction_set):
         return []
-    from ferrule.backends.cpu import attention, experts, linear, rowwise, sampler
+    from ferrule.backends.cpu import attention, experts, latent, linear, recurrent, rowwise, sampler
 
-    modules = linear, experts, rowwise, sampler
+    modules = linear, experts, latent, recurrent, rowwise, sampler
     return [*(op for module in modules for op in module.OPS), attention.NativePackedAttention]
 
 

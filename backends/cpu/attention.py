@@ -21,19 +21,20 @@ from ferrule.backends.sdk import (
     numpy_type,
 )
 
-_PAGE_SIZE = 16
+PAGE_SIZE = 16
 """The positions of one head that are stored together. A block holds whole pages."""
 _MAX_HEAD_SIZE = 512
-_SCALE_BYTES = 4
+SCALE_BYTES = 4
 
 
 def _why_unsupported(head_size: int) -> str | None:
-    if head_size % _PAGE_SIZE or head_size > _MAX_HEAD_SIZE:
-        return f"head size {head_size} is not a multiple of {_PAGE_SIZE} up to {_MAX_HEAD_SIZE}"
+    if head_size % PAGE_SIZE or head_size > _MAX_HEAD_SIZE:
+        return f"head size {head_size} is not a multiple of {PAGE_SIZE} up to {_MAX_HEAD_SIZE}"
     return None
 
 
-def _meta_args(meta: PagedMeta[Tensor]) -> tuple[Tensor | int, ...]:
+def meta_args(meta: PagedMeta[Tensor]) -> tuple[Tensor | int, ...]:
+    """Returns the kernel arguments for a C++ `PagedMeta`."""
     arrays = meta.positions, meta.kv_slots, meta.query_starts, meta.lengths, meta.block_tables
     return *arrays, *meta.block_tables.shape
 
@@ -41,8 +42,8 @@ def _meta_args(meta: PagedMeta[Tensor]) -> tuple[Tensor | int, ...]:
 class NativeAttention(NativeOp[AttentionSpec], Attention[Tensor]):
     """Paged attention that reads the KV cache in place."""
 
-    extras = frozenset({"softcap", "fp8_kv"})
-    block_sizes = range(_PAGE_SIZE, 2**16 + 1, _PAGE_SIZE)
+    extras = frozenset({"softcap", "fp8_kv", "sinks"})
+    block_sizes = range(PAGE_SIZE, 2**16 + 1, PAGE_SIZE)
 
     @classmethod
     def why_unsupported(cls, spec: AttentionSpec, ops: Ops[Tensor]) -> str | None:
@@ -52,7 +53,7 @@ class NativeAttention(NativeOp[AttentionSpec], Attention[Tensor]):
         """Counts whole pages, as `native/kv_pages.h` lays them out."""
         spec, dtype = self.spec, self._cache_type()
         itemsize = 1 if dtype == "fp8" else numpy_type(dtype).itemsize
-        vector_bytes = spec.head_size * itemsize + (0 if dtype == "float32" else _SCALE_BYTES)
+        vector_bytes = spec.head_size * itemsize + (0 if dtype == "float32" else SCALE_BYTES)
         return 2 * spec.num_kv_heads * spec.block_size * vector_bytes
 
     def allocate(self, num_blocks: int) -> Tensor:
@@ -74,8 +75,8 @@ class NativeAttention(NativeOp[AttentionSpec], Attention[Tensor]):
             "attention",
             *(*matrix_args(out), *matrix_args(q), *matrix_args(k), *matrix_args(v)),
             *(kv, DTYPE_CODES[self._cache_type()]),
-            *(params.rope_table, params.q_norm, params.k_norm, *_meta_args(meta)),
-            *(spec.block_size, spec.head_size, spec.window or 0),
+            *(params.rope_table, params.q_norm, params.k_norm, params.sinks, None),
+            *(*meta_args(meta), spec.block_size, spec.head_size, 0, spec.window or 0, 0),
             *(float(spec.scale), float(spec.qk_norm_eps or 0), float(spec.softcap or 0)),
         )
         return out, kv
@@ -85,10 +86,9 @@ class NativeAttention(NativeOp[AttentionSpec], Attention[Tensor]):
 
 
 class NativePackedAttention(NativeOp[PackedAttentionSpec], PackedAttention[Tensor]):
-    """Encoder attention: the paged kernel on a temporary cache.
+    """Encoder attention: the paged kernel on a temporary cache, with tokens that see ahead."""
 
-    Every token is given its sequence's last position, so the causal mask hides nothing.
-    """
+    extras = frozenset({"radius", "relative_bias"})
 
     @classmethod
     def why_unsupported(cls, spec: PackedAttentionSpec, ops: Ops[Tensor]) -> str | None:
@@ -96,23 +96,26 @@ class NativePackedAttention(NativeOp[PackedAttentionSpec], PackedAttention[Tenso
 
     def prepare(self, query_starts: HostArray, shape: StepShape) -> PagedMeta[HostArray]:
         lengths = np.diff(query_starts)
-        pages = -(-lengths // _PAGE_SIZE)
+        pages = -(-lengths // PAGE_SIZE)
         first_pages = pages.cumsum(dtype=np.int32) - pages
-        slots = np.repeat(first_pages * _PAGE_SIZE - query_starts[:-1], lengths)
-        slots += np.arange(len(slots), dtype=np.int32)
-        width = -(-shape.tokens // _PAGE_SIZE)
+        positions = np.arange(lengths.sum(), dtype=np.int32) - query_starts[:-1].repeat(lengths)
+        slots = np.repeat(first_pages * PAGE_SIZE, lengths) + positions
+        width = -(-shape.tokens // PAGE_SIZE)
         tables = first_pages[:, None] + np.arange(width, dtype=np.int32)
-        layout = PagedMeta(np.repeat(lengths - 1, lengths), slots, query_starts, lengths, tables)
+        layout = PagedMeta(positions, slots, query_starts, lengths, tables)
         return AttentionBatch(replace(shape, table_width=width), layout).padded(padding_slot=-1)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, meta: PagedMeta[Tensor]) -> Tensor:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, meta: PagedMeta[Tensor], bias: Tensor | None = None
+    ) -> Tensor:
         out, spec = self.device.empty(*q.shape), self.spec
-        pages = self.device.empty(sum(meta.block_tables.shape), 2 * _PAGE_SIZE * k.shape[1])
+        pages = self.device.empty(sum(meta.block_tables.shape), 2 * PAGE_SIZE * k.shape[1])
+        radius = len(q) if spec.radius is None else spec.radius
         self.device.launch(
             "attention",
             *(*matrix_args(out), *matrix_args(q), *matrix_args(k), *matrix_args(v)),
-            *(pages, DTYPE_CODES["float32"], None, None, None),
-            *_meta_args(meta),
-            *(_PAGE_SIZE, spec.head_size, 0, float(spec.scale), 0.0, 0.0),
+            *(pages, DTYPE_CODES["float32"], None, None, None, None, bias),
+            *(*meta_args(meta), PAGE_SIZE, spec.head_size, spec.bias_radius or 0),
+            *(radius + 1, radius, float(spec.scale), 0.0, 0.0),
         )
         return out

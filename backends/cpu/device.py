@@ -153,3 +153,8 @@ def matrix_args(tensor: Tensor) -> tuple[Tensor, int, int, int]:
         found = f"{tensor.dtype} with strides {tensor.stride()}"
         raise ValueError(f"native ops need dense rows of 4-byte values, and got {found}")
     return tensor, rows, columns, row_stride
+
+
+def optional_matrix_args(tensor: Tensor | None) -> tuple[Tensor | None, int, int, int]:
+    """Like `matrix_args`, but None gives a `Matrix` with no data."""
+    return (None, 0, 0, 0) if tensor is None else matrix_args(tensor)

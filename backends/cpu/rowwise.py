@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrule.backends.cpu.device import NativeOp, matrix_args
+from ferrule.backends.cpu.device import NativeOp, matrix_args, optional_matrix_args
 from ferrule.backends.cpu.library import ACTIVATIONS
 from ferrule.backends.sdk import (
     Activate,
@@ -14,16 +14,19 @@ from ferrule.backends.sdk import (
     Add,
     AddLayerNorm,
     AddRMSNorm,
+    ColumnRange,
     FillTokens,
     GatedActivation,
     LayerNorm,
     MeanRows,
+    Multiply,
     NormSpec,
     Op,
     PutSparseRows,
     RMSNorm,
     Rope,
     SparseRows,
+    TakeColumns,
     TakeRows,
 )
 
@@ -46,7 +49,7 @@ def _add_norm(
 
 
 def _activate(op: NativeOp[Any], spec: ActivateSpec, x: Tensor, up: Tensor | None) -> Tensor:
-    out, factors = op.device.empty(*x.shape), (None, 0, 0, 0) if up is None else matrix_args(up)
+    out, factors = op.device.empty(*x.shape), optional_matrix_args(up)
     settings = ACTIVATIONS.index(spec.function), float(spec.inner), float(spec.outer)
     op.device.launch("activate", *matrix_args(out), *matrix_args(x), *factors, *settings)
     return out
@@ -107,6 +110,22 @@ class NativeGatedActivation(NativeOp[Activation], GatedActivation[Tensor]):
         return _activate(self, ActivateSpec(self.spec), gate, up)
 
 
+class NativeMultiply(NativeOp[None], Multiply[Tensor]):
+    """An elementwise product, with `y` broadcast over the rows or the columns."""
+
+    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
+        out = self.device.empty(*x.shape)
+        self.device.launch("multiply", *matrix_args(out), *matrix_args(x), *matrix_args(y))
+        return out
+
+
+class NativeTakeColumns(NativeOp[ColumnRange], TakeColumns[Tensor]):
+    """A view of some columns, which needs no kernel."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x[:, self.spec.start : self.spec.stop]
+
+
 class NativeRope(NativeOp[int], Rope[Tensor]):
     """Rope on its own, for an attention op that does not fuse it."""
 
@@ -161,6 +180,8 @@ OPS: list[type[Op[Any, Any]]] = [
     NativeAdd,
     NativeActivate,
     NativeGatedActivation,
+    NativeMultiply,
+    NativeTakeColumns,
     NativeRope,
     NativeMeanRows,
     NativeTakeRows,

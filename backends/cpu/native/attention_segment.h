@@ -1,15 +1,10 @@
-// Attention of a few query rows to one segment of the KV cache: split-KV at fixed positions.
-//
-// Segments start at multiples of SEGMENT, and a query's segments are merged in order. A position
-// that a query cannot see adds an exact zero. So a query gets the same bits whichever others share
-// its tile, in prefill as in decode.
+// Attention of a few query rows to one segment of the KV cache, under the rules of split_kv.h.
 #pragma once
 
 #include "activation.h"
-#include "kernel.h"
-#include "kv_pages.h"
+#include "split_kv.h"
 
-constexpr int SEGMENT = 128, SEGMENT_PAGES = SEGMENT / STRIP;
+constexpr int SEGMENT_PAGES = SEGMENT / STRIP;
 constexpr int QUERY_ROWS = std::min(6, ACCUMULATORS / STRIP_VECS);
 
 constexpr int strips_for(int rows) {
@@ -17,36 +12,23 @@ constexpr int strips_for(int rows) {
     return fitting >= 4 ? 4 : fitting >= 2 ? 2 : 1;
 }
 
-// The half-open range from `begin` to `end`.
-struct Span {
-    int begin, end;
+// One query's bias for each key, by the key's distance from it.
+struct RelativeBias {
+    const float* by_distance;  // valid from -radius to radius
+    int radius, own_position;  // counted from the segment's start
 
-    bool empty() const { return begin >= end; }
+    // Returns the biases of LANES keys from `position` on.
+    INLINE Vec at(int position) const {
+        const int first = position - own_position, last = first + LANES - 1;
+        if (first >= radius) return splat(by_distance[radius]);
+        if (last <= -radius) return splat(by_distance[-radius]);
+        if (first >= -radius && last <= radius) return load(by_distance + first);
+        float biases[LANES];
+        for (int lane = 0; lane < LANES; lane++)
+            biases[lane] = by_distance[std::clamp(first + lane, -radius, radius)];
+        return load(biases);
+    }
 };
-
-// An online softmax's state is head_size weighted sums of values, then this, padded to STRIP.
-struct Softmax {
-    float max, total;
-};
-
-INLINE Softmax& softmax_of(float* state, int head_size) {
-    return *reinterpret_cast<Softmax*>(state + head_size);
-}
-
-INLINE void start_softmax(float* state, int head_size) {
-    std::fill_n(state, head_size, 0.f);
-    softmax_of(state, head_size) = {-INF, 0};
-}
-
-INLINE void merge_softmax(float* state, float* partial, int head_size) {
-    Softmax &merged = softmax_of(state, head_size), added = softmax_of(partial, head_size);
-    if (added.total == 0) return;
-    float max = std::max(merged.max, added.max);
-    Vec scales = exp_nonpositive(Vec{merged.max - max, added.max - max});
-    merged = {max, merged.total * scales[0] + added.total * scales[1]};
-    for (int i = 0; i < head_size; i += LANES)
-        store(state + i, mul_add(load(state + i), splat(scales[0]), load(partial + i) * scales[1]));
-}
 
 template <class Cached>
 struct Segment {
@@ -56,9 +38,10 @@ struct Segment {
     float softcap;  // 0 for none
 
     // Writes a softmax state to `partials` for each row. `visible` counts from the segment's start.
-    // `prefetch` says that the pages are not yet in the processor's cache.
+    // `biases` may be null. `prefetch` says that the pages are not yet in the processor's cache.
     template <int ROWS>
-    void attend(const float* queries, const Span* visible, float* partials, bool prefetch) const {
+    void attend(const float* queries, const Span* visible, const RelativeBias* biases,
+                float* partials, bool prefetch) const {
         constexpr int STRIPS = strips_for(ROWS);
         Span all{SEGMENT, 0};
         for (int row = 0; row < ROWS; row++) {
@@ -74,6 +57,9 @@ struct Segment {
             score<ROWS, STRIPS>(queries, page, prefetch, weights);
         for (; page < end_page; page++) score<ROWS, 1>(queries, page, prefetch, weights);
         rescale<ROWS>(weights, {first_page, end_page}, &PageScales::keys);
+        for (int row = 0; biases && row < ROWS; row++)
+            for (int i = first_page * STRIP; i < end_page * STRIP; i += LANES)
+                store(weights[row] + i, load(weights[row] + i) + biases[row].at(i));
         for (int row = 0; softcap && row < ROWS; row++)
             for (int i = first_page * STRIP; i < end_page * STRIP; i += LANES)
                 store(weights[row] + i, softcap * tanh_of(load(weights[row] + i) / softcap));

@@ -30,6 +30,12 @@ struct Matrix {
 
     float* operator[](int64_t row) const { return data + row * stride; }
     int64_t live_rows(const ThreadPool& pool) const { return std::min(rows, pool.live_rows); }
+
+    // Zeroes the live rows past a step's `tokens`, so that what reads them stays finite.
+    void zero_padding(int64_t tokens, const ThreadPool& pool) const {
+        for (int64_t row = tokens; row < live_rows(pool); row++)
+            std::fill_n((*this)[row], columns, 0.f);
+    }
 };
 
 // Matches DTYPE_CODES in library.py. `grouped` marks a matrix that grouped_weights.h lays out.

@@ -57,7 +57,15 @@ INLINE float encode_vector(Half* to, const float* from, int64_t size) {
     return fits ? scale : AS_BFLOAT;
 }
 
-// The same in FP8. A vector so small that its scale would be subnormal is stored as zeros.
+// Undoes `encode_vector`. The scale is a power of two, so nothing is rounded.
+INLINE void decode_vector(float* to, const Half* from, float scale, int64_t size) {
+    for (int64_t i = 0; i < size; i += LANES) {
+        if (scale == AS_BFLOAT) store(to + i, load(reinterpret_cast<const BFloat*>(from) + i));
+        else store(to + i, load(from + i) * scale);
+    }
+}
+
+// Stores one key or value in FP8. One whose scale would be subnormal is stored as zeros.
 INLINE float encode_vector(Fp8* to, const float* from, int64_t size) {
     Ints largest{};
     for (int64_t i = 0; i < size; i += LANES)

@@ -51,9 +51,21 @@ struct Activate {
                 Vec scaled = load_first(x[row] + i, x.columns - i, 0) * float(inner);
                 Vec result = activate(function, scaled) * float(outer);
                 if (up.data) result *= load_first(up[row] + i, x.columns - i, 0);
-                if (i + LANES <= x.columns) store(out[row] + i, result);
-                else std::memcpy(out[row] + i, &result, (x.columns - i) * sizeof(float));
+                store_first(out[row] + i, x.columns - i, result);
             }
+        });
+    }
+};
+
+// Multiplies by `y`, which may have one row or one column in place of all.
+struct Multiply {
+    Matrix out, x, y;
+
+    void run(ThreadPool& pool) const {
+        for_each_row(pool, x.live_rows(pool), x.columns, [&](int64_t row, int) {
+            const float *from = x[row], *end = from + x.columns, *factors = y[y.rows > 1 ? row : 0];
+            if (y.columns > 1) std::transform(from, end, factors, out[row], std::multiplies<>());
+            else std::transform(from, end, out[row], [y = *factors](float x) { return x * y; });
         });
     }
 };
@@ -139,6 +151,7 @@ struct FillTokens {
 EXPORT_KERNEL(norm, Norm);
 EXPORT_KERNEL(add_norm, AddNorm);
 EXPORT_KERNEL(activate, Activate);
+EXPORT_KERNEL(multiply, Multiply);
 EXPORT_KERNEL(rope, Rope);
 EXPORT_KERNEL(mean_rows, MeanRows);
 EXPORT_KERNEL(take_rows, TakeRows);

@@ -188,6 +188,12 @@ INLINE Vec load_first(const float* from, int64_t count, float fill) {
     return x;
 }
 
+// Stores up to `count` values.
+INLINE void store_first(float* to, int64_t count, Vec x) {
+    if (count >= LANES) store(to, x);
+    else std::memcpy(to, &x, count * sizeof(float));
+}
+
 // Swaps each lane with the one WIDTH away.
 template <int WIDTH, class Vector>
 INLINE Vector swapped(Vector x) {

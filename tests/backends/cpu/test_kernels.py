@@ -14,6 +14,7 @@ from ferrule.backends.cpu.attention import NativeAttention
 from ferrule.backends.cpu.library import usable_instruction_sets
 from ferrule.backends.sdk_torch import torch_dtype
 from ferrule.conformance.reference.sampling import key_with_bits
+from tests.backends.cpu.replay import replay
 from tests.support.ops import PLAIN, attend, get_op, normal, quick, sample
 
 float_types = st.sampled_from(["float32", "float16", "bfloat16"])
@@ -63,6 +64,17 @@ def test_gated_mlp(device, rows, hidden, inner):
     ops = (get(device, sdk.GatedMLP, spec, offered) for offered in (NATIVE, PLAIN))
     actual, expected = (op(op.pack(weights, biases), x) for op in ops)
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5 * expected.abs().max())
+
+
+@pytest.mark.parametrize("shape", [(5, 19), (5, 1), (1, 19)])
+def test_multiplying_some_columns_in_a_graph(device, shape):
+    take, multiply = (
+        get(device, sdk.TakeColumns, sdk.ColumnRange(2, 21)),
+        get(device, sdk.Multiply, None),
+    )
+    x, y = normal(5, 30), normal(*shape)
+    out = replay(device, lambda x, y: multiply(take(x), y), (x, y), live_rows=4)
+    assert torch.equal(out[:4], (x[:, 2:21] * y)[:4])
 
 
 def test_every_finite_float16_survives_the_embedding(device):
