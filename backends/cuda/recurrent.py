@@ -36,6 +36,8 @@ _SHORT_CHUNK_TILES = Tiles(32, 32, 1, 4, 2), Tiles(32, 32, 1, 4, 3), Tiles(32, 1
 """The tiles where longer chunks would spill: in float16, and on any chip but sm_90."""
 _CAUTIOUS = Tiles(rows=16, columns=16, warps=8)
 _TYPICAL_PREFILLS = 8
+_FLOAT32_PRODUCTS = {"bfloat16": "tf32", "float16": "tf32x3", "float32": "ieee"}
+"""Triton's `input_precision` for float32 operands: the cheapest that is finer than each type."""
 
 
 class ConvMeta(NamedTuple, Generic[A]):
@@ -213,17 +215,16 @@ class TritonLinearAttention(TritonOp[LinearAttentionSpec], LinearAttention[Tenso
             self._chunk_tiles,
             (len(out), self.spec.num_value_heads),
         )
-        # A state may be too large for float16, so that takes TF32, which has as many digits.
-        operands = torch.bfloat16 if out.dtype == torch.bfloat16 else torch.float32
+        is_narrow = out.dtype == torch.bfloat16 and inputs.b is None
+        operands = torch.bfloat16 if is_narrow else torch.float32
         terms = ChunkTerms(
             empty((*shape, tiles.rows), operands),
             None if inputs.b is None else empty((*shape, tiles.rows), operands),
             *(empty(shape, torch.float32) for _ in range(4)),
         )
         constants = {"SPEC": self.spec, "ROWS": tiles.rows, "PADDED_KEY": self._padded_key}
-        constants["PRECISION"] = (
-            "ieee" if out.dtype == torch.float32 or self.is_cautious else "tf32"
-        )
+        precision = _FLOAT32_PRODUCTS[self.precision.activations]
+        constants["PRECISION"] = "ieee" if self.is_cautious else precision
         # The lists have room for every sequence to be a prompt, and an idle program is not free.
         self.launch(
             kernels.prepare_chunks,

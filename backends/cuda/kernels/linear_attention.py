@@ -13,6 +13,9 @@ token j adds `outer(k[j], writes[j])`, which token i sees decayed. So the chunk 
 `prepare_chunks` finds all that does not depend on S, for all chunks at once, as `ChunkTerms`. They
 hold the norms of q and k too, so that those reach the tensor cores unrounded. `scan_chunks` then
 takes each prompt's chunks in turn.
+
+Where keys are alike, as a repeated token's are, the delta rule's writes mostly cancel. So it never
+rounds `solve`, `mix` or `writes` to bfloat16. PRECISION is how float32 operands are multiplied.
 """
 
 import triton
@@ -238,7 +241,9 @@ def _scan(
         square = own[:, None] * ROWS + row[None, :]
         mix = tl.load(terms.mix + square, live[:, None], 0.0)
         q, k = _load_queries_and_keys(inputs, token, head, live, SPEC, state.shape[0])
-        q, k, before = q.to(mix.dtype), k.to(mix.dtype), state.to(mix.dtype)
+        if q.dtype != tl.bfloat16:  # a state may be too large for float16
+            q, k = q.to(tl.float32), k.to(tl.float32)
+        before = state.to(q.dtype)
         v = tl.load(values + token[:, None] * inputs.qkv_stride, mask, 0.0).to(tl.float32)
 
         writes = v
@@ -246,7 +251,7 @@ def _scan(
             k_factor = tl.load(terms.k_factor + own, live, 0.0)[:, None]
             writes -= k_factor * tl.dot(k, before, input_precision=PRECISION)
             solve = tl.load(terms.solve + square, live[:, None], 0.0)
-            writes = tl.dot(solve, writes.to(mix.dtype), input_precision=PRECISION)
+            writes = tl.dot(solve, writes, input_precision=PRECISION)
         result = tl.dot(q, before, input_precision=PRECISION)
         result *= tl.load(terms.q_factor + own, live, 0.0)[:, None]
         result = tl.dot(mix, writes.to(mix.dtype), result, input_precision=PRECISION)
@@ -259,7 +264,10 @@ def _scan(
         last = tl.minimum(first + ROWS, end) - 1
         state *= tl.load(terms.decay + last * SPEC.num_value_heads + head)
         writes *= tl.load(terms.end_factor + own, live, 0.0)[:, None]
-        state = tl.dot(tl.trans(k), writes.to(mix.dtype), state, input_precision=PRECISION)
+        rounded = writes.to(k.dtype)
+        state = tl.dot(tl.trans(k), rounded, state, input_precision=PRECISION)
+        if inputs.b is not None and k.dtype == tl.bfloat16:
+            state = tl.dot(tl.trans(k), (writes - rounded.to(tl.float32)).to(k.dtype), state)
     return state
 
 

@@ -23,7 +23,7 @@ STEPS = [
 ]
 
 
-def check(op, call, rule, width, steps=STEPS, first_block=0, gains=1):
+def check(op, call, rule, width, steps=STEPS, first_block=0, gains=1, offset=0):
     """Compares `call(x, state, meta)` with `rule(state, token)`, which starts from None.
 
     The pool starts poisoned, each step has padding, and only named blocks may change.
@@ -38,7 +38,7 @@ def check(op, call, rule, width, steps=STEPS, first_block=0, gains=1):
         blocks = [np.where(each < 0, each, each + first_block) for each in columns]
         shape = sdk.StepShape(live + 2, len(rows) + 2, 1, decode_only=live == len(rows))
         meta = op.prepare(sdk.StateBatch(shape, sdk.StateMeta(starts, *blocks, cuts)))
-        x = (normal(live + 2, width + 8, seed=index)[:, 8:] * gains).bfloat16().float()
+        x = (normal(live + 2, width + 8, seed=index)[:, 8:] * gains + offset).bfloat16().float()
         untouched = [first_block + n for n in range(BLOCKS) if n not in np.hstack(columns[1:])]
         before = pool[untouched]
         sliced = device.store(functional.pad(x, (8, 0)).numpy(), dtype)[:, 8:]
@@ -85,7 +85,9 @@ def test_the_convolution(device, dtype, channels, taps, activation):
     check_conv(device, dtype, channels, taps, activation)
 
 
-def check_scan(device, dtype, rule_name, sizes, dt_limits=(0.0, np.inf), dt_gain=1, **options):
+def check_scan(
+    device, dtype, rule_name, sizes, dt_limits=(0.0, np.inf), key_gain=1, dt_gain=1, **options
+):
     names = "num_key_heads", "num_value_heads", "key_size", "value_size"
     spec = sdk.LinearAttentionSpec(
         rule=rule_name, dt_limits=dt_limits, **dict(zip(names, sizes, strict=True))
@@ -116,7 +118,8 @@ def check_scan(device, dtype, rule_name, sizes, dt_limits=(0.0, np.inf), dt_gain
             (q[:, None] @ state)[:, 0] + (0 if is_delta else skip[:, None] * v)
         ).flatten(), state
 
-    gains = torch.tensor([1.0] * widths[0] + [dt_gain] * heads + [1.0] * heads)
+    gains = torch.tensor([1, key_gain, 1, dt_gain, 1])
+    gains = gains.repeat_interleave(torch.tensor([*spec.widths, heads, heads]))
     check(op, call, rule, sum(widths), gains=gains, **options)
 
 
@@ -137,6 +140,13 @@ def test_steps_that_forget_all_beside_steps_that_forget_nothing(device):
     """Needs sums of decays that are finer than float32, and a softplus that keeps small values."""
     check_scan(device, "float32", "gated_delta", (1, 2, 16, 16), dt_gain=300, steps=STEPS[:2])
     check_scan(device, "float32", "mamba2", (1, 2, 16, 16), dt_gain=8, steps=STEPS[:2])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_keys_that_are_nearly_the_same(device, dtype):
+    """Needs more digits than the type has, since each write then nearly undoes the one before."""
+    offset = torch.tensor([1.0] * 64 + [0] * 16 + [-8, 4])  # no decay, and writes in full
+    check_scan(device, dtype, "gated_delta", (1, 1, 32, 16), key_gain=0.02, offset=offset)
 
 
 def test_many_short_prompts_share_programs(device):
