@@ -26,8 +26,8 @@ class Cost(NamedTuple):
 class ModelCosts:
     """Counts a decoder's matrix products and attention.
 
-    Each weight, cached position and state is read once a step. In an MoE, only one token's experts count
-    as read. Quantisation scales are not counted.
+    Each weight, cached position and state is read once a step. In an MoE, only one token's
+    experts count as read. Quantisation scales are not counted.
     """
 
     def __init__(

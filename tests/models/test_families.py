@@ -1,13 +1,15 @@
 """Compares each decoder family and config feature with transformers, on seeded checkpoints."""
 
 import json
+from itertools import product
 
 import pytest
 import torch
 
+from ferrule.core.request import Request
 from tests.models.devices import QUICK_DEVICES, on_slow_devices, options_for
 from tests.support.checkpoints import save_tiny_model
-from tests.support.engines import Reference, generate, greedy, open_engine, random_prompts
+from tests.support.engines import Output, Reference, generate, greedy, open_engine, random_prompts
 
 
 def rope(kind, **settings):
@@ -49,7 +51,7 @@ FAMILIES = {
     "gemma4": ("gemma4_text", {}),
     "gemma4-moe": ("gemma4_text", GEMMA4_MOE),
     "gpt-oss": ("gpt_oss", {}),
-    "deepseek-v3": ("deepseek_v3", {"head_dim": 16}),
+    "deepseek-v3": ("deepseek_v3", {}),
     "glm4-moe-lite": ("glm4_moe_lite", {}),
     "mistral4": ("mistral4", {}),
     "glm4-moe": ("glm4_moe", {}),
@@ -61,7 +63,7 @@ FAMILIES = {
     "ministral3": ("ministral3", {}),
     "smollm3": ("smollm3", {}),
 }
-COVERING_FAMILIES = ["gemma2", "gpt2", "qwen3-moe"]
+COVERING_FAMILIES = ["gemma4", "gpt2", "qwen3.5-moe", "gpt-oss", "deepseek-v3", "nemotron-h"]
 """Families that between them use every op and attention feature that a decoder has."""
 CASES = FAMILIES | {
     "part of each head rotated": ("phi3", rope("default", partial_rotary_factor=0.5)),
@@ -84,6 +86,18 @@ CASES = FAMILIES | {
     "yarn, scaled": ("qwen3", rope("yarn", mscale=2.0, mscale_all_dim=0.5, **STRETCHED)),
     "window": ("qwen3", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "window off": ("qwen3", {"sliding_window": 9, "max_window_layers": 0}),
+    "no query latent": ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False}),
+    "latent with biases": ("deepseek_v3", {"attention_bias": True, "norm_topk_prob": False}),
+    "two shared experts": ("glm4_moe", {"n_shared_experts": 2, "use_qk_norm": False}),
+    "latent experts": ("nemotron_h", {"moe_latent_size": 32, "mlp_bias": True, "use_bias": True}),
+    "limits on dt": ("nemotron_h", {"time_step_limit": (0.2, 1.0), "use_conv_bias": False}),
+    "dense granite": (
+        "granitemoehybrid",
+        {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2},
+    ),
+    "no attention": ("qwen3_5_text", {"layer_types": ["linear_attention"] * 3}),
+    "longer convolution": ("lfm2", {"conv_L_cache": 5, "conv_bias": True}),
+    "no choice bias": ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False}),
     "stored as bfloat16": ("qwen3", {"dtype": torch.bfloat16}),
     "stored as float16": ("llama", {"dtype": torch.float16}),
 }
@@ -101,16 +115,45 @@ def test_logprobs_match_transformers(tmp_path, case):
             assert reference.largest_error(prompt, generation) < 2e-4, device
 
 
-@pytest.mark.parametrize(("name", "device"), on_slow_devices(FAMILIES, in_ci=COVERING_FAMILIES))
-def test_each_family_on_the_accelerator_backends(tmp_path, name, device):
+def run_under_pressure(engine, prompts):
+    """Runs a prompt in chunks and preempts it as it decodes, and then runs the others together."""
+    params, outputs = greedy(4, logprobs=1), {each: Output() for each in (-1, -2, -3)}
+    engine.add(Request(-1, prompts[0], params))
+    while engine.has_work:
+        for update in engine.step():
+            outputs[update.request_id].token_ids += update.token_ids
+            outputs[update.request_id].logprobs += update.logprobs
+            if update.request_id == -1 and len(outputs[-1].token_ids) == 2:
+                for request_id, prompt in (
+                    (-2, prompts[1]),
+                    (-3, prompts[2]),
+                ):  # they take both slots
+                    engine.add(Request(request_id, prompt, params, priority=-1))
+    return list(outputs.values())
+
+
+def prompts_that_share_a_prefix():
+    """Returns a prompt, its next turn, and a short one."""
+    first, more, short = random_prompts(47, 6, 2)
+    return [first, first + more, short]
+
+
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [*product(FAMILIES, QUICK_DEVICES), *on_slow_devices(FAMILIES, in_ci=COVERING_FAMILIES)],
+)
+def test_each_family_chunked_preempted_and_from_the_prefix_cache(tmp_path, name, device):
     family, overrides = FAMILIES[name]
-    model = save_tiny_model(tmp_path, family, **overrides)
-    prompts, reference = random_prompts(21, 2), Reference(model)
-    with open_engine(model, **options_for(device, tokens=16)) as engine:
-        generations = generate(engine, prompts, greedy(2, logprobs=1, prompt_logprobs=0))
-        assert engine.stats().graph_misses == 0
-    for prompt, generation in zip(prompts, generations, strict=True):
-        assert reference.largest_error(prompt, generation) < 2e-4
+    model, prompts = save_tiny_model(tmp_path, family, **overrides), prompts_that_share_a_prefix()
+    options = options_for(device, tokens=16) | {"max_num_seqs": 2, "max_model_len": 64}
+    with open_engine(model, **options, block_size=16) as engine:
+        outputs, stats = run_under_pressure(engine, prompts), engine.stats()
+    assert (stats.preemptions, stats.prefix_cache_hits) == (
+        1,
+        32 + 48,
+    )  # the next turn, and the resumed
+    assert stats.graph_misses == 0 or device in QUICK_DEVICES
+    assert max(map(Reference(model).largest_error, prompts, outputs)) < 2e-4
 
 
 @pytest.mark.parametrize("device", [*QUICK_DEVICES, pytest.param("jax", marks=pytest.mark.slow)])
@@ -130,15 +173,19 @@ def test_longrope_changes_its_angles_when_a_sequence_outgrows_the_short_ones(tmp
             assert entry.logprob == pytest.approx(float(expected), abs=2e-4)
 
 
-@pytest.mark.parametrize("name", COVERING_FAMILIES)
-def test_the_native_path_is_batch_invariant(tmp_path, name):
+@pytest.mark.parametrize("name", [*COVERING_FAMILIES, "gemma4-moe", "lfm2", "mistral4"])
+def test_the_native_path_gives_the_same_bits_however_a_request_is_run(tmp_path, name):
     family, overrides = FAMILIES[name]
-    model, prompts = save_tiny_model(tmp_path, family, **overrides), random_prompts(150, 1, 17)
-    params = greedy(4, logprobs=3, prompt_logprobs=3)
-    with open_engine(model, device="cpu", max_num_batched_tokens=64) as engine:
+    model = save_tiny_model(tmp_path, family, dtype=torch.bfloat16, **overrides)
+    prompts, params = prompts_that_share_a_prefix(), greedy(4, logprobs=1)
+    prompts.append(random_prompts(150)[0])
+    with open_engine(model, device="cpu", enable_prefix_caching=False) as engine:
         assert "portable" not in engine.executor.describe()["ops"]
         alone = [generate(engine, [prompt], params)[0] for prompt in prompts]
         assert generate(engine, prompts[::-1], params) == alone[::-1]
+    with open_engine(model, device="cpu", max_num_seqs=2, max_num_batched_tokens=19) as engine:
+        assert run_under_pressure(engine, prompts) == alone[:3]
+        assert engine.stats().prefix_cache_hits
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -73,7 +73,8 @@ _FAMILY_SETTINGS = {
         "swiglu_limit": 1.5,
         "rope_parameters": _YARN | {"truncate": False},
     },
-    "deepseek_v3": _LATENT | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "deepseek_v3": _LATENT
+    | {"head_dim": 16, "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     "glm4_moe_lite": _LATENT,
     "mistral4": _LATENT | {"rope_parameters": _BY_POSITION, "head_dim": 48, "pad_token_id": 0},
     "glm4_moe": _GROUPED_EXPERTS | {"use_qk_norm": True, "attention_bias": True},

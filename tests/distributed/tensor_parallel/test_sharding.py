@@ -14,6 +14,7 @@ from ferrule.core.config import EngineOptions
 from ferrule.core.startup import initialize_engine
 from ferrule.frontend.checkpoint.resolve import resolve_config
 from ferrule.models.loader.safetensors import SafetensorsWeights
+from tests.models.test_families import FAMILIES
 from tests.support.checkpoints import save_tiny_model
 from tests.support.engines import Reference, generate, greedy, open_engine, pool, random_prompts
 from tests.support.servers import TIMEOUT
@@ -85,14 +86,17 @@ def on_every_rank(model, size, work, plugins=None, **options):
     [
         ("llama", 4, {"attention_bias": True, "mlp_bias": True, "intermediate_size": 102}),
         ("phi3", 4, {}),
-        ("mixtral", 2, {}),
-        ("gpt2", 2, {}),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
                 ("qwen2", 3, {"num_attention_heads": 6, "num_key_value_heads": 3}),
                 ("qwen3_moe", 4, {}),
-                ("gemma2", 2, {}),
+                *((family, 2, overrides) for family, overrides in FAMILIES.values()),
+                ("qwen3_next", 4, {}),
+                ("deepseek_v3", 4, {"q_lora_rank": None}),
+                ("minimax_m2", 4, {}),
+                ("nemotron_h", 4, {"moe_latent_size": 32, "mlp_bias": True, "use_bias": True}),
+                ("lfm2", 4, {"conv_bias": True}),
                 ("gemma3_text", 4, {}),
             ]
         ),
