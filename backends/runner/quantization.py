@@ -7,6 +7,7 @@ from ferrule.backends.runner.op_table import OpTable, formats_of
 from ferrule.core.contract.attention import AttentionSpec
 from ferrule.core.contract.backend import Backend
 from ferrule.core.contract.device import Precision, numpy_type
+from ferrule.core.contract.latent import LatentAttention
 from ferrule.core.contract.model import Weights
 from ferrule.core.errors import ConfigError
 from ferrule.models.loader.quantized import QuantizedWeights
@@ -36,6 +37,8 @@ def check_flags_are_obeyed(backend: Backend, ops: OpTable[Any]) -> None:
     kv_types = {spec.kv_cache_type for spec in attentions if isinstance(spec, AttentionSpec)}
     if kv_type and kv_types != {kv_type}:
         reason = "its attention does not pass it on" if kv_types else "it keeps no paged KV cache"
+        if any(op.kind == LatentAttention.kind for op in ops.built):
+            reason = "latent attention has no such cache"
         raise ConfigError(f"--kv-cache-dtype {kv_type} does not fit this model: {reason}")
 
 

@@ -50,6 +50,8 @@ class LatentAttention(Mixer[A]):
     def __post_init__(self) -> None:
         check_positive(num_heads=self.num_heads, kv_lora_rank=self.latent_size)
         check_positive(qk_nope_head_dim=self.plain_size, v_head_dim=self.value_size)
+        if self.bias and not self.query_rank:
+            raise ModelError("attention_bias is not supported without a q_lora_rank")
         self._kv_norm = RMSNorm[A]("self_attn.kv_a_layernorm", self.latent_size, _NORM_EPS)
         self._q_norm = RMSNorm[A]("self_attn.q_a_layernorm", self.query_rank or 0, _NORM_EPS)
 
@@ -134,8 +136,6 @@ class LatentAttention(Mixer[A]):
             self._q_norm.build(builder)
             self._q_up = builder.linear(queries, Shard.whole(rank))
             queries = [Rows.of("self_attn.q_a_proj", Shard.whole(rank))]
-        elif self.bias:
-            raise ModelError("attention_bias is not supported without a q_lora_rank")
         self._down = builder.linear([*queries, *keys], hidden, self.bias)
         self._kv_norm.build(builder)
         values = Shard.for_rank(builder.ops, self.num_heads, self.value_size)

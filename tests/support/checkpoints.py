@@ -121,6 +121,19 @@ def save_tiny_model(
 
     Its weights are large enough that a wrong rope, window or norm moves the logprobs.
     """
+    config = transformers.AutoConfig.for_model(family, **tiny_settings(family, **overrides))
+    if family == "mistral4":  # no auto class has it
+        model = transformers.Mistral4ForCausalLM(config)
+    else:
+        model = getattr(transformers, f"AutoModel{head}").from_config(config)
+    randomize(model, family)
+    model.to(dtype).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def tiny_settings(family, **overrides):
+    """Returns the config of a small model in which all of a family's features are on."""
     settings = {
         "vocab_size": 259,
         "hidden_size": 64,
@@ -133,16 +146,7 @@ def save_tiny_model(
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
-    settings |= _FAMILY_SETTINGS.get(family, {}) | overrides
-    config = transformers.AutoConfig.for_model(family, **deepcopy(settings))
-    if family == "mistral4":  # no auto class has it
-        model = transformers.Mistral4ForCausalLM(config)
-    else:
-        model = getattr(transformers, f"AutoModel{head}").from_config(config)
-    randomize(model, family)
-    model.to(dtype).save_pretrained(folder)
-    _byte_tokenizer().save_pretrained(folder)
-    return Path(folder)
+    return deepcopy(settings | _FAMILY_SETTINGS.get(family, {}) | overrides)
 
 
 def randomize(model, family):
@@ -164,7 +168,7 @@ def randomize(model, family):
             tensor.data.normal_(mean, std, generator=generator)
 
 
-def _byte_tokenizer():
+def byte_tokenizer():
     pieces = [*_SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
