@@ -16,7 +16,7 @@ def _sigmoid(x: _Logits) -> _Logits:
 
 def _softmax(x: _Logits) -> _Logits:
     weights: _Logits = np.exp(x - x.max())
-    return weights / weights.sum()
+    return weights / float(weights.sum())
 
 
 ACTIVATIONS: Mapping[str, Callable[[_Logits], _Logits]] = {

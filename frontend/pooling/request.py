@@ -126,7 +126,7 @@ class PoolingRequest:
             values = _normalize(values)
         if self.activation:
             values = ACTIVATIONS[self.activation](row.astype(np.float64)).astype(np.float32)
-        label = self.labels[row.argmax()] if self.labels else None
+        label = self.labels[int(row.argmax())] if self.labels else None
         return PoolingResult(
             values, prompt.token_ids, prompt.is_truncated, output.num_cached_tokens, label
         )

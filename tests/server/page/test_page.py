@@ -413,6 +413,7 @@ def test_a_model_that_cannot_chat_is_explained(proxy, page):
     page.route("**/v1/models", lambda route: route.fulfill(json=models))
     visit(page, proxy.url)
     expect(page.get_by_role("alert")).to_contain_text("cannot chat; it can embed and score")
+    expect(page.get_by_role("alert")).to_contain_text("Use /v1/embeddings, /v1/rerank or /score.")
     expect(message_box(page)).to_be_hidden()
 
 
