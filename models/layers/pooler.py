@@ -12,6 +12,7 @@ from ferrule.core.contract.optional import Activate, ActivateSpec, LayerNorm, Me
 from ferrule.core.errors import ModelError
 from ferrule.core.tree import Tree
 from ferrule.models.layers.encoder_norm import layer_norm
+from ferrule.models.layers.norm import Norm
 from ferrule.models.loader.reader import WeightReader
 from ferrule.models.loader.safetensors import SafetensorsWeights
 from ferrule.models.loader.shard import Shard
@@ -33,21 +34,17 @@ class _Dense(Generic[A]):
         self._linear: Linear[A] = ops.get(Linear, linear)
         self._activate: Activate[A] = ops.get(Activate, ActivateSpec(spec.activation))
         if spec.norm:
-            self._norm: LayerNorm[A] = ops.get(
-                LayerNorm, NormSpec(spec.out_features, spec.norm_eps)
-            )
+            norm = NormSpec(spec.out_features, spec.norm_eps)
+            self._norm: LayerNorm[A] = ops.get(LayerNorm, norm)
 
     def load(self, weights: Weights) -> Tree:
-        spec, vectors = self._spec, []
-        reader = WeightReader(
-            SafetensorsWeights(spec.weight_files) if spec.weight_files else weights
-        )
+        spec, files, vectors = self._spec, self._spec.weight_files, []
+        reader = WeightReader(SafetensorsWeights(files) if files else weights)
         outputs, inputs = Shard.whole(spec.out_features), Shard.whole(spec.in_features)
         linear = self._linear.pack(*reader.read_linear([spec.name], [outputs], inputs, spec.bias))
         if spec.norm:
-            vectors = layer_norm(spec.norm, outputs.size, spec.norm_eps, bias=spec.norm_bias).read(
-                reader
-            )
+            norm: Norm[A] = layer_norm(spec.norm, outputs.size, spec.norm_eps, bias=spec.norm_bias)
+            vectors = norm.read(reader)
         return linear, tuple(self._device.store(vector, "float32") for vector in vectors)
 
     def __call__(self, params: Tree, x: A) -> A:

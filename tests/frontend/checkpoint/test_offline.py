@@ -36,6 +36,7 @@ def checkpoints(tiny_llama, tmp_path_factory):
         "decoder": save("qwen3", "last", head="ForCausalLM", files=module_files() | SETTINGS),
         "encoder": save(),
         "reranker": reranker,
+        "classifier": save(head="ForSequenceClassification", config={"num_labels": 3}),
     }
 
 
@@ -108,6 +109,7 @@ def test_a_template_that_the_cache_may_lack_is_named(hub, caplog):
         ("generator", fetch_each_file),
         ("embedder", fetch_each_file),
         ("reranker", fetch_each_file),
+        ("classifier", fetch_each_file),
         ("encoder", fetch_snapshot),
         ("bare embedder", fetch_snapshot),
         ("encoder", start_on_a_mirror),

@@ -137,6 +137,17 @@ def test_ms_marco_matches_cross_encoder(reranker, ms_marco_reference):
 
 
 @pytest.mark.extended
+def test_a_reranker_classifies_by_the_sigmoid_of_its_logit(reranker):
+    def probs(**fields):
+        (item,) = reranker.http.post("/classify", json={"input": QUERY, **fields}).json()["data"]
+        return np.array(item["probs"])
+
+    np.testing.assert_allclose(probs(), 1 / (1 + np.exp(-probs(use_activation=False))), rtol=1e-6)
+    pair = {"query": QUERY, "documents": DOCUMENTS, "use_activation": False}
+    assert reranker.http.post("/rerank", json=pair).status_code == 200
+
+
+@pytest.mark.extended
 def test_a_reranker_says_that_it_does_not_embed(reranker):
     with pytest.raises(openai.BadRequestError, match="cannot embed; it can score"):
         reranker.client.embeddings.create(model=MS_MARCO, input="Hi")
