@@ -16,6 +16,8 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 MAX_SCORES = 2**24
 """The most attention scores held at once, so that memory is not quadratic in the length."""
+LOCAL_TILE_SIZE = 256
+"""The queries that an encoder scores at once, if a radius spares each tile most of the keys."""
 
 
 def find_runtime(device: Device[Any]) -> ArrayRuntime | None:

@@ -5,7 +5,7 @@ from math import inf, nan
 
 import numpy as np
 
-from ferrule.backends.portable.base import MAX_SCORES, Portable, compiled
+from ferrule.backends.portable.base import LOCAL_TILE_SIZE, MAX_SCORES, Portable, compiled
 from ferrule.backends.sdk import (
     Activate,
     Array,
@@ -83,18 +83,23 @@ class PortablePackedAttention(Portable, PackedAttention[Array]):
             xp.permute_dims(xp.reshape(x, (tokens, spec.num_heads, -1)), (1, 0, 2))
             for x in (q, k, xp.where(is_finite, v, 0))
         )
-        tile_size, tiles = max(1, MAX_SCORES // (tokens * spec.num_heads)), []
+        radius, tile_size, tiles = tokens, max(1, MAX_SCORES // (tokens * spec.num_heads)), []
+        if spec.radius is not None:
+            radius, tile_size = spec.radius, min(tile_size, LOCAL_TILE_SIZE)
         for start, end in pairwise([*range(0, tokens, tile_size), tokens]):
-            visible = meta[start:end, None] == meta
-            scores = runtime.matmul(queries[:, start:end, :], keys.mT) * spec.scale
-            distances = runtime.arange(tokens) - runtime.arange(tokens)[start:end, None]
+            seen = slice(max(0, start - radius), min(end + radius, tokens))
+            visible = meta[start:end, None] == meta[seen]
+            scores = runtime.matmul(queries[:, start:end, :], keys[:, seen, :].mT) * spec.scale
+            distances = runtime.arange(tokens)[seen] - runtime.arange(tokens)[start:end, None]
             if spec.radius is not None:
-                visible = visible & (xp.abs(distances) <= spec.radius)
+                visible = visible & (xp.abs(distances) <= radius)
             if bias is not None:
                 reach = spec.bias_radius
                 scores = scores + bias[:, self._clip(distances, -reach, reach) + reach]
-            out = runtime.matmul(runtime.softmax(xp.where(visible, scores, -inf)), values)
-            is_spoiled = xp.any(visible & has_overflow, axis=1, keepdims=True)
+            out = runtime.matmul(
+                runtime.softmax(xp.where(visible, scores, -inf)), values[:, seen, :]
+            )
+            is_spoiled = xp.any(visible & has_overflow[seen], axis=1, keepdims=True)
             tiles.append(xp.where(is_spoiled, nan, out))
         out = xp.reshape(xp.permute_dims(xp.concat(tiles, axis=1), (1, 0, 2)), q.shape)
         return runtime.cast(xp.where(meta[:, None] < 0, 0.0, out), q.dtype)

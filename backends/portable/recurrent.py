@@ -19,7 +19,6 @@ from ferrule.backends.sdk import (
     ShortConv,
     ShortConvParams,
     StateBatch,
-    StateMeta,
     pad,
 )
 
@@ -52,12 +51,13 @@ class ConvMeta(NamedTuple):
     Its indices are rows of the inputs: those of all the states, then the step's, then one of zeros.
     """
 
-    blocks: StateMeta[Array]
+    sources: Array
     taps: Array
     """The inputs of each token, `[kernel_size, t]`."""
-    last_inputs: Array
-    """The inputs that make each sequence's new state, `[s, kernel_size - 1]`."""
-    snapshot_inputs: Array
+    written: Array
+    """The targets and then the snapshots, `[2 * s]`."""
+    kept: Array
+    """The inputs that make the state of each of those, `[2 * s * (kernel_size - 1)]`."""
 
 
 class PortableShortConv(_Recurrent, ShortConv[Array]):
@@ -79,30 +79,25 @@ class PortableShortConv(_Recurrent, ShortConv[Array]):
         sequences, behind = np.arange(shape.sequences), np.arange(-kept, 1)
         owners = sequences.repeat(counts)
         taps = rows(owners, np.arange(len(owners)) - starts[owners] + behind[:, None])
+        ends = np.stack([counts, blocks.snapshot_lengths])
         return ConvMeta(
-            blocks,
+            blocks.sources,
             taps=pad(taps, kept + 1, shape.tokens, fill=shape.sequences * kept + shape.tokens),
-            last_inputs=rows(sequences[:, None], counts[:, None] + behind[:-1]),
-            snapshot_inputs=rows(
-                sequences[:, None], blocks.snapshot_lengths[:, None] + behind[:-1]
-            ),
+            written=np.concatenate([blocks.targets, blocks.snapshots]),
+            kept=rows(sequences[:, None], ends[..., None] + behind[:-1]).ravel(),
         )
 
     @compiled(state=2)
     def __call__(
         self, params: ShortConvParams[Array], x: Array, state: Array, meta: ConvMeta
     ) -> tuple[Array, Array]:
-        xp, runtime, blocks, wide = self.xp, self.runtime, meta.blocks, self._float32(x)
-        earlier = xp.reshape(self._read(state, blocks.sources), (-1, self.spec.channels))
+        xp, runtime, wide = self.xp, self.runtime, self._float32(x)
+        earlier = xp.reshape(self._read(state, meta.sources), (-1, self.spec.channels))
         inputs, out = xp.concat([earlier, wide, xp.zeros_like(wide[:1, :])], axis=0), params.bias
         for tap in range(self.spec.kernel_size):
             out = out + runtime.take(inputs, meta.taps[tap, :]) * params.weight[tap, :]
-        for ids, rows in (
-            (blocks.targets, meta.last_inputs),
-            (blocks.snapshots, meta.snapshot_inputs),
-        ):
-            kept = runtime.take(inputs, xp.reshape(rows, (-1,)))
-            state = runtime.scatter(state, (ids,), xp.reshape(kept, (-1, *self.state_shape)))
+        kept = xp.reshape(runtime.take(inputs, meta.kept), (-1, *self.state_shape))
+        state = runtime.scatter(state, (meta.written,), kept)
         return runtime.cast(runtime.activate(self.spec.activation, out), x.dtype), state
 
 
@@ -182,7 +177,11 @@ class PortableLinearAttention(_Recurrent, LinearAttention[Array]):
         xp, runtime, chunks = self.xp, self.runtime, meta.chunks
         terms = self._terms(params, qkv, a, b)
         out = xp.zeros_like(xp.concat([terms.v, terms.v[:1, ...]], axis=0))  # a spare last row
-        carry = self._run(terms, meta.decodes, out, state)
+        run_decodes = partial(self._run, terms, meta.decodes, out, state)
+        if chunks is None or runtime.is_traced:
+            carry = run_decodes()
+        else:
+            carry = runtime.when(lambda: meta.decodes.targets >= 0, run_decodes, (out, state))
 
         def run_chunk(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             assert chunks is not None
@@ -238,10 +237,17 @@ class PortableLinearAttention(_Recurrent, LinearAttention[Array]):
             _Terms(*map(of_runs, terms)), self._read(state, runs.sources)
         )
         results = xp.reshape(xp.permute_dims(results, (0, 2, 1, 3)), (-1, *out.shape[1:]))
-        state = runtime.scatter(
-            runtime.scatter(state, (runs.targets,), after), (runs.snapshots,), after
-        )
+        state = self._write(state, runs.targets, runs.snapshots, after)
         return runtime.scatter(out, (tokens,), results), state
+
+    def _write(self, state: Array, targets: Array, snapshots: Array, values: Array) -> Array:
+        """Writes each state to its target and to its snapshot, which most steps have none of."""
+        xp, runtime = self.xp, self.runtime
+        if runtime.is_traced:  # XLA would copy the whole pool between two scatters
+            return runtime.scatter(state, (xp.stack([targets, snapshots]),), values)
+        state = runtime.scatter(state, (targets,), values)
+        write = partial(runtime.scatter, state, (snapshots,), values)
+        return runtime.when(lambda: snapshots >= 0, write, state)
 
     def _advance(self, terms: _Terms, before: Array) -> tuple[Array, Array]:
         """Applies the rule to `[s, h, t, features]` terms, and returns the outputs and the states.

@@ -1,12 +1,13 @@
 """The ops for which torch has a kernel that is much faster than the portable body."""
 
+from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ferrule.backends.portable.base import Portable
+from ferrule.backends.portable.base import LOCAL_TILE_SIZE, Portable
 from ferrule.backends.sdk import HostArray, LayerNorm, PackedAttention, StepShape, Tree, pad
 
 
@@ -34,25 +35,32 @@ class TorchPackedAttention(Portable, PackedAttention[Tensor]):
         for start, end in pairwise(meta.tolist()):
             if start < end:
                 query, key, value = (x[None, :, start:end] for x in heads)
-                attended = functional.scaled_dot_product_attention(
-                    query, key, value, self._mask(query, bias), scale=self.spec.scale
-                )
+                attended = self._attend(query, key, value, bias)
                 # torch takes a short row of NaN scores for a masked one, and gives it zeros.
                 attended = attended.where(query.isfinite() & key.isfinite(), torch.nan)
                 out[start:end] = attended[0].transpose(0, 1).flatten(1)
         return out
 
-    def _mask(self, query: Tensor, bias: Tensor | None) -> Tensor | None:
-        """Returns what to add to one sequence's scores, if anything."""
-        radius, reach = self.spec.radius, self.spec.bias_radius
-        if radius is None and bias is None:
-            return None
-        positions = torch.arange(query.shape[2], device=query.device)
-        distances = positions - positions[:, None]
-        mask = (
-            query.new_zeros(()) if bias is None else bias[:, distances.clip(-reach, reach) + reach]
-        )
-        return mask if radius is None else mask.where(distances.abs() <= radius, -torch.inf)
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+        """Attends within one sequence. A mask is quadratic in size, so it is made in tiles."""
+        spec, length = self.spec, query.shape[2]
+        attend = partial(functional.scaled_dot_product_attention, scale=spec.scale)
+        if spec.radius is None and bias is None:
+            return attend(query, key, value)
+        if bias is not None:  # some of torch's kernels want it in the queries' type
+            query, key, value = query.float(), key.float(), value.float()
+        radius = length if spec.radius is None else spec.radius
+        positions, tiles = torch.arange(length, device=query.device), []
+        for start in range(0, length, LOCAL_TILE_SIZE):
+            own = slice(start, start + LOCAL_TILE_SIZE)
+            seen = slice(max(0, start - radius), own.stop + radius)
+            distances = positions[seen] - positions[own, None]
+            mask = distances.abs() <= radius
+            if bias is not None:
+                reach = spec.bias_radius
+                mask = bias[:, distances.clip(-reach, reach) + reach].where(mask, -torch.inf)
+            tiles.append(attend(query[:, :, own], key[:, :, seen], value[:, :, seen], mask))
+        return torch.cat(tiles, 2)
 
 
 OPS: list[type[Portable]] = [TorchLayerNorm, TorchPackedAttention]

@@ -24,9 +24,9 @@ class TapsAreReversed(PortableShortConv):
 class ShortChunkLosesOlderInputs(PortableShortConv):
     def prepare(self, batch):
         meta = super().prepare(batch)
-        zero_row = meta.last_inputs.size + batch.shape.tokens
-        is_lost = (meta.last_inputs < meta.last_inputs.size) & (not batch.shape.decode_only)
-        return meta._replace(last_inputs=np.where(is_lost, zero_row, meta.last_inputs))
+        kept = len(meta.kept) // 2  # the rows of the states come first, and that of zeros last
+        is_lost = (meta.kept < kept) & (not batch.shape.decode_only)
+        return meta._replace(kept=np.where(is_lost, kept + batch.shape.tokens, meta.kept))
 
 
 @caught_by("ops.short-conv")
@@ -38,10 +38,10 @@ class PaddingWritesTheLastBlock(PortableShortConv):
 @caught_by("ops.short-conv")
 class NewSequenceClearsByAProduct(PortableShortConv):
     def __call__(self, params, x, state, meta):
-        sources, targets = meta.blocks.sources, meta.blocks.targets
+        sources, targets = meta.sources, meta.written[: len(meta.sources)]
         state[targets[sources < 0]] *= 0
-        blocks = meta.blocks._replace(sources=sources.where(sources >= 0, targets))
-        return super().__call__(params, x, state, meta._replace(blocks=blocks))
+        meta = meta._replace(sources=sources.where(sources >= 0, targets))
+        return super().__call__(params, x, state, meta)
 
 
 @caught_by("ops.linear-attention")
