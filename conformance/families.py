@@ -1,17 +1,22 @@
-"""A small seeded model and a reference for each built-in model family, in NumPy alone."""
+"""A small seeded model and a reference for enough families to use every op, in NumPy alone."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
 
-from ferrule.conformance import seeded_weights
+from ferrule.conformance import seeded_decoders, seeded_weights
 from ferrule.conformance.check import NotRun
 from ferrule.conformance.reference.base import Observer, Reference
 from ferrule.conformance.reference.decoder import ReferenceDecoder
+from ferrule.conformance.reference.deepseek import ReferenceDeepseek
 from ferrule.conformance.reference.encoder import ReferenceEncoder
+from ferrule.conformance.reference.gemma4 import ReferenceGemma4
+from ferrule.conformance.reference.gpt_oss import ReferenceGptOss
+from ferrule.conformance.reference.hybrids import ReferenceGraniteHybrid, ReferenceQwen35
 from ferrule.core.config import DenseSpec, ModelSpec, PoolingSpec
 from ferrule.core.contract.device import HostArray, Precision
 
@@ -36,6 +41,17 @@ class Family:
     reference: type[Reference] = ReferenceDecoder
     pooling: PoolingSpec | None = None
     in_small_profile: bool = False
+    kin: tuple[str, ...] = ()
+    """Other model types that the reference runs."""
+
+    @property
+    def is_recurrent(self) -> bool:
+        return "linear_attention" in self.config.get("layer_types", ())
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether an executor may divide its cache into groups, for a window or a state."""
+        return self.is_recurrent or bool(self.config.get("sliding_window"))
 
 
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
@@ -95,6 +111,94 @@ _GEMMA3 = _GEMMA2 | {
         "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
     },
 }
+_QWEN3_5 = _LLAMA | {
+    "model_type": "qwen3_5_moe_text",
+    "layer_types": ["linear_attention", "full_attention"],
+    "rope_parameters": _ROPE | {"partial_rotary_factor": 0.25},
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 96,
+}
+_GRANITE_HYBRID = _LLAMA | {
+    "model_type": "granitemoehybrid",
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "position_embedding_type": "nope",
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.15,
+    "residual_multiplier": 0.5,
+    "logits_scaling": 2.0,
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 160,
+    "mamba_expand": 1,
+    "mamba_n_heads": 4,
+    "mamba_n_groups": 2,
+    "mamba_d_head": 32,
+    "mamba_d_state": 32,
+    "mamba_d_conv": 4,
+    "mamba_conv_bias": True,
+    "mamba_proj_bias": False,
+    "time_step_limit": [0.0, inf],
+}
+_YARN = _ROPE | {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 2**12}
+_DEEPSEEK = _LLAMA | {
+    "model_type": "deepseek_v3",
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "head_dim": 16,
+    "v_head_dim": 48,
+    "rope_interleave": True,
+    "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.5},
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 6,
+    "n_shared_experts": 1,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "moe_intermediate_size": 64,
+}
+_GPT_OSS = _ONE_WINDOW | {
+    "model_type": "gpt_oss",
+    "attention_bias": True,
+    "tie_word_embeddings": False,
+    "rope_parameters": _YARN | {"truncate": False},
+    "intermediate_size": 64,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "swiglu_limit": 1.5,
+    "swiglu_alpha": 1.702,
+}
+_GEMMA4 = _ONE_WINDOW | {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "per_layer_config": {"1": {"head_dim": 128}, "3": {"head_dim": 128}},
+    "rope_parameters": {
+        "sliding_attention": _ROPE,
+        "full_attention": _ROPE | {"rope_type": "proportional", "partial_rotary_factor": 0.25},
+    },
+    "hidden_activation": "gelu_pytorch_tanh",
+    "final_logit_softcapping": 8.0,
+    "attention_k_eq_v": False,
+    "use_double_wide_mlp": False,
+    "enable_moe_block": False,
+    "hidden_size_per_layer_input": 0,
+}
 _GPT2 = {
     "model_type": "gpt2",
     "vocab_size": VOCAB_SIZE,
@@ -134,6 +238,25 @@ FAMILIES = {
     "gpt2": Family("GPT2LMHeadModel", _GPT2, seeded_weights.gpt2),
     "mixtral": Family("MixtralForCausalLM", _MOE | {"model_type": "mixtral"}),
     "qwen3-moe": Family("Qwen3MoeForCausalLM", _QWEN3_MOE),
+    "gpt-oss": Family("GptOssForCausalLM", _GPT_OSS, seeded_decoders.gpt_oss, ReferenceGptOss),
+    "gemma4": Family("Gemma4ForCausalLM", _GEMMA4, seeded_decoders.gemma4, ReferenceGemma4),
+    "deepseek-v3": Family(
+        "DeepseekV3ForCausalLM", _DEEPSEEK, seeded_decoders.deepseek, ReferenceDeepseek
+    ),
+    "granite-hybrid": Family(
+        "GraniteMoeHybridForCausalLM",
+        _GRANITE_HYBRID,
+        seeded_decoders.granite_hybrid,
+        ReferenceGraniteHybrid,
+    ),
+    "qwen3_5-moe": Family(
+        "Qwen3_5MoeForCausalLM",
+        _QWEN3_5,
+        seeded_decoders.qwen3_5,
+        ReferenceQwen35,
+        in_small_profile=True,
+        kin=("qwen3_5_text",),
+    ),
     "bert": Family(
         "BertModel",
         _BERT,
@@ -176,6 +299,7 @@ _LLAMA_VARIANTS = {
     FLAGS_MODEL: _LLAMA | {"head_dim": 128, "num_key_value_heads": 1},
 }
 """The configs of Llamas that each go to the far end of one axis."""
+_EXPERT_COUNTS = "num_local_experts", "num_experts", "n_routed_experts"
 
 
 def write_checkpoint(folder: Path, name: str, *, all_experts: bool = False) -> ModelSpec:
@@ -185,8 +309,10 @@ def write_checkpoint(folder: Path, name: str, *, all_experts: bool = False) -> M
     """
     family = FAMILIES[BASE_FAMILY if name in _LLAMA_VARIANTS else name]
     config = _LLAMA_VARIANTS.get(name, family.config)
-    if all_experts and "num_local_experts" in config:
-        config = config | {"num_experts_per_tok": config["num_local_experts"]}
+    if all_experts and config.get("num_experts_per_tok"):
+        count = next(config[key] for key in _EXPERT_COUNTS if key in config)
+        groups = {"topk_group": config["n_group"]} if "n_group" in config else {}
+        config = config | {"num_experts_per_tok": count} | groups
     tensors = family.tensors(config)
     for dense in family.pooling.layers if family.pooling else ():
         tensors.matrix(dense.name, dense.out_features, dense.in_features, bias=dense.bias)
@@ -215,6 +341,6 @@ def reference_for(
 ) -> Reference:
     model_type = str(spec.config.get("model_type")).removeprefix("xlm-")
     for family in FAMILIES.values():
-        if family.config["model_type"] == model_type:
+        if model_type in (family.config["model_type"], *family.kin):
             return family.reference(spec, precision, observe, tensors)
     raise NotRun(f"the suite has no reference for {spec.architecture}")

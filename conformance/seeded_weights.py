@@ -16,19 +16,21 @@ class SeededWeights(dict[str, HostArray]):
     def __init__(self) -> None:
         self._rng = np.random.default_rng(0)
 
+    def normal(self, name: str, *shape: int, std: float) -> None:
+        self[name] = exact_normal(self._rng, *shape, std=std)
+
     def matrix(
         self, module: str, outputs: int, inputs: int, *, bias: bool = False, gain: float = 1
     ) -> None:
-        std = gain * inputs**-0.5
-        self[f"{module}.weight"] = exact_normal(self._rng, outputs, inputs, std=std)
+        self.normal(f"{module}.weight", outputs, inputs, std=gain * inputs**-0.5)
         if bias:
-            self[f"{module}.bias"] = exact_normal(self._rng, outputs, std=0.1)
+            self.normal(f"{module}.bias", outputs, std=0.1)
 
     def norm(self, module: str, size: int, *, mean: float = 1, bias: bool = False) -> None:
         offsets = self._rng.integers(-32, 32, size) / 64
         self[f"{module}.weight"] = (mean + offsets).astype(np.float32)
         if bias:
-            self[f"{module}.bias"] = exact_normal(self._rng, size, std=0.1)
+            self.normal(f"{module}.bias", size, std=0.1)
 
 
 def llama_like(config: Config) -> SeededWeights:

@@ -95,7 +95,8 @@ class PortablePackedAttention(Portable, PackedAttention[Array]):
                 visible = visible & (xp.abs(distances) <= radius)
             if bias is not None:
                 reach = spec.bias_radius
-                scores = scores + bias[:, self._clip(distances, -reach, reach) + reach]
+                columns = self._clip(distances, -reach, reach) + reach
+                scores = scores + bias[runtime.arange(spec.num_heads)[:, None, None], columns]
             out = runtime.matmul(
                 runtime.softmax(xp.where(visible, scores, -inf)), values[:, seen, :]
             )

@@ -90,7 +90,7 @@ class AttentionHarness:
             self.limits = backend.settings.limits
             self._buckets = sorted(backend.buckets(backend.settings))
         self._pool_pages = max(num_pages, _MIN_POOL_PAGES)
-        self.op: Attention[Any] = self._find_op()
+        self.op: Any = self._find_op()
         self._meta_sizes: dict[StepShape, Tree] = {}
         self.kv = self.op.allocate(self._pool_pages * self.blocks_per_page)
         self.tolerance = OP_TOLERANCE[coarsest(ops.precision.activations, ops.precision.kv)]

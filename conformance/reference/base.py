@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
@@ -112,6 +112,18 @@ class Reference(ABC):
         return (
             product + ops.to_f64(self.read(module, "bias")) if self.has(module, "bias") else product
         )
+
+    def expert_matrices(self, module: str, count: int) -> Iterator[list[HostArray]]:
+        """Yields each expert's gate, up and down."""
+        if self.has(module, "gate_up_proj"):  # all experts in two tensors
+            pairs = zip(
+                self.read(module, "gate_up_proj"), self.read(module, "down_proj"), strict=True
+            )
+            stored = ([*np.split(gate_up, 2), down] for gate_up, down in pairs)
+        else:
+            parts = "gate_proj", "up_proj", "down_proj"
+            stored = ([self.read(f"{module}.{i}.{part}") for part in parts] for i in range(count))
+        return ([round_to(matrix, self.weight_type) for matrix in expert] for expert in stored)
 
     def _renamed(self, name: str) -> str:
         for pattern, replacement in self.renames.items():

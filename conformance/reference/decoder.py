@@ -1,6 +1,6 @@
 """The reference for the pre-norm decoders."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -15,7 +15,7 @@ from ferrule.core.contract.experts import RouterSpec
 
 
 class ReferenceDecoder(Reference):
-    """Runs any built-in decoder. The checkpoint's tensors tell which parts a layer has."""
+    """Runs any decoder like Llama or GPT-2. The tensors tell which parts a layer has."""
 
     renames: ClassVar[dict[str, str]] = {
         r"^(model\.|language_model\.|transformer\.)+": "",
@@ -119,7 +119,8 @@ class ReferenceDecoder(Reference):
             q, k = (self._apply_norm(f"{module}.{n}_norm", y)[1] for n, y in (("q", q), ("k", k)))
         if not self._is("gpt2"):
             freqs_cis = rope_freqs_cis(rope, rotary_dim, positions)
-            q, k = _partial_rope(q, freqs_cis[first:], size), _partial_rope(k, freqs_cis, size)
+            q = ops.partial_rope(q, freqs_cis[first:], size)
+            k = ops.partial_rope(k, freqs_cis, size)
 
         is_windowed = layer_type == "sliding_attention" and not self._is("llama", "gpt2")
         output = ops.attention(
@@ -152,7 +153,7 @@ class ReferenceDecoder(Reference):
             renormalize = self._is("mixtral") or self.config["norm_topk_prob"]
             top_k, experts = self.config["num_experts_per_tok"], f"{module}.experts"
             rule = RouterSpec(num_experts=router.shape[1], top_k=top_k, renormalize=renormalize)
-            tensors = ((each, ()) for each in self._experts(experts, rule.num_experts))
+            tensors = ((each, ()) for each in self.expert_matrices(experts, rule.num_experts))
             output = routed_experts(x, *route(rule, router)[:2], tensors, activation)
             return self.stage(experts, "experts", output)
         if self._is("gpt2"):
@@ -163,21 +164,3 @@ class ReferenceDecoder(Reference):
         else:
             gate, up = (self.linear(f"{module}.{part}_proj", x) for part in ("gate", "up"))
         return self.stage(module, "gated_mlp", self.linear(down, ops.gated(activation, gate, up)))
-
-    def _experts(self, module: str, count: int) -> Iterator[list[HostArray]]:
-        if self.has(module, "gate_up_proj"):  # all experts in two tensors
-            pairs = zip(
-                self.read(module, "gate_up_proj"), self.read(module, "down_proj"), strict=True
-            )
-            stored = ([*np.split(gate_up, 2), down] for gate_up, down in pairs)
-        else:
-            parts = "gate_proj", "up_proj", "down_proj"
-            stored = ([self.read(f"{module}.{i}.{part}") for part in parts] for i in range(count))
-        return ([round_to(matrix, self.weight_type) for matrix in expert] for expert in stored)
-
-
-def _partial_rope(x: HostArray, freqs_cis: HostArray, head_size: int) -> HostArray:
-    """Applies rope to as many of each head's leading features as `freqs_cis` covers."""
-    heads, count = x.reshape(len(x), -1, head_size).copy(), 2 * freqs_cis.shape[1]
-    heads[..., :count] = ops.rope(heads[..., :count], freqs_cis)
-    return heads.reshape(x.shape)

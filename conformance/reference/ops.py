@@ -31,6 +31,13 @@ def rope(x: HostArray, freqs_cis: HostArray) -> HostArray:
     return np.stack([rotated.real, rotated.imag], 2).reshape(x.shape)
 
 
+def partial_rope(x: HostArray, freqs_cis: HostArray, head_size: int) -> HostArray:
+    """Applies rope to as many of each head's leading features as `freqs_cis` covers."""
+    heads, count = x.reshape(len(x), -1, head_size).copy(), 2 * freqs_cis.shape[1]
+    heads[..., :count] = rope(heads[..., :count], freqs_cis)
+    return heads.reshape(x.shape)
+
+
 def layer_norm(x: HostArray, weight: HostArray, bias: HostArray, eps: float) -> HostArray:
     centred = to_f64(x) - to_f64(x).mean(1, keepdims=True)
     shifted: HostArray = rms_norm(centred, weight, eps) + to_f64(bias)

@@ -20,6 +20,9 @@ def rope_freqs_cis(settings: Mapping[str, Any], head_size: int, positions: HostA
     attention_factor = 1.0
     if kind == "linear":
         extrapolation = 0.0
+    elif kind == "proportional":  # the slower pairs do not turn
+        turning = int(settings.get("partial_rotary_factor", 1) * head_size // 2)
+        inv_freq, extrapolation = inv_freq * (pairs < turning), 0.0
     elif kind == "divided":  # as a GGUF file gives Llama 3's scaling
         inv_freq = inv_freq / np.array(settings["factors"])
     elif kind == "llama3":

@@ -5,9 +5,11 @@ from contextlib import closing
 from functools import partial
 from typing import Any, TypeAlias
 
+from ferrule.backends.runner.backend import RunnerBackend
 from ferrule.conformance.backend_under_test import BackendUnderTest
-from ferrule.conformance.check import Checks, NotClaimed, case, require
-from ferrule.conformance.compare import FLOAT_TYPES
+from ferrule.conformance.check import Checks, Mismatch, NotApplicable, NotClaimed, case, require
+from ferrule.conformance.compare import FLOAT_TYPES, PRODUCTS
+from ferrule.conformance.evidence import ATTENTIONS
 from ferrule.conformance.families import BASE_FAMILY, FAMILIES, POISON_TOKEN
 from ferrule.conformance.harness.request_record import RequestRecord
 from ferrule.conformance.harness.traffic import (
@@ -16,8 +18,12 @@ from ferrule.conformance.harness.traffic import (
     greedy,
     uniform_sampling,
 )
+from ferrule.core.cache_layout import ONE_GROUP
 from ferrule.core.config import EngineConfig, FloatType
 from ferrule.core.contract.executor import MemoryPlan
+from ferrule.core.contract.experts import Router
+from ferrule.core.contract.fused import PORTABLE_NAME
+from ferrule.core.contract.recurrent import LinearAttention
 
 checks = Checks("engine")
 
@@ -79,7 +85,9 @@ def prefix_hits(target: BackendUnderTest, config: EngineConfig) -> str:
         others = target.profile.cases([], [prefix, prefix[:unit] + traffic.prompt(2 * unit)])
         traffic.run([3, prefix + traffic.prompt(3), *others], params)
     hits = sum(record.num_cached_tokens for record in traffic.records.values())
-    require(hits >= 2 * len(prefix), f"{2 * len(prefix)} or more cached tokens", hits)
+    # A state is cached only where a snapshot was taken.
+    fewest = unit if traffic.harness.plan.layout.groups[-1].is_recurrent else 2 * len(prefix)
+    require(hits >= fewest, f"{fewest} or more cached tokens", hits)
     return f"{hits} cached tokens; {traffic.summary()}"
 
 
@@ -210,6 +218,26 @@ def batch_invariance(target: BackendUnderTest, config: EngineConfig) -> str:
     return f"{len(expected.prompt) + len(expected.token_ids) - 1} positions"
 
 
+def cache_groups(target: BackendUnderTest, config: EngineConfig) -> str:
+    traffic, unit = target.traffic(config), target.prefix_unit
+    if traffic.harness.plan.layout == ONE_GROUP:
+        raise NotApplicable("the executor keeps one block table, and frees nothing of it")
+    with case("a first turn, which is chunked and then decodes across a block's end"):
+        (first,) = traffic.run([3 * unit - 2], greedy(4))
+    with case("its next turn, beside a branch from its prompt and a new prompt"):
+        history, branch = first.prompt + first.token_ids, first.prompt[: 2 * unit + 1]
+        turn, *_ = traffic.run([history + traffic.prompt(2), branch, unit + 3], greedy(3))
+    hit = turn.num_cached_tokens
+    require(hit >= 3 * unit, f"{3 * unit} or more cached tokens for the next turn", hit)
+    if target.profile.is_full:
+        with case("long requests that preempt one another, and resume from the prefix cache"):
+            crowd = target.traffic(config, 4 * unit, overlap=target.capabilities.overlap)
+            lengths = [unit + 3 * index for index in range(crowd.engine.settings.limits.capacity)]
+            crowd.run(lengths, greedy(2 * unit))
+        return f"{crowd.engine.stats().preemptions} preempted; {crowd.summary()}"
+    return traffic.summary()
+
+
 def non_finite(target: BackendUnderTest) -> str:
     traffic = target.traffic(overlap=target.capabilities.overlap)
     prefix, plain = traffic.prompt(target.prefix_unit), greedy(2, logprobs=None)
@@ -233,12 +261,30 @@ def non_finite(target: BackendUnderTest) -> str:
 def _run_family(scenario: Scenario, family: str, target: BackendUnderTest) -> str:
     if family == BASE_FAMILY:
         return scenario(target, target.main_config())
-    if not (scenario is chunking and FAMILIES[family].in_small_profile):
+    if not (scenario in (chunking, cache_groups) and FAMILIES[family].in_small_profile):
         target.profile.require_full()
+    if FAMILIES[family].is_recurrent and not target.capabilities.eager_fallback:
+        target.profile.require_full()  # its graphs take long to compile
     config = target.secondary_config(family)
     if not target.capabilities.eager_fallback:  # fewer buckets to compile; the Llama has met all
         config = target.secondary_config(family, max_num_seqs=min(4, config.max_num_seqs or 4))
-    return scenario(target, config)
+    try:
+        return scenario(target, config)
+    except Mismatch:
+        if scenario is batch_invariance and (kinds := _portable_sums(target, config)):
+            raise NotClaimed(f"the claim does not extend to the portable {kinds}") from None
+        raise
+
+
+def _portable_sums(target: BackendUnderTest, config: EngineConfig) -> str:
+    """Names the portable ops with sums that serve a model. A backend may be older than they are."""
+    if not isinstance(target.backend, RunnerBackend):
+        return ""
+    with target.op_harness(config) as harness:
+        model = target.plugins.model(config.spec.architecture, harness.backend)
+        model(config.spec, harness.ops, harness.backend.settings)
+        kinds = {op.kind for op in harness.ops.chosen if op.name == PORTABLE_NAME}
+    return ", ".join(sorted(kinds & {*PRODUCTS, *ATTENTIONS, LinearAttention.kind, Router.kind}))
 
 
 def _run_dtype(dtype: FloatType, target: BackendUnderTest) -> str:
@@ -261,6 +307,14 @@ def _add_family(family: str) -> None:
         checks.add(f"{family}.{name}", rule=rule, cause=cause)(
             partial(_run_family, scenario, family)
         )
+        if scenario is chunking and FAMILIES[family].has_groups:
+            checks.add(
+                f"{family}.cache-groups",
+                rule="with blocks freed behind a window and states restored from snapshots, a "
+                "conversation's next turn and a preempted request are unchanged",
+                cause="a table write is appended and not placed at its `start`, a state move is "
+                "dropped or outlasts its step, or a graph keeps one group's metadata",
+            )(partial(_run_family, cache_groups, family))
 
 
 # This order starts the fewest engines: the main one is still running from the previous tier.

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from ferrule.conformance.check import NotRun
 from ferrule.conformance.families import FAMILIES, POISON_TOKEN, reference_for, write_checkpoint
 from ferrule.conformance.reference import ops, sampling
 from ferrule.core.config import EngineOptions
@@ -25,15 +26,15 @@ def largest_error(spec, folder):
     return abs(ours - Reference(folder).logprobs(PROMPT).numpy()).max()
 
 
-def test_every_built_in_model_has_a_family():
-    classes = ferrule_register_models()
-    assert {classes[family.architecture] for family in FAMILIES.values()} == set(classes.values())
+def test_every_family_is_built_in():
+    assert {each.architecture for each in FAMILIES.values()} <= ferrule_register_models().keys()
 
 
 def as_transformers_saves_it(name, folder):
     spec = write_checkpoint(folder, name)
     (folder / "model.safetensors").hardlink_to(spec.weight_files[0])
-    transformers.AutoConfig.for_model(**copy.deepcopy(spec.config)).save_pretrained(folder)
+    config = copy.deepcopy(spec.config) | {"architectures": [spec.architecture]}
+    transformers.AutoConfig.for_model(**config).save_pretrained(folder)
     return spec
 
 
@@ -66,8 +67,22 @@ def test_longrope_matches_transformers_on_both_sides_of_its_switch(trained, tmp_
     assert largest_error(resolve_config(EngineOptions(model=str(tmp_path))).spec, tmp_path) < 1e-4
 
 
+MODEL_TYPES = {kind for x in FAMILIES.values() for kind in (x.config["model_type"], *x.kin)}
+LACK_PARTS = "gemma4", "gemma4-moe", "granite-hybrid"
+COVERED = [case for case in CASES if CASES[case][0] in MODEL_TYPES and case not in LACK_PARTS]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*LACK_PARTS, "smollm3"])
+def test_a_model_with_a_part_that_the_references_lack_is_not_judged(case, tmp_path):
+    family, overrides = CASES[case]
+    save_tiny_model(tmp_path, family, **overrides)
+    with pytest.raises(NotRun, match="has no"):
+        reference_for(resolve_config(EngineOptions(model=str(tmp_path))).spec).logits(PROMPT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", COVERED)
 def test_each_config_feature_matches_transformers(case, tmp_path):
     family, overrides = CASES[case]
     save_tiny_model(tmp_path, family, **overrides)

@@ -25,6 +25,7 @@ from tests.conformance.broken_ops import AddWorksInPlace
 from tests.conformance.faults import NAME, SoundBackend, StaticCapturer, plugins_with
 from tests.conformance.plain_attention import PlainAttention
 from tests.conformance.test_own_ops import ServesBFloat16
+from tests.conformance.test_reference import COVERED
 from tests.models.test_families import FAMILIES as MODELS
 from tests.support.checkpoints import SMOLLM2, save_tiny_model
 from tests.support.cli import run_cli
@@ -223,12 +224,16 @@ def test_a_checkpoint_is_traced_op_by_op(tiny_llama):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*MODELS, "bert", "xlm-roberta"])
-def test_every_family_can_be_traced(name, tmp_path):
+@pytest.mark.parametrize(
+    "name", [*(name for name in MODELS if name in COVERED), "bert", "xlm-roberta"]
+)
+def test_every_family_with_a_reference_can_be_checked(name, tmp_path):
     family, overrides = MODELS.get(name, (name, {"head": ""}))
     model = save_tiny_model(tmp_path, family, **overrides)
     report = run_conformance("cpu", model=str(model), only="checkpoint", profile="small")
-    assert report.counts()["passed"] == 2, str(report)
+    assert report["checkpoint.engine"].status is Status.PASSED, str(report)
+    has_stages = not name.startswith(("qwen3.5", "gpt-oss", "deepseek"))
+    assert report["checkpoint.layers"].status is (Status.PASSED if has_stages else Status.NOT_RUN)
 
 
 def test_the_trace_names_the_first_layer_and_op_that_diverge(tiny_llama):

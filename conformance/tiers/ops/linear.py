@@ -157,7 +157,7 @@ def linear(target: BackendUnderTest) -> str:
 
 @checks.add(
     "logits",
-    rule="with `float32_logits`, a head gives float32 sums that were never rounded to 16 bits",
+    rule="with `float32_logits`, a head or a router gives float32 sums that were never rounded to 16 bits",
     cause="`LinearSpec.logits` is ignored, or a 16-bit result is widened afterwards",
 )
 def logits(target: BackendUnderTest) -> str:
@@ -166,7 +166,10 @@ def logits(target: BackendUnderTest) -> str:
         if not harness.precision.float32_logits:
             raise NotClaimed("logits have the type of the activations")
         heads = target.profile.cases(
-            [product(rows, 64, 259, logits=True) for rows in (1, 3)],
+            [
+                *(product(rows, 64, 259, logits=True) for rows in (1, 3)),
+                product(3, 64, 6, sensitive=True, logits=True),  # a router
+            ],
             [
                 product(3, 128, 256, bias=True, logits=True),
                 *(product(rows, 128, 512, logits=True) for rows in real_rows(10)),
