@@ -17,7 +17,7 @@ from ferrule.conformance.check import case
 from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.block import DecoderBlock
 from ferrule.core.contract.device import Device, Precision
-from ferrule.core.contract.experts import Experts
+from ferrule.core.contract.experts import Experts, RoutedExperts, Routing
 from ferrule.core.contract.fused import COMPOSED_OPS, PORTABLE_NAME, PORTABLE_PRIORITY
 from ferrule.core.plugins import Plugins
 
@@ -79,7 +79,8 @@ class TracedModel:
         return seconds
 
     def _seconds(self, traced: TracedCall) -> float:
-        call = _with_other_routes(traced) if traced.op.kind == Experts.kind else traced.call
+        is_routed = traced.op.kind in (Experts.kind, RoutedExperts.kind)
+        call = _with_other_routes(traced) if is_routed else traced.call
         result_bytes = sum(array.nbytes for array in traced.outputs)
         with case(f"{traced.op.name} {traced.op.kind}"):
             return self._timer.seconds(call, traced.launch, result_bytes, self.working_set_bytes)
@@ -90,17 +91,28 @@ def _portable_ops(offered: list[OpClass]) -> list[OpClass]:
     portable = [
         op for op in offered if (op.name, op.priority) == (PORTABLE_NAME, PORTABLE_PRIORITY)
     ]
-    known = {Attention.kind, DecoderBlock.kind, *(op.kind for op in (*portable, *COMPOSED_OPS))}
+    known = {
+        Attention.kind,
+        DecoderBlock.kind,
+        Experts.kind,
+        *(op.kind for op in (*portable, *COMPOSED_OPS)),
+    }
     return portable + [op for op in offered if op.kind not in known]
 
 
 def _with_other_routes(traced: TracedCall) -> OpCall:
     """Makes each call of an MoE layer choose other experts, as the layers of a real step do."""
-    op, logits = traced.op, traced.inputs[-1].astype(np.float32)
+    op, store = traced.op, traced.op.device.store
 
     def route(copy: int) -> Any:
-        shifted = np.roll(logits, copy * op.spec.top_k, axis=1)
-        return op.device.store(shifted, op.precision.activations)
+        shift = copy * op.spec.top_k
+        if op.kind == Experts.kind:
+            logits = traced.inputs[-1].astype(np.float32)
+            return store(np.roll(logits, shift, axis=1), op.precision.activations)
+        ids, weights = traced.inputs[-2:]
+        return Routing(
+            store((ids + shift) % op.spec.num_experts, "int32"), store(weights, "float32")
+        )
 
     routes = Copies(route, limit=op.spec.num_experts // op.spec.top_k, is_input=True)
     return traced.call._replace(arguments=(*traced.call.arguments[:-1], routes))

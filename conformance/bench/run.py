@@ -24,23 +24,26 @@ from ferrule.conformance.bench.workloads import (
     default_workloads,
     fit_workloads,
 )
+from ferrule.conformance.compare import PRODUCTS
 from ferrule.conformance.profile import profile_named
 from ferrule.conformance.suite import Patterns
 from ferrule.core.config import EngineConfig, EngineOptions
 from ferrule.core.contract.attention import AttentionSpec
 from ferrule.core.contract.device import Device, Peaks, Precision
-from ferrule.core.contract.experts import ExpertsSpec
+from ferrule.core.contract.experts import ExpertsSpec, RoutedExpertsSpec, RouterSpec
 from ferrule.core.contract.fused import PORTABLE_NAME, GatedMLPSpec, MLPSpec
+from ferrule.core.contract.latent import HeadLinearSpec, LatentAttentionSpec
 from ferrule.core.contract.ops import LinearSpec
 from ferrule.core.contract.optional import PackedAttentionSpec
+from ferrule.core.contract.recurrent import LinearAttentionSpec
 from ferrule.core.errors import ConfigError
 from ferrule.core.plugins import Plugins
 
 logger = logging.getLogger(__name__)
 
-_KV_KINDS = {"attention", "decoder_block"}
+_KV_KINDS = {"attention", "latent_attention", "decoder_block"}
 _VOCABULARY_KINDS = {"embedding", "linear", "activate", "sampler", "logprobs"}
-_PRODUCT_KINDS = {"linear", "mlp", "gated_mlp", "experts", "decoder_block"}
+_PRODUCT_KINDS = {*PRODUCTS, "decoder_block"} - {"embedding"}
 _Timings = dict[CallKey, OpTiming]
 
 
@@ -294,13 +297,22 @@ def _describe(spec: Hashable) -> str | None:
             return f"{spec.in_features}>{sum(spec.out_features)}"
         case GatedMLPSpec() | MLPSpec():
             return f"{spec.hidden_size}>{spec.intermediate_size}"
-        case ExpertsSpec():
+        case HeadLinearSpec():
+            return f"{spec.num_heads}x{spec.in_features}>{spec.out_features}"
+        case RouterSpec():
+            return f"{spec.top_k}/{spec.num_experts}"
+        case ExpertsSpec() | RoutedExpertsSpec():
             return f"{spec.top_k}/{spec.num_experts} {spec.hidden_size}>{spec.intermediate_size}"
         case AttentionSpec():
             window = f" w{spec.window}" if spec.window else ""
             return f"{spec.num_heads}/{spec.num_kv_heads}x{spec.head_size}{window}"
         case PackedAttentionSpec():
-            return f"{spec.num_heads}x{spec.head_size}"
+            radius = "" if spec.radius is None else f" r{spec.radius}"
+            return f"{spec.num_heads}x{spec.head_size}{radius}"
+        case LatentAttentionSpec():
+            return f"{spec.num_heads}x{spec.latent_size}+{spec.rope_size}"
+        case LinearAttentionSpec():
+            return f"{spec.num_value_heads}/{spec.num_key_heads}x{spec.key_size}x{spec.value_size}"
     return None
 
 

@@ -9,7 +9,8 @@ OP_CHECKS = *OP_TIERS, FUSED_BLOCKS
 
 _OTHER_KINDS = {
     "logits": ("linear",),
-    "quantization": ("linear", "gated_mlp", "mlp", "experts"),
+    "quantization": ("linear", "gated_mlp", "mlp", "routed_experts", "experts"),
+    **dict.fromkeys(("packed_radius", "packed_bias"), ("packed_attention",)),
     "rope": ("attention",),  # which applies it
     **dict.fromkeys(("greedy", "penalties", "noise", "filters", "sampler_batches"), ("sampler",)),
     "non_finite_logits": ("sampler", "logprobs"),

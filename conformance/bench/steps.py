@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import cache, partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,10 @@ from ferrule.conformance.bench.workloads import Workload
 from ferrule.core.contract.attention import Attention, AttentionBatch, AttentionParams, pad
 from ferrule.core.contract.device import DType, HostArray
 from ferrule.core.contract.graphs import StepShape
+from ferrule.core.contract.latent import LatentAttention
 from ferrule.core.contract.model import Model
 from ferrule.core.contract.sampler import LogprobsSpec, SlotState
-from ferrule.core.plan import Admission, Row, StepPlan
+from ferrule.core.plan import Admission, Row, StateMove, StepPlan
 from ferrule.core.sampling import SamplingParams
 from ferrule.core.tree import Tree, map_leaves
 from ferrule.models.layers.pooler import Pooler
@@ -71,7 +73,7 @@ class StepTracer:
         else:
             logprobs = LogprobsSpec(spec.vocab_size, settings.max_logprobs)
             self._functions = StepFunctions(self._model, self._groups, ops, logprobs)
-        self._attentions = [op for op, _ in self._groups.meta_users]
+        self._cache_ops = [op for op, _ in self._groups.meta_users]
         self._rng = np.random.default_rng(0)
 
     def trace(
@@ -81,18 +83,26 @@ class StepTracer:
         working_set_bytes: int,
         fills_kv: bool,
     ) -> list[Trace]:
-        """Traces each workload over one KV cache for each kind of attention layer."""
+        """Traces each workload over one cache for each kind of attention or recurrent layer."""
         buckets = set(self._backend.buckets(self._settings)) if has_graphs else set()
         self._buckets = sorted(b for b in buckets if not (b.decode_only and self._spec.pooling))
+        recurrent = [op for op in self._cache_ops if getattr(op, "keeps_state", False)]
+        paged = [op for op in self._cache_ops if op not in recurrent]
         self._num_blocks = max(
             *(self._blocks_of(each) * each.sequences for each in workloads),
-            *(working_set_bytes // op.bytes_per_block() for op in self._attentions),
+            *(working_set_bytes // op.bytes_per_block() for op in paged),
             0,
         )
-        self._caches = {op: State(op.allocate(self._num_blocks)) for op in self._attentions}
-        for op in self._attentions:
+        # A convolution's states are tiny, so the largest kind decides how many there are.
+        largest = max((op.bytes_per_block() for op in recurrent), default=working_set_bytes + 1)
+        self._num_states = max(
+            *(each.sequences for each in workloads), working_set_bytes // largest
+        )
+        self._caches = {op: State(op.allocate(self._num_blocks)) for op in paged}
+        self._caches |= {op: State(op.allocate(self._num_states)) for op in recurrent}
+        for op in paged:
             # A fused block with a cache of its own could fill it only by running all its matmuls.
-            if fills_kv and getattr(op, "kind", None) == Attention.kind:
+            if fills_kv and getattr(op, "kind", None) in (Attention.kind, LatentAttention.kind):
                 logger.info("writing %d KV blocks", self._num_blocks)
                 self._fill(op)
         return list(map(self._trace_step, workloads))
@@ -100,7 +110,7 @@ class StepTracer:
     def _trace_step(self, workload: Workload) -> Trace:
         logger.info("tracing %s", workload)
         ops, trace = self._ops, self._ops.begin()
-        plan, slots = self._plan(workload, first_block=0)
+        plan, slots = self._plan(workload, copy=0)
         batch = InputBatch.of(plan)
         step = batch.shape(self._settings.block_size)
         bucket = self._backend.select(self._buckets, step)
@@ -139,44 +149,46 @@ class StepTracer:
         blocks = self._blocks_of(workload) * workload.sequences
 
         def build(copy: int) -> ModelInputs[HostArray]:
-            plan, slots = self._plan(workload, first_block=copy * blocks)
+            plan, slots = self._plan(workload, copy)
             builder = InputBuilder(slots, self._model, self._groups, self._settings.block_size)
             return builder.build(InputBatch.of(plan), shape)
 
         def meta(index: int, copy: int) -> Tree:
             return self._store(build(copy).metas[index])
 
-        limit = self._num_blocks // blocks
-        metas = [
-            Copies(partial(meta, index), limit=limit, is_input=True)
-            for index in range(len(self._attentions))
-        ]
+        groups, metas = self._groups.layout.groups, []
+        for index, (_, group) in enumerate(self._groups.meta_users):
+            states = self._num_states // workload.sequences
+            limit = states if groups[group].is_recurrent else self._num_blocks // blocks
+            metas.append(Copies(partial(meta, index), limit=limit, is_input=True))
         inputs: ModelInputs[Any] = self._store(build(0)._replace(metas=()))
         return inputs._replace(metas=tuple(metas))
 
-    def _plan(self, workload: Workload, first_block: int) -> tuple[StepPlan, SlotTable]:
+    def _plan(self, workload: Workload, copy: int) -> tuple[StepPlan, SlotTable]:
         width, length = self._blocks_of(workload), workload.length
-        admitted, rows = [], []
+        admitted, rows, moves = [], [], []
         for slot in range(workload.sequences):
-            blocks = tuple(range(first_block + slot * width, first_block + (slot + 1) * width))
+            index = copy * workload.sequences + slot
+            blocks = tuple(range(index * width, (index + 1) * width))
             prompt = tuple(self._rng.integers(self._spec.vocab_size, size=length).tolist())
             admitted.append(Admission(slot, slot, prompt, length, blocks, SamplingParams(), slot))
             rows.append(Row(slot, slot, workload.cached, workload.tokens))
+            moves.append(StateMove(slot, index if workload.cached else -1, index, -1, 0))
         if workload.is_decode:
-            plan = StepPlan(tuple(admitted), generation=tuple(rows))
+            plan = StepPlan(tuple(admitted), generation=tuple(rows), state_moves=tuple(moves))
         else:
-            plan = StepPlan(tuple(admitted), last_chunks=tuple(rows))
-        slots = SlotTable(self._settings)
+            plan = StepPlan(tuple(admitted), last_chunks=tuple(rows), state_moves=tuple(moves))
+        slots = SlotTable(self._settings, self._groups.layout)
         slots.update(plan)
         return plan, slots
 
-    def _fill(self, op: Attention[Any]) -> None:
+    def _fill(self, op: Any) -> None:
         """Writes every block, through the op since the layout is its own.
 
         In host memory all unwritten pages are one page, which would always be in cache. The
         prompts are as short as the step limits allow, so that attending to them costs little.
         """
-        spec, limits, size = op.spec, self._settings.limits, self._settings.block_size
+        limits, size = self._settings.limits, self._settings.block_size
         tokens = min(_FILL_TOKENS, limits.max_tokens)
         sequences = max(1, min(limits.max_prefills, limits.capacity, tokens // size))
         length = min(tokens // sequences, self._settings.max_model_len)
@@ -191,24 +203,35 @@ class StepTracer:
             layout = layout_of([(each, 0, min(length, len(each) * size)) for each in tables], size)
             return self._store(op.prepare(AttentionBatch(shape, layout)))
 
-        def normal(dtype: DType, *sizes: int) -> Any:
-            return self._ops.device.store(self._rng.standard_normal(sizes, np.float32), dtype)
-
-        norm = None if spec.qk_norm_eps is None else normal("float32", spec.head_size)
-        params = AttentionParams(normal("float32", length, spec.head_size), norm, norm)
-        heads, dtype = (spec.num_heads, *[spec.num_kv_heads] * 2), self._ops.precision.activations
-        q, k, v = (normal(dtype, shape.tokens, each * spec.head_size) for each in heads)
-        attention: Any = self._ops.untraced(Attention, spec)
+        arguments = self._random_arguments(op, shape.tokens, length)
+        kind: Any = Attention if op.kind == Attention.kind else LatentAttention
+        attention = self._ops.untraced(kind, op.spec)
         metas = list(map(meta, range(0, self._num_blocks, sequences * width)))
         launch = self._timer.launcher(
             lambda fixed, kv, meta: attention(*fixed, kv, meta),
             self._caches[op],
-            [((params, q, k, v), each) for each in metas],
+            [(arguments, each) for each in metas],
             step.tokens,
             in_graph=bucket is not None and self._ops.can_capture(attention),
         )
         for _ in metas:
             self._ops.device.download(launch()).wait()
+
+    def _random_arguments(self, op: Any, tokens: int, length: int) -> tuple[Tree, ...]:
+        """Returns what an attention takes before its cache, for prompts of `length` tokens."""
+        spec, dtype = op.spec, self._ops.precision.activations
+
+        def normal(dtype: DType, *sizes: int) -> Any:
+            return self._ops.device.store(self._rng.standard_normal(sizes, np.float32), dtype)
+
+        if op.kind == LatentAttention.kind:
+            sizes = product((spec.num_heads, 1), (spec.latent_size, spec.rope_size))
+            return tuple(normal(dtype, tokens, heads * size) for heads, size in sizes)
+        norm = None if spec.qk_norm_eps is None else normal("float32", spec.head_size)
+        sinks = normal("float32", spec.num_heads) if spec.sinks else None
+        params = AttentionParams(normal("float32", length, spec.head_size), norm, norm, sinks)
+        heads = spec.num_heads, spec.num_kv_heads, spec.num_kv_heads
+        return params, *(normal(dtype, tokens, each * spec.head_size) for each in heads)
 
     def _blocks_of(self, workload: Workload) -> int:
         return -(-workload.length // self._settings.block_size)

@@ -294,7 +294,10 @@ def test_the_work_adds_up_to_what_ferrule_bench_counts(device):
 @pytest.mark.parametrize(
     ("family", "kinds"),
     [
-        ("mixtral", {"experts", "attention"}),
+        ("mixtral", {"router", "routed_experts", "attention"}),
+        ("qwen3_5-moe", {"short_conv", "linear_attention", "attention", "multiply"}),
+        ("deepseek-v3", {"latent_attention", "head_linear"}),
+        ("gemma4", {"attention"}),
         ("gemma2", {"activate", "attention"}),
         ("gpt2", {"mlp", "add_layer_norm", "take_rows"}),
         ("bert", {"packed_attention", "mean_rows"}),
@@ -307,10 +310,16 @@ def test_a_config_with_no_weights_gives_its_familys_ops(tmp_path, family, kinds)
     assert len(report.workloads) == 3
     for step in report.workloads:
         assert kinds <= set(calls_by_kind(step))
-        assert all(op.num_bytes and op.portable_seconds for op in step.ops)
+        costed = [op for op in step.ops if op.kind != "take_columns"]
+        assert all(op.num_bytes for op in costed)
+        assert all(op.portable_seconds or op.implementation == "portable" for op in costed)
+    decode = {op.kind: op for op in report.workloads[0].ops}
     if family == "mixtral":  # one token reads 2 of the 5 experts
-        (experts,) = (op for op in report.workloads[0].ops if op.kind == "experts")
-        assert experts.num_bytes == 4 * (2 * 3 * 128 * 160 + 128 + 5 + 128)
+        assert decode["routed_experts"].num_bytes == 4 * (2 * 3 * 128 * 160 + 128 + 4 + 128)
+    elif family == "qwen3_5-moe":  # it reads and writes a state of 4 heads
+        assert decode["linear_attention"].num_bytes == 4 * (2 * 4 * 32 * 32 + 256 + 8 + 128)
+    elif family == "deepseek-v3":  # 4 heads attend to 32 latents
+        assert decode["latent_attention"].flops == 2 * 4 * 32 * (64 + 16 + 64)
 
 
 def test_workloads_keep_to_the_step_limits_and_one_layers_weights_are_packed():
