@@ -1,7 +1,10 @@
 """The ModernBERT family of encoders."""
 
+from dataclasses import replace
+
 from ferrule.core.config import DenseSpec
 from ferrule.core.contract.device import A
+from ferrule.core.contract.model import ModelTraits
 from ferrule.core.errors import ModelError
 from ferrule.models.encoder import Encoder, label_layer
 from ferrule.models.layers.base import check_positive
@@ -20,6 +23,10 @@ class ModernBertModel(Encoder[A]):
 
     prefixes = ("", "model.")
     unused_tensors = ("head.*", "decoder.*")
+
+    @classmethod
+    def traits(cls, config: Config) -> ModelTraits:
+        return replace(super().traits(config), classifier_pooling=config["classifier_pooling"])
 
     @classmethod
     def make_embedding(cls, config: Config) -> TokenEmbedding[A]:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, Literal
 
 from ferrule.core.config import DenseSpec, ModelSpec
 from ferrule.core.contract.attention import Attention, AttentionBatch
@@ -62,9 +62,11 @@ class ModelTraits:
     reserved_positions: int = 0
     """The number of rows in the position embedding table that no token may use."""
     classifier: tuple[DenseSpec, ...] = ()
-    """The layers that score a pair of texts from its first token, if the checkpoint has them."""
+    """The layers that give a logit for each label, if the checkpoint has them."""
     splits: tuple[int, ...] = (1,)
     """The tensor-parallel sizes that the model supports."""
+    classifier_pooling: Literal["cls", "mean"] = "cls"
+    """What the classifier reads: the first token's hidden state, or the mean of them all."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -183,8 +183,7 @@ def _classifier(
         # transformers gives every decoder the same head.
         score = label_layer(config, "score", hidden_size(config), bias=False)
         return {"task": "classify", "mode": "last", "layers": [score]}
-    mode = config["classifier_pooling"] if config.get("model_type") == "modernbert" else "cls"
-    head = {"mode": mode, "layers": traits.classifier}
+    head = {"mode": traits.classifier_pooling, "layers": traits.classifier}
     if _is_reranker(traits):
         declared = model_settings(files).get("activation_fn") or _declared_activation(config)
         activation = _activation(files, declared) if declared else "sigmoid"

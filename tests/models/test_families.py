@@ -115,10 +115,14 @@ def test_logprobs_match_transformers(tmp_path, case):
             assert reference.largest_error(prompt, generation) < 2e-4, device
 
 
+PRESSED = [greedy(7, logprobs=1), *[greedy(3, logprobs=1)] * 2]
+"""The settings of the requests of `run_under_pressure`."""
+
+
 def run_under_pressure(engine, prompts):
     """Runs a prompt in chunks and preempts it as it decodes, and then runs the others together."""
-    params, outputs = greedy(4, logprobs=1), {each: Output() for each in (-1, -2, -3)}
-    engine.add(Request(-1, prompts[0], params))
+    outputs = {each: Output() for each in (-1, -2, -3)}
+    engine.add(Request(-1, prompts[0], PRESSED[0]))
     while engine.has_work:
         for update in engine.step():
             outputs[update.request_id].token_ids += update.token_ids
@@ -128,7 +132,7 @@ def run_under_pressure(engine, prompts):
                     (-2, prompts[1]),
                     (-3, prompts[2]),
                 ):  # they take both slots
-                    engine.add(Request(request_id, prompt, params, priority=-1))
+                    engine.add(Request(request_id, prompt, PRESSED[1], priority=-1))
     return list(outputs.values())
 
 
@@ -177,12 +181,15 @@ def test_longrope_changes_its_angles_when_a_sequence_outgrows_the_short_ones(tmp
 def test_the_native_path_gives_the_same_bits_however_a_request_is_run(tmp_path, name):
     family, overrides = FAMILIES[name]
     model = save_tiny_model(tmp_path, family, dtype=torch.bfloat16, **overrides)
-    prompts, params = prompts_that_share_a_prefix(), greedy(4, logprobs=1)
+    prompts, params = prompts_that_share_a_prefix(), [*PRESSED, PRESSED[0]]
     prompts.append(random_prompts(150)[0])
     with open_engine(model, device="cpu", enable_prefix_caching=False) as engine:
         assert "portable" not in engine.executor.describe()["ops"]
-        alone = [generate(engine, [prompt], params)[0] for prompt in prompts]
-        assert generate(engine, prompts[::-1], params) == alone[::-1]
+        alone = [
+            generate(engine, [prompt], each)[0]
+            for prompt, each in zip(prompts, params, strict=True)
+        ]
+        assert generate(engine, prompts[::-1], params[::-1]) == alone[::-1]
     with open_engine(model, device="cpu", max_num_seqs=2, max_num_batched_tokens=19) as engine:
         assert run_under_pressure(engine, prompts) == alone[:3]
         assert engine.stats().prefix_cache_hits

@@ -222,7 +222,7 @@ def test_each_family_reranks_as_in_transformers(open_on_both, tmp_path, family):
     model = save_tiny_model(tmp_path, family, head=head, num_labels=1, **SHORT)
     reference = transformers.AutoModelForSequenceClassification.from_pretrained(model)
     prompts = random_prompts(30, 9, 2)
-    expected = torch.cat([reference(torch.tensor([prompt])).logits.sigmoid() for prompt in prompts])
+    expected = torch.cat([reference(torch.tensor([prompt])).logits for prompt in prompts])
     for engine in open_on_both(model):
         torch.testing.assert_close(pool(engine, prompts), expected, rtol=0, atol=1e-5)
 
