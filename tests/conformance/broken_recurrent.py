@@ -67,6 +67,13 @@ class DecodeLeavesNoSnapshot(PortableLinearAttention):
 
 
 @caught_by("ops.linear-attention")
+class KernelForRealHeadsIgnoresSources(StateIsUpdatedInPlace):
+    @classmethod
+    def why_unsupported(cls, spec, ops):
+        return None if spec.key_size == 128 else "keys of 128 only"
+
+
+@caught_by("ops.linear-attention")
 class StateIsBfloat16(PortableLinearAttention):
     def _read(self, state, sources):
         return super()._read(state, sources).bfloat16().float()

@@ -13,7 +13,7 @@ from ferrule.conformance.reference import ops as reference
 from ferrule.conformance.reference.quantized import weights_of
 from ferrule.conformance.tiers.attention import require_block_bytes, try_padding
 from ferrule.conformance.tiers.ops.rowwise import Layer, sweep_layers, varied_rows
-from ferrule.conformance.tiers.ops.sizes import GRID_ROWS, Cases, real_rows, sweep
+from ferrule.conformance.tiers.ops.sizes import GRID_ROWS, Cases, first_time, real_rows, sweep
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.latent import (
     HeadLinear,
@@ -121,7 +121,8 @@ def _try_serving(ops: OpHarness, spec: LatentAttentionSpec, unit: int) -> None:
     with case("in blocks of NaN, with a prefix that the same step writes"):
         harness.run(*(spans if harness.fits(spans) else spans[::-1]), padded=True)
     with case("inputs cut from wider arrays, between columns of NaN"):
-        harness.run(Span(short, 0, 3), decode_span(parent, unit + 1), sliced=True)
+        is_narrow = spec.num_heads * spec.latent_size <= 2048  # a slice takes a square matrix
+        harness.run(Span(short, 0, 3), decode_span(parent, unit + 1), sliced=is_narrow)
     harness.run(decode_span(child, unit + 2), decode_span(short, 3), padded=True)
 
 
@@ -147,10 +148,11 @@ def _try_large_scores(ops: OpHarness, spec: LatentAttentionSpec) -> None:
     "slots are masked by a weight of 0, or padding writes to a real block",
 )
 def latent_attention(target: BackendUnderTest) -> str:
+    real = LatentCase(16, 512, 64, (3, 70))
     cases = Cases(
         basic=[LatentCase(3, 64, 16)],
-        quick=[LatentCase(16, 512, 64, (3, 70))],
-        varied=[LatentCase(5, 40, 10, (15, 16, 17)), LatentCase(16, 512, 64)],
+        quick=[real],
+        varied=[LatentCase(5, 40, 10, (15, 16, 17)), real],
         sizes=[
             *(LatentCase(heads, 512, 64, (35, 2)) for heads in (1, 20, 64, 128)),
             LatentCase(4, 256, 32, (1, 259)),
@@ -160,14 +162,16 @@ def latent_attention(target: BackendUnderTest) -> str:
         ],
     )
 
+    is_first = first_time(target.profile)
+
     def attempt(ops: OpHarness, each: LatentCase, every_way: bool) -> None:
         spec = each.spec(target.block_size)
-        every_way = every_way and target.is_worth_trying(LatentAttention)
+        op: LatentAttention[Any] = ops.op(LatentAttention, spec)
         _try_prompts(ops, spec, each.lengths)
-        if every_way:
+        if every_way and target.is_worth_trying(LatentAttention) and is_first(op):
             _try_serving(ops, spec, target.prefix_unit)
             _try_large_scores(ops, spec)
             try_padding(LatentHarness(ops, spec, 3, bucketed=False))
-            require_block_bytes(ops, ops.op(LatentAttention, spec))
+            require_block_bytes(ops, op)
 
     return sweep(target, LatentAttention, cases, attempt)

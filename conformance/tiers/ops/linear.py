@@ -157,7 +157,7 @@ def linear(target: BackendUnderTest) -> str:
 
 @checks.add(
     "logits",
-    rule="with `float32_logits`, a head or a router gives float32 sums that were never rounded to 16 bits",
+    rule="with `float32_logits`, a head or a router gives float32 sums, never rounded to 16 bits",
     cause="`LinearSpec.logits` is ignored, or a 16-bit result is widened afterwards",
 )
 def logits(target: BackendUnderTest) -> str:

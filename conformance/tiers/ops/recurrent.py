@@ -13,10 +13,11 @@ from ferrule.conformance.harness.ops import OpHarness, exact_in
 from ferrule.conformance.harness.recurrent import RecurrentLayer, StateHarness, StateRow
 from ferrule.conformance.reference import recurrent as reference
 from ferrule.conformance.tiers.attention import require_block_bytes
-from ferrule.conformance.tiers.ops.sizes import Cases, sweep
+from ferrule.conformance.tiers.ops.sizes import Cases, first_time, sweep
 from ferrule.core.config import Activation
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.graphs import StepShape
+from ferrule.core.contract.ops import Op
 from ferrule.core.contract.recurrent import (
     LinearAttention,
     LinearAttentionParams,
@@ -38,10 +39,10 @@ _EDGES = 63, 64, 65, 1, 2, 3, 129
 
 @dataclass(frozen=True, slots=True)
 class RecurrentCase:
-    """An op's spec, and the lengths of the prompts that share a step."""
+    """An op's spec, and the lengths of the prompts that share a step, if any."""
 
     spec: ShortConvSpec | LinearAttentionSpec
-    lengths: tuple[int, ...] = (9, 2)
+    lengths: tuple[int, ...] = ()
 
     @property
     def rows(self) -> int:
@@ -49,12 +50,13 @@ class RecurrentCase:
 
     def __str__(self) -> str:
         spec, count = self.spec, len(self.lengths)
-        lengths = f"prompts of {list(self.lengths)}" if count < 9 else f"{count} prompts"
+        lengths = f", prompts of {list(self.lengths)}" if count < 9 else f", {count} prompts"
+        lengths *= count > 0
         if isinstance(spec, ShortConvSpec):
-            return f"{spec.channels} channels of {spec.kernel_size}, {spec.activation}, {lengths}"
+            return f"{spec.channels} channels of {spec.kernel_size}, {spec.activation}{lengths}"
         heads = f"{spec.num_key_heads}/{spec.num_value_heads} heads"
         limits = f", dt in {spec.dt_limits}" * (spec.dt_limits[0] > 0)
-        return f"{spec.rule}, {heads} of {spec.key_size} x {spec.value_size}{limits}, {lengths}"
+        return f"{spec.rule}, {heads} of {spec.key_size} x {spec.value_size}{limits}{lengths}"
 
 
 def conv(channels: int, kernel_size: int = 4, function: Activation = "silu") -> ShortConvSpec:
@@ -221,15 +223,19 @@ def _try_extremes(ops: OpHarness, spec: LinearAttentionSpec) -> None:
         harness.go_on(0, 5)
 
 
-def _attempt(
-    target: BackendUnderTest, ops: OpHarness, each: RecurrentCase, every_way: bool
-) -> None:
-    if not every_way:
-        _try_prompts(ops, each)
-        return
-    _try_serving(ops, each)
-    if isinstance(each.spec, LinearAttentionSpec) and target.is_worth_trying(LinearAttention):
-        _try_extremes(ops, each.spec)
+def _sweep(target: BackendUnderTest, kind: type[Op[Any, Any]], cases: Cases[RecurrentCase]) -> str:
+    is_first = first_time(target.profile)
+
+    def attempt(ops: OpHarness, each: RecurrentCase, every_way: bool) -> None:
+        spec = each.spec
+        if each.lengths:
+            _try_prompts(ops, each)
+        if every_way and is_first(ops.op(kind, spec), getattr(spec, "rule", None)):
+            _try_serving(ops, each)
+            if isinstance(spec, LinearAttentionSpec) and target.is_worth_trying(kind):
+                _try_extremes(ops, spec)
+
+    return sweep(target, kind, cases, attempt)
 
 
 @checks.add(
@@ -250,7 +256,7 @@ def short_conv(target: BackendUnderTest) -> str:
             RecurrentCase(conv(256), (2051, 3)),
         ],
     )
-    return sweep(target, ShortConv, cases, partial(_attempt, target))
+    return _sweep(target, ShortConv, cases)
 
 
 @checks.add(
@@ -261,14 +267,15 @@ def short_conv(target: BackendUnderTest) -> str:
     f"head `h % num_key_heads`, {_STATE_FAULTS}",
 )
 def linear_attention(target: BackendUnderTest) -> str:
-    limited = mamba2(2, 4, 16, 24, dt_limits=(0.25, 1.0))
+    limited = partial(mamba2, dt_limits=(0.25, 1.0))
+    real = [
+        RecurrentCase(delta(1, 2, 128, 128), (131, 2)),
+        RecurrentCase(limited(1, 3, 128, 64), (131, 2)),
+    ]
     cases = Cases(
-        basic=[RecurrentCase(delta(2, 4, 32, 16)), RecurrentCase(limited)],
-        quick=[
-            RecurrentCase(delta(1, 2, 128, 128), (131, 2)),
-            RecurrentCase(mamba2(1, 3, 128, 64), (131, 2)),
-        ],
-        varied=[RecurrentCase(delta(3, 3, 20, 38)), RecurrentCase(mamba2(1, 5, 38, 20))],
+        basic=[RecurrentCase(delta(2, 4, 32, 16)), RecurrentCase(limited(2, 4, 16, 32))],
+        quick=real,
+        varied=[RecurrentCase(delta(3, 3, 20, 38)), RecurrentCase(mamba2(1, 5, 38, 20)), *real],
         sizes=[
             *(RecurrentCase(rule(2, 6, 64, 64), _EDGES) for rule in (delta, mamba2)),
             *(RecurrentCase(rule(1, 2, 16, 16), (2, 1, 5) * 43) for rule in (delta, mamba2)),
@@ -280,4 +287,4 @@ def linear_attention(target: BackendUnderTest) -> str:
             *(RecurrentCase(rule(1, 2, 32, 32), (2051, 3)) for rule in (delta, mamba2)),
         ],
     )
-    return sweep(target, LinearAttention, cases, partial(_attempt, target))
+    return _sweep(target, LinearAttention, cases)

@@ -1,6 +1,6 @@
 """The sizes at which ops are tried, and which of them run in each profile and dtype."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Generic, Protocol, TypeVar
 from zlib import crc32
@@ -11,6 +11,7 @@ from ferrule.backends.runner.prompt_logprobs import SCORE_TILE_ROWS
 from ferrule.conformance.backend_under_test import BackendUnderTest
 from ferrule.conformance.compare import PRODUCTS
 from ferrule.conformance.harness.ops import OpHarness
+from ferrule.conformance.profile import Profile
 from ferrule.core.contract.device import Precision
 from ferrule.core.contract.fused import PORTABLE_PRIORITY
 from ferrule.core.contract.ops import Op
@@ -94,6 +95,22 @@ def row_cases(widest: int = 14) -> Cases[Shape]:
 def convert(cases: Cases[Any], function: Callable[[Any], Case]) -> Cases[Case]:
     lists = cases.basic, cases.quick, cases.varied, cases.sizes, cases.edges
     return Cases(*([function(each) for each in listed] for listed in lists))
+
+
+def first_time(profile: Profile) -> Callable[..., bool]:
+    """Returns a test by which the small profile tries each op in every way only once.
+
+    It takes the op, and whatever else makes a case new. A kernel for real sizes alone then gets
+    its turn on a large case, and no other pays for one.
+    """
+    seen: set[object] = set()
+
+    def is_first(op: Op[Any, Any], *variant: Hashable) -> bool:
+        count = len(seen)
+        seen.add((op.name, op.precision, variant))
+        return profile.is_full or len(seen) > count
+
+    return is_first
 
 
 def _cut(each: Any, most_rows: int) -> Any:
