@@ -38,7 +38,7 @@ LAYOUTS = {
     "plain": ONE_GROUP,
     "window": CacheLayout((CacheGroup(window=3),)),
     "shared pool": CacheLayout(
-        (CacheGroup(), CacheGroup(window=6), CacheGroup(window=1)), (CachePool(ratio=2.0),)
+        (CacheGroup(), CacheGroup(window=6), CacheGroup(window=1)), (CachePool(ratio=2.0, base=1),)
     ),
     "hybrid": CacheLayout((CacheGroup(), CacheGroup(1, is_recurrent=True)), (CachePool(), _STATES)),
     "one of each": CacheLayout(
