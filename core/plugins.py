@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import entry_points
+from pkgutil import resolve_name
 from time import time
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ from ferrule.core.contract.interface import full_name
 from ferrule.core.contract.model import Model
 from ferrule.core.contract.ops import Op
 from ferrule.core.contract.warmup import WarmupTask
-from ferrule.core.errors import BackendError, InterfaceError, ModelError
+from ferrule.core.errors import BackendError, ConfigError, InterfaceError, ModelError
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +28,15 @@ IMPORTED_AT = time()
 
 _PLUGIN_FAILURES = (Exception, SystemExit)  # some vendors' libraries exit when a driver is missing
 _MODELS_HOOK = "ferrule_register_models"
+_TRANSFORMERS_MODEL = "ferrule.backends.transformers.model:TransformersModel"
+"""The class for a spec with a `transformers_config`. It imports torch, and so is only named."""
 
 T = TypeVar("T")
 _Unpack = Callable[[Any], Iterable[T]]
+
+
+class UnknownArchitectureError(ModelError):
+    """No plugin, built in or installed, has a class for an architecture."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +139,11 @@ class Plugins:
 
         With no backend, only the classes that are offered on every device are considered.
         """
+        if backend and backend.config.spec.transformers_config:
+            if not backend.config.enforce_eager:  # a graph of its ops would leave out the rest
+                raise ConfigError("transformers' modeling code runs only with enforce_eager")
+            model: type[Model[Any]] = resolve_name(_TRANSFORMERS_MODEL)
+            return model
         return self.model_offers(architecture, backend)[0].model
 
     def model_offers(self, architecture: str, backend: Backend | None) -> list[ModelOffer]:
@@ -146,7 +158,7 @@ class Plugins:
         offers = [ModelOffer(plugin, cls) for plugin, (name, cls) in found if name == architecture]
         if not offers:
             known = ", ".join(sorted({name for _, (name, _) in found}))
-            raise ModelError(
+            raise UnknownArchitectureError(
                 f"the architecture {architecture!r} is not supported"
                 f"{self._describe_other_devices(architecture, backend)}; "
                 f"these are: {known}{self.describe_failures()}"
@@ -161,7 +173,9 @@ class Plugins:
         return offers
 
     def describe_model(self, architecture: str, backend: Backend) -> dict[str, str]:
-        """Returns the start-up log's line on a model that a plugin brings, by topic."""
+        """Returns the start-up log's line on a model that is not Ferrule's own, by topic."""
+        if backend.config.spec.transformers_config:
+            return {"model class": "transformers' own modeling code, on Ferrule's attention"}
         used, *others = self.model_offers(architecture, backend)
         line = f"{full_name(used.model)} of plugin {used.plugin}"
         line += ", in place of the built-in one" * any(other.is_built_in for other in others)

@@ -152,7 +152,6 @@ VLLM_ONLY_FLAGS = (
     ),
     *_refused("--tokenizer-mode", "the tokenizer is read from tokenizer.json", "auto", "hf"),
     *_refused("--config-format", "the config is read from config.json", "auto", "hf"),
-    *_refused("--model-impl", "the model is Ferrule's own", "auto", "vllm", "transformers"),
     *_refused("--cpu-offload-gb", "all weights stay on the device", 0),
     *_refused("--hf-token", "the Hub's token is read from HF_TOKEN, or `hf auth login`", "", True),
     *_refused(

@@ -16,11 +16,12 @@ from ferrule.core.config import (
 )
 from ferrule.core.contract.model import Model, ModelTraits
 from ferrule.core.errors import ConfigError, ModelError
-from ferrule.core.plugins import Plugins
+from ferrule.core.plugins import Plugins, UnknownArchitectureError
 from ferrule.frontend.checkpoint.eos_tokens import eos_token_ids
 from ferrule.frontend.checkpoint.files import CheckpointFiles, is_inside, one_line
 from ferrule.frontend.checkpoint.gguf.files import GGUFFiles
 from ferrule.frontend.checkpoint.hf_config import parse_config, text_config
+from ferrule.frontend.checkpoint.model_impl import check_servable, transformers_configs
 from ferrule.frontend.checkpoint.overrides import open_model, warn_of_unknown_keys
 from ferrule.frontend.checkpoint.pooling_spec import resolve_pooling
 from ferrule.frontend.checkpoint.quantization import (
@@ -68,19 +69,20 @@ def resolve_config(
     plugins = plugins or Plugins.discover()
     if plugins.has_device_models:  # every process must then take "auto" for the same device
         options = options.model_copy(update={"device": plugins.choose_backend(options.device).name})
-    spec = ModelSpec(architecture=architecture, config=stored, **_UNREAD)
-    try:
-        spec = _read_config(files, architecture, stored)
-    finally:  # an unknown architecture is a better reason than any fault in its config
-        model_class = _model_class(plugins, options, spec)
+    spec, model_class = _choose_model(files, architecture, stored, options, plugins)
     config = spec.config
+    if model_class is None:  # torch code runs between its ops, and a graph may record only ops
+        options = options.model_copy(update={"enforce_eager": True})
     quantization, backend_scheme = _quantization(files, stored, options, plugins)
     if backend_scheme:
         check_backend_scheme(EngineConfig(**{**dict(options), "spec": spec}), plugins)
-    traits = _traits(files, model_class, config)
-    check_tensor_parallel_size(options, traits.splits)
+    traits = _traits(files, model_class, config) if model_class else ModelTraits()
     max_length = spec.max_length - traits.reserved_positions
     pooling = resolve_pooling(files, architecture, config, traits)
+    if model_class is None:
+        asked = spec.model_copy(update={"pooling": pooling, "quantization": quantization})
+        check_servable(files, options, asked, plugins)
+    check_tensor_parallel_size(options, traits.splits)
     check_task(options, pooling.task if pooling else "generate")
     _check_ignored_parts(files, stored, is_pooling=pooling is not None)
     if pooling is None:
@@ -130,10 +132,38 @@ def _quantization(
     return apply_flag(options, None, plugins)  # a file of floats can be quantised as it loads
 
 
-def _read_config(files: CheckpointFiles, architecture: str, stored: dict[str, Any]) -> ModelSpec:
+def _choose_model(
+    files: CheckpointFiles,
+    architecture: str,
+    stored: dict[str, Any],
+    options: EngineOptions,
+    plugins: Plugins,
+) -> tuple[ModelSpec, type[Model[Any]] | None]:
+    """Returns the spec so far and the model's class, which is None for transformers' own."""
+    unknown = None
+    if options.model_impl != "transformers":
+        spec = ModelSpec(architecture=architecture, config=stored, **_UNREAD)
+        try:
+            try:
+                parsed = parse_config(files, stored)
+                config = text_config(parsed, architecture) if parsed else stored
+                spec = _read_config(files, architecture, stored, config)
+            finally:  # an unknown architecture is a better reason than any fault in its config
+                model_class = _model_class(plugins, options, spec)
+            return spec, model_class
+        except UnknownArchitectureError as error:
+            if options.model_impl == "ferrule":
+                raise
+            unknown = error
+    config, whole = transformers_configs(files, architecture, unknown)
+    spec = _read_config(files, architecture, stored, config)
+    return spec.model_copy(update={"transformers_config": whole}), None
+
+
+def _read_config(
+    files: CheckpointFiles, architecture: str, stored: dict[str, Any], config: dict[str, Any]
+) -> ModelSpec:
     """Returns as much of the spec as `config.json` gives without the model's class."""
-    parsed = parse_config(files, stored)
-    config = text_config(parsed, architecture) if parsed else stored
     try:
         vocab_size, short_context = positive_int(config, "vocab_size"), resolve_longrope(config)
         max_length = max_context_length(config)
@@ -171,7 +201,7 @@ def _check_ignored_parts(files: CheckpointFiles, stored: dict[str, Any], is_pool
         # Generators often ship a copy of the standard code. Embedders ship theirs to change it.
         if is_pooling:
             raise files.error("it pools with code of its own (auto_map), which never runs")
-        logger.warning("the checkpoint's own code (auto_map) is not run; Ferrule's model is")
+        logger.warning("the checkpoint's own code (auto_map) is not run; the standard model is")
     if files.find(_ADAPTER):
         logger.warning("the adapter beside the weights (%s) is not applied; merge it", _ADAPTER)
 
