@@ -14,11 +14,13 @@ from ferrule.backends.sdk import (
     Ops,
     ShortConv,
     ShortConvParams,
+    ShortConvSpec,
     StateMeta,
 )
 
 _WIDEST_VECTOR = 16
 """The most floats in a vector of any instruction set."""
+_MAX_KERNEL_SIZE = 16
 
 
 class _StatePool(NativeOp[Any]):
@@ -43,6 +45,12 @@ def _meta_args(states: Tensor, meta: StateMeta[Tensor]) -> tuple[Tensor | int, .
 
 class NativeShortConv(_StatePool, ShortConv[Tensor]):
     """A `ShortConv` in one kernel call."""
+
+    @classmethod
+    def why_unsupported(cls, spec: ShortConvSpec, ops: Ops[Tensor]) -> str | None:
+        if spec.kernel_size > _MAX_KERNEL_SIZE:
+            return f"kernel size {spec.kernel_size} is above {_MAX_KERNEL_SIZE}"
+        return None
 
     @property
     def state_size(self) -> int:

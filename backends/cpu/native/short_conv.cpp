@@ -6,6 +6,7 @@ namespace {
 
 // The channels of one task. Their weights and inputs stay in the L1 cache from token to token.
 constexpr int64_t MIN_CHANNELS = 128, MAX_CHANNELS = 768;
+constexpr int MAX_KERNEL_SIZE = 16;  // matches recurrent.py
 
 struct ShortConv {
     Matrix out, x, weight;
@@ -18,7 +19,7 @@ struct ShortConv {
         out.zero_padding(meta.tokens(), pool);
         const int64_t even = round_up(x.columns * runs.size() / (4 * pool.threads()), CACHE_LINE);
         const int64_t width = std::clamp(even, MIN_CHANNELS, MAX_CHANNELS);
-        const int64_t parts = ceil_div(x.columns, width), size = weight.rows * MAX_CHANNELS;
+        const int64_t parts = ceil_div(x.columns, width), size = (weight.rows - 1) * MAX_CHANNELS;
         float* scratch = pool.thread_scratch.floats(pool.threads() * size);
         pool.for_each(runs.size() * parts, [&](int64_t task, int thread) {
             const int64_t first = task % parts * width;
@@ -27,9 +28,8 @@ struct ShortConv {
         });
     }
 
-    void convolve(const StateRun& run, int64_t first, int64_t count, float* scratch) const {
+    void convolve(const StateRun& run, int64_t first, int64_t count, float* earlier) const {
         const int64_t kept = weight.rows - 1, channels = x.columns;
-        float *sums = scratch, *earlier = scratch + MAX_CHANNELS;
         for (int64_t row = 0; row < kept; row++) {  // a copy, since the target may be the source
             float* to = earlier + row * MAX_CHANNELS;
             if (run.source) std::copy_n(run.source + row * channels + first, count, to);
@@ -39,21 +39,11 @@ struct ShortConv {
             if (token < 0) return earlier + (token + kept) * MAX_CHANNELS;
             return x[run.first_token + token] + first;
         };
-        auto at = [=](const float* row, int64_t i) { return load_first(row + i, count - i, 0); };
 
         for (int64_t token = 0; token < run.tokens; token++) {
-            for (int64_t tap = 0; tap <= kept; tap++) {
-                const float *inputs = input(token + tap - kept), *weights = weight[tap] + first;
-                const float* before = tap ? sums : bias + first;
-                for (int64_t i = 0; i < count; i += LANES)
-                    store(sums + i, mul_add(at(inputs, i), at(weights, i), at(before, i)));
-            }
-            float* to = out[run.first_token + token] + first;
-            const float* next = input(std::min(token + 1, run.tokens - 1));
-            for (int64_t i = 0; i < count; i += LANES) {
-                __builtin_prefetch(next + i);
-                store_first(to + i, count - i, activate(activation, load(sums + i)));
-            }
+            const float* inputs[MAX_KERNEL_SIZE];
+            for (int64_t tap = 0; tap <= kept; tap++) inputs[tap] = input(token + tap - kept);
+            convolve_token(out[run.first_token + token] + first, inputs, first, count);
         }
 
         auto save = [&](float* state, int64_t tokens) {
@@ -62,6 +52,26 @@ struct ShortConv {
         };
         save(run.target, run.tokens);
         if (run.snapshot) save(run.snapshot, run.snapshot_length);
+    }
+
+    void convolve_token(float* __restrict to, const float* const* inputs, int64_t first,
+                        int64_t count) const {
+        const int64_t taps = weight.rows, stride = weight.stride;
+        auto one_vector = [&](int64_t i, int64_t lanes) __attribute__((always_inline)) {
+            const float* weights = weight.data + first + i;
+            Vec sum = load_first(bias + first + i, lanes, 0);
+            for (int64_t tap = 0; tap < taps; tap++, weights += stride)
+                sum = mul_add(load_first(inputs[tap] + i, lanes, 0), load_first(weights, lanes, 0),
+                              sum);
+            store_first(to + i, lanes, activate(activation, sum));
+        };
+        int64_t i = 0;
+        for (; i + LANES <= count; i += LANES) {
+            __builtin_prefetch(inputs[taps - 1] + x.stride + i);  // the next token's
+            __builtin_prefetch(to + out.stride + i, 1);
+            one_vector(i, LANES);
+        }
+        if (i < count) one_vector(i, count - i);
     }
 };
 

@@ -164,6 +164,8 @@ def test_capturing_a_graph_advances_no_state(device, layer):
     assert torch.equal(out[:5], whole[4:])
 
 
-def test_heads_that_do_not_fill_vectors_are_refused(device):
+def test_sizes_that_the_kernels_lack_are_refused(device):
+    with pytest.raises(sdk.BackendError, match="kernel size 17 is above 16"):
+        open_op(device, Conv(8, 17, "silu"))
     with pytest.raises(sdk.BackendError, match="value size 24 is not a multiple of 16"):
         open_op(device, Scan("mamba2", 1, 1, 16, 24))
