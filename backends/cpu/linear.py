@@ -133,5 +133,5 @@ def quantized_variant(op: type[Op[Any, Any]]) -> type[Op[Any, Any]]:
     return type(f"Quantized{op.__name__}", (_Quantized, op), {"__module__": op.__module__})
 
 
-_FLOAT_OPS = NativeLinear, NativeMLP, NativeGatedMLP, NativeEmbedding
-OPS: list[type[Op[Any, Any]]] = [*_FLOAT_OPS, *map(quantized_variant, _FLOAT_OPS)]
+_FLOAT_OPS: list[type[Op[Any, Any]]] = [NativeLinear, NativeMLP, NativeGatedMLP, NativeEmbedding]
+OPS = [*_FLOAT_OPS, *map(quantized_variant, _FLOAT_OPS)]

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ferrule.backends.cpu.device import NativeOp, matrix_args, optional_matrix_args
+from ferrule.backends.cpu.device import NativeOp, SpecT, matrix_args, optional_matrix_args
 from ferrule.backends.cpu.library import ACTIVATIONS
 from ferrule.backends.sdk import (
     LinearAttention,
@@ -23,7 +23,7 @@ _WIDEST_VECTOR = 16
 _MAX_KERNEL_SIZE = 16
 
 
-class _StatePool(NativeOp[Any]):
+class _StatePool(NativeOp[SpecT]):
     """A pool of float32 states, `[blocks, state_size]`, which takes memory only once written."""
 
     @property
@@ -43,7 +43,7 @@ def _meta_args(states: Tensor, meta: StateMeta[Tensor]) -> tuple[Tensor | int, .
     return *matrix_args(states), meta.query_starts, *blocks, meta.snapshot_lengths, len(blocks[0])
 
 
-class NativeShortConv(_StatePool, ShortConv[Tensor]):
+class NativeShortConv(_StatePool[ShortConvSpec], ShortConv[Tensor]):
     """A `ShortConv` in one kernel call."""
 
     @classmethod
@@ -68,7 +68,7 @@ class NativeShortConv(_StatePool, ShortConv[Tensor]):
         return out, state
 
 
-class NativeLinearAttention(_StatePool, LinearAttention[Tensor]):
+class NativeLinearAttention(_StatePool[LinearAttentionSpec], LinearAttention[Tensor]):
     """Linear attention that runs a prompt token by token, so that chunking changes no bit."""
 
     @classmethod

@@ -70,6 +70,7 @@ def latent_spec(heads, size, rope, block_size=16):
     )
 
 
+@pytest.mark.slow
 @quick
 @given(
     steps=lengths_and_cuts,
