@@ -351,9 +351,8 @@ class TritonPackedAttention(TritonOp[PackedAttentionSpec], PackedAttention[Tenso
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, meta: WorkList[Tensor], bias: Tensor | None = None
     ) -> Tensor:
-        return self._attention.attend_packed(
-            q, k, v, meta, bias if bias is None else bias.contiguous()
-        )
+        bias = None if bias is None else bias.contiguous()
+        return self._attention.attend_packed(q, k, v, meta, bias)
 
 
 def _as_paged(spec: PackedAttentionSpec) -> AttentionSpec:

@@ -1,6 +1,6 @@
 """The ops of multi-head latent attention (MLA). Decode rows and prompts share one kernel."""
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -122,10 +122,8 @@ class TritonLatentAttention(TritonOp[LatentAttentionSpec], LatentAttention[Tenso
         meta: LatentMeta[Tensor],
     ) -> tuple[Tensor, Tensor]:
         spec, empty = self.spec, self.runtime.empty
-        out, sizes = (
-            empty(q_latent.shape, q_latent.dtype),
-            {"LATENT": spec.latent_size, "ROPE": spec.rope_size},
-        )
+        out = empty(q_latent.shape, q_latent.dtype)
+        sizes: dict[str, Any] = {"LATENT": spec.latent_size, "ROPE": spec.rope_size}
         self.launch(
             cache_latents,
             (len(out),),
@@ -137,12 +135,11 @@ class TritonLatentAttention(TritonOp[LatentAttentionSpec], LatentAttention[Tenso
         tiles, group, rows, policy = self._decode if meta.decode else self._mixed
         work = meta.decode or meta.mixed
         assert work is not None
-        # A mixed step's list has room for every sequence, and an idle program still holds an SM.
-        tiles_of_tokens = len(out) if meta.decode else len(out) * group // rows + _TYPICAL_SEQUENCES
-        splits, partials = (
-            min(len(work.splits), tiles_of_tokens + policy.target_splits),
-            len(work.counters),
-        )
+        splits, partials = len(work.splits), len(work.counters)
+        if meta.mixed:  # its list has room for every sequence, and an idle program holds an SM
+            splits = min(
+                splits, len(out) * group // rows + policy.target_splits + _TYPICAL_SEQUENCES
+            )
         self.launch(
             attend_latents,
             (splits * policy.programs,),
@@ -175,7 +172,7 @@ class TritonLatentAttention(TritonOp[LatentAttentionSpec], LatentAttention[Tenso
         group = max(size for size in range(1, tiles.rows + 1) if spec.num_heads % size == 0)
         rows = max(16, next_power_of_2(group)) if is_decode else tiles.rows
         programs = spec.num_heads // group
-        # A partial result is as large as 64 entries, so splits are few and long.
+        # A partial result is as large as dozens of entries, so splits are few and long.
         target = 1 if self.is_cautious else max(1, 2 * chip.multiprocessors // programs)
         return _Plan(tiles, group, rows, SplitPolicy(target, tiles.columns, 256, 64, programs))
 

@@ -12,6 +12,7 @@ _COMMON_OPS = [
     rowwise.TritonRMSNorm,
     rowwise.TritonAddRMSNorm,
     rowwise.TritonGatedActivation,
+    rowwise.TritonRope,
     rowwise.TritonFillTokens,
     sampler.TritonSampler,
     sampler.TritonLogprobs,
@@ -26,6 +27,7 @@ _COMMON_OPS = [
     quantized.QuantizedExperts,
     quantized.QuantizedEmbedding,
 ]
+_TORCH_OPS = [latent.TorchHeadLinear, rowwise.TorchMultiply]
 _FLOAT_OPS = [TritonLinear, TritonGatedMLP, TritonExperts]
 _INT8_OPS = [quantized.Int8Linear, quantized.Int8GatedMLP, quantized.Int8Experts]
 
@@ -38,5 +40,5 @@ def list_ops(*, int8: bool = False) -> list[type[Op[Any, Any]]]:
     With `int8`, the ops that take matrices of floats quantise them.
     """
     triton_ops: list[Any] = [*_COMMON_OPS, *(_INT8_OPS if int8 else _FLOAT_OPS)]
-    torch_ops = [latent.TorchHeadLinear, *([] if int8 else [TiedEmbedding])]
+    torch_ops: list[Any] = [*_TORCH_OPS, *([] if int8 else [TiedEmbedding])]
     return [*torch_ops, *triton_ops, *map(cautious_variant, triton_ops)]

@@ -76,9 +76,8 @@ class TritonShortConv(TritonOp[ShortConvSpec], ShortConv[Tensor]):
         self, params: ShortConvParams[Tensor], x: Tensor, state: Tensor, meta: ConvMeta[Tensor]
     ) -> tuple[Tensor, Tensor]:
         spec, out = self.spec, self.runtime.empty(x.shape, x.dtype)
-        runs, tiles = (
-            (meta.decode, _CONV_DECODE) if meta.mixed is None else (meta.mixed, _CONV_MIXED)
-        )
+        runs = meta.decode if meta.mixed is None else meta.mixed
+        tiles = _CONV_DECODE if meta.mixed is None else _CONV_MIXED
         assert runs is not None
         self.launch(
             convolve,
@@ -165,10 +164,8 @@ class TritonLinearAttention(TritonOp[LinearAttentionSpec], LinearAttention[Tenso
             return ScanMeta(rows.table(shape.tokens))
         runs = list_runs(batch.layout)
         by_length = runs.take((-runs.num_tokens).argsort(kind="stable"))
-        prompts, most = (
-            by_length.take(by_length.num_tokens > 1),
-            min(shape.sequences, cdiv(shape.tokens, 2)),
-        )
+        prompts = by_length.take(by_length.num_tokens > 1)
+        most = min(shape.sequences, cdiv(shape.tokens, 2))
         return ScanMeta(
             decodes=runs.take(runs.num_tokens == 1).table(shape.sequences),
             prompts=prompts.table(most),
@@ -187,12 +184,11 @@ class TritonLinearAttention(TritonOp[LinearAttentionSpec], LinearAttention[Tenso
     ) -> tuple[Tensor, Tensor]:
         strides = qkv.stride(0), a.stride(0), 0 if b is None else b.stride(0)
         inputs = ScanInputs(qkv, a, b, *strides, params.decay_rate, params.dt_bias, params.skip)
-        out, tiles = (
-            self.runtime.empty((len(qkv), self.spec.widths[2]), qkv.dtype),
-            self._token_tiles,
-        )
+        out = self.runtime.empty((len(qkv), self.spec.widths[2]), qkv.dtype)
+        tiles = self._token_tiles
         if meta.prompts is not None and meta.chunks is not None:
-            self._run_prompts(out.zero_(), state, inputs, meta.prompts, meta.chunks)  # for padding
+            out.zero_()  # no kernel writes this step's padding
+            self._run_prompts(out, state, inputs, meta.prompts, meta.chunks)
         self.launch(
             kernels.advance_tokens,
             (len(meta.decodes), self._value_tiles(tiles)),
@@ -210,12 +206,10 @@ class TritonLinearAttention(TritonOp[LinearAttentionSpec], LinearAttention[Tenso
     def _run_prompts(
         self, out: Tensor, state: Tensor, inputs: ScanInputs, prompts: Tensor, chunks: Tensor
     ) -> None:
-        empty, tiles, shape = (
-            self.runtime.empty,
-            self._chunk_tiles,
-            (len(out), self.spec.num_value_heads),
-        )
-        is_narrow = out.dtype == torch.bfloat16 and inputs.b is None
+        empty = self.runtime.empty
+        tiles = self._chunk_tiles
+        shape = len(out), self.spec.num_value_heads
+        is_narrow = out.dtype == torch.bfloat16 and self.spec.rule == "mamba2"
         operands = torch.bfloat16 if is_narrow else torch.float32
         terms = ChunkTerms(
             empty((*shape, tiles.rows), operands),

@@ -1,10 +1,11 @@
-"""The ops that treat each row separately: norms, gated activations and filling in tokens."""
+"""The ops that treat each row separately: norms, rope, gates and filling in tokens."""
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from ferrule.backends.cuda.kernels import rowwise as kernels
+from ferrule.backends.cuda.kernels.cache import rotate_heads
 from ferrule.backends.cuda.tiles import Tiles
 from ferrule.backends.cuda.triton_op import TritonOp
 from ferrule.backends.sdk import (
@@ -12,9 +13,11 @@ from ferrule.backends.sdk import (
     AddRMSNorm,
     FillTokens,
     GatedActivation,
+    Multiply,
     NormSpec,
     Ops,
     RMSNorm,
+    Rope,
 )
 
 _VALUES_PER_PROGRAM = 1024
@@ -92,6 +95,35 @@ class TritonGatedActivation(TritonOp[Activation], GatedActivation[Tensor]):
             WIDTH=width,
         )
         return out
+
+
+class TritonRope(TritonOp[int], Rope[Tensor]):
+    """Rope in one launch, for the layers whose attention op does not apply it."""
+
+    def __call__(self, table: Tensor, positions: Tensor, x: Tensor) -> Tensor:
+        out, heads = self.runtime.empty(x.shape, x.dtype), x.shape[1] // self.spec
+        padded_half = next_power_of_2(self.spec // 2)
+        rows = max(1, _VALUES_PER_PROGRAM // padded_half)
+        self.launch(
+            rotate_heads,
+            (cdiv(len(x) * heads, rows),),
+            *(out, x, x.stride(0), table, positions, len(x)),
+            HEADS=heads,
+            HEAD_SIZE=self.spec,
+            ROWS=rows,
+            PADDED_HALF=padded_half,
+        )
+        return out
+
+
+class TorchMultiply(Multiply[Tensor]):
+    """`Multiply` as one of torch's kernels, which widens and rounds in registers."""
+
+    name = "torch"
+    priority = -5
+
+    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.mul(x, y, out=x.new_empty(x.shape))
 
 
 class TritonFillTokens(TritonOp[None], FillTokens[Tensor]):

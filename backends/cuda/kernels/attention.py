@@ -41,10 +41,8 @@ def _scale_scores(scores: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) ->
 @triton.jit
 def empty_softmax(ROWS: tl.constexpr, PADDED_HEAD: tl.constexpr) -> tl.tuple:
     """Returns an online softmax's first state: weighted values, top scores and sums of weights."""
-    acc, maximum = (
-        tl.zeros((ROWS, PADDED_HEAD), tl.float32),
-        tl.full((ROWS,), MIN_SCORE, tl.float32),
-    )
+    acc = tl.zeros((ROWS, PADDED_HEAD), tl.float32)
+    maximum = tl.full((ROWS,), MIN_SCORE, tl.float32)
     return acc, maximum, tl.zeros((ROWS,), tl.float32)
 
 

@@ -1,4 +1,4 @@
-"""The kernel that applies QK-norm and rope and writes the KV cache, in one launch."""
+"""The kernels of rope: alone, and in one launch with QK-norm and the KV cache's write."""
 
 import triton
 import triton.language as tl
@@ -62,6 +62,31 @@ def _copy_heads(
     heads = targets + index[:, None] * (2 * HALF)
     tl.store(heads + feature, first, mask)
     tl.store(heads + HALF + feature, second, mask)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def rotate_heads(
+    out: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    rope_table: tl.tensor,
+    positions: tl.tensor,
+    tokens: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Writes `x` with rope applied. A program handles ROWS heads."""
+    pdl_wait(USE_PDL)
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    token, live = row // HEADS, row // HEADS < tokens
+    angles = rope_table + tl.load(positions + token, live, 0).to(tl.int64) * HEAD_SIZE
+    sources = x + token * stride + row % HEADS * HEAD_SIZE
+    _copy_heads(
+        out, None, row, sources, angles, None, None, live, HEAD_SIZE // 2, PADDED_HALF, False, True
+    )
 
 
 @triton.jit(do_not_specialize=["tokens"])

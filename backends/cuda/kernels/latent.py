@@ -105,11 +105,9 @@ def attend_latents(
         )
         query_rope = _load_rows(q_rope + token * rope_stride + head * ROPE, live, ROPE, PADDED_ROPE)
         last_visible = tl.load(split + POSITION) + row // GROUP
-        table, start, end = (
-            blocks + tl.load(split + TABLE),
-            tl.load(split + START),
-            tl.load(split + END),
-        )
+        table = blocks + tl.load(split + TABLE)
+        start = tl.load(split + START)
+        end = tl.load(split + END)
 
         acc, maximum, exp_sum = empty_softmax(ROWS, PADDED_LATENT)
         block = tl.load(table + (start + column) // BLOCK_SIZE, start + column < end, 0)

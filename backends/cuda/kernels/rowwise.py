@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ferrule.backends.cuda.kernels.pdl import pdl_wait
 
-ACTIVATIONS = "silu", "gelu_tanh", "sigmoid", "relu", "identity"
+ACTIVATIONS = "silu", "gelu", "gelu_tanh", "sigmoid", "relu", "identity"
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -48,6 +48,8 @@ def activate(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
         x = tl.where(x < 0, 0.0, x)
     elif FUNCTION == "sigmoid":
         x = 1 / (1 + tl.exp(-x))
+    elif FUNCTION == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.5**0.5)
     elif FUNCTION != "identity":  # SiLU and tanh GELU are each `x` times a sigmoid
         sigmoid_input = x if FUNCTION == "silu" else x * (1.59576912 + 0.0713548163 * x * x)
         x /= 1 + tl.exp(-sigmoid_input)

@@ -46,7 +46,9 @@ def _batches(harness: Harness, block_size: int, longest: int) -> tuple[int, list
     for spans, decode_only in plan_steps(lengths, settings.limits):
         rows = [(tables[sequence].tolist(), start, end) for sequence, start, end in spans]
         layout = layout_of(rows, block_size)
-        shape = StepShape(len(layout.positions), *layout.block_tables.shape, decode_only)
+        shape = StepShape(
+            len(layout.positions), len(rows), layout.block_tables.shape[1], decode_only
+        )
         batches.append(AttentionBatch(padded(harness, shape), layout))
     return tables.size, batches
 
@@ -54,11 +56,9 @@ def _batches(harness: Harness, block_size: int, longest: int) -> tuple[int, list
 def _run_step(
     harness: Harness, op: Any, batch: AttentionBatch, inputs: Sequence[Any], kv: Tree
 ) -> tuple[list[HostArray], Tree]:
-    meta, live, results = (
-        harness.ops.device.upload(op.prepare(batch)),
-        len(batch.layout.positions),
-        [],
-    )
+    meta = harness.ops.device.upload(op.prepare(batch))
+    live = len(batch.layout.positions)
+    results = []
     # Layers share a step's meta, so the short steps run twice: the first may corrupt it.
     for _ in range(1 + (live <= _LENGTHS[1])):
         out, kv = op(*inputs, kv, meta)

@@ -1,7 +1,6 @@
 """The self-check's trials of the plain ops that models are made of: matmuls, norms and the like."""
 
 from functools import partial
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -65,8 +64,9 @@ def _multiply(harness: Harness, op: optional.Multiply[Any]) -> list[HostArray]:
     width, results = harness.widths[0], []
     for rows in harness.row_counts:
         x = harness.put(harness.random(rows, width))
-        for shape, dtype in product([(rows, width), (rows, 1), (1, width)], (None, "float32")):
-            results += harness.get(op(x, harness.put(harness.random(*shape), dtype)))
+        for shape in (rows, width), (rows, 1), (1, width):
+            y = harness.random(*shape)
+            results += harness.get((op(x, harness.put(y)), op(x, harness.put(y, "float32"))))
     return results
 
 

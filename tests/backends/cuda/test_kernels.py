@@ -243,10 +243,12 @@ def test_row_ops_on_column_slices(device, dtype, rows, size):
 
         x, y, _ = device.store(normal(rows, 2 * size + 3).numpy(), dtype).split(size, 1)
         weight = device.store(normal(size).numpy(), "float32")
+        table = device.store(normal(rows, size // 2).sin().numpy(), "float32")
         outputs = [
             *op(sdk.AddRMSNorm, sdk.NormSpec(size, 1e-2))(weight, x, y),
             op(sdk.RMSNorm, sdk.NormSpec(size // 4, 1e-2))(weight[: size // 4], x),
-            *(op(sdk.GatedActivation, name)(x, y) for name in ("silu", "sigmoid", "relu")),
+            *(op(sdk.GatedActivation, name)(x, y) for name in ("silu", "gelu", "sigmoid", "relu")),
+            op(sdk.Rope, size // 2)(table, device.upload(np.arange(rows, dtype="i4") // 2), x),
         ]
         return [output.float().cpu() for output in outputs]
 
