@@ -208,6 +208,23 @@ def test_tuning_covers_the_quantised_kernels(tmp_path):
     }
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("family", "kernels"),
+    [
+        ("qwen3_5_text", {"advance_tokens", "scan_chunks"}),
+        ("nemotron_h", {"advance_tokens", "scan_chunks", "multiply_groups"}),
+        ("glm4_moe_lite", {"attend_latents", "attend_latents, prompts"}),
+        ("gpt_oss", {"attend_tokens", "attend_prompts", "multiply_groups"}),
+    ],
+)
+def test_tuning_covers_each_family(tmp_path, family, kernels):
+    model = save_tiny_model(tmp_path / "model", family)
+    output = run_cli("tune", str(model), "--device", DEVICE, "--dtype=bfloat16", *FLAGS).output
+    assert "refused" not in output
+    assert kernels < set(re.findall(r"(?m)^(\w.*?):", output))
+
+
 @pytest.mark.skipif(not EMULATED, reason="a real GPU runs nothing after it")
 def test_tuning_goes_on_past_a_candidate_that_faults(tiny_llama):
     def fault(op, constants):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ferrule.backends import sdk
-from ferrule.backends.portable import experts, ops, optional, sampler, slot_rows
+from ferrule.backends.portable import experts, latent, ops, optional, recurrent, sampler, slot_rows
 from ferrule.backends.portable.attention import PortableAttention, StaticAttention
 from ferrule.backends.runner import source_digest
 from ferrule.backends.runner.self_check import verdicts
@@ -21,6 +21,8 @@ from tests.support.checkpoints import save_tiny_model
 from tests.support.engines import Reference, generate, greedy, open_engine, random_prompts
 
 PORTABLE = [*ops.OPS, *optional.OPS, *experts.OPS, *sampler.OPS, *slot_rows.OPS, PortableAttention]
+PORTABLE += [*latent.OPS, *recurrent.OPS]
+SLOW = pytest.mark.slow, pytest.mark.extended
 
 
 @pytest.fixture(autouse=True)
@@ -135,7 +137,17 @@ def test_every_kind_of_op_has_a_trial():
     assert {each.kind for each in exported if hasattr(each, "kind")} == set(TRIALS)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt2"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "qwen3_moe",
+        "gpt2",
+        *(
+            pytest.param(each, marks=SLOW)
+            for each in ("nemotron_h", "glm4_moe_lite", "gemma4_text")
+        ),
+    ],
+)
 def test_correct_ops_pass_and_corrupted_ones_are_all_skipped(tmp_path, caplog, family):
     model = save_tiny_model(tmp_path / "model", family)
     with start(model, *PORTABLE) as engine:
