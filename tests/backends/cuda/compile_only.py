@@ -24,8 +24,11 @@ from ferrule.backends.cuda.triton_op import cautious_variant
 from ferrule.backends.runner.op_table import OpTable
 from ferrule.core.request import Request
 from tests.backends.cuda.formats import FORMATS
-from tests.backends.cuda.meta_runtime import MetaRuntime, open_shape
+from tests.backends.cuda.meta_runtime import MetaRuntime, open_real_shape, open_shape
+from tests.backends.cuda.real_shapes import REAL_SHAPES
 
+PORTABLE_KINDS = {"add", "activate", "layer_norm", "take_rows", "take_columns", "mean_rows"}
+"""The ops that may be the portable ones in a real model."""
 MOE_SIZES = {"hidden_size": 2048, "intermediate_size": 768, "num_experts": 128, "top_k": 8}
 GPT_OSS_EXPERTS = {"hidden_size": 2880, "intermediate_size": 2880, "num_experts": 128, "top_k": 4}
 GPT_OSS_EXPERTS |= {"bias": True, "clamp": sdk.ClampedSwiglu(7.0, 1.702)}
@@ -54,19 +57,24 @@ class CompilingRuntime(MetaRuntime):
         self.variants[compiled.hash] = compiled, constants
 
 
-def serve(runtime, shape, **options):
-    """Serves many sizes of request on a model shape, and checks that warmup compiled it all."""
-    with open_shape(runtime, shape, **options) as engine:
+def serve(runtime, opened):
+    """Serves many sizes of request on an engine, and checks that warmup compiled it all."""
+    with opened as engine:
         warm = set(runtime.variants)
+        spec = engine.config.spec
+        longest = engine.settings.max_model_len
         for index, length in enumerate([1, 16, 17, 8000, 2000, *range(1, 300)]):
             scored = {"prompt_logprobs": 1, "logprobs": 1} if index % 50 == 1 else {}
             params = sdk.SamplingParams(max_tokens=1 + index % 20, **scored)
-            engine.add(Request(index, [index] * length, params))
+            prompt = [index] * min(length, longest - 20)
+            engine.add(Request(index, prompt, None if spec.pooling else params))
         while engine.has_work:
             engine.step()
-        assert engine.stats().graph_misses > 0
+        assert engine.stats().graph_misses > 0 or spec.pooling
         assert (engine.stats().graph_replays > 0) != engine.config.enforce_eager
         assert set(runtime.variants) == warm, "a kernel was compiled after warmup"
+        fallbacks = re.search(r"portable \((.*?)\)", engine.executor.describe()["ops"])[1]
+        assert set(fallbacks.split(", ")) <= PORTABLE_KINDS
 
 
 def op_table(runtime, dtype="bfloat16"):
@@ -151,8 +159,8 @@ def other_types(runtime):
         attend(runtime, dtype, 512, 16, 2)
 
 
-def shard_shapes(runtime):
-    """Compiles the ends of each range of heads, which other sizes and tensor parallelism give."""
+def extremes(runtime):
+    """Compiles each layer's optional features, and the ends of its range of sizes."""
     for heads in (16, 20, 64):
         attend_latents(runtime, heads)
     attend_latents(runtime, 32, 256)
@@ -164,6 +172,7 @@ def shard_shapes(runtime):
     scan(runtime, "mamba2", 8, 128, 80)
     scan(runtime, "mamba2", 1, 48, 64)
     convolve(runtime, 2048, 3, "identity")
+    attend_packed(runtime, "bfloat16", 64, radius=64, bias_radius=128)
     route(
         runtime,
         **DEEPSEEK_ROUTER | {"num_experts": 512, "top_k": 22, "num_groups": 1, "top_groups": 1},
@@ -172,12 +181,6 @@ def shard_shapes(runtime):
     for format in (None, "nvfp4"):
         run_experts(runtime, [1, 8192], format, "relu", gated=False, **sizes)
     run_experts(runtime, [8192], "mxfp4", **GPT_OSS_EXPERTS)
-
-
-def encoders(runtime):
-    """Compiles ModernBERT's local attention, and MPNet's with its relative bias."""
-    attend_packed(runtime, "bfloat16", 64, radius=64)
-    attend_packed(runtime, "bfloat16", 64, bias_radius=128)
 
 
 def attention(runtime):
@@ -202,10 +205,8 @@ def route(runtime, dtype="float32", **rule):
 
 def run_experts(runtime, row_counts, format=None, activation="silu", **fields):
     formats = (FORMATS[format],) * (2 + fields.get("gated", True)) if format else ()
-    ops, spec = (
-        op_table(runtime),
-        sdk.RoutedExpertsSpec(activation=activation, formats=formats, **fields),
-    )
+    ops = op_table(runtime)
+    spec = sdk.RoutedExpertsSpec(activation=activation, formats=formats, **fields)
     op, zeros = ops.get(sdk.RoutedExperts, spec), ops.device.zeros
     for rows in row_counts:
         routing = sdk.Routing(*(zeros((rows, spec.top_k), each) for each in ("int32", "float32")))
@@ -264,6 +265,7 @@ def remaining_kernels(runtime):
     logits = zeros((1, vocab), "float32")
     ops.get(sdk.AddRMSNorm, sdk.NormSpec(4096, 1e-5))(zeros((4096,), "float32"), x, x)
     ops.get(sdk.GatedActivation, "gelu_tanh")(x, x)
+    ops.get(sdk.Rope, 64)(zeros((1, 64), "float32"), ids, x)
     ops.get(sdk.FillTokens)(ids, ids)
     ops.get(sdk.Logprobs, sdk.LogprobsSpec(vocab, 20))(logits, ids, ids)
     setting = zeros((1,), "float32")
@@ -292,6 +294,7 @@ def describe(compiled, constants):
     ptx, ir = compiled.asm["ptx"], compiled.asm["ttgir"]
     events = re.findall(r"griddepcontrol\.wait|\w+\.global|cp\.async|\bbra\b|\bret\b", ptx)
     return found | {
+        "tensor_memory": getattr(compiled.metadata, "tmem_size", 0) or 0,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage))),
         "tensor_cores": sorted(set(re.findall(r"wgmma\.mma_async|mma\.sync|tcgen05\.mma", ptx))),
@@ -317,8 +320,7 @@ if __name__ == "__main__":
             remaining_kernels,
             hybrid,
             other_types,
-            shard_shapes,
-            encoders,
+            extremes,
         )
     }
     for name in sys.argv[2:]:
@@ -326,8 +328,9 @@ if __name__ == "__main__":
             cases[name](runtime)
         elif name.startswith("eager-"):
             options = {"enforce_eager": True, "num_kv_blocks": 9000, "kv_cache_dtype": "fp8"}
-            serve(runtime, "smollm2-135m", quantization=name.removeprefix("eager-"), **options)
+            options["quantization"] = name.removeprefix("eager-")
+            serve(runtime, open_shape(runtime, "smollm2-135m", **options))
         else:
-            serve(runtime, name)
+            serve(runtime, (open_real_shape if name in REAL_SHAPES else open_shape)(runtime, name))
     for variant in runtime.variants.values():
         print(json.dumps(describe(*variant), default=repr))

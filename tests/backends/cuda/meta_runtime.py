@@ -3,19 +3,31 @@
 import json
 from contextlib import closing
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
+from unittest.mock import patch
 
+import numpy as np
 import torch
 
 from ferrule.backends import sdk
 from ferrule.backends.cuda.backend import CudaBackend
 from ferrule.backends.cuda.emulated.scaled_mm import check_operands
 from ferrule.backends.cuda.runtime import Chip, GraphPool, Runtime
+from ferrule.core.config import EngineOptions
 from ferrule.core.startup import start_engine
+from ferrule.frontend.checkpoint.resolve import resolve_config
+from ferrule.models.loader.dummy import DummyWeights
 from ferrule.models.loader.quantizers import Fp8Quantizer, Int4Quantizer
+from tests.backends.cuda.real_shapes import REAL_SHAPES
 
 SHAPES = Path(__file__).parents[3] / "ci/gpu/shapes"
 QUANTIZERS = {"int4": Int4Quantizer, "fp8": Fp8Quantizer}
+OPTIONS = {
+    "device": "shapes-only",
+    "load_format": "dummy",
+    "backend_options": {"self_check": False},
+}
 DONE = SimpleNamespace(query=lambda: True, synchronize=lambda: None)
 
 
@@ -73,11 +85,9 @@ class MetaRuntime(Runtime):
         pass
 
 
-def open_shape(runtime, shape, layers=1, max_position_embeddings=None, **options):
-    """Opens an engine on `runtime` for one of the model shapes in `ci/gpu/shapes`."""
-
+def plugins_with(runtime):
     class Backend(CudaBackend):
-        name = "shapes-only"
+        name = OPTIONS["device"]
         probe = classmethod(lambda cls: sdk.Probe(True, ""))
 
         def create_runtime(self, rank):
@@ -89,7 +99,27 @@ def open_shape(runtime, shape, layers=1, max_position_embeddings=None, **options
             return [Backend]
 
     plugins = sdk.Plugins.discover()
-    plugins.add("shapes-only", Plugin())
+    plugins.add(Backend.name, Plugin())
+    return plugins
+
+
+def open_real_shape(runtime, shape):
+    """Opens an engine on `runtime` for one of `REAL_SHAPES`, with weights that take no memory."""
+    import transformers
+
+    def untouched_zeros(self, name, *shape, part=()):
+        return np.zeros(shape, sdk.numpy_type("bfloat16"))[part]
+
+    (architecture, model_type, changes), plugins = REAL_SHAPES[shape], plugins_with(runtime)
+    stored = {"architectures": [architecture], "dtype": "bfloat16", **changes}
+    with TemporaryDirectory() as folder, patch.object(DummyWeights, "read", untouched_zeros):
+        transformers.AutoConfig.for_model(model_type, **stored).save_pretrained(folder)
+        config = resolve_config(EngineOptions(model=folder, **OPTIONS), plugins)
+        return closing(start_engine(config, plugins))
+
+
+def open_shape(runtime, shape, layers=1, max_position_embeddings=None, **options):
+    """Opens an engine on `runtime` for one of the model shapes in `ci/gpu/shapes`."""
     config = json.loads((SHAPES / shape / "config.json").read_text())
     config |= {"num_hidden_layers": layers, "layer_types": ["full_attention"] * layers}
     spec = sdk.ModelSpec(
@@ -104,6 +134,5 @@ def open_shape(runtime, shape, layers=1, max_position_embeddings=None, **options
         name = options.pop("quantization")
         quantization = sdk.QuantizationSpec(method=name, block_format=quantizer.format)
         spec = spec.model_copy(update={"quantization": quantization})
-    options |= {"model": shape, "device": Backend.name, "load_format": "dummy"}
-    options["backend_options"] = {"self_check": False}
-    return closing(start_engine(sdk.EngineConfig(spec=spec, **options), plugins))
+    config = sdk.EngineConfig(spec=spec, model=shape, **OPTIONS | options)
+    return closing(start_engine(config, plugins_with(runtime)))

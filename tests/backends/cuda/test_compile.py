@@ -10,13 +10,18 @@ from pathlib import Path
 import pytest
 
 from ferrule.backends.cuda import kernels
+from tests.backends.cuda.real_shapes import REAL_SHAPES
 
 pytestmark = pytest.mark.slow
 extended = pytest.mark.extended
 
 SHARED_KIB = {"80": 163, "89": 99, "90": 227, "100": 227, "gfx942": 64}
+TENSOR_MEMORY_COLUMNS = 512
 SOURCE = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
-KERNELS = set(re.findall(r"^def (\w+)\([^)]*\) -> None", SOURCE, re.M)) - {"pdl_wait"}
+KERNELS = set(re.findall(r"^def (\w+)\([^)]*\) -> None", SOURCE, re.M)) - {
+    "pdl_wait",
+    "store_or_merge",
+}
 KERNELS = {name for name in KERNELS if not name.startswith("_")}
 GEMV = "multiply_packed_vector"
 
@@ -26,6 +31,7 @@ def compile_for(chip, *cases):
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
     variants = list(map(json.loads, output.splitlines()))
     assert [v for v in variants if v["shared"] > 1024 * SHARED_KIB[chip]] == []
+    assert [v for v in variants if v.get("tensor_memory", 0) > TENSOR_MEMORY_COLUMNS] == []
     return variants
 
 
@@ -39,13 +45,14 @@ def named(variants, *prefixes):
     ["90", "89", *(pytest.param(chip, marks=extended) for chip in ("80", "100", "gfx942"))],
 )
 def test_every_kernel(chip):
-    variants = compile_for(chip, "attention", "moe", "quantized", "remaining_kernels")
+    variants = compile_for(chip, "attention", "moe", "quantized", "hybrid", "remaining_kernels")
     # Only a chip that takes torch's `grouped_mm` has a kernel to follow it.
     unused = set() if chip in ("90", "100") else {"activate_choices"}
     assert {variant["name"] for variant in variants} == KERNELS - unused
     matmuls = named(variants, "attend_", "multiply_groups", "multiply_packed")
     matmuls = [variant for variant in matmuls if variant not in named(variants, GEMV)]
-    assert all(variant["tensor_cores"] for variant in matmuls)
+    chunked = named(variants, "prepare_chunks", "scan_chunks")
+    assert all(variant["tensor_cores"] for variant in matmuls + chunked)
     if chip != "gfx942":
         assert [variant for variant in matmuls if not variant["copies_ahead"]] == []
         packed = named(variants, "multiply_packed", "dequantize_rows", "quantize_inputs", "rotate_")
@@ -71,6 +78,33 @@ def test_real_shapes_serve_with_what_warmup_compiled(shape):
     assert [variant["copies_ahead"] > 0 for variant in named(variants, "attend_")] == [True] * 2
     prompts = named(variants, "attend_prompts")
     assert all(variant["tensor_cores"] == ["wgmma.mma_async"] for variant in prompts)
+
+
+def allowed_spill(variant):
+    """Prefill attention with heads of 256 spills a few addresses, outside its loop over keys."""
+    return 128 * (variant["name"] == "attend_prompts" and variant["constants"]["HEAD_SIZE"] == 256)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        pytest.param(each, marks=[] if each == "qwen3.5-35b-a3b" else extended)
+        for each in REAL_SHAPES
+    ],
+)
+def test_each_family_serves_at_its_real_shape(shape):
+    variants = compile_for("90", shape)
+    assert [variant for variant in variants if variant["spilled"] > allowed_spill(variant)] == []
+    assert all(each["copies_ahead"] and each["tensor_cores"] for each in named(variants, "attend_"))
+
+
+@extended
+@pytest.mark.parametrize("chip", SHARED_KIB)
+def test_the_extreme_sizes_fit_in_every_type(chip):
+    variants = compile_for(chip, "extremes")
+    if chip == "90":
+        assert [variant for variant in variants if variant["spilled"]] == []
+    compile_for(chip, "other_types")
 
 
 @extended
