@@ -28,6 +28,15 @@ _MAX_FP8_ERROR_RATIO = 16
 """The most error with inputs and KV in E4M3, which has four bits fewer than bfloat16."""
 _FEWER_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4}
 _REFERENCE_SHAPES = {"qwen3-0.6b": {}, "qwen3-30b-a3b": _FEWER_EXPERTS}
+_FAMILY_SHAPES = {
+    "qwen3.5-0.8b": {"full_attention_interval": 2},
+    "deepseek-v3": {"hidden_size": 1024, "intermediate_size": 2048, "n_routed_experts": 32}
+    | {"moe_intermediate_size": 256, "num_attention_heads": 64, "num_key_value_heads": 64},
+    "gpt-oss-20b": {"num_local_experts": 8},
+    "granite-4-h-tiny": {"num_local_experts": 16},
+    "gemma4": {},
+}
+"""Families that between them have every kind of layer, cut down to two layers that load quickly."""
 
 
 def require(condition: object, message: str) -> None:
@@ -58,15 +67,20 @@ def round_as_at_load(model: torch.nn.Module, quantizer: sdk.Quantizer) -> None:
             weights.copy_(torch.from_numpy(rounded).view(weights.shape))
 
 
-def reference(context: StepContext) -> None:
+def reference(context: StepContext, shapes: dict[str, Any] = _REFERENCE_SHAPES) -> None:
     """Compares bfloat16 logprobs from graphs with transformers' in float32, dense and MoE."""
-    for shape, changes in _REFERENCE_SHAPES.items():
+    for shape, changes in shapes.items():
         error, reference_error = _logprob_errors(context, shape, shape, changes)
         report(f"{shape}, logprob error over transformers'", error / reference_error, at_most=1)
         require(
             error <= _MAX_ERROR_RATIO * reference_error,
             f"{shape} errs by {error}, not {reference_error}",
         )
+
+
+def family_reference(context: StepContext) -> None:
+    """Does the same for the delta rule, latent attention, gpt-oss, Mamba2 and heads of 512."""
+    reference(context, _FAMILY_SHAPES)
 
 
 def quantized_reference(context: StepContext) -> None:
@@ -101,6 +115,9 @@ def _logprob_errors(
     with device:
         config = transformers.AutoConfig.from_pretrained(folder)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, weights in model.named_parameters():
+        if name.endswith(("A_log", "sinks")):  # as initialised, no state lasts and no sink matters
+            weights.data.normal_(-3 if name.endswith("A_log") else 3, 2)
     model.eval().save_pretrained(folder)
     exact_model = deepcopy(model).float()
     if quantizer:
@@ -159,8 +176,8 @@ def every_kernel(context: StepContext) -> None:
     sizes = {"hidden_size": 328, "intermediate_size": 200, "vocab_size": 9001, "head_dim": 80}
     sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "num_hidden_layers": 2}
     moe = _FEWER_EXPERTS | {"moe_intermediate_size": 72, "mlp_only_layers": [0]}
-    plugins, tried = sdk.Plugins.discover(), 0
-    for folder, options in (
+    _try_each_op(
+        context,
         (context.model_folder("qwen3-30b-a3b", **sizes, **moe), {}),
         (context.model_folder("qwen3-0.6b", **sizes), {"quantization": "int8"}),
         (context.model_folder("qwen3-30b-a3b", **sizes, **moe), {"quantization": "int4"}),
@@ -168,7 +185,30 @@ def every_kernel(context: StepContext) -> None:
             context.model_folder("qwen3-0.6b", **sizes),
             {"quantization": "fp8", "kv_cache_dtype": "fp8"},
         ),
-    ):
+    )
+
+
+def family_kernels(context: StepContext) -> None:
+    """Does the same for the kernels that only the families have."""
+    sizes = {"hidden_size": 328, "intermediate_size": 200, "vocab_size": 9001}
+    sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    delta_net = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "head_dim": 80}
+    delta_net |= {"linear_key_head_dim": 24, "linear_value_head_dim": 40}
+    latent = {"num_key_value_heads": 6, "kv_lora_rank": 72, "qk_rope_head_dim": 24}
+    latent |= {"n_routed_experts": 24, "moe_intermediate_size": 72}
+    changes = {
+        "qwen3.5-0.8b": _FAMILY_SHAPES["qwen3.5-0.8b"] | delta_net,
+        "deepseek-v3": latent,
+        "gpt-oss-20b": {"num_local_experts": 5},
+    }
+    folders = (context.model_folder(shape, **sizes | each) for shape, each in changes.items())
+    _try_each_op(context, *((folder, {}) for folder in folders))
+
+
+def _try_each_op(context: StepContext, *models: tuple[Path, dict[str, Any]]) -> None:
+    """Runs the self-check's trials for each model's folder, with its engine options."""
+    plugins, tried = sdk.Plugins.discover(), 0
+    for folder, options in models:
         config = context.config(folder, enforce_eager=True, **options)
         backend = plugins.choose_backend(config.device)(config)
         with closing(backend.create_executor(plugins, 0)) as runner:

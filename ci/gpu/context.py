@@ -24,7 +24,20 @@ _TINY = {
     "vocab_size": 128,
     "max_position_embeddings": 32,
 }
-_TINY_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_TINY_IF_PRESENT = {
+    **dict.fromkeys(["num_experts", "num_local_experts", "num_experts_per_tok", "n_group"], 2),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads", "mamba_n_heads"], 2),
+    **dict.fromkeys(["moe_intermediate_size", "shared_intermediate_size", "mamba_d_state"], 16),
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "global_head_dim"], 16),
+    **dict.fromkeys(["q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim"], 16),
+    "v_head_dim": 16,
+    "n_routed_experts": 4,
+    "topk_group": 1,
+    "sliding_window": 4,
+    "full_attention_interval": 2,
+}
+_MIXES_LAYERS = "layer_types", "full_attention_interval", "first_k_dense_replace", "sliding_window"
+"""The keys of a config that has two kinds of layer."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +72,9 @@ class StepContext:
         )
         config |= changes
         if self.dry_run:
-            config |= _TINY | (_TINY_EXPERTS if "num_experts" in config else {})
+            config |= _TINY | {key: n for key, n in _TINY_IF_PRESENT.items() if key in config}
+            config["num_hidden_layers"] += any(key in config for key in _MIXES_LAYERS)
+            config["num_key_value_heads"] += "kv_lora_rank" in config  # MLA has one for each head
         folder = Path(mkdtemp(dir=self._scratch.name))
         (folder / "config.json").write_text(json.dumps(config))
         return folder

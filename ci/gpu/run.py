@@ -47,6 +47,7 @@ PARTS = {
         "start-up": 85,
     },
     4: {"quantized-tests": 110, "quantized-reference": 160, "quantized-decode-8b": 200},
+    5: {"family-tests": 100, "family-reference": 230, "decode-hybrid": 70, "family-sanitizer": 70},
 }
 """Each part's steps and their seconds, most valuable first. Unused time goes to the next step."""
 BY_NAME_ONLY = (
@@ -54,8 +55,9 @@ BY_NAME_ONLY = (
     *("conformance-ops", "conformance-engines"),
 )
 TESTS = {
-    "tests": ["runtime", "engine", "self_check", "kernels", "moe"],
+    "tests": ["runtime", "engine", "self_check", "kernels"],
     "quantized-tests": ["quantized"],
+    "family-tests": ["moe", "latent", "recurrent"],
 }
 """The files of `tests/backends/cuda` that each step runs."""
 _OTHER_TIERS = "packaging models graphs memory sampling engine flags pooling precision collectives"
@@ -91,7 +93,7 @@ class StepRunner:
             flags += ["--only=packaging"] if self.dry_run else CONFORMANCE[name]
             return [*python, "ferrule", "conformance", *flags]
         step = [*python, "ci.gpu.steps", "dry" if self.dry_run else "full", str(self.results), name]
-        if name == "sanitizer" and not self.dry_run:
+        if name.endswith("sanitizer") and not self.dry_run:
             # Without the allocator's cache, each tensor has bounds of its own.
             tool = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
             flags = ["--error-exitcode=1", "--report-api-errors=no"]  # libraries make harmless ones

@@ -11,7 +11,7 @@ from zipfile import ZipFile
 import pytest
 
 from ci.gpu.offline_install import PYPROJECT, install_missing
-from ci.gpu.run import BY_NAME_ONLY, PARTS, StepRunner, main, schedule
+from ci.gpu.run import BY_NAME_ONLY, PARTS, TESTS, StepRunner, main, schedule
 
 pytestmark = pytest.mark.slow
 
@@ -52,6 +52,9 @@ FIGURES = {
     "start-up": 2,
     "quantized-reference": 6,
     "quantized-decode-8b": 10,
+    "family-reference": 10,
+    "decode-hybrid": 8,
+    "family-sanitizer": 1,
     "self-check-int4": 3,
     "self-check-fp8": 3,
     "throughput-transformers": 1,
@@ -64,7 +67,7 @@ FIGURES = {
 def test_each_step_gives_its_figures(tmp_path):
     """Runs the steps in one process, since each would spend longer importing than working."""
     listed = {name for part in PARTS.values() for name in part}
-    assert listed - set(FIGURES) == {"tests", "quantized-tests", "conformance", "fault"}
+    assert listed - set(FIGURES) == {*TESTS, "conformance", "fault"}
     command = [sys.executable, "-m", "ci.gpu.steps", "dry", tmp_path, *FIGURES]
     _, *outputs = re.split(r"(?m)^step ", subprocess.check_output(command, text=True))
     counts = {output.partition("\n")[0]: output.count('{"figure"') for output in outputs}

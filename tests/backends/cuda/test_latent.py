@@ -78,10 +78,8 @@ def test_blocks_past_32_bit_offsets(device):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("rows", [1, 5])
 def test_head_linear(device, dtype, rows):
-    spec, weights = (
-        sdk.HeadLinearSpec(num_heads=3, in_features=24, out_features=10),
-        normal(3, 10, 24) / 5,
-    )
+    spec = sdk.HeadLinearSpec(num_heads=3, in_features=24, out_features=10)
+    weights = normal(3, 10, 24) / 5
     op, x = get_op(device, sdk.HeadLinear, spec, list_ops(), all_in(dtype)), normal(rows, 80)
     out = op(op.pack(weights.numpy()), device.store(x.numpy(), dtype)[:, 8:])
     expected = torch.einsum("rhi,hoi->rho", x[:, 8:].unflatten(1, (3, 24)), weights).flatten(1)

@@ -61,10 +61,8 @@ def check(op, call, rule, width, steps=STEPS, first_block=0, gains=1, offset=0):
 
 def check_conv(device, dtype, channels, taps, activation, **options):
     spec = sdk.ShortConvSpec(channels=channels, kernel_size=taps, activation=activation)
-    op, weight = (
-        get_op(device, sdk.ShortConv, spec, list_ops(), all_in(dtype)),
-        normal(taps, channels),
-    )
+    op = get_op(device, sdk.ShortConv, spec, list_ops(), all_in(dtype))
+    weight = normal(taps, channels)
     params = sdk.ShortConvParams(*(device.store(x.numpy(), "float32") for x in (weight, weight[0])))
 
     def rule(state, token):
