@@ -137,8 +137,6 @@ class Scheduler:
         if builder.admitted and kv_cache.enable_prefix_caching:
             self._count_prefix_hits(builder.admitted)
         step = builder.build(self._finished, masks_follow=lacks_masks and decodes)
-        if kv_cache.has_groups:  # a window or a snapshot may have given up blocks
-            self._prefills.is_stalled = False
         self._last_plan = step.plan
         self._preempted, self._finished = [], []
         self._steps_in_flight += 1

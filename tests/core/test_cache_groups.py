@@ -27,6 +27,13 @@ def test_a_window_holds_a_sequence_longer_than_its_pool():
     assert len(harness.run(prompt_of(400), max_tokens=100).token_ids) == 100
 
 
+def test_a_waiting_prompt_takes_the_blocks_that_a_finished_prefill_gives_up():
+    harness = harness_for("window", num_kv_blocks=14)
+    first, second = (harness.add(prompt_of(70, salt), max_tokens=40) for salt in range(2))
+    harness.steps_until_output(second)
+    assert len(harness.results[first].token_ids) < 10
+
+
 def test_groups_in_one_pool_take_the_blocks_that_a_window_frees():
     harness = harness_for("shared pool", num_kv_blocks=100, max_num_batched_tokens=16)
     for salt in range(3):  # 3 groups of 50 blocks each would fill the pool of 200 with one of them
@@ -51,6 +58,7 @@ def test_a_shared_system_prompt_gets_a_snapshot_where_the_questions_begin():
     harness, system = harness_for("hybrid", max_num_batched_tokens=128), prompt_of(42)
     counts = [computed(harness, system + prompt_of(20, salt))[0] for salt in range(1, 5)]
     assert counts == [62, 62, 22, 22]
+    assert computed(harness, system + prompt_of(20, salt=2))[0] <= 2 * BLOCK, "it took one only"
 
 
 def test_samples_wait_a_step_for_the_snapshot_of_their_prompt():
@@ -81,7 +89,9 @@ def test_a_preempted_sequence_resumes_from_its_snapshot():
 @pytest.mark.parametrize("layout", ["window", "one of each"])
 def test_what_an_overflow_spoiled_leaves_the_prefix_cache(layout):
     harness, text = harness_for(layout, poison=63), prompt_of(20)
-    assert harness.run([*text, 63, *text], max_tokens=1).finish_reason == "error"
+    for rest in [], text:  # the first has a snapshot before the overflow, and in its chunk
+        assert harness.run([*text, 63, *rest], max_tokens=1).finish_reason == "error"
     harness.run([*text, 5], max_tokens=1)
+    harness.run([*text[:18], 6], max_tokens=1)
     harness.run([*text, *text], max_tokens=1)
     assert harness.engine.stats().preemptions == 0, "a request had to start again"
