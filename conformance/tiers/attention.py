@@ -21,8 +21,10 @@ from ferrule.conformance.tiers.attention_cases import (
     sweep_heads,
 )
 from ferrule.core.contract.attention import Attention, AttentionSpec
+from ferrule.core.contract.block import KVCache
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.graphs import StepShape
+from ferrule.core.contract.recurrent import RecurrentOp
 from ferrule.core.tree import leaves
 
 checks = Checks("attention")
@@ -422,7 +424,9 @@ def padding(target: BackendUnderTest) -> str:
     return _sweep(target, try_padding, 3, bucketed=False)
 
 
-def require_block_bytes(ops: OpHarness, op: Any) -> None:
+def require_block_bytes(
+    ops: OpHarness, op: Attention[Any] | KVCache | RecurrentOp[Any, Any]
+) -> None:
     reported = op.bytes_per_block()
     if ops.device.shares_host_memory:
         few, more = (sum(x.nbytes for x in leaves(ops.get(op.allocate(n)))) for n in (16, 32))

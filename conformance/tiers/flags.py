@@ -157,7 +157,7 @@ def block_size(target: BackendUnderTest) -> str:
         for step in range(target.profile.pick(1, 2)):
             harness.run(*(decode_span(each.seq, each.end + step) for each in spans), padded=is_full)
         if is_full and spec.window is None:
-            require_block_bytes(ops, spec)
+            require_block_bytes(ops, harness.op)
 
     target.runner_backend(target.config())
     own, odd = target.cached(_own_block_sizes)[1], _odd_block_size(target)

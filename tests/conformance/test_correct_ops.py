@@ -7,6 +7,7 @@ from ferrule.backends.portable.optional import PortablePackedAttention
 from ferrule.backends.portable.sampler import PortableSampler
 from ferrule.conformance import Status, run_conformance
 from tests.conformance.broken_layers import WithSmallSteps
+from tests.conformance.broken_recurrent import ClaimsInvariance
 from tests.conformance.faults import NAME, SoundBackend, plugins_with
 
 pytestmark = pytest.mark.slow
@@ -54,3 +55,9 @@ def test_an_op_whose_prepare_refills_one_buffer_passes():
     plugins, check = plugins_with(WithStagingBuffer), "ops.packed-attention"
     report = run_conformance(NAME, plugins=plugins, profile="small", only=check)
     assert report[check].status is Status.PASSED, report.summary()
+
+
+def test_a_claim_of_batch_invariance_does_not_extend_to_portable_ops():
+    only = ["ops.batch-invariance", "engine.granite-hybrid.batch-invariance"]
+    report = run_conformance(NAME, plugins=plugins_with(ClaimsInvariance), only=only)
+    assert [result.status for result in report.results] == [Status.NOT_CLAIMED] * 2

@@ -72,7 +72,7 @@ def test_correct_ops_that_round_all_they_may_pass(profile, only):
 
 def test_a_backend_with_no_kernel_claims_none_and_still_serves(caplog):
     report = run(SoundBackend, [OP_CHECKS, *ENGINE_CHECKS])
-    assert [result.status for result in report.results] == [Status.NOT_CLAIMED] * 5 + [
+    assert [result.status for result in report.results] == [Status.NOT_CLAIMED] * 6 + [
         Status.PASSED
     ] * 2
     assert not caplog.records
