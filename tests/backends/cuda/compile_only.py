@@ -133,10 +133,10 @@ def convolve(runtime, channels, taps=4, activation="silu", dtype="bfloat16"):
     run_recurrent(op, sdk.ShortConvParams(weight, weight[0]), op.device.zeros((2, channels), dtype))
 
 
-def scan(runtime, rule, key_heads, value_heads, value_size, dtype="bfloat16"):
-    """Compiles a `LinearAttention` with keys of 128, and the convolution before it."""
+def scan(runtime, rule, key_heads, value_heads, value_size, dtype="bfloat16", key_size=128):
+    """Compiles a `LinearAttention`, and the convolution before it."""
     heads = {"num_key_heads": key_heads, "num_value_heads": value_heads}
-    spec = sdk.LinearAttentionSpec(rule=rule, key_size=128, value_size=value_size, **heads)
+    spec = sdk.LinearAttentionSpec(rule=rule, key_size=key_size, value_size=value_size, **heads)
     op, is_delta = op_table(runtime, dtype).get(sdk.LinearAttention, spec), rule == "gated_delta"
     vectors = [op.device.zeros((value_heads,), "float32")] * (3 - is_delta)
     qkv, a = (op.device.zeros((2, width), dtype) for width in (sum(spec.widths), value_heads))
@@ -151,7 +151,8 @@ def hybrid(runtime):
 
 
 def other_types(runtime):
-    """Compiles the largest recurrent, latent and attention shapes in the types besides bfloat16."""
+    """Compiles the widest keys, and the largest other shapes in the types besides bfloat16."""
+    scan(runtime, "mamba2", 1, 128, 64, key_size=256)
     for dtype in ("float16", "float32"):
         scan(runtime, "gated_delta", 16, 32, 128, dtype)
         scan(runtime, "mamba2", 8, 128, 80, dtype)

@@ -135,9 +135,13 @@ def test_real_head_sizes(device, rule, value_size):
 
 
 def test_steps_that_forget_all_beside_steps_that_forget_nothing(device):
-    """Needs sums of decays that are finer than float32, and a softplus that keeps small values."""
+    """Needs running sums of the decays that are finer than float32."""
     check_scan(device, "float32", "gated_delta", (1, 2, 16, 16), dt_gain=300, steps=STEPS[:2])
-    check_scan(device, "float32", "mamba2", (1, 2, 16, 16), dt_gain=8, steps=STEPS[:2])
+
+
+def test_time_steps_too_small_to_add_to_one(device):
+    offset = torch.tensor([0.0] * 48 + [-14, 0])
+    check_scan(device, "float32", "mamba2", (1, 1, 16, 16), key_gain=2**20, offset=offset)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
