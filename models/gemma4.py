@@ -1,11 +1,14 @@
 """The Gemma 4 family, including the text half of the checkpoints that take images and audio."""
 
+from dataclasses import replace
+
 from ferrule.core.contract.device import A
 from ferrule.core.errors import ModelError
 from ferrule.models.gemma3 import Gemma3ForCausalLM
 from ferrule.models.layers.attention import SelfAttention, as_kind
 from ferrule.models.layers.base import FeedForward, InputLayer
 from ferrule.models.layers.block import Block
+from ferrule.models.layers.experts import Experts
 from ferrule.models.layers.gemma4_block import Gemma4Block, ParallelExperts
 from ferrule.models.layers.mlp import get_activation
 from ferrule.models.layers.moe import MoE
@@ -60,9 +63,8 @@ class Gemma4ForCausalLM(Gemma3ForCausalLM[A]):
                 renormalize=True,
                 scales_name="router.per_expert_scale",
             )
-            experts = ParallelExperts(
-                MoE(router=router, experts=gated_experts(config), prefixes=("",)), eps
-            )
+            stored: Experts[A] = replace(gated_experts(config), prefixes=("", "moe."))
+            experts = ParallelExperts(MoE(router=router, experts=stored, prefixes=("",)), eps)
         if size := config.get("hidden_size_per_layer_input"):
             activation = get_activation(config["hidden_activation"])
             own_input = PerLayerGate[A](

@@ -19,6 +19,8 @@ from ferrule.models.transformer import Config
 class Qwen3_5ForCausalLM(LlamaForCausalLM[A]):
     """Gated delta nets in most layers, and gated attention with QK-norm in the rest."""
 
+    prefixes = (*LlamaForCausalLM.prefixes, "model." + "language_model." * 3)
+    """The last is what several tools for fine-tuning and quantising write."""
     unused_tensors = ("*visual.*", "mtp.*")
     is_packed_by_head: ClassVar[bool] = False
 

@@ -1,8 +1,9 @@
 """Resolves a model's name to a `ModelSpec`, so that workers need no transformers or network."""
 
 import logging
+from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_args
 
 from safetensors import SafetensorError, safe_open
 
@@ -34,18 +35,13 @@ from ferrule.frontend.checkpoint.sentence_transformers_config import max_seq_len
 from ferrule.frontend.checkpoint.task_check import check_task
 from ferrule.frontend.options import TextOptions
 from ferrule.models.context_length import max_context_length, positive_int, resolve_longrope
+from ferrule.models.loader.safetensors import SafetensorsFiles
 
 logger = logging.getLogger(__name__)
 
 _ADAPTER = "adapter_config.json"
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_DTYPES: dict[str | None, FloatType] = {
-    None: "float32",
-    "float32": "float32",
-    "float16": "float16",
-    "bfloat16": "bfloat16",
-}
 _UNREAD: dict[str, Any] = {"weight_files": (), "dtype": "float32", "vocab_size": 1, "max_length": 1}
 """Stand-ins for the rest of the spec, with which to look up a model whose config is unreadable."""
 
@@ -100,6 +96,8 @@ def resolve_config(
         "weight_files": weight_files,
         "quantization": quantization,
     }
+    if weight_files and not (is_gguf or _named_dtype(files, stored)):
+        resolved["dtype"] = _stored_dtype(weight_files)
     spec = ModelSpec(**dict(spec) | resolved)
     files.warn_unverified()
     return EngineConfig(**{**dict(options), "spec": spec, "quantization": backend_scheme})
@@ -173,7 +171,7 @@ def _read_config(
         architecture=architecture,
         config=config,
         weight_files=(),
-        dtype=_dtype(files, stored),
+        dtype=_named_dtype(files, stored) or "float32",
         vocab_size=vocab_size,
         max_length=max_length,
         short_context=short_context,
@@ -215,14 +213,24 @@ def _traits(files: CheckpointFiles, model: type[Model[Any]], config: dict[str, A
         raise files.error(f"config.json has a missing or bad value ({one_line(error)})") from None
 
 
-def _dtype(files: CheckpointFiles, stored: dict[str, Any]) -> FloatType:
+def _named_dtype(files: CheckpointFiles, stored: dict[str, Any]) -> FloatType | None:
     """Returns the outer config's type or, if it names none, the language model's."""
     configs = [each for each in (stored, stored.get("text_config")) if isinstance(each, dict)]
     names = (each.get(key) for each in configs for key in ("dtype", "torch_dtype"))
     name = next(filter(None, names), None)
-    if not isinstance(name, str | None) or name not in _DTYPES:
+    if name is not None and name not in get_args(FloatType):
         raise files.error(f"weights of type {name} are not supported")
-    return _DTYPES[name]
+    return name
+
+
+def _stored_dtype(paths: tuple[str, ...]) -> FloatType:
+    """Returns the type of the largest tensor of floats, for a config that names none."""
+    tensors = SafetensorsFiles(paths)
+    floats = [
+        info for info in map(tensors.info, tensors.names()) if info.dtype in get_args(FloatType)
+    ]
+    largest = max(floats, key=lambda info: prod(info.shape), default=None)
+    return cast(FloatType, largest.dtype) if largest else "float32"
 
 
 def _weight_files(

@@ -30,6 +30,8 @@ class Experts(Generic[A]):
     clamp: ClampedSwiglu | None = None
     names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     """An expert's modules, under `experts.INDEX`. With no gate, `up` gates itself."""
+    prefixes: tuple[str, ...] = ("",)
+    """What checkpoints may put before `experts.INDEX`."""
     stacked_names: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
     """The tensors that may hold those of all experts instead: gate above up, and down."""
 
@@ -44,6 +46,7 @@ class Experts(Generic[A]):
         self, builder: Builder[Any], num_experts: int, top_k: int
     ) -> tuple[RoutedExpertsSpec, Formats]:
         """Picks this rank's features, and returns the op's spec and the matrices' formats."""
+        builder = builder.under(*self.prefixes)
         stacks = *[self.stacked_names[0]] * (len(self.names) - 1), self.stacked_names[1]
         *firsts, downs = (
             [stacked, *(f"experts.{index}.{name}.weight" for index in range(num_experts))]
@@ -68,6 +71,7 @@ class Experts(Generic[A]):
     def read(self, reader: WeightReader, count: int, formats: Formats) -> Iterator[LinearWeights]:
         """Yields each expert's weights, so that the host need hold only one at a time."""
         formats = formats or (None,) * len(self.names)
+        reader = reader.find(self.prefixes, f"experts.0.{self.names[0]}.weight")
         is_stacked = self.stacked_names[0] in reader
         for index in range(count):
             if is_stacked:

@@ -1,10 +1,11 @@
-"""Runs the text half of checkpoints that also take images, and of those with further heads."""
+"""Runs the text half of checkpoints that also take images, and other layouts of the same weights."""
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
+from tests.models.test_families import GEMMA4_MOE
 from tests.support.checkpoints import byte_tokenizer, randomize, save_tiny_model, tiny_settings
 from tests.support.engines import Reference
 from tests.support.quantized import PROMPTS, edit_tensors, outputs_of
@@ -91,3 +92,27 @@ def test_experts_may_be_stacked_as_transformers_holds_them(tmp_path, family):
         for name in load_file(tmp_path / "stacked/model.safetensors")
     )
     assert outputs_of(tmp_path / "stacked") == outputs_of(model)
+
+
+def test_the_prefix_that_fine_tuning_tools_give_qwen3_5_is_read(tmp_path):
+    expected = outputs_of(save_tiny_model(tmp_path, "qwen3_5_text"))
+    for old, tensor in load_file(tmp_path / "model.safetensors").items():
+        if old.startswith("model."):
+            new = old.replace("model.", "model." + "language_model." * 3)
+            edit_tensors(tmp_path, {old: None, new: tensor.clone()})
+    assert outputs_of(tmp_path) == expected
+
+
+def test_gemma_4_s_experts_may_be_stored_one_by_one_as_quantisers_do(tmp_path):
+    expected, changes = outputs_of(save_tiny_model(tmp_path, "gemma4_text", **GEMMA4_MOE)), {}
+    for name, stack in load_file(tmp_path / "model.safetensors").items():
+        layer, found, kind = name.partition(".experts.")
+        if found:
+            kinds = ["down_proj"] if kind == "down_proj" else ["gate_proj", "up_proj"]
+            changes[name] = None
+            for index, expert in enumerate(stack):
+                names = (f"{layer}.moe.experts.{index}.{each}.weight" for each in kinds)
+                changes |= zip(names, expert.clone().chunk(len(kinds)), strict=True)
+    edit_tensors(tmp_path, changes)
+    assert changes
+    assert outputs_of(tmp_path) == expected

@@ -39,7 +39,7 @@ CASES = {
         writers.awq(32),
         PROJECTIONS,
     ),
-    "minimax-m2": ("minimax_m2", {}, writers.fp8((32, 32)), PROJECTIONS),
+    "minimax-m2": ("minimax_m2", {}, writers.fp8((32, 32), fmt="float8_e4m3fn"), PROJECTIONS),
     "nemotron-h": ("nemotron_h", {}, writers.modelopt_nvfp4, PROJECTIONS),
 }
 

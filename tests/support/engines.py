@@ -81,6 +81,9 @@ class Reference:
         self.model = getattr(transformers, name).from_pretrained(model, dtype=dtype)
         if getattr(self.model.config, "attn_logit_softcapping", None):
             self.model.set_attn_implementation("eager")  # the default ignores the cap
+        for module in self.model.modules():
+            if type(module).__name__ == "Mistral4Attention":  # as Mistral's own config has it
+                module.scaling = module.qk_head_dim**-0.5
 
     @torch.no_grad()
     def logprobs(self, token_ids):

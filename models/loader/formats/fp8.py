@@ -28,7 +28,8 @@ class Fp8Format(CheckpointFormat):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         for key, supported in ("fmt", "e4m3"), ("expert_dtype", "fp8"):
-            if not (value := str(config.get(key) or supported)).lower().startswith(supported):
+            value = str(config.get(key) or supported)
+            if not value.lower().removeprefix("float8_").startswith(supported):
                 raise ModelError(f"fp8 with the {key} {value!r} is not supported")
         block = config.get("weight_block_size")
         self._block = parse_block(block) if block else None

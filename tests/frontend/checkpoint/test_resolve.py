@@ -7,12 +7,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 from ferrule.core.config import EngineOptions
 from ferrule.frontend.checkpoint.resolve import resolve_config
 from ferrule.frontend.tokenizer_loader import load_tokenizer
 from tests.frontend.checkpoint.helpers import edit, refusal, spec_of
+from tests.support.checkpoints import save_tiny_model
 from tests.support.fake_hub import hub  # noqa: F401
 
 INDEX = "model.safetensors.index.json"
@@ -34,6 +36,11 @@ def test_dummy_weights_need_only_a_config_whose_defaults_are_filled_in(tmp_path)
     assert (spec.weight_files, spec.dtype, spec.eos_token_ids) == ((), "float32", ())
     assert spec.config["rope_parameters"]["rope_theta"] == 5.0
     assert set(spec.config["layer_types"]) == {"full_attention"}
+
+
+def test_a_config_that_names_no_type_takes_that_of_the_weights(tmp_path):
+    edit(save_tiny_model(tmp_path, dtype=torch.bfloat16) / "config.json", "dtype")
+    assert spec_of(tmp_path).dtype == "bfloat16"
 
 
 def test_the_older_spelling_of_dtype_is_read(folder):
