@@ -43,13 +43,13 @@ class _GraphPerCall(GraphCapturer):
         self, key: GraphKey, function: StepFunction, params: Tree, state: Tree, inputs: Tree
     ) -> Graph:
         # A capture may run the function, and the sampler would then count each token twice.
-        inputs = tuple(self._copy(each) if isinstance(each, SlotState) else each for each in inputs)
+        inputs = tuple(self.copy(each) if isinstance(each, SlotState) else each for each in inputs)
         return self._capturer.capture(key, function, params, state, inputs)
 
     def adapt(self, op: OpT) -> OpT:
         return cast(OpT, _OpInGraph(self._capturer.adapt(op), self))
 
-    def _copy(self, state: Tree) -> Tree:
+    def copy(self, state: Tree) -> Tree:
         on_host = self._device.download(state).wait()
         return map_leaves(lambda array: self._device.store(array, array.dtype.name), on_host)
 
@@ -57,7 +57,7 @@ class _GraphPerCall(GraphCapturer):
 class _OpInGraph:
     """An op whose arguments, state among them, are the inputs of a new graph at each call."""
 
-    def __init__(self, op: Any, capturer: GraphCapturer) -> None:
+    def __init__(self, op: Any, capturer: _GraphPerCall) -> None:
         self._op, self._capturer = op, capturer
 
     def __getattr__(self, name: str) -> Any:
@@ -70,9 +70,12 @@ class _OpInGraph:
         def function(params: None, state: None, inputs: Tree) -> tuple[Tree, None]:
             return self._op(*inputs), None
 
+        captured = list(arguments)
+        if getattr(self._op, "keeps_state", False):  # a capture may advance the states too
+            captured[-2] = self._capturer.copy(arguments[-2])
         key, entered = GraphKey(self._op.kind, rows=2**31 - 1), _is_in_graph.set(True)
         try:
-            graph = self._capturer.capture(key, function, None, None, arguments)
+            graph = self._capturer.capture(key, function, None, None, tuple(captured))
             return graph.run(None, None, arguments, key.rows)[0]  # no row is padding
         finally:
             _is_in_graph.reset(entered)
