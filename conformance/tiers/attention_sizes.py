@@ -278,7 +278,7 @@ def _run_canaries(target: BackendUnderTest, ops: OpHarness, spec: AttentionSpec,
         for position in target.profile.cases([unit + 2], [unit + 3]):
             harness.run(*(decode_span(seq, position) for seq in seqs))
     taken = _resident() - began if ops.device.shares_host_memory else 0
-    return taken < size * harness.op.bytes_per_block() // 2
+    return bool(taken < size * harness.op.bytes_per_block() // 2)
 
 
 def _fits(ops: OpHarness, num_bytes: int) -> bool:

@@ -10,7 +10,7 @@ from tests.support.strict_backend import StrictBackend
 OWN_CHECKS = [
     f"graphs.{name}" for name in ("no-eager-ops", "stable-shapes", "fingerprints", "cache")
 ]
-WITH_STATE = ["ops.put-sparse-rows", "ops.penalties", "graphs.memory-budget"]
+WITH_STATE = ["ops.put-sparse-rows", "ops.penalties", "ops.short-conv", "graphs.memory-budget"]
 
 
 @pytest.mark.parametrize(

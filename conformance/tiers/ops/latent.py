@@ -12,6 +12,7 @@ from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.reference import ops as reference
 from ferrule.conformance.reference.quantized import weights_of
 from ferrule.conformance.tiers.attention import require_block_bytes, try_padding
+from ferrule.conformance.tiers.attention_cases import step_sizes
 from ferrule.conformance.tiers.ops.rowwise import Layer, sweep_layers, varied_rows
 from ferrule.conformance.tiers.ops.sizes import GRID_ROWS, Cases, first_time, real_rows, sweep
 from ferrule.core.contract.device import HostArray
@@ -174,4 +175,7 @@ def latent_attention(target: BackendUnderTest) -> str:
             try_padding(LatentHarness(ops, spec, 3, bucketed=False))
             require_block_bytes(ops, op)
 
-    return sweep(target, LatentAttention, cases, attempt)
+    sequences, tokens = target.profile.pick((4, 80), (144, 4112))
+    sizes = step_sizes(target, sequences, tokens)
+    longest = max(tokens, target.sizes()["max_model_len"])
+    return sweep(target, LatentAttention, cases, attempt, max_model_len=longest, **sizes)

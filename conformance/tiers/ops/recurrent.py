@@ -13,6 +13,7 @@ from ferrule.conformance.harness.ops import OpHarness, exact_in
 from ferrule.conformance.harness.recurrent import RecurrentLayer, StateHarness, StateRow
 from ferrule.conformance.reference import recurrent as reference
 from ferrule.conformance.tiers.attention import require_block_bytes
+from ferrule.conformance.tiers.attention_cases import step_sizes
 from ferrule.conformance.tiers.ops.sizes import Cases, first_time, sweep
 from ferrule.core.config import Activation
 from ferrule.core.contract.device import HostArray
@@ -235,7 +236,8 @@ def _sweep(target: BackendUnderTest, kind: type[Op[Any, Any]], cases: Cases[Recu
             if isinstance(spec, LinearAttentionSpec) and target.is_worth_trying(kind):
                 _try_extremes(ops, spec)
 
-    return sweep(target, kind, cases, attempt)
+    sizes = step_sizes(target, *target.profile.pick((4, 144), (288, 2080)))  # buckets follow them
+    return sweep(target, kind, cases, attempt, **sizes)
 
 
 @checks.add(

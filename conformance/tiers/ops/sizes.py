@@ -124,12 +124,14 @@ def sweep(
     kind: type[Op[Any, Any]],
     cases: Cases[Case],
     attempt: Callable[[OpHarness, Case, bool], None],
+    **sizes: Any,
 ) -> str:
     """Tries the cases that the profile asks for, within the backend's step limits.
 
     A backend's own op meets every size in every dtype. A portable op is the same code in all of
     them, so they share the sizes out, and a composed one is made of ops that have met them.
-    `attempt` is also told whether to try the case in every variation.
+    `attempt` is also told whether to try the case in every variation. `sizes` replace the engine
+    options that bound a step.
     """
     limits, profile, seen = target.backend.step_limits(), target.profile, set()
     most_rows = {
@@ -167,11 +169,8 @@ def sweep(
         harness.rng = np.random.default_rng(crc32(str(each).encode()))  # whatever ran before it
         attempt(harness, each, each in cases.basic or each in cases.varied)
 
-    return target.sweep(
-        kind,
-        listed,
-        seeded,
-        # A device may size its workspace by these.
-        max_num_batched_tokens=min(2 * GRID_ROWS, limits.max_tokens),
-        max_num_seqs=min(2048, limits.max_sequences, limits.max_tokens),
-    )
+    largest = {  # a device may size its workspace by these
+        "max_num_batched_tokens": min(2 * GRID_ROWS, limits.max_tokens),
+        "max_num_seqs": min(2048, limits.max_sequences, limits.max_tokens),
+    }
+    return target.sweep(kind, listed, seeded, None, **largest | sizes)
