@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,13 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ferrule.core.config import EngineOptions
-from ferrule.core.errors import ConfigError
+from ferrule.core.errors import ConfigError, ModelError
 from ferrule.frontend.checkpoint.files import CheckpointFiles, one_line
 from ferrule.frontend.checkpoint.gguf.files import GGUFFiles
 from ferrule.frontend.checkpoint.locate import open_checkpoint
 from ferrule.frontend.checkpoint.sentence_transformers_config import tokenizer_arguments
+from ferrule.frontend.kimi_tokenizer import has_kimi_tokenizer, load_kimi_tokenizer
+from ferrule.frontend.mistral_tokenizer import load_tekken_tokenizer, repair_tekken_split
 from ferrule.frontend.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -27,6 +30,7 @@ _TOKENIZER_FILES = (
     "additional_chat_templates/tool_use.jinja",
 )
 _LEGACY_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "vocab.txt")
+_TIKTOKEN_SUFFIXES = ("tiktoken.model", ".tiktoken")
 
 
 class _StoredSplit(msgspec.Struct):
@@ -45,54 +49,99 @@ def load_tokenizer(
     files = open_checkpoint(options.model, options.revision, options.download_dir)
     if isinstance(files, GGUFFiles) and files.load_tokenizer:
         return Tokenizer(files.load_tokenizer(), template)
-    if not _download_tokenizer(files):
-        logger.warning("%s has no tokenizer.json: it takes and gives token ids only", files.model)
-        return Tokenizer(None)
-    arguments = tokenizer_arguments(files) if pools else {}
+    _download_tokenizer(files)
     try:
-        source = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False, **arguments)
+        source = _load_source(files, pools)
+    except ModelError:
+        raise
     except Exception as error:  # tokenizers raises plain Exception
         raise files.error(f"its tokenizer cannot be read ({one_line(error)})") from None
-    if not isinstance(source, PreTrainedTokenizerFast):
-        raise files.error(f"its tokenizer, {type(source).__name__}, has no tokenizer.json form")
-    _keep_stored_split(source, files)
+    if source is None:
+        return Tokenizer(None)
     if not (pools or template or source.chat_template):
         source.chat_template = _processor_template(files)
     files.warn_unverified()
     return Tokenizer(source, template)
 
 
-def _keep_stored_split(source: PreTrainedTokenizerFast, files: CheckpointFiles) -> None:
+def _load_source(files: CheckpointFiles, pools: bool) -> PreTrainedTokenizerFast | None:
+    """Builds the tokenizer from the vocabulary that the checkpoint has, or warns that it cannot."""
+    if has_kimi_tokenizer(files):
+        return load_kimi_tokenizer(files)
+    if files.find("tokenizer.json"):
+        return _load_with_transformers(files, pools)
+    legacy = [path for name in _LEGACY_VOCABULARY_FILES if (path := files.find(name))]
+    # transformers would guess a tiktoken file's split, and make up a tokenizer if given no file.
+    tiktoken_names = [path.name for path in legacy if _is_tiktoken_file(path)]
+    if legacy and not tiktoken_names:
+        return _load_with_transformers(files, pools)
+    tiktoken_names += [name for name in files.names() if name.endswith(_TIKTOKEN_SUFFIXES)]
+    if path := files.find("tekken.json"):
+        try:
+            return load_tekken_tokenizer(files, path)
+        except ImportError:
+            reason = ", and its tekken.json needs `pip install 'ferrule[mistral]'`"
+    elif tiktoken_names:
+        reason = f", and its {tiktoken_names[0]} does not say how to split text"
+    else:
+        reason = ""
+    logger.warning(
+        "%s has no tokenizer.json%s: it takes and gives token ids only. --tokenizer can name a "
+        "checkpoint that has one",
+        files.model,
+        reason,
+    )
+    return None
+
+
+def _load_with_transformers(files: CheckpointFiles, pools: bool) -> PreTrainedTokenizerFast:
+    # Left unset, transformers warns of a wrong split for every older Mistral, and picks a class
+    # without a `tokenizer.json` form if mistral-common is installed.
+    repair = (files.read_json("tokenizer_config.json") or {}).get("fix_mistral_regex")
+    arguments = {"fix_mistral_regex": bool(repair)} | (tokenizer_arguments(files) if pools else {})
+    source = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False, **arguments)
+    if not isinstance(source, PreTrainedTokenizerFast):
+        raise files.error(f"its tokenizer, {type(source).__name__}, has no tokenizer.json form")
+    _keep_stored_split(source, files, repair)
+    return source
+
+
+def _keep_stored_split(
+    source: PreTrainedTokenizerFast, files: CheckpointFiles, repair: bool | None
+) -> None:
     """Restores the way in which a byte-level `tokenizer.json` splits text, if it has its own.
 
     transformers 5 replaces it with that of the class that the checkpoint names, which for SmolLM2
-    and StarCoder drops the split of digits that the model was trained with.
+    and StarCoder drops the split of digits that the model was trained with. `repair` is the
+    checkpoint's `fix_mistral_regex`: unless it is False, Tekken's wrong split is put right.
     """
     versioned = source.init_kwargs.get("fast_tokenizer_files")  # then another file was loaded
-    is_repaired = source.init_kwargs.get("fix_mistral_regex")  # as the checkpoint asked
+    is_repaired = getattr(source.backend_tokenizer, "fix_mistral_regex", False)  # by transformers
     if versioned or is_repaired or (path := files.find("tokenizer.json")) is None:
         return
     stored = msgspec.json.decode(path.read_bytes(), type=_StoredSplit).pre_tokenizer or {}
-    if any(step.get("type") == "ByteLevel" for step in stored.get("pretokenizers", ())):
+    steps = stored.get("pretokenizers", [])
+    if any(step.get("type") == "ByteLevel" for step in steps):
+        if repair is not False:
+            repair_tekken_split(steps, source.backend_tokenizer)
         holder = {"model": {"type": "BPE", "vocab": {}, "merges": []}, "pre_tokenizer": stored}
         split = tokenizers.Tokenizer.from_str(json.dumps(holder)).pre_tokenizer
         source.backend_tokenizer.pre_tokenizer = split
 
 
-def _download_tokenizer(files: CheckpointFiles) -> bool:
-    """Downloads the tokenizer's files, and returns whether they include a vocabulary.
-
-    Given none, transformers would make up an empty tokenizer.
-    """
+def _download_tokenizer(files: CheckpointFiles) -> None:
+    """Downloads `tokenizer.json` and the files that go with any vocabulary."""
     templates = [name for name in files.names() if name.startswith("additional_chat_templates/")]
     versioned = (files.read_json("tokenizer_config.json") or {}).get("fast_tokenizer_files") or ()
     for name in (*_TOKENIZER_FILES, *templates, *versioned):
         files.find(name)
     files.require_verified("tokenizer.json", "tokenizer_config.json")
-    if files.find("tokenizer.json"):
-        return True
-    found = [files.find(name) for name in _LEGACY_VOCABULARY_FILES]  # some come in pairs
-    return any(found)
+
+
+def _is_tiktoken_file(path: Path) -> bool:
+    """Whether a file starts with a token in base64 and the rank 0."""
+    with path.open("rb") as file:
+        return re.match(rb"[A-Za-z0-9+/]+=* 0\r?\n", file.read(64)) is not None
 
 
 def _processor_template(files: CheckpointFiles) -> str | None:
