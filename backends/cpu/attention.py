@@ -43,6 +43,7 @@ class NativeAttention(NativeOp[AttentionSpec], Attention[Tensor]):
     """Paged attention that reads the KV cache in place."""
 
     extras = frozenset({"softcap", "fp8_kv", "sinks"})
+    allows_freed_blocks = True
     block_sizes = range(PAGE_SIZE, 2**16 + 1, PAGE_SIZE)
 
     @classmethod

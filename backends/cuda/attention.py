@@ -99,6 +99,7 @@ class TritonAttention(TritonOp[AttentionSpec], Attention[Tensor]):
     """Paged attention, over a cache in the activations' type or in FP8."""
 
     extras = frozenset({"softcap", "fp8_kv", "sinks"})
+    allows_freed_blocks = True
 
     def __init__(self, spec: AttentionSpec, ops: Ops[Tensor]) -> None:
         super().__init__(spec, ops)

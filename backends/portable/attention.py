@@ -42,6 +42,7 @@ class PagedAttention(Portable, UnfusedAttention[Array]):
     """
 
     extras = frozenset({"softcap", "fp8_kv", "sinks"})
+    allows_freed_blocks = True
 
     def __init__(self, spec: AttentionSpec, ops: Ops[Array], values: slice | None = None) -> None:
         """`values` is where in an entry its value lies, if that is not after its key."""

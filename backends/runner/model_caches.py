@@ -104,7 +104,8 @@ def plan_caches(model: Model[Any], settings: Settings, frees_windows: bool = Tru
             recurrent.append(layer)
             continue
         window = getattr(_attention_spec(op), "window", None)
-        is_freed = frees_windows and window is not None and window + size < settings.max_model_len
+        saves_blocks = window is not None and window + size < settings.max_model_len
+        is_freed = frees_windows and saves_blocks and op.allows_freed_blocks
         by_window[window if is_freed else None].append(layer)
     windows = sorted(by_window, key=lambda window: -(window or 2**31)) or [None]
     kinds = [_Group(CacheGroup(window=window), by_window[window]) for window in windows]

@@ -297,6 +297,8 @@ def freed_blocks(target: BackendUnderTest) -> str:
     unit, page = target.prefix_unit, target.page_size
 
     def scenario(harness: AttentionHarness) -> None:
+        if not harness.op.allows_freed_blocks:
+            raise NotClaimed("the op does not set `allows_freed_blocks`")
         seq, start = harness.seq(range(harness.num_pages)[::-1]), 2 * unit
         harness.run(Span(seq, 0, start))
         freed = start // page - 1  # no window here reaches past the last full page

@@ -96,8 +96,8 @@ class PagedMeta(NamedTuple, Generic[A]):
     block_tables: A
     """Each sequence's block ids, `[sequences, table_width]`.
 
-    Entries past a sequence's length are valid ids, but of blocks that it does not own. Those
-    behind a window may repeat a later block of the sequence, one that is written in full.
+    Entries past a sequence's length are valid ids, but of blocks that it does not own. For
+    those behind a window, see `Attention.allows_freed_blocks`.
     """
 
 
@@ -151,6 +151,11 @@ class Attention(Op[AttentionSpec, A]):
     """
     block_sizes: ClassVar[Sequence[int]] = ANY_BLOCK_SIZE
     """The block sizes that this op supports. It is skipped for any other."""
+    allows_freed_blocks: ClassVar[bool] = False
+    """Whether a block table may repeat a later, full block in its entries behind the window.
+
+    If so, layers with a window give those blocks up, and may share their arrays with other layers.
+    """
 
     @abstractmethod
     def bytes_per_block(self) -> int:

@@ -16,6 +16,9 @@ from ferrule.core.tree import Tree
 class KVCache(ABC):
     """A second base for an op that lays out a KV cache of its own, under `Attention`'s rules."""
 
+    allows_freed_blocks: ClassVar[bool] = False
+    """As for `Attention`, if the op's spec is a `DecoderBlockSpec`."""
+
     @abstractmethod
     def bytes_per_block(self) -> int:
         """Returns the size of one KV cache block of one layer."""

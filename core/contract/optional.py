@@ -107,10 +107,10 @@ class PackedAttention(Op[PackedAttentionSpec, A]):
         """
 
     @abstractmethod
-    def __call__(self, q: A, k: A, v: A, meta: Tree, bias: A | None = None) -> A:
+    def __call__(self, q: A, k: A, v: A, meta: Tree) -> A:
         """Returns the attention output. It, `q`, `k` and `v` are `[tokens, heads * head_size]`.
 
-        `bias` is passed only with a `bias_radius`, and is float32 `[heads, 2 * R + 1]`. Query `i`
+        With a `bias_radius`, there is a fifth argument of float32 `[heads, 2 * R + 1]`. Query `i`
         adds `bias[head, clip(j - i, -R, R) + R]` to its scaled score for key `j`.
         """
 

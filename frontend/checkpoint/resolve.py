@@ -89,7 +89,7 @@ def resolve_config(
     weight_files = () if is_dummy else _weight_files(files, stored, quantization)
     if weight_files and quantization and not (quantization.at_load or is_gguf):
         quantization = with_stored_formats(files, quantization, weight_files, plugins)
-    resolved = {
+    resolved: dict[str, Any] = {
         "max_length": max_length,
         "pooling": pooling,
         "eos_token_ids": eos_ids,

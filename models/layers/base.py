@@ -148,9 +148,9 @@ class ForwardContext(NamedTuple, Generic[A]):
     """Each cache's attention metadata for this step."""
     tables: Sequence[A]
     inputs: Sequence[Tree]
-    token_ids: A
-    shared: dict[Hashable, Any]
-    """Arrays that a layer leaves for later ones, under keys of its choice."""
+    token_ids: Any = None
+    shared: Any = None
+    """A dict of the arrays that a layer leaves for later ones, under keys of its choice."""
 
 
 class Layer(ABC, Generic[A]):

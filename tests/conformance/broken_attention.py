@@ -59,6 +59,8 @@ class WriteAppendsToItsBlock(PlainAttention):
 class BlockIsPlacedByItsId(PlainAttention):
     """Maps each block back to its first column, as a mask over the whole pool would."""
 
+    allows_freed_blocks = True
+
     def tile(self, q, query_positions, kv, table):
         self.table = table
         return super().tile(q, query_positions, kv, table)

@@ -1,4 +1,4 @@
-"""Runs the text half of checkpoints that also take images, and other layouts of the same weights."""
+"""Runs the text half of checkpoints that take images, and other layouts of the same weights."""
 
 import pytest
 import torch

@@ -88,7 +88,9 @@ class Reference:
     @torch.no_grad()
     def logprobs(self, token_ids):
         """Returns the logprobs of the token that follows each position: [tokens, vocab]."""
-        return self.model(torch.tensor([token_ids])).logits[0].float().log_softmax(-1)
+        return (
+            self.model(torch.tensor([token_ids]), use_cache=False).logits[0].float().log_softmax(-1)
+        )
 
     def largest_error(self, prompt, generation):
         """Returns the largest error among an output's logprobs and its greedy choices."""

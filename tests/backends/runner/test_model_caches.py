@@ -13,7 +13,7 @@ from tests.support.engines import Reference, generate, greedy, open_engine, rand
 class Layer:
     """Stands in for an attention op that keeps `size` bytes for each token."""
 
-    kind, name = "attention", "test"
+    kind, name, allows_freed_blocks = "attention", "test", True
 
     def __init__(self, window=None, size=8192):
         self.spec = AttentionSpec(
@@ -53,6 +53,12 @@ def test_gemma_3_holds_five_times_the_long_sequences_and_nearly_as_many_short_on
 
     assert gain(32768) > 5
     assert gain(256) > 0.88
+
+
+def test_an_op_that_does_not_allow_freed_blocks_keeps_them_all():
+    layers = gemma(12, 1024)
+    layers[0].allows_freed_blocks = False
+    assert sequences_held(layers, 32768) == sequences_held(layers, 32768, shares_caches=False)
 
 
 def test_pools_of_unlike_blocks_fill_up_together_at_a_typical_length():

@@ -24,6 +24,7 @@ class FlexAttention(UnfusedAttention[Tensor]):
     """
 
     name = "flex"
+    allows_freed_blocks = True
     priority = -200  # below the portable fallback: installing this changes no default
     reads_device = True
 

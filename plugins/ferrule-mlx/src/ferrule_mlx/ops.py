@@ -15,6 +15,7 @@ class MlxAttention(sdk.UnfusedAttention[Array]):
     """Gathers from a `[slots, heads, head_size]` cache, whose last slot is for padding."""
 
     name = "mlx"
+    allows_freed_blocks = True
     device: sdk.ArrayDevice
 
     def bytes_per_block(self) -> int:
