@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ferrule.backends import sdk
+from ferrule.backends.cuda.attention import TritonPackedAttention
 from ferrule.backends.cuda.moe import CROWDED_ROWS, SortingExperts
 from ferrule.backends.cuda.packed_matmul import FEW_ROWS
 from ferrule.backends.cuda.quantized import QuantizedGatedMLP, QuantizedLinear
@@ -35,7 +36,7 @@ def typical_call(op: TritonOp[Any], kernel: str, settings: sdk.Settings) -> Call
         case sdk.LinearAttention():
             sizes = (batch, 1) if kernel == "advance_tokens" else (1, prompt)
             return _linear_attention_call(op, *sizes)
-        case sdk.PackedAttention():
+        case TritonPackedAttention():
             shape = sdk.StepShape(prompt, 1, 1, decode_only=False)
             meta = op.device.upload(op.prepare(np.array([0, prompt], np.int32), shape))
             q = _normal(op, prompt, op.spec.num_heads * op.spec.head_size)
