@@ -19,7 +19,8 @@ from ferrule.core.errors import ModelError
 from ferrule.core.tree import Tree
 from ferrule.models.layers.base import Builder, ForwardContext, Mixer, check_positive
 from ferrule.models.layers.norm import RMSNorm
-from ferrule.models.layers.rope import QueryScale, RotaryEmbedding, token_positions
+from ferrule.models.layers.positions import padded_positions
+from ferrule.models.layers.rope import QueryScale, RotaryEmbedding
 from ferrule.models.loader.reader import WeightReader
 from ferrule.models.loader.shard import Rows, Shard, head_parallel_sizes
 
@@ -77,7 +78,7 @@ class LatentAttention(Mixer[A]):
         if self.query_scale:
             self.query_scale.build(builder)
         self._rotate: Rope[A] = ops.get(Rope, self.rope_size)
-        self._positions = builder.add_input("positions", token_positions)
+        self._positions = builder.add_input("positions", padded_positions)
         absorb = HeadLinearSpec(num_heads=heads, in_features=self.plain_size, out_features=size)
         expand = HeadLinearSpec(num_heads=heads, in_features=size, out_features=self.value_size)
         self._absorb: HeadLinear[A] = ops.get(HeadLinear, absorb)

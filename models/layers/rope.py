@@ -14,7 +14,7 @@ from ferrule.core.contract.optional import Multiply
 from ferrule.core.contract.quantized import Matrix
 from ferrule.core.errors import ModelError
 from ferrule.models.layers.base import Builder, ForwardContext, check_positive
-from ferrule.models.layers.positions import per_token
+from ferrule.models.layers.positions import padded_positions, per_token
 from ferrule.models.layers.rope_scaling import SCALINGS, RopeParameters
 
 _NO_ROTATION = {"rope_theta": 1, "partial_rotary_factor": 0}
@@ -146,13 +146,8 @@ class QueryScale(Generic[A]):
         return self._multiply(q, context.inputs[self._factors]) if self._multiply else q
 
     def _prepare(self, batch: TokenBatch) -> HostArray:
-        factors: HostArray = 1 + self._beta * np.log1p(token_positions(batch) // self._trained)
+        factors: HostArray = 1 + self._beta * np.log1p(padded_positions(batch) // self._trained)
         return factors.astype(np.float32)[:, None]
-
-
-def token_positions(batch: TokenBatch) -> HostArray:
-    """Returns the position of each of a step's tokens, padded."""
-    return pad(batch.attention.layout.positions, batch.attention.shape.tokens)
 
 
 def get_rope(
