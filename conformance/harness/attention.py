@@ -208,9 +208,12 @@ class AttentionHarness:
             for seq, start, end, _ in spans
             for first in range(start, end, _REFERENCE_TILE)
         ]
-        # In FP8 each head has a scale of its own, and so is judged on it.
-        by_head = (len(out), -1, self.spec.head_size) if self.spec.kv_cache_type else out.shape
-        actual, expected = (each.reshape(by_head) for each in (out, np.vstack(tiles)))
+        actual, expected = out, np.vstack(tiles)
+        if self.spec.sinks:  # a large sink leaves less of a head than float32 can hold
+            actual, expected = (np.where(abs(x) < 1e-30, 0, x) for x in (actual, expected))
+        if self.spec.sinks or self.spec.kv_cache_type:  # each head has a scale of its own
+            by_head = len(out), -1, self.spec.head_size
+            actual, expected = actual.reshape(by_head), expected.reshape(by_head)
         require_close("output", actual, expected, self.tolerance)
 
     def _steps(self, spans: Sequence[Span], limits: StepLimits) -> Iterator[list[Span]]:
