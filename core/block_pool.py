@@ -100,6 +100,11 @@ class BlockPool:
             del self._evictable[block]
             self._empty.append(block)
 
+    def demote(self, block_hash: bytes) -> None:
+        """Makes a cached block that nobody holds the next to be evicted."""
+        if (block := self._block_of_hash.get(block_hash, -1)) in self._evictable:
+            self._evictable.move_to_end(block, last=False)
+
     def uncache_blocks(self, blocks: Iterable[int]) -> None:
         """Removes blocks from the prefix cache. They must be in use."""
         for block in blocks:

@@ -23,7 +23,7 @@ class PrefixHit(NamedTuple):
     num_blocks: int
     """The leading blocks that it can skip."""
     num_shared: int
-    """The leading blocks that it could skip if there were a snapshot after them."""
+    """The leading blocks that full attention has cached, which other groups may lack."""
     cached: list[list[int]]
     """The blocks that it starts from, for each group."""
 
@@ -70,6 +70,7 @@ class KVCacheManager:
             else:
                 self._paged.append(PagedBlocks(index, group, pool, size, self._limits.max_tokens))
         self._windows = [each for each in self._paged if each.group.window is not None]
+        self._full = [each for each in self._paged if each.group.window is None]
         self._groups: list[PagedBlocks | StateBlocks] = [
             *self._paged,
             *([self._states] if self._states else []),
@@ -138,8 +139,9 @@ class KVCacheManager:
         if not self.enable_prefix_caching or sequence.skips_prefix_cache or sequence.scores_prompt:
             return PrefixHit(0, 0, [[] for _ in self._groups])
         usable = (len(sequence.token_ids) - 1) // self.block_size  # the last token must run
-        count, cached = num_shared, _ = self._common_hit(sequence, self._paged, usable)
-        if self._states:
+        count, cached = self._common_hit(sequence, self._full or self._paged, usable)
+        num_shared = count
+        if len(cached) < len(self._groups):
             count, cached = self._common_hit(sequence, self._groups, num_shared)
         return PrefixHit(count, num_shared, cached)
 
@@ -154,7 +156,7 @@ class KVCacheManager:
         needed: BlockCounts = Counter()
         for each, cached in zip(self._groups, hit.cached, strict=True):
             revived = sum(each.pool.ref_count(block) == 0 for block in cached)
-            needed[each.group.pool] += revived + each.num_new(sequence, hit.num_blocks)
+            needed[each.group.pool] += revived + each.num_new(sequence, hit.num_blocks, cached)
         return needed
 
     def blocks_freed_by(
@@ -187,6 +189,8 @@ class KVCacheManager:
             each.admit(sequence, hit.num_blocks, cached)
         if self._states:
             self._states.note_branch(sequence, hit.num_shared)
+        for each in self._windows if self._full else ():  # only full attention shows a branch
+            each.note_branch(sequence, hit.num_shared)
         return () if self.has_groups or not self._paged else tuple(self._paged[0].held(sequence))
 
     def extend_prefills(self, prefilling: list[Sequence]) -> None:

@@ -16,6 +16,8 @@ class _BlockTable:
     blocks: list[int] = field(default_factory=list)
     num_sent: int = 0
     """The index of the first entry that the executor has not been told of."""
+    resume_points: list[int] = field(default_factory=list)
+    """The positions that a later prompt may well start from. Empty if that could be any."""
 
     @property
     def end(self) -> int:
@@ -48,16 +50,25 @@ class PagedBlocks:
                 return first + len(found), found
             limit = first + len(found)  # any longer prefix needs the block that is missing
 
-    def num_new(self, sequence: Sequence, num_skipped: int) -> int:
+    def num_new(self, sequence: Sequence, num_skipped: int, cached: list[int]) -> int:
         """Returns how many blocks an admission takes besides the cached ones."""
-        first = self._first_needed(num_skipped * self._block_size)
-        return self._prefill_end(first, len(sequence.token_ids)) - num_skipped
+        return self._prefill_end(num_skipped - len(cached), len(sequence.token_ids)) - num_skipped
 
     def admit(self, sequence: Sequence, num_skipped: int, cached: list[int]) -> None:
         """Starts a table with `cached`, whose references the caller has taken, and new blocks."""
         first = num_skipped - len(cached)
-        new = self.pool.allocate(self.num_new(sequence, num_skipped))
+        new = self.pool.allocate(self.num_new(sequence, num_skipped, cached))
         self._tables[sequence] = _BlockTable(first, cached + new, num_sent=first)
+
+    def note_branch(self, sequence: Sequence, num_shared: int) -> None:
+        """Notes which of the blocks that a sequence will leave behind are worth keeping.
+
+        They are the windows before its hit, before the end of the `num_shared` blocks that full
+        attention had cached, and before each of its prompt's last blocks.
+        """
+        size, last = self._block_size, sequence.num_prompt_tokens // self._block_size
+        counts = sequence.num_hit_blocks, num_shared, last - 1, last
+        self._tables[sequence].resume_points = [count * size for count in counts]
 
     def held(self, sequence: Sequence) -> list[int]:
         return self._tables[sequence].blocks
@@ -88,6 +99,9 @@ class PagedBlocks:
             )
         if count := self._first_needed(sequence.num_computed_tokens) - table.start:
             self.pool.free(table.blocks[:count])
+            for index in range(table.start, min(table.start + count, sequence.num_hashed_blocks)):
+                if not self._is_worth_keeping(table, index):  # or it would evict others' windows
+                    self.pool.demote(self._key(sequence, index))
             del table.blocks[:count]
             table.start += count
         return write
@@ -107,6 +121,12 @@ class PagedBlocks:
         self.pool.uncache_blocks(table.blocks)
         for index in range(min(table.start, sequence.num_hashed_blocks)):
             self.pool.discard(self._key(sequence, index))
+
+    def _is_worth_keeping(self, table: _BlockTable, index: int) -> bool:
+        return not table.resume_points or any(
+            self._first_needed(position) <= index < position // self._block_size
+            for position in table.resume_points
+        )
 
     def _key(self, sequence: Sequence, index: int) -> bytes:
         return sequence.block_hash(index, self._block_size) + self._tag

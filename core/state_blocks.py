@@ -43,6 +43,8 @@ class _State:
     branch: int
     prompt: int
     """The positions of the two snapshots that stay cached. 0 for none."""
+    is_new: bool = True
+    """Whether the executor has yet to be told of `block`."""
     unhashed: list[_Snapshot] = field(default_factory=list)
     """Snapshots whose last token has yet to reach the host."""
     moving: deque[bytes] = field(default_factory=deque)
@@ -75,14 +77,19 @@ class StateBlocks:
         hashes = (sequence.block_hash(count - 1, self._block_size) for count in counts)
         return bool(self._promised) and not self._promised.isdisjoint(hashes)
 
-    def num_new(self, sequence: Sequence, num_skipped: int) -> int:
-        return 1
+    def num_new(self, sequence: Sequence, num_skipped: int, cached: list[int]) -> int:
+        """Returns 1, or 0 if the only free block is the snapshot, which the sequence then takes."""
+        return int(not cached or self.pool.num_free != 1 or self.pool.ref_count(cached[0]) > 0)
 
     def admit(self, sequence: Sequence, num_skipped: int, cached: list[int]) -> None:
         """Gives a sequence a state. The caller has taken a reference to any `cached` snapshot."""
-        prompt = self._round_down(sequence.num_prompt_tokens - 1 - self._block_size)
         source = cached[0] if cached else NO_BLOCK
-        self._states[sequence] = _State(self.pool.allocate_one(), source, branch=0, prompt=prompt)
+        if self.pool.num_free:
+            block = self.pool.allocate_one()
+        else:
+            self.pool.uncache_blocks([block := source])
+        prompt = self._round_down(sequence.num_prompt_tokens - 1 - self._block_size)
+        self._states[sequence] = _State(block, source, branch=0, prompt=prompt)
 
     def note_branch(self, sequence: Sequence, num_shared: int) -> None:
         """Plans a snapshot after the blocks whose KV was cached, if they are computed again."""
@@ -112,7 +119,7 @@ class StateBlocks:
             state = self._states[sequence]
             if state.source not in (state.block, NO_BLOCK):
                 self.pool.free([state.source])
-            state.source = state.block
+            state.source, state.is_new = state.block, False
             self.cache_snapshots(sequence)
         self._promised.clear()
         return tuple(move for _, move in moves)
@@ -129,7 +136,8 @@ class StateBlocks:
 
     def free(self, sequence: Sequence) -> None:
         self.pool.free(self.held(sequence))
-        del self._states[sequence]
+        for key in list(self._states.pop(sequence).moving)[:-1]:
+            self.pool.demote(key)
 
     def uncache(self, sequence: Sequence) -> None:
         """Removes the snapshots of all of a sequence's prefixes from the prefix cache."""
@@ -145,7 +153,7 @@ class StateBlocks:
         if position and self.pool.num_free:
             snapshot = self.pool.allocate_one()
             state.unhashed.append(_Snapshot(position, snapshot))
-        elif state.source == state.block:
+        elif state.source == state.block and not state.is_new:
             return None
         length = 0 if snapshot == NO_BLOCK else position - row.start
         return StateMove(row.slot, state.source, state.block, snapshot, length)

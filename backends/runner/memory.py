@@ -36,9 +36,10 @@ def requested_blocks(
         blocks = max(0, config.kv_cache_memory_bytes - reserved) // bytes_per_block
     else:
         return None
-    if blocks * bytes_per_block > reading.total:  # lazily mapped memory would fail only under load
+    needed = reserved + blocks * bytes_per_block
+    if needed > reading.total:  # lazily mapped memory would fail only under load
         raise ConfigError(
-            f"{flag}: a KV pool of {blocks * bytes_per_block / 2**30:,.1f} GiB does not fit the "
+            f"{flag}: a KV pool of {needed / 2**30:,.1f} GiB does not fit the "
             f"device's {reading.total / 2**30:,.1f} GiB"
         )
     if blocks > max_num_blocks(settings):

@@ -1,6 +1,6 @@
 """Sorts a model's layers into cache groups, and decides which arrays hold each group's blocks."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
@@ -14,6 +14,8 @@ from ferrule.core.tree import Tree
 
 _TYPICAL_LENGTH = 8192
 """Pools that cannot trade blocks are sized to fill up together on sequences of this length."""
+_SHORT_LENGTH = 256
+"""The fewest tokens of KV that are set aside for each state, however small states are."""
 _STATES_PER_SEQUENCE = 3
 """Its own state, and room for snapshots."""
 _MAX_SHARING_GROUPS = 8
@@ -52,7 +54,6 @@ class ModelCaches:
 
     def __init__(self, ops: Sequence[Any], groups: list[_Group], pools: list[CachePool]) -> None:
         self.layout = CacheLayout(tuple(each.group for each in groups), tuple(pools))
-        self._groups = groups
         places = {
             layer: (index, (group.pool, place))
             for index, (group, layers) in enumerate(groups)
@@ -82,14 +83,21 @@ class ModelCaches:
         """Returns the line for the start-up log, if there are groups."""
         pools = []
         for pool, size in enumerate(self.layout.pool_sizes(num_blocks)):
-            counts: Counter[str] = Counter()
-            for group, layers in self._groups:
-                kind = f"with a window of {group.window}" if group.window else "of full attention"
-                counts["with a state" if group.is_recurrent else kind] += len(layers) * (
-                    group.pool == pool
+            groups = [group for group in self.layout.groups if group.pool == pool]
+            mib = (
+                size * sum(op.bytes_per_block() for op, own in self._arrays if own == pool) / 2**20
+            )
+            if groups[0].is_recurrent:
+                pools.append(
+                    f"{size} states ({mib:,.1f} MiB), one for each running request or snapshot"
                 )
-            if users := " and ".join(f"{count} {kind}" for kind, count in (+counts).items()):
-                pools.append(f"{size} blocks for the layers, {users}")
+            elif mib:
+                kinds = (
+                    f"a window of {g.window}" if g.window else "full attention" for g in groups
+                )
+                pools.append(
+                    f"{size} blocks ({mib:,.1f} MiB) for {' and '.join(dict.fromkeys(kinds))}"
+                )
         return {} if self.layout == ONE_GROUP else {"cache pools": "; ".join(pools)}
 
 
@@ -119,7 +127,12 @@ def plan_caches(model: Model[Any], settings: Settings, frees_windows: bool = Tru
         pools = [_own_pool(group, typical, settings) for group, _ in groups]
     if recurrent:
         groups.append(_Group(CacheGroup(pool=len(pools), is_recurrent=True), recurrent))
-        pools.append(CachePool(_STATES_PER_SEQUENCE * size / typical, _STATES_PER_SEQUENCE))
+        state_bytes = sum(ops[layer].bytes_per_block() for layer in recurrent)
+        paged_bytes = sum(op.bytes_per_block() for op in ops) - state_bytes
+        # States get as many bytes as KV, within what short and typical sequences would use.
+        ratio = min(paged_bytes / state_bytes, size / _SHORT_LENGTH)
+        least = _STATES_PER_SEQUENCE * size / typical
+        pools.append(CachePool(max(ratio, least), _STATES_PER_SEQUENCE))
     return ModelCaches(ops, groups, pools)
 
 

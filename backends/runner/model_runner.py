@@ -134,7 +134,9 @@ class ModelRunner(Executor):
 
     def plan_memory(self) -> MemoryPlan:
         layout, (base_bytes, block_bytes) = self._caches.layout, self._caches.bytes_needed()
-        uses = {"weights": self._weight_bytes} | ({"spare KV": base_bytes} if base_bytes else {})
+        uses = {"weights": self._weight_bytes} | (
+            {"the pools' minimum": base_bytes} if base_bytes else {}
+        )
         reading = self._device.memory()
         if not block_bytes:  # a causal model with no attention still has its tokens counted
             full = self._settings.limits.capacity * full_table_width(self._settings)

@@ -75,6 +75,30 @@ def test_a_long_reply_does_not_push_other_snapshots_out():
     assert computed(harness, first)[0] <= 2 * BLOCK
 
 
+def test_long_prompts_do_not_push_the_windows_of_other_conversations_out():
+    harness = harness_for("small window pool")  # it has 24 blocks
+    texts = [prompt_of(150, salt) for salt in range(3)]
+    for text in texts:
+        computed(harness, text)
+    assert [computed(harness, [*text, 1, 2])[0] for text in texts] == [4] * 3
+
+
+def test_a_shared_system_prompt_keeps_its_window_once_it_is_seen_twice():
+    harness, system = harness_for("small window pool", num_kv_blocks=200), prompt_of(202)
+    counts = [computed(harness, system + prompt_of(150, salt))[0] for salt in range(1, 4)]
+    assert counts[1] > counts[2] == 152
+
+
+def test_a_hit_on_the_last_free_state_does_not_wait_for_another():
+    harness, text = harness_for("hybrid", num_kv_blocks=40), prompt_of(14)
+    computed(harness, text)
+    for salt in range(1, 21):  # the pool has 21 states
+        harness.add([salt], max_tokens=3)
+    harness.step()
+    assert harness.steps_until_output(request_id := harness.add(text, max_tokens=1)) == 1
+    assert harness.num_cached_tokens[request_id] == 8
+
+
 def test_a_preempted_sequence_resumes_from_its_snapshot():
     harness = harness_for("hybrid", max_num_seqs=1)
     victim = harness.add(prompt_of(10), max_tokens=60)

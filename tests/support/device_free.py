@@ -40,6 +40,9 @@ LAYOUTS = {
     "shared pool": CacheLayout(
         (CacheGroup(), CacheGroup(window=6), CacheGroup(window=1)), (CachePool(ratio=2.0, base=1),)
     ),
+    "small window pool": CacheLayout(
+        (CacheGroup(), CacheGroup(1, window=5)), (CachePool(), CachePool(ratio=0.1, base=12))
+    ),
     "hybrid": CacheLayout((CacheGroup(), CacheGroup(1, is_recurrent=True)), (CachePool(), _STATES)),
     "one of each": CacheLayout(
         (CacheGroup(), CacheGroup(1, window=5), CacheGroup(2, is_recurrent=True)),

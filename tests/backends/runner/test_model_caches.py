@@ -1,5 +1,6 @@
 """Tests how real models' layers are grouped, and how many sequences their pools then hold."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -59,6 +60,14 @@ def test_an_op_that_does_not_allow_freed_blocks_keeps_them_all():
     layers = gemma(12, 1024)
     layers[0].allows_freed_blocks = False
     assert sequences_held(layers, 32768) == sequences_held(layers, 32768, shares_caches=False)
+
+
+@pytest.mark.parametrize(("family", "least"), [("lfm2", 0.99), ("qwen3_5_text", 0.5)])
+def test_states_are_plenty_where_they_are_cheap(tmp_path, family, least):
+    model = save_tiny_model(tmp_path, family, max_position_embeddings=2**16)
+    with open_engine(model, device="cpu", num_kv_blocks=4096) as engine:
+        line = engine.executor.describe()["cache pools"]
+    assert least * 4096 * 16 / 256 < int(re.search(r"(\d+) states", line)[1]) < 300
 
 
 def test_pools_of_unlike_blocks_fill_up_together_at_a_typical_length():
