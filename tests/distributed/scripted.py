@@ -110,6 +110,7 @@ class ScriptedBackend(DeviceFreeBackend):
         """The number of KV blocks that each rank finds room for."""
         fault: str | None = None
         late_masks: bool = True
+        layout: str = "plain"
         faulty_rank: int = 1
         moment: str | None = None
 

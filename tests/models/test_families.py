@@ -5,6 +5,8 @@ from itertools import product
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 
 from ferrule.core.request import Request
 from tests.models.devices import QUICK_DEVICES, on_slow_devices, options_for
@@ -103,9 +105,17 @@ CASES = FAMILIES | {
 }
 
 
+def skip_if_transformers_is_wrong(family, overrides):
+    """The oldest supported transformers clamps Nemotron's dt, and ignores Granite's norm groups."""
+    is_affected = family == "nemotron_h" or "mamba_n_groups" in overrides
+    if is_affected and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("this version of transformers computes Mamba2 wrongly")
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_logprobs_match_transformers(tmp_path, case):
     family, overrides = CASES[case]
+    skip_if_transformers_is_wrong(family, overrides)
     model = save_tiny_model(tmp_path, family, **overrides)
     prompts, reference = random_prompts(150, 1, 17), Reference(model)
     for device in QUICK_DEVICES:
@@ -148,6 +158,7 @@ def prompts_that_share_a_prefix():
 )
 def test_each_family_chunked_preempted_and_from_the_prefix_cache(tmp_path, name, device):
     family, overrides = FAMILIES[name]
+    skip_if_transformers_is_wrong(family, overrides)
     model, prompts = save_tiny_model(tmp_path, family, **overrides), prompts_that_share_a_prefix()
     options = options_for(device, tokens=16) | {"max_num_seqs": 2, "max_model_len": 64}
     with open_engine(model, **options, block_size=16) as engine:

@@ -32,7 +32,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine(model):
-    sizes = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "num_kv_blocks": 12}
+    sizes = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "num_kv_blocks": 9}
     with open_engine(model, device="jax", **sizes) as engine:
         yield engine
 

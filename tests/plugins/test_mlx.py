@@ -164,7 +164,7 @@ def test_prompt_chunks_are_launched_though_nothing_is_downloaded(engine):
     while engine.has_work:
         engine.step()
         sizes.append(len(pending))
-    assert max(sizes) == 2 * len(engine.executor._launcher.kv)  # one step's keys and values
+    assert max(sizes) == 2 * len(engine.executor._model.attentions)  # one step's keys and values
 
 
 def test_a_strided_bfloat16_array_downloads():

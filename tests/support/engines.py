@@ -78,7 +78,10 @@ class Reference:
 
     def __init__(self, model, dtype=torch.float32):
         (name,) = transformers.AutoConfig.from_pretrained(model).architectures
-        self.model = getattr(transformers, name).from_pretrained(model, dtype=dtype)
+        if name.endswith("ForConditionalGeneration") or name == "Mistral4ForCausalLM":
+            self.model = getattr(transformers, name).from_pretrained(model, dtype=dtype)
+        else:
+            self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
         if getattr(self.model.config, "attn_logit_softcapping", None):
             self.model.set_attn_implementation("eager")  # the default ignores the cap
         for module in self.model.modules():
