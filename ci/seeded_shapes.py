@@ -22,7 +22,7 @@ EXPERTS = {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
-SHAPES = {"qwen3.5-0.8b": DENSE, "qwen3.5-moe-1.8b": DENSE | EXPERTS}
+SHAPES = {"qwen3.5-0.8b": DENSE, "qwen3.5-moe-1.7b": DENSE | EXPERTS}
 
 
 def main(folder):

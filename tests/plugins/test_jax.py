@@ -80,7 +80,7 @@ def test_nothing_compiles_after_warmup(engine):
         for count in range(1, 6):
             prompts = prompts_of(*range(count, 12 * count, 12), seed=count)
             generate(engine, prompts, greedy(count, prompt_logprobs=1))
-        generate(engine, prompts_of(*[30] * 4), greedy(40))  # they outgrow the pool
+        generate(engine, prompts_of(*[30] * 4), greedy(100))  # they outgrow the pool
         generate(engine, prompts_of(3), greedy(4), ShiftingConstraint())
         assert events == []
         jax.jit(lambda x: x + 1)(0)
