@@ -57,7 +57,7 @@ class CompilingRuntime(MetaRuntime):
         self.variants[compiled.hash] = compiled, constants
 
 
-def serve(runtime, opened):
+def serve(runtime, opened, portable=PORTABLE_KINDS):
     """Serves many sizes of request on an engine, and checks that warmup compiled it all."""
     with opened as engine:
         warm = set(runtime.variants)
@@ -74,7 +74,7 @@ def serve(runtime, opened):
         assert (engine.stats().graph_replays > 0) != engine.config.enforce_eager
         assert set(runtime.variants) == warm, "a kernel was compiled after warmup"
         fallbacks = re.search(r"portable \((.*?)\)", engine.executor.describe()["ops"])[1]
-        assert set(fallbacks.split(", ")) <= PORTABLE_KINDS
+        assert set(fallbacks.split(", ")) <= portable, fallbacks
 
 
 def op_table(runtime, dtype="bfloat16"):
@@ -330,7 +330,9 @@ if __name__ == "__main__":
         elif name.startswith("eager-"):
             options = {"enforce_eager": True, "num_kv_blocks": 9000, "kv_cache_dtype": "fp8"}
             options["quantization"] = name.removeprefix("eager-")
-            serve(runtime, open_shape(runtime, "smollm2-135m", **options))
+            # The backend's own embedding exists to share a head of floats, which int8 lacks.
+            portable = PORTABLE_KINDS | ({"embedding"} if name == "eager-int8" else set())
+            serve(runtime, open_shape(runtime, "smollm2-135m", **options), portable)
         else:
             serve(runtime, (open_real_shape if name in REAL_SHAPES else open_shape)(runtime, name))
     for variant in runtime.variants.values():
