@@ -1,6 +1,5 @@
 """Checks paged attention. The KV layout is opaque, so the cache is tested by attending to it."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -8,41 +7,19 @@ from typing import Any
 import numpy as np
 
 from ferrule.conformance.backend_under_test import BackendUnderTest
-from ferrule.conformance.check import Checks, NotClaimed, case, require
-from ferrule.conformance.compare import differs
+from ferrule.conformance.check import Checks, NotClaimed, case
 from ferrule.conformance.harness.attention import AttentionHarness, Span, decode_span
 from ferrule.conformance.harness.ops import OpHarness
-from ferrule.conformance.memory_budget import ALLOCATOR_ROUNDING, TEST_ARRAY_BYTES, mib
 from ferrule.conformance.tiers.attention_cases import (
     Heads,
-    Subject,
     costly_dtypes,
     step_sizes,
     sweep_heads,
+    sweep_scenario,
 )
 from ferrule.core.contract.attention import Attention, AttentionSpec
-from ferrule.core.contract.block import KVCache
-from ferrule.core.contract.device import HostArray
-from ferrule.core.contract.graphs import StepShape
-from ferrule.core.contract.recurrent import RecurrentOp
-from ferrule.core.tree import leaves
 
 checks = Checks("attention")
-
-
-def _sweep(
-    target: BackendUnderTest,
-    scenario: Callable[[AttentionHarness], None],
-    num_pages: int,
-    cases: Sequence[Heads] = (Heads(),),
-    *,
-    keep: Subject = None,
-    **options: Any,
-) -> str:
-    def attempt(ops: OpHarness, spec: AttentionSpec) -> None:
-        scenario(AttentionHarness(ops, spec, num_pages, **options))
-
-    return sweep_heads(target, cases, attempt, keep=keep)
 
 
 def _require_worth_trying(target: BackendUnderTest) -> None:
@@ -72,7 +49,7 @@ def causal(target: BackendUnderTest) -> str:
             harness.run(Span(seq, 0, harness.page_size + 3), sliced=True)
             harness.run(decode_span(seq, harness.page_size + 3), sliced=True)
 
-    return _sweep(target, scenario, 2, [Heads(2, 2)])
+    return sweep_scenario(target, scenario, 2, [Heads(2, 2)])
 
 
 @checks.add(
@@ -82,7 +59,7 @@ def causal(target: BackendUnderTest) -> str:
 )
 def grouped_heads(target: BackendUnderTest) -> str:
     cases = target.profile.cases([Heads(6, 2)], [Heads(8, 1), Heads(9, 3), Heads(14, 2)])
-    return _sweep(target, _prompt_then_token, 2, cases, keep="counts")
+    return sweep_scenario(target, _prompt_then_token, 2, cases, keep="counts")
 
 
 @checks.add(
@@ -93,7 +70,7 @@ def grouped_heads(target: BackendUnderTest) -> str:
 def head_sizes(target: BackendUnderTest) -> str:
     sizes = sorted(target.profile.cases([80], [10, 16, 32, 96, 128, 256]))
     cases = [Heads(size=size) for size in sizes]
-    return _sweep(target, _prompt_then_token, 2, cases, keep="size")
+    return sweep_scenario(target, _prompt_then_token, 2, cases, keep="size")
 
 
 @checks.add(
@@ -107,7 +84,7 @@ def large_heads(target: BackendUnderTest) -> str:
         [Heads(2, 1, 512, qk_norm=True)], [Heads(8, 2, 256, 50, qk_norm=True), Heads(16, 2, 512)]
     )
     pages = target.profile.pick(2, 150 // target.page_size + 2)
-    return _sweep(target, _prompt_then_token, pages, cases, keep="size")
+    return sweep_scenario(target, _prompt_then_token, pages, cases, keep="size")
 
 
 @checks.add(
@@ -132,7 +109,7 @@ def identity_rope(target: BackendUnderTest) -> str:
     cause="the norm comes after rope, or the query's weight is used for the keys",
 )
 def qk_norm(target: BackendUnderTest) -> str:
-    return _sweep(target, _prompt_then_token, 2, [Heads(qk_norm=True)])
+    return sweep_scenario(target, _prompt_then_token, 2, [Heads(qk_norm=True)])
 
 
 @checks.add(
@@ -143,7 +120,7 @@ def qk_norm(target: BackendUnderTest) -> str:
 def windows(target: BackendUnderTest) -> str:
     block = target.page_size
     sizes = sorted(target.profile.cases([5], [1, block, block + 1, 100 * block]))
-    return _sweep(target, _prompt_then_token, 3, [Heads(window=size) for size in sizes])
+    return sweep_scenario(target, _prompt_then_token, 3, [Heads(window=size) for size in sizes])
 
 
 @checks.add(
@@ -153,7 +130,7 @@ def windows(target: BackendUnderTest) -> str:
 )
 def softcap(target: BackendUnderTest) -> str:
     cases = target.profile.cases([Heads(softcap=1.5)], [Heads(window=5, softcap=4.0)])
-    return _sweep(target, _prompt_then_token, 2, cases)
+    return sweep_scenario(target, _prompt_then_token, 2, cases)
 
 
 @checks.add(
@@ -203,7 +180,7 @@ def large_scores(target: BackendUnderTest) -> str:
                 harness.run(Span(seq, 0, length))
                 harness.run(decode_span(seq, length))
 
-    return _sweep(target, scenario, 2, rotates=False)
+    return sweep_scenario(target, scenario, 2, rotates=False)
 
 
 @checks.add(
@@ -227,7 +204,7 @@ def block_edges(target: BackendUnderTest) -> str:
         for step in range(2):
             harness.run(*(decode_span(seq, length + step) for seq, length in sequences))
 
-    return _sweep(target, scenario, sum(needs))
+    return sweep_scenario(target, scenario, sum(needs))
 
 
 @checks.add(
@@ -244,7 +221,7 @@ def chunks(target: BackendUnderTest) -> str:
         for start, end in pairwise(sorted(set(cuts))):
             harness.run(Span(seq, start, end))
 
-    return _sweep(target, scenario, max(cuts) // target.page_size + 1)
+    return sweep_scenario(target, scenario, max(cuts) // target.page_size + 1)
 
 
 @checks.add(
@@ -263,7 +240,7 @@ def shared_blocks(target: BackendUnderTest) -> str:
         harness.run(*(spans if harness.fits(spans) else spans[::-1]))
         harness.run(decode_span(child, unit + 2), decode_span(parent, unit + 1))
 
-    return _sweep(target, scenario, shared + 2)
+    return sweep_scenario(target, scenario, shared + 2)
 
 
 @checks.add(
@@ -284,7 +261,7 @@ def shared_kv(target: BackendUnderTest) -> str:
         harness.run(decode_span(owner, length + 1))
 
     cases = target.profile.cases([Heads()], [Heads(window=5, qk_norm=True), Heads(fp8=True)])
-    return _sweep(target, scenario, 2, cases)
+    return sweep_scenario(target, scenario, 2, cases)
 
 
 @checks.add(
@@ -307,7 +284,7 @@ def freed_blocks(target: BackendUnderTest) -> str:
         harness.run(decode_span(seq, start + 3))
 
     cases = target.profile.cases([Heads(window=5)], [Heads(window=page)])
-    return _sweep(target, scenario, 2 * unit // page + 1, cases)
+    return sweep_scenario(target, scenario, 2 * unit // page + 1, cases)
 
 
 @checks.add(
@@ -328,7 +305,7 @@ def mixed_batch(target: BackendUnderTest) -> str:
         harness.run(*prompts, decode_span(short, 1), decode_span(long, unit + 2))
         harness.run(Span(new, 0, 5), decode_span(short, 2))
 
-    return _sweep(target, scenario, 4 * each)
+    return sweep_scenario(target, scenario, 4 * each)
 
 
 @checks.add(
@@ -370,86 +347,3 @@ def long_context(target: BackendUnderTest) -> str:
 
     cases = target.profile.cases([], [Heads(2, 1), Heads(2, 1, window=600)])
     return sweep_heads(target, cases, attempt, max_model_len=1102, **step_sizes(target, 2, 1101))
-
-
-@checks.add(
-    "stale-slots",
-    rule="NaN in slots that a sequence has not written changes nothing",
-    cause="a masked value is multiplied by a zero weight, and 0 * NaN is NaN; select, or skip it",
-)
-def stale_slots(target: BackendUnderTest) -> str:
-    def scenario(harness: AttentionHarness) -> None:
-        harness.poison()
-        length = harness.page_size + 1
-        short, long = harness.seq([3]), harness.seq([2, 1])  # block 0 pads tables, and stays NaN
-        harness.run(Span(short, 0, 1), Span(long, 0, length), padded=True)
-        harness.run(decode_span(short, 1), decode_span(long, length), padded=True)
-
-    return _sweep(target, scenario, 4, target.profile.cases([Heads()], [Heads(window=5)]))
-
-
-def try_padding(harness: AttentionHarness) -> None:
-    """Runs padding beside three pages of canaries, and requires them to stay as they are."""
-
-    def snapshot() -> HostArray:
-        return np.hstack(
-            [x.astype(np.float64).ravel() for x in leaves(harness.ops.get(harness.kv))]
-        )
-
-    def require_only(scheduled: HostArray, shape: StepShape, *spans: Span) -> None:
-        before = snapshot()
-        harness.step(spans, shape)
-        num_changed = np.sum(differs(snapshot(), before) & in_blocks & ~scheduled)
-        with case(f"{len(spans)} live rows in {shape}"):
-            require(not num_changed, "no other KV value to change", f"{num_changed} changed")
-
-    # Whatever unpadded steps can write is part of a block. The rest is scratch.
-    empty, size = snapshot(), harness.page_size
-    canaries, width = harness.seq([0, 2, 1]), 3 * harness.blocks_per_page
-    harness.run(Span(canaries, 0, 3 * size))
-    in_blocks = differs(full := snapshot(), empty)
-    for decode_only in (True, False):
-        require_only(np.zeros_like(in_blocks), StepShape(2, 2, width, decode_only))
-
-    live = decode_span(canaries, 3 * size - 1)
-    canaries.k[-1], canaries.v[-1] = -canaries.k[-1], -canaries.v[-1]
-    harness.run(live)
-    require_only(differs(snapshot(), full), StepShape(2, 2, width, decode_only=True), live)
-
-
-@checks.add(
-    "padding",
-    rule="padding tokens change no slot of any block, the first and the last included",
-    cause="slot -1 is used as an index and wraps, or the padding slot lies in a real block",
-)
-def padding(target: BackendUnderTest) -> str:
-    return _sweep(target, try_padding, 3, bucketed=False)
-
-
-def require_block_bytes(
-    ops: OpHarness, op: Attention[Any] | KVCache | RecurrentOp[Any, Any]
-) -> None:
-    reported = op.bytes_per_block()
-    if ops.device.shares_host_memory:
-        few, more = (sum(x.nbytes for x in leaves(ops.get(op.allocate(n)))) for n in (16, 32))
-        require(more - few == 16 * reported, f"{reported} bytes a block", (more - few) / 16)
-        return
-    num_blocks, before = TEST_ARRAY_BYTES // reported, ops.device.memory().held
-    pool = op.allocate(num_blocks)
-    taken = ops.device.memory().held - before
-    del pool
-    # One more block may be scratch.
-    close = abs(taken - num_blocks * reported) <= reported + ALLOCATOR_ROUNDING
-    require(close, f"{mib(num_blocks * reported)} for {num_blocks} blocks", mib(taken))
-
-
-@checks.add(
-    "block-bytes",
-    rule="`bytes_per_block` is what each further block of `allocate` takes",
-    cause="it leaves out the values or some padding, or counts a type that the pool does not have",
-)
-def block_bytes(target: BackendUnderTest) -> str:
-    cases = target.profile.cases([Heads()], [Heads(3, 3, 80)])
-    return sweep_heads(
-        target, cases, lambda ops, spec: require_block_bytes(ops, ops.op(Attention, spec))
-    )

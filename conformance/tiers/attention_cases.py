@@ -10,6 +10,7 @@ from typing import Any, Literal
 from ferrule.backends.runner.op_table import why_undeclared
 from ferrule.conformance.backend_under_test import BackendUnderTest, DTypeFlag
 from ferrule.conformance.check import case
+from ferrule.conformance.harness.attention import AttentionHarness
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.core.contract.attention import Attention, AttentionSpec
 from ferrule.core.contract.fused import PORTABLE_PRIORITY
@@ -131,3 +132,20 @@ def step_sizes(target: BackendUnderTest, sequences: int, tokens: int) -> dict[st
 def just_past_powers(low: int, high: int) -> list[int]:
     """Returns each 2**k + 1 from `low` to `high`: the first sizes after a kernel's thresholds."""
     return [2**k + 1 for k in range(high.bit_length()) if low <= 2**k + 1 <= high]
+
+
+def sweep_scenario(
+    target: BackendUnderTest,
+    scenario: Callable[[AttentionHarness], None],
+    num_pages: int,
+    cases: Sequence[Heads] = (Heads(),),
+    *,
+    keep: Subject = None,
+    **options: Any,
+) -> str:
+    """Runs a scenario for each case, in a pool of `num_pages`. `options` go to the harness."""
+
+    def attempt(ops: OpHarness, spec: AttentionSpec) -> None:
+        scenario(AttentionHarness(ops, spec, num_pages, **options))
+
+    return sweep_heads(target, cases, attempt, keep=keep)

@@ -9,8 +9,8 @@ from ferrule.conformance.check import Checks, NotRun, case, require
 from ferrule.conformance.compare import E4M3_ROUNDING, MAX_FP8_KV_SHARE
 from ferrule.conformance.harness.attention import AttentionHarness, Span, decode_span
 from ferrule.conformance.harness.ops import OpHarness
-from ferrule.conformance.tiers.attention import require_block_bytes
 from ferrule.conformance.tiers.attention_cases import Heads, costly_dtypes, step_sizes, sweep_heads
+from ferrule.conformance.tiers.attention_storage import require_block_bytes
 from ferrule.core.contract.attention import AttentionSpec
 from ferrule.core.contract.device import HostArray
 

@@ -36,7 +36,6 @@ from ferrule.conformance.harness.workloads import (
     roomy_pool,
 )
 from ferrule.conformance.memory_budget import require_within_budget
-from ferrule.conformance.tiers.attention import require_block_bytes
 from ferrule.conformance.tiers.attention_cases import (
     Heads,
     costly_dtypes,
@@ -44,6 +43,7 @@ from ferrule.conformance.tiers.attention_cases import (
     step_sizes,
     sweep_heads,
 )
+from ferrule.conformance.tiers.attention_storage import require_block_bytes
 from ferrule.core.contract.attention import AttentionSpec
 from ferrule.core.errors import ConfigError
 from ferrule.core.limits import UNLIMITED

@@ -11,8 +11,8 @@ from ferrule.conformance.harness.attention import LatentHarness, Span, decode_sp
 from ferrule.conformance.harness.ops import OpHarness
 from ferrule.conformance.reference import ops as reference
 from ferrule.conformance.reference.quantized import weights_of
-from ferrule.conformance.tiers.attention import require_block_bytes, try_padding
 from ferrule.conformance.tiers.attention_cases import step_sizes
+from ferrule.conformance.tiers.attention_storage import require_block_bytes, try_padding
 from ferrule.conformance.tiers.ops.rowwise import Layer, sweep_layers, varied_rows
 from ferrule.conformance.tiers.ops.sizes import GRID_ROWS, Cases, first_time, real_rows, sweep
 from ferrule.core.contract.device import HostArray

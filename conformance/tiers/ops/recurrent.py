@@ -12,8 +12,8 @@ from ferrule.conformance.compare import OP_TOLERANCE, SCAN_TOLERANCE
 from ferrule.conformance.harness.ops import OpHarness, exact_in
 from ferrule.conformance.harness.recurrent import RecurrentLayer, StateHarness, StateRow
 from ferrule.conformance.reference import recurrent as reference
-from ferrule.conformance.tiers.attention import require_block_bytes
 from ferrule.conformance.tiers.attention_cases import step_sizes
+from ferrule.conformance.tiers.attention_storage import require_block_bytes
 from ferrule.conformance.tiers.ops.sizes import Cases, first_time, sweep
 from ferrule.core.config import Activation
 from ferrule.core.contract.device import HostArray
