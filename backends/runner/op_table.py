@@ -12,9 +12,12 @@ from ferrule.core.contract.collectives import Collectives
 from ferrule.core.contract.device import A, Device, Precision
 from ferrule.core.contract.experts import ComposedExperts
 from ferrule.core.contract.fused import (
-    COMPOSED_OPS,
     PORTABLE_PRIORITY,
+    ComposedAddLayerNorm,
+    ComposedAddRMSNorm,
+    ComposedGatedMLP,
     ComposedLinear,
+    ComposedMLP,
     GatedMLPSpec,
 )
 from ferrule.core.contract.graphs import GraphCapturer
@@ -28,8 +31,16 @@ OpClass = type[Op[Any, Any]]
 OpCheck = Callable[[OpClass, Hashable, Ops[Any]], str | None]
 """A function that returns a reason to skip an op that claims to support a spec, or None."""
 
-_COMPOSED: list[OpClass] = [*COMPOSED_OPS, ComposedExperts]
-_DEFAULT_OPS: list[OpClass] = [*_COMPOSED, ComposedPutSparseRows, AllReduce, AllGather]
+COMPOSED_OPS: list[OpClass] = [
+    ComposedAddRMSNorm,
+    ComposedAddLayerNorm,
+    ComposedLinear,
+    ComposedGatedMLP,
+    ComposedMLP,
+    ComposedExperts,
+]
+"""The default layers that are made of other ops."""
+_DEFAULT_OPS: list[OpClass] = [*COMPOSED_OPS, ComposedPutSparseRows, AllReduce, AllGather]
 
 
 class OpTable(Ops[A]):
@@ -122,7 +133,7 @@ class OpTable(Ops[A]):
                 if is_fallback:
                     self._note_fallback(f"{kind} falls back to {op.name} ({'; '.join(refusals)})")
                 return op, "; ".join(refusals)
-            if op in _COMPOSED and formats_of(spec) and not refusals:
+            if op in COMPOSED_OPS and formats_of(spec) and not refusals:
                 continue  # its parts have given their own reasons
             refusals.append(f"{op.name}: {reason}")
             is_fallback |= op.priority > PORTABLE_PRIORITY  # a portable op may step aside
@@ -159,7 +170,7 @@ def takes_formats(op: OpClass, spec: Hashable) -> bool:
         formats if isinstance(spec, LinearSpec) else formats[:2] * isinstance(spec, GatedMLPSpec)
     )
     needs_several_matmuls = len(fusable_runs(sharing_an_input)) > 1
-    if op in _COMPOSED:  # they pass the formats on
+    if op in COMPOSED_OPS:  # they pass the formats on
         return needs_several_matmuls or op is not ComposedLinear
     if not formats:
         return not op.format_features

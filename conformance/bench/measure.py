@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.backends.runner.backend import RunnerBackend
-from ferrule.backends.runner.op_table import OpClass, OpTable
+from ferrule.backends.runner.op_table import COMPOSED_OPS, OpClass, OpTable
 from ferrule.backends.runner.quantization import check_flags_are_obeyed, packed_formats
 from ferrule.conformance.bench.steps import StepTracer
 from ferrule.conformance.bench.timer import WORKING_SET_BYTES, Copies, OpCall, Timer
@@ -18,7 +18,7 @@ from ferrule.core.contract.attention import Attention
 from ferrule.core.contract.block import DecoderBlock
 from ferrule.core.contract.device import Device, Precision
 from ferrule.core.contract.experts import Experts, RoutedExperts, Routing
-from ferrule.core.contract.fused import COMPOSED_OPS, PORTABLE_NAME, PORTABLE_PRIORITY
+from ferrule.core.contract.fused import PORTABLE_NAME, PORTABLE_PRIORITY
 from ferrule.core.plugins import Plugins
 
 logger = logging.getLogger(__name__)
@@ -91,12 +91,7 @@ def _portable_ops(offered: list[OpClass]) -> list[OpClass]:
     portable = [
         op for op in offered if (op.name, op.priority) == (PORTABLE_NAME, PORTABLE_PRIORITY)
     ]
-    known = {
-        Attention.kind,
-        DecoderBlock.kind,
-        Experts.kind,
-        *(op.kind for op in (*portable, *COMPOSED_OPS)),
-    }
+    known = {Attention.kind, DecoderBlock.kind, *(op.kind for op in (*portable, *COMPOSED_OPS))}
     return portable + [op for op in offered if op.kind not in known]
 
 

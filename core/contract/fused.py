@@ -238,12 +238,3 @@ class ComposedMLP(MLP[A]):
     def __call__(self, params: Tree, x: A) -> A:
         up, down = params
         return self._down(down, self._activate(*self._up(up, x)))[0]
-
-
-COMPOSED_OPS: list[type[Op[Any, Any]]] = [
-    ComposedAddRMSNorm,
-    ComposedAddLayerNorm,
-    ComposedLinear,
-    ComposedGatedMLP,
-    ComposedMLP,
-]
