@@ -38,8 +38,9 @@ class ModelCosts:
         precision: Precision,
         kv_cache_type: KVCacheType | None,
     ) -> None:
-        self._layers = [layer for block in blocks for layer in block.layers()]
-        self._body_weights = sum(layer.active_weights for layer in self._layers)
+        layers = [layer for block in blocks for layer in block.layers()]
+        self._mixers = [layer for layer in layers if isinstance(layer, Mixer)]
+        self._body_weights = sum(layer.active_weights for layer in layers)
         self._head_weights = hidden_size * spec.vocab_size
         self._kv_itemsize = 1 if kv_cache_type else numpy_type(precision.kv).itemsize
         body_bits, head_bits = _bits_per_weight(spec, precision, [block.name for block in blocks])
@@ -58,12 +59,9 @@ class ModelCosts:
         return Cost(*map(sum, zip(*steps, strict=True)))
 
     def _step(self, requests: int, start: int, end: int) -> Cost:
-        products, kv_values, state_values = (
-            (end - start) * self._body_weights + self._head_weights,
-            0,
-            0,
-        )
-        for layer in self._layers:
+        products = (end - start) * self._body_weights + self._head_weights
+        kv_values = state_values = 0
+        for layer in self._mixers:
             window = getattr(layer, "window", None) or end
             attended = sum(min(position + 1, window) for position in range(start, end))
             if isinstance(layer, SelfAttention):
