@@ -8,7 +8,7 @@ from ferrule.core.errors import ModelError
 from ferrule.models.encoder import Encoder, label_layer
 from ferrule.models.layers.block import Block, PostNormBlock
 from ferrule.models.layers.embedding import TokenEmbedding
-from ferrule.models.layers.encoder_attention import EncoderAttention
+from ferrule.models.layers.encoder_attention import EncoderAttention, multi_head_attention
 from ferrule.models.layers.mlp import MLP, get_activation
 from ferrule.models.layers.norm import LayerNorm
 from ferrule.models.layers.positions import BertPositions
@@ -55,14 +55,10 @@ class BertModel(Encoder[A]):
 
     @classmethod
     def make_attention(cls, config: Config) -> EncoderAttention[A]:
-        hidden_size, num_heads = config["hidden_size"], config["num_attention_heads"]
-        return EncoderAttention(
-            hidden_size=hidden_size,
-            num_heads=num_heads,
-            num_kv_heads=num_heads,
-            head_size=hidden_size // num_heads,
-            qkv_bias=True,
-            out_bias=True,
+        return multi_head_attention(
+            config["hidden_size"],
+            config["num_attention_heads"],
+            bias=True,
             qkv_names=("attention.self.query", "attention.self.key", "attention.self.value"),
             out_name="attention.output.dense",
         )

@@ -5,7 +5,7 @@ from ferrule.core.contract.device import A
 from ferrule.models.encoder import Encoder, label_layer
 from ferrule.models.layers.block import Block, PostNormBlock
 from ferrule.models.layers.embedding import TokenEmbedding
-from ferrule.models.layers.encoder_attention import EncoderAttention
+from ferrule.models.layers.encoder_attention import multi_head_attention
 from ferrule.models.layers.mlp import MLP, get_activation
 from ferrule.models.layers.norm import LayerNorm
 from ferrule.models.layers.positions import BertPositions
@@ -38,16 +38,13 @@ class DistilBertModel(Encoder[A]):
 
     @classmethod
     def make_block(cls, config: Config, index: int) -> Block[A]:
-        hidden_size, num_heads = config["dim"], config["n_heads"]
+        hidden_size = config["dim"]
         return PostNormBlock(
             name=f"transformer.layer.{index}",
-            mixer=EncoderAttention(
-                hidden_size=hidden_size,
-                num_heads=num_heads,
-                num_kv_heads=num_heads,
-                head_size=hidden_size // num_heads,
-                qkv_bias=True,
-                out_bias=True,
+            mixer=multi_head_attention(
+                hidden_size,
+                config["n_heads"],
+                bias=True,
                 qkv_names=("attention.q_lin", "attention.k_lin", "attention.v_lin"),
                 out_name="attention.out_lin",
             ),

@@ -13,8 +13,8 @@ from ferrule.models.layers.mlp import GatedMLP, get_activation
 from ferrule.models.layers.moe import SharedExpertMoE
 from ferrule.models.layers.rope import RotaryEmbedding, get_rope
 from ferrule.models.layers.router import Router
-from ferrule.models.llama import LlamaForCausalLM, layer_type
-from ferrule.models.transformer import Config
+from ferrule.models.llama import LlamaForCausalLM
+from ferrule.models.transformer import Config, layer_type
 
 
 class GraniteMoeHybridForCausalLM(LlamaForCausalLM[A]):

@@ -11,8 +11,8 @@ from ferrule.models.layers.moe import MoE
 from ferrule.models.layers.norm import Norm, RMSNorm
 from ferrule.models.layers.router import Router
 from ferrule.models.layers.short_conv import GatedShortConv
-from ferrule.models.llama import LlamaForCausalLM, layer_type
-from ferrule.models.transformer import Config
+from ferrule.models.llama import LlamaForCausalLM
+from ferrule.models.transformer import Config, layer_type
 
 
 class Lfm2ForCausalLM(LlamaForCausalLM[A]):

@@ -3,7 +3,6 @@
 from typing import ClassVar
 
 from ferrule.core.contract.device import A
-from ferrule.core.errors import ModelError
 from ferrule.models.layers.attention import SelfAttention
 from ferrule.models.layers.base import FeedForward, Mixer
 from ferrule.models.layers.block import Block, PreNormBlock
@@ -101,11 +100,3 @@ def llama_mlp(
         up_names=(f"{name}.gate_proj", f"{name}.up_proj"),
         down_name=f"{name}.down_proj",
     )
-
-
-def layer_type(config: Config, index: int, *supported: str) -> str:
-    """Returns a layer's entry in `layer_types`, which must be one of those supported."""
-    kind: str = config["layer_types"][index]
-    if kind not in supported:
-        raise ModelError(f"the layer type {kind!r} is not supported")
-    return kind

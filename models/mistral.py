@@ -7,8 +7,8 @@ from ferrule.core.contract.device import A
 from ferrule.models.layers.attention import SelfAttention
 from ferrule.models.layers.base import FeedForward
 from ferrule.models.layers.block import BaseBlock
-from ferrule.models.llama import LlamaForCausalLM, layer_type, llama_mlp
-from ferrule.models.transformer import Config
+from ferrule.models.llama import LlamaForCausalLM, llama_mlp
+from ferrule.models.transformer import Config, layer_type
 
 
 class MistralForCausalLM(LlamaForCausalLM[A]):

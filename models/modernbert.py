@@ -5,17 +5,16 @@ from dataclasses import replace
 from ferrule.core.config import DenseSpec
 from ferrule.core.contract.device import A
 from ferrule.core.contract.model import ModelTraits
-from ferrule.core.errors import ModelError
 from ferrule.models.encoder import Encoder, label_layer
 from ferrule.models.layers.base import check_positive
 from ferrule.models.layers.block import Block, PreNormBlock
 from ferrule.models.layers.embedding import TokenEmbedding
-from ferrule.models.layers.encoder_attention import EncoderAttention
+from ferrule.models.layers.encoder_attention import EncoderAttention, multi_head_attention
 from ferrule.models.layers.encoder_norm import EmbeddingNorm, SkippedNorm, layer_norm
 from ferrule.models.layers.mlp import GatedMLP, get_activation
 from ferrule.models.layers.norm import Norm
 from ferrule.models.layers.rope import get_rope
-from ferrule.models.transformer import Config
+from ferrule.models.transformer import Config, layer_type
 
 
 class ModernBertModel(Encoder[A]):
@@ -56,22 +55,17 @@ class ModernBertModel(Encoder[A]):
     @classmethod
     def make_attention(cls, config: Config, index: int) -> EncoderAttention[A]:
         hidden_size, num_heads = config["hidden_size"], config["num_attention_heads"]
-        kind, head_size, radius = config["layer_types"][index], hidden_size // num_heads, None
+        kind, radius = layer_type(config, index, "full_attention", "sliding_attention"), None
         if kind == "sliding_attention":
             check_positive(local_attention=config["local_attention"])
             radius = config["local_attention"] // 2
-        elif kind != "full_attention":
-            raise ModelError(f"the layer type {kind!r} is not supported")
-        return EncoderAttention(
-            hidden_size=hidden_size,
-            num_heads=num_heads,
-            num_kv_heads=num_heads,
-            head_size=head_size,
-            qkv_bias=config["attention_bias"],
-            out_bias=config["attention_bias"],
+        return multi_head_attention(
+            hidden_size,
+            num_heads,
+            bias=config["attention_bias"],
             qkv_names=("attn.Wqkv",),
             out_name="attn.Wo",
-            rope=get_rope(config["rope_parameters"][kind], head_size),
+            rope=get_rope(config["rope_parameters"][kind], hidden_size // num_heads),
             radius=radius,
         )
 

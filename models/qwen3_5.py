@@ -11,9 +11,9 @@ from ferrule.models.layers.mlp import get_activation
 from ferrule.models.layers.moe import SharedExpertMoE
 from ferrule.models.layers.norm import CentredRMSNorm, Norm
 from ferrule.models.layers.rope import RotaryEmbedding, get_rope
-from ferrule.models.llama import LlamaForCausalLM, layer_type, llama_mlp
+from ferrule.models.llama import LlamaForCausalLM, llama_mlp
 from ferrule.models.qwen3_moe import gated_experts, is_dense, qwen_router
-from ferrule.models.transformer import Config
+from ferrule.models.transformer import Config, layer_type
 
 
 class Qwen3_5ForCausalLM(LlamaForCausalLM[A]):

@@ -166,3 +166,11 @@ class CausalLM(Transformer[A]):
         if not cls.make_blocks(config):
             raise ModelError("num_hidden_layers must be at least 1")
         return traits
+
+
+def layer_type(config: Config, index: int, *supported: str) -> str:
+    """Returns a layer's entry in `layer_types`, which must be one of those supported."""
+    kind: str = config["layer_types"][index]
+    if kind not in supported:
+        raise ModelError(f"the layer type {kind!r} is not supported")
+    return kind

@@ -14,13 +14,14 @@ from ferrule.backends.transformers.packed import Packer
 from ferrule.backends.transformers.probe import AttentionCall, plan_serving
 from ferrule.backends.transformers.weights import load_model, place
 from ferrule.core.config import ModelSpec
-from ferrule.core.contract.attention import Attention, AttentionSpec, pad
+from ferrule.core.contract.attention import Attention, AttentionSpec
 from ferrule.core.contract.backend import Settings
 from ferrule.core.contract.device import HostArray
 from ferrule.core.contract.model import Model, TokenBatch, Weights
 from ferrule.core.contract.ops import Ops
 from ferrule.core.errors import ModelError
 from ferrule.core.tree import Tree
+from ferrule.models.layers.positions import padded_positions
 
 _HEAD_ALIGNMENT = 16
 """Heads are padded to a multiple of this, as the fast kernels need."""
@@ -56,7 +57,7 @@ class TransformersModel(Model[Tensor]):
         return tables
 
     def prepare(self, batch: TokenBatch) -> HostArray:
-        return pad(batch.attention.layout.positions, batch.attention.shape.tokens)
+        return padded_positions(batch)
 
     def forward(
         self,

@@ -1,6 +1,7 @@
 """Bidirectional attention, for encoders."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -98,3 +99,18 @@ class EncoderAttention(AttentionBase[A]):
 
     def _prepare(self, batch: TokenBatch) -> Tree:
         return self._attention.prepare(batch.attention.layout.query_starts, batch.attention.shape)
+
+
+def multi_head_attention(
+    hidden_size: int, num_heads: int, *, bias: bool, **fields: Any
+) -> EncoderAttention[A]:
+    """Makes the usual encoder attention: heads that divide the width, each with its own KV."""
+    return EncoderAttention(
+        hidden_size=hidden_size,
+        num_heads=num_heads,
+        num_kv_heads=num_heads,
+        head_size=hidden_size // num_heads,
+        qkv_bias=bias,
+        out_bias=bias,
+        **fields,
+    )
