@@ -138,10 +138,8 @@ def main():
     signal.signal(signal.SIGALRM, out_of_time)
 
     is_resumed = args.results and args.results.exists()
-    results, plugins = (
-        json.loads(args.results.read_text()) if is_resumed else {},
-        Plugins.discover(),
-    )
+    results = json.loads(args.results.read_text()) if is_resumed else {}
+    plugins = Plugins.discover()
     for model_type in args.model_types or [each for each in MODEL_TYPES if each not in results]:
         results[model_type] = run_in_time(model_type, args.device, plugins)
         print(f"{model_type:28}", *results[model_type], flush=True)

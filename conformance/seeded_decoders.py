@@ -141,10 +141,8 @@ def gemma4(config: Config) -> SeededWeights:
     tensors, hidden = SeededWeights(), config["hidden_size"]
     norms = (*_NORMS, "pre_feedforward_layernorm", "post_feedforward_layernorm")
     for index, layer in _layers(tensors, config, norms):
-        own, attention = (
-            config | config["per_layer_config"].get(str(index), {}),
-            f"{layer}.self_attn",
-        )
+        own = config | config["per_layer_config"].get(str(index), {})
+        attention = f"{layer}.self_attn"
         _attention(tensors, attention, own)
         tensors.norm(f"{attention}.q_norm", own["head_dim"])
         tensors[f"{attention}.q_norm.weight"] /= 8  # the scores have no scale of their own

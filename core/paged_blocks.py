@@ -93,10 +93,8 @@ class PagedBlocks:
         if table.num_sent < table.end:
             assert sequence.slot is not None
             new = tuple(table.blocks[table.num_sent - table.start :])
-            write, table.num_sent = (
-                TableWrite(sequence.slot, self._index, table.num_sent, new),
-                table.end,
-            )
+            write = TableWrite(sequence.slot, self._index, table.num_sent, new)
+            table.num_sent = table.end
         if count := self._first_needed(sequence.num_computed_tokens) - table.start:
             self.pool.free(table.blocks[:count])
             for index in range(table.start, min(table.start + count, sequence.num_hashed_blocks)):

@@ -78,10 +78,8 @@ class Mistral4ForCausalLM(DeepseekV3ForCausalLM[A]):
     @classmethod
     def make_mixer(cls, config: Config, index: int) -> LatentAttention[A]:
         # transformers applies YaRN's factor as in DeepSeek. Mistral's own config turns it off.
-        mixer, query_scale = (
-            super().make_mixer(config, index),
-            QueryScale[A](config["rope_parameters"]),
-        )
+        mixer = super().make_mixer(config, index)
+        query_scale = QueryScale[A](config["rope_parameters"])
         scale = (mixer.plain_size + mixer.rope_size) ** -0.5
         return replace(mixer, scale=scale, query_scale=query_scale)
 

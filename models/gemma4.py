@@ -41,11 +41,9 @@ class Gemma4ForCausalLM(Gemma3ForCausalLM[A]):
     def make_input_layer(cls, config: Config) -> InputLayer[A]:
         if not (size := config.get("hidden_size_per_layer_input")):
             return super().make_input_layer(config)
-        hidden_size, eps, count = (
-            config["hidden_size"],
-            config["rms_norm_eps"],
-            config["num_hidden_layers"],
-        )
+        hidden_size = config["hidden_size"]
+        eps = config["rms_norm_eps"]
+        count = config["num_hidden_layers"]
         return PerLayerEmbedding(hidden_size=hidden_size, size=size, num_layers=count, eps=eps)
 
     @classmethod

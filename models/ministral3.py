@@ -20,10 +20,8 @@ class Ministral3ForCausalLM(MistralForCausalLM[A]):
 
     @classmethod
     def make_attention(cls, config: Config, index: int) -> SelfAttention[A]:
-        attention, scale = (
-            super().make_attention(config, index),
-            QueryScale[A](config["rope_parameters"]),
-        )
+        attention = super().make_attention(config, index)
+        scale = QueryScale[A](config["rope_parameters"])
         return as_kind(ScaledQueryAttention, attention, query_scale=scale)
 
 

@@ -87,11 +87,9 @@ class Experts(Generic[A]):
         return LinearWeights(up.weights + down.weights, up.biases + down.biases)
 
     def _read_stacked(self, reader: WeightReader, expert: Shard, formats: Formats) -> LinearWeights:
-        hidden, inner, (first, last) = (
-            Shard.whole(self.hidden_size),
-            self._inner,
-            self.stacked_names,
-        )
+        hidden = Shard.whole(self.hidden_size)
+        inner = self._inner
+        first, last = self.stacked_names
         parts = zip(formats, Shard.stacked([inner] * (len(formats) - 1)), strict=False)
         matrices = [reader.read_as(format, first, expert, rows, hidden) for format, rows in parts]
         return LinearWeights(
@@ -103,11 +101,9 @@ class InterleavedExperts(Experts[A]):
     """Experts with biases, stacked as gpt-oss has them: transposed, with gate and up in turns."""
 
     def _read_stacked(self, reader: WeightReader, expert: Shard, formats: Formats) -> LinearWeights:
-        hidden, inner, (first, last) = (
-            Shard.whole(self.hidden_size),
-            self._inner,
-            self.stacked_names,
-        )
+        hidden = Shard.whole(self.hidden_size)
+        inner = self._inner
+        first, last = self.stacked_names
         both = Shard(*(2 * each for each in inner))
         gate_up = reader.read_transposed(formats[0], first, expert, both, hidden)
         down = reader.read_transposed(formats[-1], last, expert, hidden, inner)

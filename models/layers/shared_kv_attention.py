@@ -38,11 +38,8 @@ class LendingAttention(SelfAttention[A]):
         self._ones = builder.add_table(("ones", spec.size), lambda: np.ones(spec.size, np.float32))
 
     def attend(self, vectors: Tree, projected: Sequence[A], context: ForwardContext[A]) -> A:
-        q, k, v = (
-            projected[0],
-            projected[1],
-            self._v_norm(context.tables[self._ones], projected[-1]),
-        )
+        q, k = projected[:2]
+        v = self._v_norm(context.tables[self._ones], projected[-1])
         context.shared[self.kv_key] = self._cache, vectors["k_norm"], k, v
         return super().attend(vectors, (q, k, v), context)
 
