@@ -32,7 +32,6 @@ _UNSUPPORTED: Unsupported = {
     "extra_args": (({},), "it is not supported"),
     "logprob_token_ids": (([],), "it is not supported; logprobs gives the likeliest tokens"),
     "repetition_detection": ((), "it is not supported"),
-    "thinking_token_budget": ((), "it is not supported"),
     "flat_logprobs": ((False,), "logprobs are always a list of dicts"),
     "skip_reading_prefix_cache": ((False,), "give the prompt a cache_salt of its own"),
 }

@@ -5,7 +5,7 @@ Each field of `SamplingParams` and `RequestOptions` is also a field of the HTTP 
 
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from ferrule.core import sampling
 from ferrule.core.validated import RequestParams
@@ -41,6 +41,17 @@ class SamplingParams(sampling.SamplingParams):
     structured_outputs: StructuredOutputsParams | None = Field(
         default=None, description="A JSON schema, regex, choice or grammar that the output fits."
     )
+    thinking_token_budget: int | None = Field(
+        default=None,
+        ge=-1,
+        lt=2**31,
+        description="The reasoning tokens after which a chat's reply must answer. -1 is no limit.",
+    )
+
+    @field_validator("thinking_token_budget")
+    @classmethod
+    def _normalize_budget(cls, budget: int | None) -> int | None:
+        return None if budget == -1 else budget  # as in vLLM
 
 
 def for_engine(params: sampling.SamplingParams) -> sampling.SamplingParams:

@@ -69,7 +69,6 @@ UNSUPPORTED: NeutralValues = {
     "return_prompt_text": (False,),
     "return_tokens_as_token_ids": (False,),
     "structural_tag": (),
-    "thinking_token_budget": (-1,),
     "use_beam_search": (False,),
     "vllm_xargs": ({},),
     "watermarking": (False,),

@@ -81,7 +81,7 @@ BAD_ANYWHERE = [
     ("bad_words", ["a"]),
     ("allowed_token_ids", [5]),
     ("logits_processors", ["a.b"]),
-    ("thinking_token_budget", 10),
+    ("thinking_token_budget", -2),
     ("truncation_side", "right"),
     ("use_beam_search", True),
     *(
