@@ -194,9 +194,9 @@ def merge_outputs(earlier: RequestOutput, later: RequestOutput) -> RequestOutput
 
 
 def _merge_samples(sample: CompletionOutput, new: CompletionOutput) -> CompletionOutput:
-    calls = Delta(sample.index, tool_calls=list(sample.tool_calls))
+    calls = Delta(sample.index, events=list(sample.tool_calls))
     for piece in new.tool_calls:
-        calls.add_to_call(piece)
+        calls.add(piece)
     merged = replace(
         new,
         text=sample.text + new.text,

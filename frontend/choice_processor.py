@@ -13,7 +13,7 @@ from ferrule.core.sampling import SamplingParams
 from ferrule.frontend.chat.parser import Event, ResponseParser, Text
 from ferrule.frontend.chat.response_structure import ResponseStructure
 from ferrule.frontend.chat.text_cursor import WHITESPACE
-from ferrule.frontend.delta import Delta, ToolCall
+from ferrule.frontend.delta import Answer, Delta, Reasoning, ToolCall, ToolCallEnd
 from ferrule.frontend.detokenizer import IncrementalDetokenizer
 from ferrule.frontend.stops import Piece, PieceMatcher, StopMatcher, Stops
 from ferrule.frontend.tokenizer import Tokenizer
@@ -88,7 +88,8 @@ class _AnswerStream:
             self._trailing_space.append(space)
 
     def _send(self, text: str, delta: Delta) -> None:
-        delta.text += text
+        if text:
+            delta.add(Answer(text))
         self._num_sent += len(text)
         while self._unsent and self._unsent[0][0] < self._num_sent:
             delta.text_logprobs.append(self._unsent.popleft()[1])
@@ -130,7 +131,9 @@ class ChoiceProcessor:
             stops, keep_stop=keep_stop, may_call=structure.tool_format is not None
         )
         self._has_calls = False
+        self._is_call_open = False
         self._num_tokens = 0
+        self._num_assigned = 0  # tokens; those up to the last event are reasoning or are not
         self._num_chars = 0
         self._num_parsed = 0  # characters; fewer while a stop string may be under way
 
@@ -209,26 +212,44 @@ class ChoiceProcessor:
         self, events: Iterable[Event], delta: Delta, *, may_start: bool
     ) -> _Stop | None:
         for event in events:
+            num_tokens, self._num_assigned = self._num_tokens - self._num_assigned, self._num_tokens
             if isinstance(event, ToolCall):
-                self._has_calls = True
-                self._answer.pause_for_call(delta)
-                delta.add_to_call(event)
-            elif event.is_reasoning:
+                self._add_to_call(event, delta)
+                continue
+            if self._is_call_open:
+                self._end_call(delta)
+            if event.is_reasoning:
                 self._answer.skip_to(event.end)
-                delta.reasoning += event.text
+                delta.add(Reasoning(event.text))
+                delta.num_reasoning_tokens += num_tokens
             else:
                 stop = self._answer.add(event, delta, may_stop=self._may_stop, may_start=may_start)
                 if stop is not None:
                     return stop
         return None
 
+    def _add_to_call(self, piece: ToolCall, delta: Delta) -> None:
+        if piece.id is not None:
+            if self._is_call_open:
+                self._end_call(delta)
+            self._answer.pause_for_call(delta)
+        self._has_calls = self._is_call_open = True
+        delta.add(piece)
+
+    def _end_call(self, delta: Delta, *, is_complete: bool = True) -> None:
+        self._is_call_open = False
+        delta.add(ToolCallEnd(is_complete))
+
     def _finish(self, delta: Delta, update: RequestUpdate, stop: _Stop | None) -> Delta:
         self._answer.finish(delta)
         delta.finish_reason = update.finish_reason if stop is None else "stop"
         delta.stop_reason = stop
         if (parser := self._parser) is not None:
-            delta.tool_calls += (drafts := parser.drafted_calls())
-            has_whole_calls = (self._has_calls or drafts) and not parser.is_in_arguments
+            for call in parser.drafted_calls():
+                self._add_to_call(call, delta)
+            if self._is_call_open:
+                self._end_call(delta, is_complete=not parser.is_in_arguments)
+            has_whole_calls = self._has_calls and not parser.is_in_arguments
             if has_whole_calls and delta.finish_reason == "stop":
                 delta.finish_reason = "tool_calls"
         return delta

@@ -1,9 +1,23 @@
 """The pieces in which a request's output is streamed."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
+import msgspec
+
 from ferrule.core.request import FinishReason, TokenLogprobs
+
+
+class Reasoning(msgspec.Struct, frozen=True):
+    """A piece of the model's reasoning. It is never empty."""
+
+    text: str
+
+
+class Answer(msgspec.Struct, frozen=True):
+    """A piece of the text that is neither reasoning nor a tool call. It is never empty."""
+
+    text: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,16 +31,27 @@ class ToolCall:
     """The call's arguments, as JSON text."""
 
 
+class ToolCallEnd(msgspec.Struct, frozen=True):
+    """The end of a tool call. Every call has one, and no other event comes between its pieces."""
+
+    is_complete: bool
+    """False if the output ended inside the arguments. Complete ones may still be invalid JSON."""
+
+
+Event = Reasoning | Answer | ToolCall | ToolCallEnd
+
+
 @dataclass(slots=True)
 class Delta:
     """The new output of one choice. A whole reply is its deltas joined, streamed or not."""
 
     index: int
     is_first: bool = True
-    text: str = ""
-    reasoning: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    """The output in the order it was written. Adjacent pieces of one thing are joined."""
     token_ids: list[int] = field(default_factory=list)
+    num_reasoning_tokens: int = 0
+    """The tokens newly found to be reasoning, which may include those of earlier deltas."""
     text_offsets: list[int] = field(default_factory=list)
     """The offset of each token in the choice's whole text."""
     logprobs: list[TokenLogprobs] = field(default_factory=list)
@@ -38,13 +63,31 @@ class Delta:
     stop_reason: str | int | None = None
     """The stop string or stop token id that ended the choice; None for the model's own EOS."""
 
+    @property
+    def text(self) -> str:
+        return "".join([event.text for event in self.events if type(event) is Answer])
+
+    @property
+    def reasoning(self) -> str:
+        return "".join([event.text for event in self.events if type(event) is Reasoning])
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [event for event in self.events if type(event) is ToolCall]
+
+    def add(self, event: Event) -> None:
+        """Appends an event, or joins it to the last one if it continues that."""
+        if self.events and (joined := _join(self.events[-1], event)):
+            self.events[-1] = joined
+        else:
+            self.events.append(event)
+
     def extend(self, later: "Delta") -> None:
         """Appends a later delta of the same choice."""
-        self.text += later.text
-        self.reasoning += later.reasoning
-        for piece in later.tool_calls:
-            self.add_to_call(piece)
+        for event in later.events:
+            self.add(event)
         self.token_ids += later.token_ids
+        self.num_reasoning_tokens += later.num_reasoning_tokens
         self.text_offsets += later.text_offsets
         self.logprobs += later.logprobs
         self.text_logprobs += later.text_logprobs
@@ -52,10 +95,12 @@ class Delta:
             self.prompt_logprobs = later.prompt_logprobs
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
 
-    def add_to_call(self, piece: ToolCall) -> None:
-        """Appends a piece to the last tool call, or starts a new call with it."""
-        calls = self.tool_calls
-        if calls and calls[-1].index == piece.index:
-            calls[-1] = replace(calls[-1], arguments=calls[-1].arguments + piece.arguments)
-        else:
-            calls.append(piece)
+
+def _join(first: Event, second: Event) -> Event | None:
+    if type(first) is Answer and type(second) is Answer:
+        return Answer(first.text + second.text)
+    if type(first) is Reasoning and type(second) is Reasoning:
+        return Reasoning(first.text + second.text)
+    if type(first) is ToolCall and type(second) is ToolCall and first.index == second.index:
+        return ToolCall(first.index, first.id, first.name, first.arguments + second.arguments)
+    return None

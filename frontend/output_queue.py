@@ -23,6 +23,7 @@ class OutputQueue(Generic[_T]):
         self._capacity = capacity
         self._unread: list[_T] = []
         self._is_complete = False
+        self._is_woken = False
         self._error: FerruleError | None = None
         self._changed = asyncio.Event()
 
@@ -33,6 +34,11 @@ class OutputQueue(Generic[_T]):
                 "the request was aborted because its output was not read (--max-unread-chunks)"
             )
         self._unread.append(output)
+        self._changed.set()
+
+    def wake(self) -> None:
+        """Makes the iteration yield now, even if the list is empty."""
+        self._is_woken = True
         self._changed.set()
 
     def complete(self) -> None:
@@ -50,8 +56,8 @@ class OutputQueue(Generic[_T]):
         while True:
             if self._error is not None:
                 raise self._error
-            if self._unread:
-                outputs, self._unread = self._unread, []
+            if self._unread or self._is_woken:
+                outputs, self._unread, self._is_woken = self._unread, [], False
                 yield outputs
             elif self._is_complete:
                 return

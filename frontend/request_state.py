@@ -40,6 +40,7 @@ class RequestState:
         self.grammar = grammar
         self.received_at = monotonic()
         self.num_output_tokens = 0
+        self.num_reasoning_tokens = 0
         self._request_options = request_options
         self._stops = Stops(
             self.params, tokenizer, self.structure.markers, has_grammar=grammar is not None
@@ -116,6 +117,7 @@ class RequestState:
         if delta.finish_reason is not None:
             del self._choices[update.request_id]
         self.num_output_tokens += len(delta.token_ids)
+        self.num_reasoning_tokens += delta.num_reasoning_tokens
         prompt_index, sample_index = divmod(delta.index, self.params.n)
         if sample_index == 0:  # the other samples hit the cache on their own sibling
             self._cached_by_prompt[prompt_index] = update.num_cached_tokens

@@ -62,7 +62,7 @@ class ReasoningParser:
 
     def _parse_draft(self) -> Parsing[None]:
         found = Delta(0)
-        parser = ToolParser(self._cursor, self._structure, self._used_ids, found.add_to_call)
+        parser = ToolParser(self._cursor, self._structure, self._used_ids, found.add)
         text = yield from parser.parse()
         if found.tool_calls and all(map(self._is_complete, found.tool_calls)):
             self._drafts += found.tool_calls

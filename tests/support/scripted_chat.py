@@ -1,5 +1,6 @@
 """Chat test support: a tiny model with reasoning and tool tokens, tools and a scripted model."""
 
+from dataclasses import replace
 from itertools import count, pairwise
 
 import transformers
@@ -8,7 +9,7 @@ from ferrule.core.request import RequestLimits, RequestUpdate, TokenLogprobs
 from ferrule.frontend.chat.parser_config import ParserConfig
 from ferrule.frontend.chat.renderer import ChatRenderer
 from ferrule.frontend.chat.request import ChatRequest
-from ferrule.frontend.delta import Delta
+from ferrule.frontend.delta import Delta, ToolCall
 from ferrule.frontend.input_processor import InputProcessor, ProcessorConfig
 from ferrule.frontend.options import TextOptions
 from ferrule.frontend.params import RequestOptions, SamplingParams
@@ -115,9 +116,7 @@ class ScriptedModel:
         """Returns the whole reply, and checks that the grouping of tokens does not change it."""
         (streamed,) = map(joined, self.run_script(self.chat(**fields), script, None, ending))
         (whole,) = map(joined, self.run_script(self.chat(**fields), script, (), ending))
-        assert calls_of(streamed) == calls_of(whole)
-        whole.tool_calls = streamed.tool_calls  # their ids are random
-        assert streamed == whole
+        assert _without_ids(streamed) == _without_ids(whole)
         return streamed
 
 
@@ -126,6 +125,12 @@ def joined(deltas):
     for delta in deltas:
         whole.extend(delta)
     return whole
+
+
+def _without_ids(delta):
+    """Blanks the ids of the tool calls, which are random."""
+    events = [replace(e, id="") if isinstance(e, ToolCall) else e for e in delta.events]
+    return replace(delta, events=events)
 
 
 def calls_of(delta):
