@@ -41,7 +41,12 @@ class ServerContext:
     ) -> _T:
         """Reads the request's body, then parses it and calls `handler` in a worker thread."""
         self.frontend.check_capacity()
-        content = await read_body(request, self.options)
+        return await self.parse(await read_body(request, self.options), body_type, handler)
+
+    async def parse(
+        self, content: bytes | bytearray, body_type: type[_Body], handler: Callable[[_Body], _T]
+    ) -> _T:
+        """Parses a JSON body and calls `handler` with it, both in a worker thread."""
 
         def parse_and_handle() -> _T:
             try:

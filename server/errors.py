@@ -29,6 +29,7 @@ _UNION_TYPES = {
     '{"type": "allowed_tools", "allowed_tools": {"mode": ..., "tools": [...]}}',
     "function_call": '"none", "auto" or {"name": ...}',
 }
+INTERNAL_ERROR = "internal error; the server's log has the details"
 
 
 class UnknownModelError(InvalidRequestError):
@@ -63,7 +64,7 @@ class ApiError:
                 return cls(500, str(error))
             case FerruleError():
                 return cls(503, str(error))
-        return cls(500, "internal error; the server's log has the details")
+        return cls(500, INTERNAL_ERROR)
 
     def encode(self) -> bytes:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"

@@ -48,7 +48,7 @@ async def read_body(request: Request, options: HttpOptions) -> bytearray:
     return body
 
 
-def parse_object(body: bytearray, max_depth: int) -> dict[str, Any]:
+def parse_object(body: bytes | bytearray, max_depth: int) -> dict[str, Any]:
     """Parses a body into a dict that is safe to recurse over and write as JSON or MessagePack."""
     try:
         text = body.decode(json.detect_encoding(body))

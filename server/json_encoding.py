@@ -1,12 +1,14 @@
 """Writes replies as JSON and as server-sent events, without holding the GIL for long."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, cast
 
 import msgspec
 
 Json = dict[str, Any]
+ServerEvent = Json | bytes
+"""A server-sent event: its data, whose `type`, if it has one, names it; or its exact bytes."""
 
 _SLICE_ITEMS = 512
 
@@ -32,12 +34,31 @@ def encode_token_strings(convert: Callable[[list[int]], list[str]], ids: list[in
     return msgspec.Raw(b"[%b]" % items)
 
 
-def encode_event(data: bytes) -> bytes:
-    """Wraps `data` as a server-sent event."""
-    return b"data: " + escape_line_breaks(data) + b"\n\n"
+def encode_event(event: ServerEvent) -> bytes:
+    if isinstance(event, bytes):
+        return event
+    return b"%b%b\n\n" % (_event_head(event), _escape_line_breaks(msgspec.json.encode(event)))
 
 
-def escape_line_breaks(data: bytes) -> bytes:
+def encode_large_events(events: Iterable[ServerEvent]) -> list[bytes]:
+    """Encodes and frees events a slice at a time, and returns the pieces of their text."""
+    unsent, pieces = deque(events), list[bytes]()
+    del events
+    while unsent:
+        if isinstance(unsent[0], bytes):
+            pieces.append(encode_event(unsent.popleft()))
+        else:
+            pieces.append(_event_head(unsent[0]))
+            pieces += map(_escape_line_breaks, encode_in_pieces(cast(Json, unsent.popleft())))
+            pieces.append(b"\n\n")
+    return pieces
+
+
+def _event_head(event: Json) -> bytes:
+    return b"event: %b\ndata: " % event["type"].encode() if "type" in event else b"data: "
+
+
+def _escape_line_breaks(data: bytes) -> bytes:
     """Escapes the line breaks that JSON allows raw: `str.splitlines` would cut an event there."""
     if not data.isascii():
         for separator in "\x85\u2028\u2029":

@@ -70,6 +70,12 @@ class HttpOptions(Validated):
     client_timeout: _Seconds = Field(
         default=60, description="Seconds that a client may stall while sending or reading."
     )
+    sse_keep_alive_interval: float = Field(
+        default=10,
+        ge=0,
+        le=86_400,
+        description="Seconds of silence after which a stream shows life. 0 is never.",
+    )
     shutdown_timeout: float = Field(
         default=30, ge=0, le=86_400, description="Seconds that open requests get after SIGTERM."
     )

@@ -2,37 +2,40 @@
 
 import time
 import uuid
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import ClassVar
 
 from ferrule.core.request import TokenLogprobs
-from ferrule.frontend.delta import Delta
+from ferrule.frontend.delta import Answer, Delta
 from ferrule.frontend.echo import echo_prompt
 from ferrule.frontend.logprobs import by_token_id
 from ferrule.frontend.params import SamplingParams
 from ferrule.frontend.request_state import RequestState
-from ferrule.server.json_encoding import Json
+from ferrule.server.errors import ApiError
+from ferrule.server.json_encoding import Json, ServerEvent
 from ferrule.server.openai.protocol import (
     ChatCompletionRequest,
+    ChoicesRequest,
     CompletionRequest,
-    GenerationRequest,
 )
 from ferrule.server.openai.tool_calls import ToolCallWriter
+from ferrule.server.reply import Reply
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-class Reply(ABC):
-    """The reply to one generation request. Subclasses render the content of a choice."""
+class _ChoicesReply(Reply):
+    """A reply with a list of choices. Subclasses render the content of a choice."""
 
     _ID_PREFIX: ClassVar[str]
     _WHOLE_OBJECT: ClassVar[str]
     _CHUNK_OBJECT: ClassVar[str]
+    body: ChoicesRequest
 
-    def __init__(self, body: GenerationRequest, request_state: RequestState) -> None:
-        self.body = body
-        self.request_state = request_state
+    def __init__(self, body: ChoicesRequest, request_state: RequestState) -> None:
+        super().__init__(body, request_state)
         self._params = request_state.params
         self._tokenizer = request_state.tokenizer
         self._metadata = {
@@ -43,10 +46,8 @@ class Reply(ABC):
         # Taken from the body, because `echo` with `logprobs` also sets it in the params.
         self._prompt_logprobs = num_top = body.values_for(SamplingParams).get("prompt_logprobs")
         self.repeats_prompt = body.echo or body.return_token_ids or num_top is not None
-        """Whether a choice's first delta lists its prompt, and so may be slow to render."""
 
     def whole(self, choices: list[Delta]) -> Json:
-        """Renders a reply that is not streamed, from each choice's joined deltas."""
         return {
             **self._metadata,
             "object": self._WHOLE_OBJECT,
@@ -55,16 +56,24 @@ class Reply(ABC):
             **self._top_level_fields(choices[0]),
         }
 
-    def chunks(self, deltas: list[Delta]) -> Iterator[Json]:
-        """Yields a stream's chunk for each delta that has something to show."""
-        for delta in deltas:
-            has_text = delta.text or delta.reasoning or delta.tool_calls
-            if has_text or delta.finish_reason or self.body.return_token_ids or self._shows(delta):
-                yield self._chunk([self._choice(delta)])
+    def opening(self) -> Iterable[ServerEvent]:
+        return ()
 
-    def closing_chunks(self) -> Iterator[Json]:
+    def events(self, delta: Delta) -> Iterable[Json]:
+        if delta.events or delta.finish_reason or self.body.return_token_ids or self._shows(delta):
+            return (self._chunk([self._choice(delta)]),)
+        return ()
+
+    def keep_alive(self) -> Iterable[ServerEvent]:
+        return (b": keep-alive\n\n",)
+
+    def ending(self) -> Iterable[ServerEvent]:
         if self.body.stream_options.include_usage:
             yield self._chunk([]) | {"usage": self._usage()}
+        yield b"data: [DONE]\n\n"
+
+    def failure(self, error: ApiError) -> Iterable[ServerEvent]:
+        return (b"data: %b\n\n" % error.encode(),)  # [DONE] is left out, because it means success
 
     @abstractmethod
     def _content(self, delta: Delta) -> Json: ...
@@ -111,10 +120,11 @@ class Reply(ABC):
             "completion_tokens": request_state.num_output_tokens,
             "total_tokens": request_state.num_prompt_tokens + request_state.num_output_tokens,
             "prompt_tokens_details": {"cached_tokens": request_state.num_cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": request_state.num_reasoning_tokens},
         }
 
 
-class CompletionReply(Reply):
+class CompletionReply(_ChoicesReply):
     """The reply to `/v1/completions`."""
 
     _ID_PREFIX = "cmpl"
@@ -163,7 +173,7 @@ class CompletionReply(Reply):
         return top
 
 
-class ChatReply(Reply):
+class ChatReply(_ChoicesReply):
     """The reply to `/v1/chat/completions`."""
 
     _ID_PREFIX = "chatcmpl"
@@ -180,19 +190,22 @@ class ChatReply(Reply):
         self._token_fields: dict[int, Json] = {}  # by token id; logprobs name each many times
         self._echo = body.echoed_text
 
-    def chunks(self, deltas: list[Delta]) -> Iterator[Json]:
-        """Yields the deltas' chunks, after an opening chunk with only the role for each choice.
+    def events(self, delta: Delta) -> Iterable[Json]:
+        if self._has_sent_roles:
+            return super().events(delta)
+        self._has_sent_roles = True
+        return chain(self._role_chunks(delta), super().events(delta))
+
+    def _role_chunks(self, first: Delta) -> Iterator[Json]:
+        """Yields an opening chunk with only the role for each choice.
 
         OpenAI's client needs the choices to open in order, and counts a first chunk's logprobs
-        twice.
+        twice. They wait for the first delta, which has the prompt's logprobs.
         """
-        if not self._has_sent_roles:
-            self._has_sent_roles = True
-            for index in range(self.request_state.num_sequences):
-                choice = self._choice(Delta(index, is_first=False))
-                choice["delta"] = {"role": "assistant", "content": ""}
-                yield self._chunk([choice]) | ({} if index else self._top_level_fields(deltas[0]))
-        yield from super().chunks(deltas)
+        for index in range(self.request_state.num_sequences):
+            choice = self._choice(Delta(index, is_first=False))
+            choice["delta"] = {"role": "assistant", "content": ""}
+            yield self._chunk([choice]) | ({} if index else self._top_level_fields(first))
 
     def _shows(self, delta: Delta) -> bool:
         return delta.is_first and bool(self._echo)
@@ -207,10 +220,14 @@ class ChatReply(Reply):
 
     def _message(self, delta: Delta) -> Json:
         message: Json = {} if self.body.stream else {"role": "assistant"}
-        text = self._echo + delta.text if delta.is_first else delta.text
-        message["content"] = text or (None if delta.tool_calls or delta.reasoning else "")
-        if delta.reasoning and self.body.include_reasoning:
-            message["reasoning"] = delta.reasoning
+        match delta.events:
+            case [Answer(text)] if not delta.is_first:  # nearly every token, so it is kept short
+                message["content"] = text
+                return message
+        text, reasoning = self._echo + delta.text if delta.is_first else delta.text, delta.reasoning
+        message["content"] = text or (None if reasoning or delta.tool_calls else "")
+        if reasoning and self.body.include_reasoning:
+            message["reasoning"] = reasoning
         return message | self._tool_calls.fields(delta)
 
     def _choice(self, delta: Delta) -> Json:

@@ -1,43 +1,39 @@
 """The routes for completions, chat completions and the list of models."""
 
 import time
+from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter
 
 from ferrule.server.context import ServerContext
-from ferrule.server.json_body import openapi_body
+from ferrule.server.generation import GenerationEndpoint
 from ferrule.server.json_encoding import Json
 from ferrule.server.openai.protocol import ChatCompletionRequest, CompletionRequest
-from ferrule.server.openai.replies import ChatReply, CompletionReply, Reply
-from ferrule.server.openai.streaming import GenerationResponse
+from ferrule.server.openai.replies import ChatReply, CompletionReply
+
+
+def _prepare_completion(context: ServerContext, body: CompletionRequest) -> CompletionReply:
+    frontend = context.frontend
+    max_prompts = frontend.dispatcher.options.max_num_queued_reqs
+    request_state = body.prepare(frontend.input_processor, context.options, max_prompts)
+    return CompletionReply(body, request_state)
+
+
+def _prepare_chat(context: ServerContext, body: ChatCompletionRequest) -> ChatReply:
+    return ChatReply(body, body.prepare(context.frontend.input_processor, context.options))
+
+
+ENDPOINTS: dict[str, GenerationEndpoint[Any]] = {
+    "/v1/completions": GenerationEndpoint(CompletionRequest, _prepare_completion),
+    "/v1/chat/completions": GenerationEndpoint(ChatCompletionRequest, _prepare_chat),
+}
 
 
 def create_router(context: ServerContext) -> APIRouter:
-    router, frontend, started_at = APIRouter(), context.frontend, int(time.time())
-    input_processor = frontend.input_processor
-
-    def respond(reply: Reply, received_at: float) -> Response:
-        reply.request_state.received_at = received_at
-        return GenerationResponse(frontend, reply)
-
-    @router.post("/v1/completions", openapi_extra=openapi_body(CompletionRequest))
-    async def complete(request: Request) -> Response:
-        def prepare(body: CompletionRequest) -> Reply:
-            max_prompts = frontend.dispatcher.options.max_num_queued_reqs
-            return CompletionReply(
-                body, body.prepare(input_processor, context.options, max_prompts)
-            )
-
-        received_at = time.monotonic()
-        return respond(await context.handle(request, CompletionRequest, prepare), received_at)
-
-    @router.post("/v1/chat/completions", openapi_extra=openapi_body(ChatCompletionRequest))
-    async def chat(request: Request) -> Response:
-        def prepare(body: ChatCompletionRequest) -> Reply:
-            return ChatReply(body, body.prepare(input_processor, context.options))
-
-        received_at = time.monotonic()
-        return respond(await context.handle(request, ChatCompletionRequest, prepare), received_at)
+    router, started_at = APIRouter(), int(time.time())
+    input_processor = context.frontend.input_processor
+    for path, endpoint in ENDPOINTS.items():
+        endpoint.add_route(router, context, path)
 
     def model_card(name: str) -> Json:
         return {

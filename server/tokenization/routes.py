@@ -8,10 +8,10 @@ from ferrule.core.errors import InvalidRequestError
 from ferrule.frontend.input_processor import InputProcessor
 from ferrule.frontend.tokenizer import TokenizedPrompt
 from ferrule.server.base_request import BaseRequest, ListOf
+from ferrule.server.chat_template_fields import ChatTemplateFields
 from ferrule.server.context import ServerContext
 from ferrule.server.json_body import openapi_body
 from ferrule.server.json_encoding import encode_in_pieces, encode_token_strings
-from ferrule.server.openai.protocol import ChatTemplateFields
 
 
 class TokenizeRequest(BaseRequest, ChatTemplateFields):

@@ -134,9 +134,13 @@ def answered(model, script, ending="stop", **fields):
     if not reply.body.stream:
         return ChatCompletion.model_validate(_received(reply.whole([joined(deltas)]))).choices[0]
     state = ChatCompletionStreamState()
-    for chunk in reply.chunks(deltas):
+    for chunk in chunks_of(reply, deltas):
         state.handle_chunk(ChatCompletionChunk.construct(**_received(chunk)))
     return state.current_completion_snapshot.choices[0]
+
+
+def chunks_of(reply, deltas):
+    return [chunk for delta in deltas for chunk in reply.events(delta)]
 
 
 def _received(fields):

@@ -257,7 +257,7 @@ def rendered(model, script, **fields):
     reply, choices = start(stream=False)
     whole = reply.whole(list(map(joined, choices)))["choices"]
     reply, choices = start(stream=True)
-    chunks = [c for deltas in reversed(choices) for d in deltas for c in reply.chunks([d])]
+    chunks = [c for deltas in reversed(choices) for d in deltas for c in reply.events(d)]
     return whole, chunks
 
 
