@@ -1,22 +1,23 @@
-"""Rewrites of a conversation, for chat templates that cannot render all that OpenAI's API allows.
+"""Rewrites of a conversation, for chat templates that cannot render all that the APIs allow.
 
-Examples are several tool calls in one turn, any id for a call, and an empty assistant message.
+Examples are several tool calls in one turn, any id for a call, and a system message in the middle.
+A rewrite leaves earlier messages alike when more are added, so the next turn hits the prefix cache.
 """
 
 import json
 import re
 from collections.abc import Callable, Mapping
 from hashlib import sha256
-from itertools import takewhile
+from itertools import count, groupby, takewhile
 
-from ferrule.frontend.chat.messages import Message
+from ferrule.frontend.chat.messages import Message, turn
 
 Rewrite = Callable[[list[Message]], list[Message]]
 
 _BLANK = " "  # the least content that a template which refuses empty turns takes
 
 
-def _with_text_arguments(messages: list[Message]) -> list[Message]:
+def with_text_arguments(messages: list[Message]) -> list[Message]:
     """Turns each call's arguments into JSON text, for templates like DeepSeek's that join them."""
 
     def encoded(call: Message) -> Message:
@@ -28,33 +29,49 @@ def _with_text_arguments(messages: list[Message]) -> list[Message]:
     return [_with_each_call(message, encoded) for message in messages]
 
 
-def _with_calls_as_text(messages: list[Message]) -> list[Message]:
-    """Writes calls and their results into the content, for templates like Gemma's with no tools.
+def with_names_in_ids(messages: list[Message]) -> list[Message]:
+    """Numbers the calls `functions.NAME:N`, for Kimi's templates, which show only a call's id."""
+    numbers, new_ids = count(), dict[str, list[str]]()
 
-    The format is Hermes's, which a grammar also imposes when such a model must call a tool.
-    """
-    turns: list[tuple[Message, list[str]]] = []
-    follows_result = False
+    def renamed(call: Message) -> Message:
+        new_id = f"functions.{call.get('function', {}).get('name')}:{next(numbers)}"
+        new_ids.setdefault(str(call.get("id")), []).append(new_id)
+        return call | {"id": new_id}
+
+    rewritten = []
     for message in messages:
-        head, texts = dict(message), [message["content"]]
-        if _is_result(message):
-            head, texts = {"role": "user"}, [f"<tool_response>\n{texts[0]}\n</tool_response>"]
-        for call in head.pop("tool_calls", ()):
-            texts.append(f"<tool_call>\n{_json(call.get('function'))}\n</tool_call>")
-        if follows_result and head["role"] == "user":
-            turns[-1][1].extend(texts)
+        if "tool_calls" in message:
+            new_ids.clear()
+        if _is_result(message) and (unanswered := new_ids.get(str(message.get("tool_call_id")))):
+            message = message | {"tool_call_id": unanswered.pop(0)}
+        rewritten.append(_with_each_call(message, renamed))
+    return rewritten
+
+
+def with_calls_as_text(messages: list[Message]) -> list[Message]:
+    """Writes calls into the content in Hermes's format, for templates that leave them out."""
+    rewritten = []
+    for message in map(dict, messages):
+        functions = (call.get("function") for call in message.pop("tool_calls", ()))
+        calls = map(hermes_call, filter(None, functions))
+        rewritten.append(message | {"content": _joined("\n", message["content"], *calls)})
+    return rewritten
+
+
+def with_tool_use_as_text(messages: list[Message]) -> list[Message]:
+    """Writes calls and their results in Hermes's format, for templates that know of no tools."""
+    rewritten: list[Message] = []
+    for are_results, run in groupby(with_calls_as_text(messages), _is_result):
+        if are_results:
+            texts = (f"<tool_response>\n{result['content']}\n</tool_response>" for result in run)
+            rewritten.append(turn("user", "\n".join(texts)))
         else:
-            turns.append((head, texts))
-        follows_result = _is_result(message)
-    return [head | {"content": "\n".join(filter(None, texts))} for head, texts in turns]
+            rewritten += run
+    return rewritten
 
 
-def _with_short_ids(messages: list[Message]) -> list[Message]:
-    """Hashes call ids to the nine letters and digits that Mistral's templates require.
-
-    An id always maps alike, so a result stays with its call and the next turn hits the prefix
-    cache.
-    """
+def with_short_ids(messages: list[Message]) -> list[Message]:
+    """Hashes call ids to the nine letters and digits that Mistral's templates require."""
 
     def shortened(fields: Message, key: str) -> Message:
         given = str(fields.get(key))
@@ -63,13 +80,13 @@ def _with_short_ids(messages: list[Message]) -> list[Message]:
 
     return [
         shortened(message, "tool_call_id")
-        if message["role"] == "tool"
+        if _is_result(message)
         else _with_each_call(message, lambda call: shortened(call, "id"))
         for message in messages
     ]
 
 
-def _with_one_call_per_turn(messages: list[Message]) -> list[Message]:
+def with_one_call_per_turn(messages: list[Message]) -> list[Message]:
     """Gives each call a turn of its own, for Llama 3's templates.
 
     Those show no ids, so each call is followed directly by its result.
@@ -93,11 +110,34 @@ def _with_one_call_per_turn(messages: list[Message]) -> list[Message]:
             answers[index].append(result)
         for call, answer in zip(calls, answers, strict=True):
             rewritten += [message | {"tool_calls": [call]}, *answer]
-            message = _turn(message["role"], "")
+            message = turn(message["role"], "")
     return rewritten
 
 
-def _with_no_empty_reply(messages: list[Message]) -> list[Message]:
+def with_reasoning_in_every_reply(messages: list[Message]) -> list[Message]:
+    """Gives empty reasoning to each reply that has none, for templates that demand the key."""
+    return [{"reasoning_content": ""} | m if m["role"] == "assistant" else m for m in messages]
+
+
+def with_reasoning_under(key: str, messages: list[Message]) -> list[Message]:
+    """Repeats each reply's reasoning under the key that the template reads."""
+    return [m | {key: m["reasoning_content"]} if "reasoning_content" in m else m for m in messages]
+
+
+def with_preambles_as_reasoning(messages: list[Message]) -> list[Message]:
+    """Moves the text before a reply's calls to the end of its reasoning.
+
+    gpt-oss's template refuses to have both, and Gemma 4's takes that text for the final answer.
+    """
+
+    def moved(reply: Message) -> Message:
+        reasoning = _joined("\n\n", str(reply.get("reasoning_content", "")), reply["content"])
+        return reply | {"reasoning_content": reasoning, "content": ""}
+
+    return [moved(m) if "tool_calls" in m and m["content"] else m for m in messages]
+
+
+def with_no_empty_reply(messages: list[Message]) -> list[Message]:
     """Puts a space in each empty assistant message, such as a reply cut off while reasoning."""
     return [
         message | {"content": message["content"] or _BLANK}
@@ -107,24 +147,81 @@ def _with_no_empty_reply(messages: list[Message]) -> list[Message]:
     ]
 
 
-def _with_a_reply_after_calls(messages: list[Message]) -> list[Message]:
+def with_a_reply_after_calls(messages: list[Message]) -> list[Message]:
     """Inserts an assistant turn between calls and the next user turn, for Mistral's templates."""
     filled: list[Message] = []
     for message in messages:
         follows_calls = filled and (_is_result(filled[-1]) or "tool_calls" in filled[-1])
         if follows_calls and message["role"] == "user":
-            filled.append(_turn("assistant", _BLANK))
+            filled.append(turn("assistant", _BLANK))
         filled.append(message)
     return filled
 
 
-def _with_one_system_message(messages: list[Message]) -> list[Message]:
-    """Joins the leading system messages, for templates like Gemma 3's that take only one."""
-    opening = list(takewhile(lambda message: message["role"] == "system", messages))
-    if len(opening) < 2:
+def with_alternating_turns(messages: list[Message]) -> list[Message]:
+    """Joins consecutive user turns, and consecutive replies without calls."""
+    joined: list[Message] = []
+    for role, run in groupby(messages, lambda m: None if "tool_calls" in m else m["role"]):
+        joined += [_as_one(list(run))] if role in ("user", "assistant") else run
+    return joined
+
+
+def with_no_developer_role(messages: list[Message]) -> list[Message]:
+    return [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+
+
+def with_no_system_role(messages: list[Message]) -> list[Message]:
+    """Moves the opening system messages into the first user turn."""
+    if not (opening := opening_instructions(messages)):
         return messages
-    content = "\n\n".join(message["content"] for message in opening)
-    return [opening[0] | {"content": content}, *messages[len(opening) :]]
+    rest = messages[len(opening) :]
+    question = [message for message in rest[:1] if message["role"] == "user"]
+    return [_as_one(opening + question) | {"role": "user"}, *rest[len(question) :]]
+
+
+def with_one_system_message(messages: list[Message]) -> list[Message]:
+    """Joins the opening system messages, for templates like Gemma 3's that take only one."""
+    opening = opening_instructions(messages)
+    return [_as_one(opening), *messages[len(opening) :]] if opening else messages
+
+
+def with_later_instructions_as_user(messages: list[Message]) -> list[Message]:
+    """Turns each system message in mid-conversation into a user turn that is marked as one."""
+    start = len(opening_instructions(messages))
+    later = (turn("user", _marked(m)) if _is_instruction(m) else m for m in messages[start:])
+    return [*messages[:start], *later]
+
+
+def with_instructions_in_results(messages: list[Message]) -> list[Message]:
+    """Appends a system message that follows a tool's result to that result.
+
+    As a user turn it would end the tool loop for templates like Qwen3.5's, which then drop the
+    loop's reasoning, and with it the cached prefix.
+    """
+    runs: list[list[Message]] = []
+    for message in messages:
+        if _is_instruction(message) and runs and _is_result(runs[-1][0]):
+            runs[-1].append(turn("tool", _marked(message)))
+        else:
+            runs.append([message])
+    return [run[0] | {"content": _as_one(run)["content"]} for run in runs]
+
+
+def opening_instructions(messages: list[Message]) -> list[Message]:
+    """Returns the system and developer messages that a conversation starts with."""
+    return list(takewhile(_is_instruction, messages))
+
+
+def hermes_call(function: object) -> str:
+    return f"<tool_call>\n{_json(function)}\n</tool_call>"
+
+
+def _as_one(messages: list[Message]) -> Message:
+    return messages[0] | {"content": _joined("\n\n", *(m["content"] for m in messages))}
+
+
+def _marked(instruction: Message) -> str:
+    return f"<system>\n{instruction['content']}\n</system>"
 
 
 def _with_each_call(message: Message, change: Callable[[Message], Message]) -> Message:
@@ -132,44 +229,17 @@ def _with_each_call(message: Message, change: Callable[[Message], Message]) -> M
     return message | {"tool_calls": list(map(change, calls))} if calls else message
 
 
+def _is_instruction(message: Message) -> bool:
+    return message["role"] in ("system", "developer")
+
+
 def _is_result(message: Message) -> bool:
     return bool(message["role"] == "tool")
 
 
+def _joined(separator: str, *texts: str) -> str:
+    return separator.join(filter(None, texts))
+
+
 def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _turn(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
-
-
-def _tool_exchange(*call_ids: str) -> list[Message]:
-    """Builds a test chat: a question, a turn of calls with these ids, and their results."""
-    calls, results = [], []
-    for number, call_id in enumerate(call_ids):
-        function = {"name": "f", "arguments": {"x": f"sample_argument{number}"}}
-        calls.append({"id": call_id, "type": "function", "function": function})
-        results.append(_turn("tool", f"sample_result{number}") | {"tool_call_id": call_id})
-    return [QUESTION, _turn("assistant", "") | {"tool_calls": calls}, *results]
-
-
-QUESTION = _turn("user", "sample_question")
-UNKNOWN_ROLE_SAMPLE = [
-    QUESTION,
-    _turn("assistant", "sample_answer"),
-    _turn("narrator", "sample_story"),
-]
-# Each rewrite, in the order of use, with a sample that a template which needs it cannot show.
-REWRITES: list[tuple[Rewrite, list[Message]]] = [
-    (_with_text_arguments, _tool_exchange("call00001")),
-    (_with_calls_as_text, _tool_exchange("call00001")),
-    (_with_short_ids, _tool_exchange("call_with_a_long_id")),
-    (_with_one_call_per_turn, _tool_exchange("call00001", "call00002")),
-    (_with_no_empty_reply, [QUESTION, _turn("assistant", ""), QUESTION]),
-    (_with_a_reply_after_calls, [*_tool_exchange("call00001"), QUESTION]),
-    (
-        _with_one_system_message,
-        [_turn("system", "sample_rule"), _turn("system", "sample_law"), QUESTION],
-    ),
-]

@@ -15,6 +15,7 @@ Message = dict[str, Any]
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 _KEYS = ("role", "content", "tool_calls", "tool_call_id", "function_call")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 def normalize_messages(
@@ -22,6 +23,7 @@ def normalize_messages(
 ) -> list[Message]:
     """Returns the messages with string content, call arguments as objects, and no null fields.
 
+    A reply's reasoning goes to `reasoning_content`, and a tool's result gets its function's name.
     `role_for` gives the template's name for a role, or raises `ValueError`.
     """
     if not messages:
@@ -40,7 +42,12 @@ def normalize_messages(
             normalized.append(_normalize_message(fields) | {"role": role_for(fields["role"])})
         except ValueError as error:
             raise InvalidRequestError(f"messages[{index}]: {error}", "messages") from None
+    _name_results(normalized)
     return normalized
+
+
+def turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
 
 
 def text_of(content: object) -> str:
@@ -64,8 +71,9 @@ def _normalize_message(normalized: Message) -> Message:
     parts = list(_parts(normalized.get("content", normalized.get("refusal", ""))))
     if normalized["role"] == "assistant":
         thoughts = "\n".join(text for text, is_reasoning in parts if is_reasoning)
-        if reasoning := normalized.get("reasoning") or thoughts:
-            normalized.setdefault("reasoning_content", reasoning)  # the name that templates know
+        given = [normalized.pop(key, None) for key in _REASONING_KEYS]
+        if reasoning := next(filter(None, given), thoughts):
+            normalized["reasoning_content"] = reasoning
         parts = [(text, is_reasoning) for text, is_reasoning in parts if not is_reasoning]
     normalized["content"] = "\n".join(text for text, _ in parts)
     # Templates ask whether the key is there, so an empty list would render as a call.
@@ -74,6 +82,22 @@ def _normalize_message(normalized: Message) -> Message:
             raise ValueError("tool_calls must be a list of objects")
         normalized["tool_calls"] = list(map(_normalize_call, calls))
     return normalized
+
+
+def _name_results(messages: list[Message]) -> None:
+    """Names each tool result after its call. Some templates need that, and few clients send it."""
+    names: dict[str, list[object]] = {}
+    for message in messages:
+        if "tool_calls" in message:
+            names = {}
+        for call in message.get("tool_calls", ()):
+            if "function" in call:
+                names.setdefault(str(call.get("id")), []).append(call["function"]["name"])
+        # Some servers give every call the same id. Their results then come in order.
+        if message["role"] == "tool" and (
+            unanswered := names.get(str(message.get("tool_call_id")))
+        ):
+            message.setdefault("name", unanswered.pop(0))
 
 
 def _parts(content: object) -> Iterator[tuple[str, bool]]:
@@ -107,6 +131,8 @@ def _normalize_call(call: Mapping[str, Any]) -> Message:
             function = {"name": name, "arguments": _parse_arguments(given.get("arguments"))}
         case {"custom": {"name": name, "input": text}}:
             function = {"name": name, "arguments": {"input": text}}
+        case {"function": _}:
+            raise ValueError("a tool call's function must be an object with a name")
         case _:
             return dict(call)
     kept = {key: value for key, value in call.items() if value is not None and key != "custom"}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ferrule.core.errors import InvalidRequestError
-from ferrule.frontend.chat.parser_config import ParserConfig
+from ferrule.frontend.chat.parser_config import HERMES, ParserConfig
 from ferrule.frontend.chat.request import ChatRequest
 from ferrule.frontend.chat.template import THINKING_SWITCHES, ChatTemplate
 from ferrule.frontend.tokenizer import TokenizedPrompt, Tokenizer
@@ -42,9 +42,8 @@ class ChatRenderer:
         effort = template.effort_variables(chat.reasoning_effort, given)
         variables = self._default_variables | effort | given
         template.check_variables(variables)
-        arguments = variables | {
-            "conversation": template.adapt_messages(chat.messages),
-            "tools": template.adapt_tools(tools),
+        arguments = template.adapt(chat.messages, tools) | {
+            **variables,
             "add_generation_prompt": chat.add_generation_prompt,
             "continue_final_message": chat.continue_final_message,
         }
@@ -69,7 +68,9 @@ class ChatRenderer:
 
     def _template(self, text: str) -> ChatTemplate:
         if text not in self._templates:
-            self._templates[text] = ChatTemplate(self._tokenizer.require_source("messages"), text)
+            source = self._tokenizer.require_source("messages")
+            is_hermes = self._parser_config.tool_format in (None, HERMES)
+            self._templates[text] = ChatTemplate(source, text, is_hermes=is_hermes)
         return self._templates[text]
 
     def _empty_reasoning(self, chat: ChatRequest, template: ChatTemplate, prompt: str) -> str:

@@ -3,14 +3,24 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
+from os.path import commonprefix
 from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
 from ferrule.core.errors import InvalidRequestError
-from ferrule.frontend.chat.message_rewrites import QUESTION, REWRITES, UNKNOWN_ROLE_SAMPLE, Rewrite
-from ferrule.frontend.chat.messages import ROLES, Message, normalize_messages
+from ferrule.frontend.chat.message_rewrites import hermes_call
+from ferrule.frontend.chat.messages import ROLES, Message, normalize_messages, turn
 from ferrule.frontend.chat.request import ReasoningEffort
+from ferrule.frontend.chat.template_probes import (
+    ANSWER,
+    QUESTION,
+    RULE,
+    needed_rewrites,
+    rewritten,
+    shows,
+)
+from ferrule.frontend.chat.tool_prompt import with_tool_prompt
 from ferrule.frontend.checkpoint.files import one_line
 from ferrule.frontend.spelling import intended_name
 
@@ -19,10 +29,12 @@ THINKING_SWITCHES = ("enable_thinking", "thinking")
 _Tool = dict[str, Any]
 
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_TOOL_VARIABLES = ("tools", "xml_tools", "available_tools")
+_EXAMPLE_CALL = {"name": "function_name", "arguments": {"parameter_name": "value"}}
 _FUNCTION_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 _SAMPLE_FUNCTION = {
-    "name": "f",
-    "description": "A tool.",
+    "name": "sample_tool",
+    "description": "Runs sample_tool.",
     "parameters": {
         "type": "object",
         "properties": {"x": {"type": "string", "description": "A text."}},
@@ -38,7 +50,8 @@ class ChatTemplate:
     samples, so that a request is changed only as the template needs and renders at the first try.
     """
 
-    def __init__(self, source: PreTrainedTokenizerFast, text: str) -> None:
+    def __init__(self, source: PreTrainedTokenizerFast, text: str, *, is_hermes: bool) -> None:
+        """Probes the template. `is_hermes` is whether the model's calls are parsed as Hermes's."""
         self.text = text
         self.sanitizes_control_tokens = getattr(source, "sanitize_control_tokens", False)
         """Whether the tokenizer encodes a control token that a user typed as ordinary text."""
@@ -46,13 +59,12 @@ class ChatTemplate:
         self._reserved = inspect.signature(source.apply_chat_template).parameters.keys()
         self._quoted_words = frozenset(re.findall(r"""(?<=["'])[\w -]+(?=["'])""", text))
 
-        self._rewrites: list[Rewrite] = []
-        for rewrite, sample in REWRITES:
-            if not self._shows_all_of(sample):
-                self._rewrites.append(rewrite)
-                if not self._shows_all_of(sample):
-                    self._rewrites.pop()
-        self._takes_any_role = self._shows_all_of(UNKNOWN_ROLE_SAMPLE)
+        self._tools_variable = next(filter(self._shows_tools_in, _TOOL_VARIABLES), None)
+        is_told_hermes = is_hermes and self._tools_variable is None
+        self._rewrites = needed_rewrites(self._probe, has_tool_turns=not is_told_hermes)
+        self._example_call = "" if self._tools_variable else self._written_call(_EXAMPLE_CALL)
+        story = [QUESTION, ANSWER, turn("narrator", "sample_story")]
+        self._takes_any_role = shows(self._probe(story), story)
 
         self._required_function_keys = {
             key
@@ -88,15 +100,18 @@ class ChatTemplate:
                 f"chat_template_kwargs: {min(taken)!r} cannot be set", "chat_template_kwargs"
             )
 
-    def adapt_messages(self, messages: Sequence[Mapping[str, Any]]) -> list[Message]:
-        return self._rewrite(normalize_messages(messages, self._adapt_role))
-
-    def adapt_tools(self, tools: list[_Tool]) -> list[_Tool] | None:
-        """Fills in a missing description or parameters, if the template fails without them."""
-        if all(tool["function"].keys() >= self._required_function_keys for tool in tools):
-            return tools or None
-        # The first operand keeps the order of the keys, and the last their values.
-        return [t | {"function": t["function"] | _FUNCTION_DEFAULTS | t["function"]} for t in tools]
+    def adapt(self, messages: Sequence[Mapping[str, Any]], tools: list[_Tool]) -> dict[str, Any]:
+        """Returns the arguments of `apply` that give the template these messages and tools."""
+        conversation = normalize_messages(messages, self._adapt_role)
+        if tools and self._tools_variable is None:
+            conversation = with_tool_prompt(conversation, tools, self._example_call)
+        if not all(tool["function"].keys() >= self._required_function_keys for tool in tools):
+            # The first operand keeps the order of the keys, and the last their values.
+            tools = [
+                t | {"function": t["function"] | _FUNCTION_DEFAULTS | t["function"]} for t in tools
+            ]
+        given = {self._tools_variable: tools} if tools and self._tools_variable else {}
+        return given | {"conversation": rewritten(conversation, self._rewrites)}
 
     def effort_variables(
         self, effort: ReasoningEffort | None, overrides: Mapping[str, Any]
@@ -122,11 +137,6 @@ class ChatTemplate:
             raise ValueError(f"the chat template has no role {role!r:.40}")
         return role
 
-    def _rewrite(self, messages: list[Message]) -> list[Message]:
-        for rewrite in self._rewrites:
-            messages = rewrite(messages)
-        return messages
-
     def _switched(self, is_on: bool) -> dict[str, Any]:
         return {self._switch: is_on} if self._switch else {}
 
@@ -134,28 +144,48 @@ class ChatTemplate:
         """Whether a Jinja tag names the variable. A message's key of that name does not count."""
         return re.search(rf"""{{[{{%][^}}]*(?<![\w.'"]){variable}\b""", self.text) is not None
 
-    def _shows_all_of(self, sample: list[Message]) -> bool:
-        """Whether the template shows all of a test chat's text, and all its calls or none."""
-        if (text := self._probe(self._rewrite(sample), [_SAMPLE_FUNCTION])) is None:
-            return False
-        calls = [call for message in sample for call in message.get("tool_calls", ())]
-        shown = {call["function"]["arguments"]["x"] in text for call in calls}
-        return len(shown) < 2 and all(message["content"] in text for message in sample)
+    def _shows_tools_in(self, variable: str) -> bool:
+        tools = {variable: [{"type": "function", "function": _SAMPLE_FUNCTION}]}
+        prompts = [self._render(sample, **tools) for sample in ([QUESTION], [RULE, QUESTION])]
+        if prompts == [None, None]:  # it fails for another reason, so only its text can tell
+            return self._reads(variable)
+        return any("sample_tool" in (prompt or "") for prompt in prompts)
+
+    def _written_call(self, function: _Tool) -> str:
+        """Returns a call as it is written in the history, without the reply around it."""
+        call = {"id": "call00001", "type": "function", "function": function}
+        with_call, plain = (
+            self._render(rewritten([QUESTION, reply], self._rewrites), add_generation_prompt=False)
+            for reply in (turn("assistant", "") | {"tool_calls": [call]}, ANSWER)
+        )
+        if not (with_call and plain and function["name"] in with_call):
+            return hermes_call(function)
+        with_call = with_call[len(commonprefix([with_call, plain])) :]
+        return with_call.removesuffix(plain.partition(ANSWER["content"])[2]).strip()
 
     def _probe(
-        self, messages: list[Message], functions: list[_Tool], **variables: Any
+        self,
+        messages: list[Message],
+        functions: Sequence[_Tool] = (_SAMPLE_FUNCTION,),
+        **variables: Any,
     ) -> str | None:
+        """Renders a test conversation with tools, if the template takes any."""
+        if self._tools_variable:
+            tools = [{"type": "function", "function": function} for function in functions]
+            variables[self._tools_variable] = tools
+        return self._render(messages, **variables)
+
+    def _render(self, messages: list[Message], **variables: Any) -> str | None:
         """Renders a test conversation, or returns None if the template fails on it."""
-        tools = [{"type": "function", "function": function} for function in functions]
-        arguments = {"conversation": messages, "tools": tools, "add_generation_prompt": True}
+        arguments = {"conversation": messages, "add_generation_prompt": True} | variables
         try:
-            return str(self.apply(tokenize=False, **arguments, **variables))
+            return str(self.apply(tokenize=False, **arguments))
         except InvalidRequestError:
             return None
 
     def _refuses(self, functions: list[_Tool], **variables: Any) -> bool:
         """Whether these functions or variables make the template fail where it otherwise works."""
-        for sample in ([QUESTION], [{"role": "system", "content": "sample_rule"}, QUESTION]):
+        for sample in ([QUESTION], [RULE, QUESTION]):
             if self._probe(sample, [_SAMPLE_FUNCTION] * len(functions)) is not None:
                 return self._probe(sample, functions, **variables) is None
         return False

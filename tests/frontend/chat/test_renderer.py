@@ -51,6 +51,7 @@ def test_a_template_that_knows_the_developer_role_gets_it(byte_tokenizer):
 
 def test_templates_get_tool_arguments_as_data_and_no_empty_calls(byte_tokenizer):
     template = (
+        "{{ tools or '' }}"
         "{{ messages[0].tool_calls[0].function.arguments.x }}{{ 'tool_calls' in messages[1] }}"
     )
     call = {"function": {"name": "f", "arguments": '{"x": 5}'}}
