@@ -15,6 +15,7 @@ from ferrule.frontend.params import SamplingParams
 from ferrule.frontend.request_state import RequestState
 from ferrule.server.errors import ApiError
 from ferrule.server.json_encoding import Json, ServerEvent
+from ferrule.server.logprobs import LogprobWriter, clamp_logprobs
 from ferrule.server.openai.protocol import (
     ChatCompletionRequest,
     ChoicesRequest,
@@ -22,8 +23,6 @@ from ferrule.server.openai.protocol import (
 )
 from ferrule.server.openai.tool_calls import ToolCallWriter
 from ferrule.server.reply import Reply
-
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class _ChoicesReply(Reply):
@@ -108,7 +107,7 @@ class _ChoicesReply(Reply):
         if delta.is_first and self.body.return_token_ids:
             fields["prompt_token_ids"] = self.request_state.prompt_of(delta.index).token_ids
         if delta.is_first and (num_top := self._prompt_logprobs) is not None:
-            entries = map(_clamp_logprobs, delta.prompt_logprobs or ())
+            entries = map(clamp_logprobs, delta.prompt_logprobs or ())
             scored = [by_token_id(entry, self._tokenizer, num_top) for entry in entries]
             fields["prompt_logprobs"] = [None, *scored]
         return fields
@@ -150,7 +149,7 @@ class CompletionReply(_ChoicesReply):
             start = len(self._echo(delta.index)[0]) if self.body.echo else 0
             logprobs = {
                 "tokens": [self._tokenizer.token_label(i) for i in token_ids + delta.token_ids],
-                "token_logprobs": [entry and _clamp_logprobs(entry).logprob for entry in entries],
+                "token_logprobs": [entry and clamp_logprobs(entry).logprob for entry in entries],
                 "top_logprobs": [entry and self._top_by_label(entry) for entry in entries],
                 "text_offset": offsets + [start + offset for offset in delta.text_offsets],
             }
@@ -167,7 +166,7 @@ class CompletionReply(_ChoicesReply):
 
     def _top_by_label(self, entry: TokenLogprobs) -> dict[str, float]:
         top: dict[str, float] = {}
-        found = by_token_id(_clamp_logprobs(entry), self._tokenizer, self._params.logprobs).values()
+        found = by_token_id(clamp_logprobs(entry), self._tokenizer, self._params.logprobs).values()
         for token in sorted(found, key=lambda token: token.rank):
             top.setdefault(token.decoded_token, token.logprob)  # two tokens may be spelled alike
         return top
@@ -187,7 +186,7 @@ class ChatReply(_ChoicesReply):
         self._tool_calls = ToolCallWriter(
             body.custom_tools, is_legacy=bool(body.functions), is_stream=body.stream
         )
-        self._token_fields: dict[int, Json] = {}  # by token id; logprobs name each many times
+        self._logprobs = LogprobWriter(self._tokenizer)
         self._echo = body.echoed_text
 
     def events(self, delta: Delta) -> Iterable[Json]:
@@ -213,8 +212,7 @@ class ChatReply(_ChoicesReply):
     def _content(self, delta: Delta) -> Json:
         logprobs = None
         if self._params.logprobs is not None:
-            entries = map(_clamp_logprobs, delta.text_logprobs)
-            logprobs = {"content": list(map(self._logprob_entry, entries))}
+            logprobs = {"content": list(map(self._logprobs.entry, delta.text_logprobs))}
         key = "delta" if self.body.stream else "message"
         return {key: self._message(delta), "logprobs": logprobs}
 
@@ -235,22 +233,3 @@ class ChatReply(_ChoicesReply):
 
     def _top_level_fields(self, delta: Delta) -> Json:
         return self._prompt_fields(delta)
-
-    def _logprob_entry(self, entry: TokenLogprobs) -> Json:
-        top = map(self._token, entry.top_token_ids, entry.top_logprobs)
-        return self._token(entry.token_id, entry.logprob) | {"top_logprobs": list(top)}
-
-    def _token(self, token_id: int, logprob: float) -> Json:
-        if token_id not in self._token_fields:
-            self._token_fields[token_id] = {
-                "token": self._tokenizer.token_label(token_id),
-                "bytes": list(self._tokenizer.token_bytes(token_id)),
-            }
-        return self._token_fields[token_id] | {"logprob": logprob}
-
-
-def _clamp_logprobs(entry: TokenLogprobs) -> TokenLogprobs:
-    return entry._replace(
-        logprob=max(entry.logprob, _LOWEST_LOGPROB),
-        top_logprobs=[max(logprob, _LOWEST_LOGPROB) for logprob in entry.top_logprobs],
-    )
