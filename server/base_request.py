@@ -34,6 +34,7 @@ ListOf = Annotated[list[_T], Field(fail_fast=True)]  # or a million bad items ma
 
 Prompts = str | ListOf[str] | ListOf[int] | ListOf[ListOf[int]]
 """Text, token ids, or a list of either."""
+PROMPTS_IN_WORDS = "a string, a list of token ids, or a list of either"
 
 MAX_SETTING_ITEMS = 1024
 """The most items in a setting that is a list or a map, such as `logit_bias`."""
@@ -85,6 +86,8 @@ class BaseRequest(JsonObject):
 
     model: str | None = None
     _unsupported: ClassVar[NeutralValues] = UNSUPPORTED | UNSUPPORTED_FOR_POOLING
+    accepted_types: ClassVar[dict[str, str]] = {}
+    """What each union field may be, in words. pydantic's first error would name only one type."""
 
     def refuse_unsupported(self) -> list[str]:
         """Raises for an unsupported or misspelt field. Returns the names of the ignored ones."""

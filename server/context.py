@@ -52,7 +52,7 @@ class ServerContext:
             try:
                 body = body_type.model_validate(parse_object(content, self.options.max_json_depth))
             except ValidationError as error:
-                raise to_request_error(error) from None
+                raise to_request_error(error, body_type.accepted_types) from None
             body.model = self.resolve_model(body.model)
             self._ignored_fields.log(body.refuse_unsupported())
             try:

@@ -16,19 +16,6 @@ from ferrule.core.errors import (
 )
 from ferrule.frontend.dispatcher import QueueFullError
 
-# The accepted types of union fields. pydantic's first error would name only one of them.
-_UNION_TYPES = {
-    **dict.fromkeys(("prompt", "input"), "a string, a list of token ids, or a list of either"),
-    **dict.fromkeys(
-        ("queries", "items", "text_1", "text_2", "data_1", "data_2"),
-        "a string or a list of strings",
-    ),
-    "documents": 'a list of strings; to rerank, each may also be {"text": ...}',
-    "stop": "a string or a list of strings",
-    "tool_choice": '"none", "auto", "required", {"type": "function", "function": {"name": ...}} or '
-    '{"type": "allowed_tools", "allowed_tools": {"mode": ..., "tools": [...]}}',
-    "function_call": '"none", "auto" or {"name": ...}',
-}
 INTERNAL_ERROR = "internal error; the server's log has the details"
 
 
@@ -77,14 +64,16 @@ class ApiError:
         return Response(self.encode(), self.status, self.headers, "application/json")
 
 
-def to_request_error(error: ValidationError) -> InvalidRequestError:
+def to_request_error(
+    error: ValidationError, accepted_types: Mapping[str, str]
+) -> InvalidRequestError:
     """Converts the first problem that pydantic found in a body to an error that names its field."""
     problem = error.errors(include_url=False, include_input=False)[0]
     field = str(problem["loc"][0])
-    if field in _UNION_TYPES and problem["type"] != "missing":
-        return InvalidRequestError(f"{field}: it must be {_UNION_TYPES[field]}", field)
+    if field in accepted_types and problem["type"] != "missing":
+        return InvalidRequestError(f"{field}: it must be {accepted_types[field]}", field)
     steps = list(problem["loc"])
-    if field == "tools":
+    if field == "tools" and steps[2:3] in (["tool"], ["custom"]):
         del steps[2:3]  # pydantic's name for the kind of tool, which is no key of the request
     path = ".".join(map(str, steps))
     reason = problem["msg"].removeprefix("Value error, ")

@@ -32,6 +32,7 @@ class GenerationRequest(_WithSettings):
     """
 
     _unsupported: ClassVar[NeutralValues] = UNSUPPORTED | _NEEDS_CHOICES
+    accepted_types: ClassVar[dict[str, str]] = {"stop": "a string or a list of strings"}
 
     stream: bool = False
     stop: str | ListOf[str] | None = Field(  # one string may come without a list

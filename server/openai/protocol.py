@@ -1,7 +1,7 @@
 """The request bodies of completions and chat completions, and their conversion for the frontend."""
 
 from abc import abstractmethod
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, create_model, field_validator, model_validator
 
@@ -18,6 +18,7 @@ from ferrule.frontend.request_state import RequestState
 from ferrule.frontend.spelling import refuse_misspelt
 from ferrule.frontend.tokenizer import TokenizedPrompt
 from ferrule.server.base_request import (
+    PROMPTS_IN_WORDS,
     JsonObject,
     ListOf,
     Prompts,
@@ -48,6 +49,13 @@ _WithChoices = create_model("_WithChoices", __base__=GenerationRequest, **CHOICE
 
 class ChoicesRequest(_WithChoices):
     """The fields that completions and chat completions share."""
+
+    accepted_types: ClassVar[dict[str, str]] = GenerationRequest.accepted_types | {
+        "prompt": PROMPTS_IN_WORDS,
+        "tool_choice": '"none", "auto", "required", {"type": "function", "function": {"name": '
+        '...}} or {"type": "allowed_tools", "allowed_tools": {"mode": ..., "tools": [...]}}',
+        "function_call": '"none", "auto" or {"name": ...}',
+    }
 
     stream_options: StreamOptions = StreamOptions()
     echo: bool = False

@@ -4,7 +4,7 @@ import time
 from abc import abstractmethod
 from base64 import b64encode
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from uuid import uuid4
 
 import msgspec
@@ -14,7 +14,14 @@ from ferrule.core.errors import InvalidRequestError
 from ferrule.frontend.input_processor import InputProcessor
 from ferrule.frontend.params import RequestOptions
 from ferrule.frontend.pooling.request import PoolingParams, PoolingRequest, PoolingResult
-from ferrule.server.base_request import BaseRequest, ListOf, Prompts, list_prompts, request_fields
+from ferrule.server.base_request import (
+    PROMPTS_IN_WORDS,
+    BaseRequest,
+    ListOf,
+    Prompts,
+    list_prompts,
+    request_fields,
+)
 from ferrule.server.json_encoding import Json
 
 MAX_INPUTS = 2048
@@ -26,6 +33,15 @@ _WithOptions = create_model("_WithOptions", __base__=BaseRequest, **request_fiel
 
 class BasePoolingRequest(_WithOptions):
     """The base of the pooling routes' bodies, with a field for each request option."""
+
+    accepted_types: ClassVar[dict[str, str]] = {
+        "input": PROMPTS_IN_WORDS,
+        **dict.fromkeys(
+            ("queries", "items", "text_1", "text_2", "data_1", "data_2"),
+            "a string or a list of strings",
+        ),
+        "documents": 'a list of strings; to rerank, each may also be {"text": ...}',
+    }
 
     @abstractmethod
     def prepare(self, input_processor: InputProcessor) -> PoolingRequest:
