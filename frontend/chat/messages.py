@@ -128,7 +128,7 @@ def _normalize_call(call: Mapping[str, Any]) -> Message:
     """Reduces a call's `function` to its name and arguments, since some templates print it all."""
     match call:
         case {"function": {"name": name} as given}:
-            function = {"name": name, "arguments": _parse_arguments(given.get("arguments"))}
+            function = {"name": name, "arguments": parse_arguments(given.get("arguments"))}
         case {"custom": {"name": name, "input": text}}:
             function = {"name": name, "arguments": {"input": text}}
         case {"function": _}:
@@ -139,7 +139,7 @@ def _normalize_call(call: Mapping[str, Any]) -> Message:
     return kept | {"type": "function", "function": function}
 
 
-def _parse_arguments(arguments: object) -> object:
+def parse_arguments(arguments: object) -> object:
     """Parses a call's arguments from the API's JSON text into the object that templates need.
 
     A model's own call may be cut short or malformed, and must not end the conversation. Text that
