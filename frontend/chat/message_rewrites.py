@@ -162,7 +162,8 @@ def with_alternating_turns(messages: list[Message]) -> list[Message]:
     """Joins consecutive user turns, and consecutive replies without calls."""
     joined: list[Message] = []
     for role, run in groupby(messages, lambda m: None if "tool_calls" in m else m["role"]):
-        joined += [_as_one(list(run))] if role in ("user", "assistant") else run
+        turns = list(run)
+        joined += [_as_one(turns)] if role in ("user", "assistant") else turns
     return joined
 
 

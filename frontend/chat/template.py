@@ -3,7 +3,6 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
-from os.path import commonprefix
 from typing import Any
 
 from transformers import PreTrainedTokenizerFast
@@ -160,8 +159,8 @@ class ChatTemplate:
         )
         if not (with_call and plain and function["name"] in with_call):
             return hermes_call(function)
-        with_call = with_call[len(commonprefix([with_call, plain])) :]
-        return with_call.removesuffix(plain.partition(ANSWER["content"])[2]).strip()
+        before, _, after = plain.partition(ANSWER["content"])
+        return with_call.removeprefix(before).removesuffix(after).strip()
 
     def _probe(
         self,

@@ -81,9 +81,8 @@ def needed_rewrites(render: Render, *, has_tool_turns: bool) -> list[Rewrite]:
         return all(shows(render(rewritten(sample, chosen)), sample) for sample in samples)
 
     for rewrite, samples in _PROBES:
-        if rewrite is rewrites.with_tool_use_as_text and not has_tool_turns:
-            needed = [rewrite, *needed]
-        elif not shows_all(needed, samples) and shows_all([rewrite, *needed], samples):
+        helps = not shows_all(needed, samples) and shows_all([rewrite, *needed], samples)
+        if helps or (rewrite is rewrites.with_tool_use_as_text and not has_tool_turns):
             needed = [rewrite, *needed]
 
     # A user turn can change how a template writes the turns before it.
