@@ -32,6 +32,8 @@ class Request:
 
     By default it is `request_id - sample_index`, which groups samples that have consecutive ids.
     """
+    may_call_tools: bool = False
+    """Whether the reply may call tools, so that a request with all of this prompt may follow."""
 
 
 class TokenLogprobs(NamedTuple):

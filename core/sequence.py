@@ -34,6 +34,7 @@ class Sequence:
         "is_decoding",
         "is_finished",
         "max_length",
+        "may_call_tools",
         "num_cached_tokens",
         "num_computed_tokens",
         "num_hashed_blocks",
@@ -68,6 +69,7 @@ class Sequence:
         self.request_id = request.request_id
         self.params = params = request.params
         self.extra_inputs = request.extra_inputs
+        self.may_call_tools = request.may_call_tools
         self.priority = request.priority
         self.sort_key = (request.priority, arrival)
         first_sample = request.request_id - request.sample_index

@@ -10,6 +10,9 @@ taken. Snapshots go to the prefix cache at once, so they take only blocks that n
 A branch is where a prompt leaves the KV that others have cached. The prompt's snapshot is a little
 before its end, which a chat template may write differently in the next turn. The last two follow
 the sequence as it grows, for its next turn and for resuming it after a preemption.
+
+In a tool loop the next turn most often repeats all of the prompt, so its snapshot is at its last
+whole block. It has the earlier one too only if that block ends among the prompt's last few tokens.
 """
 
 from collections import deque
@@ -26,6 +29,8 @@ _MOVING_SNAPSHOTS = 2
 """The latest may cover tokens that the next turn drops, such as a stop string."""
 _MIN_BRANCH_BLOCKS = 3
 """The blocks that a branch's snapshot must save, since taking it may cost a step."""
+_REWRITTEN_TOKENS = 8
+"""The most tokens at a prompt's end that the history may not repeat, such as empty reasoning."""
 
 
 class _Snapshot(NamedTuple):
@@ -40,9 +45,8 @@ class _State:
     block: int
     source: int
     """The block that its next row reads: at first a cached snapshot or none, and then `block`."""
-    branch: int
-    prompt: int
-    """The positions of the two snapshots that stay cached. 0 for none."""
+    kept: list[int]
+    """The positions of the snapshots that stay cached, in order. 0 stands for none."""
     is_new: bool = True
     """Whether the executor has yet to be told of `block`."""
     unhashed: list[_Snapshot] = field(default_factory=list)
@@ -88,14 +92,15 @@ class StateBlocks:
             block = self.pool.allocate_one()
         else:
             self.pool.uncache_blocks([block := source])
-        prompt = self._round_down(sequence.num_prompt_tokens - 1 - self._block_size)
-        self._states[sequence] = _State(block, source, branch=0, prompt=prompt)
+        margins = (0, _REWRITTEN_TOKENS) if sequence.may_call_tools else (1 + self._block_size,)
+        kept = {self._round_down(sequence.num_prompt_tokens - margin) for margin in margins}
+        self._states[sequence] = _State(block, source, sorted(kept))
 
     def note_branch(self, sequence: Sequence, num_shared: int) -> None:
         """Plans a snapshot after the blocks whose KV was cached, if they are computed again."""
         state, position = self._states[sequence], self._round_down(num_shared * self._block_size)
-        if num_shared - sequence.num_hit_blocks >= _MIN_BRANCH_BLOCKS and position < state.prompt:
-            state.branch = position
+        if num_shared - sequence.num_hit_blocks >= _MIN_BRANCH_BLOCKS and position < state.kept[0]:
+            state.kept.insert(0, position)
 
     def held(self, sequence: Sequence) -> list[int]:
         state = self._states[sequence]
@@ -105,8 +110,9 @@ class StateBlocks:
     def plan_chunk(self, sequence: Sequence, length: int) -> int:
         """Returns the length of a prompt's next chunk, which can take only one snapshot."""
         state, start = self._states[sequence], sequence.num_computed_tokens
-        if start < state.branch and state.prompt <= start + length:
-            length = state.branch - start
+        inside = [position for position in state.kept if start < position <= start + length]
+        if len(inside) > 1:
+            length = inside[0] - start
         if position := self._snapshot_position(state, start, start + length):
             self._promised.add(self._key(sequence, position))
         return length
@@ -130,7 +136,7 @@ class StateBlocks:
         while state.unhashed and state.unhashed[0].position <= len(sequence.token_ids):
             position, block = state.unhashed.pop(0)
             key = self._key(sequence, position)
-            if self.pool.cache_block(block, key) and position not in (state.branch, state.prompt):
+            if self.pool.cache_block(block, key) and position not in state.kept:
                 state.moving.append(key)
             self.pool.free([block])
 
@@ -161,7 +167,7 @@ class StateBlocks:
     def _snapshot_position(self, state: _State, start: int, end: int) -> int:
         """Returns where a row from `start` to `end` takes its snapshot, or 0 for nowhere."""
         if self._is_cached:
-            for position in state.branch, state.prompt, self._round_down(end):
+            for position in *state.kept, self._round_down(end):
                 if start < position <= end:
                     return position
         return 0

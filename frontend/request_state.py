@@ -101,6 +101,7 @@ class RequestState:
                     cache_salt=request_options.cache_salt,
                     extra_inputs=prompt.extra_inputs,
                     group_id=ids[0],
+                    may_call_tools=self.structure.tool_format is not None,
                 )
             )
         return requests

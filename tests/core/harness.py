@@ -1,7 +1,7 @@
 """Drives a device-free engine as the frontend would, checking every step and every result."""
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import fields
 from itertools import count
 from math import inf
 
@@ -32,11 +32,11 @@ class Harness:
         self._plans_outranked = 0
         self.executor.before_submit = self.check_plan
 
-    def add(self, prompt, *, priority=0, sample_index=0, group=None, constraint=None, **settings):
+    def add(self, prompt, *, group=None, constraint=None, **settings):
+        """Adds a request. `settings` are fields of `Request` and of `SamplingParams`."""
+        own = {f.name: settings.pop(f.name) for f in fields(Request) if f.name in settings}
         params = SamplingParams(**{"temperature": 0, "ignore_eos": True} | settings)
-        request = Request(next(self._ids), prompt, params, priority, sample_index)
-        if group is not None:
-            request = replace(request, group_id=group)
+        request = Request(next(self._ids), prompt, params, group_id=group, **own)
         self.engine.add(request, constraint and constraint())
         self._constraint_types[request.request_id] = constraint
         self.live[request.request_id] = request

@@ -54,6 +54,18 @@ def test_the_next_turn_recomputes_a_few_blocks_at_most(layout, overlap):
         assert count <= 9 + 2 * BLOCK
 
 
+@pytest.mark.parametrize("rewritten", [0, 2, 8])
+@pytest.mark.parametrize("layout", ["window", "hybrid", "one of each"])
+def test_a_tool_loop_finds_its_last_prompt_to_the_last_whole_block(layout, rewritten):
+    harness, text = harness_for(layout, async_scheduling=True), prompt_of(45)
+    computed(harness, text, max_tokens=20, may_call_tools=True)
+    for turn in range(1, 9):  # the history does not have the reply's own tokens
+        repeated = len(text) - rewritten
+        text = text[:repeated] + [62 + turn % 2] * (16 + turn)
+        count, _ = computed(harness, text, max_tokens=20, may_call_tools=True)
+        assert len(text) - count >= (repeated - 6 * (rewritten == 2)) // BLOCK * BLOCK
+
+
 def test_a_shared_system_prompt_gets_a_snapshot_where_the_questions_begin():
     harness, system = harness_for("hybrid", max_num_batched_tokens=128), prompt_of(42)
     counts = [computed(harness, system + prompt_of(20, salt))[0] for salt in range(1, 5)]

@@ -44,6 +44,7 @@ request_settings = mixes_of(
     priority=[-1, 0, 0, 1],
     group=[None, None, None, -1],
     constraint=[None, None, None, None, ShiftingConstraint],
+    may_call_tools=[False, True],
     temperature=[0, 1],
     seed=[None, 7],
     frequency_penalty=[0, 1],
