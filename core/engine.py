@@ -17,6 +17,7 @@ from ferrule.core.request import Constraint, Request, RequestLimits, RequestUpda
 from ferrule.core.scheduler import Scheduler
 from ferrule.core.sequence import Sequence
 from ferrule.core.step_builder import ScheduledStep, token_masks
+from ferrule.core.thinking_budget import ThinkingTracker, TokenBytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,8 +81,16 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self._in_flight or self._scheduler.num_running or self._scheduler.num_waiting)
 
-    def add(self, request: Request, constraint: Constraint | None = None) -> None:
-        """Queues a request, or raises `InvalidRequestError`."""
+    def add(
+        self,
+        request: Request,
+        constraint: Constraint | None = None,
+        token_bytes: TokenBytes | None = None,
+    ) -> None:
+        """Queues a request, or raises `InvalidRequestError`.
+
+        Only a request with a thinking budget needs `token_bytes`.
+        """
         self.request_limits.check(request.prompt_token_ids, request.params)
         if not isinstance(request.priority, int):
             raise InvalidRequestError(
@@ -95,6 +104,10 @@ class Engine:
                 mask = CachedGrammarMask(constraint, request.params, self._eos_token_ids)
         except Exception as error:
             raise InvalidRequestError(f"constraint: {error}", "constraint") from error
+        thinking = None
+        if request.thinking_budget is not None:
+            assert token_bytes is not None
+            thinking = ThinkingTracker(request.thinking_budget, token_bytes)
         self._scheduler.add(
             Sequence(
                 request,
@@ -103,6 +116,7 @@ class Engine:
                 max_model_len=self.settings.max_model_len,
                 eos_token_ids=self._eos_token_ids,
                 grammar_mask=mask,
+                thinking=thinking,
                 recompute_after=self.config.spec.short_context,
             )
         )

@@ -8,6 +8,7 @@ from ferrule.core.config import Task
 from ferrule.core.errors import ContextLengthError, InvalidRequestError
 from ferrule.core.extra_inputs import NO_EXTRA_INPUTS, ExtraInputs
 from ferrule.core.sampling import SamplingParams
+from ferrule.core.thinking_budget import ThinkingBudget
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -34,6 +35,7 @@ class Request:
     """
     may_call_tools: bool = False
     """Whether the reply may call tools, so that a request with all of this prompt may follow."""
+    thinking_budget: ThinkingBudget | None = None
 
 
 class TokenLogprobs(NamedTuple):

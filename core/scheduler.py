@@ -95,8 +95,8 @@ class Scheduler:
     def schedule(self) -> ScheduledStep | None:
         """Plans the next step, which the caller must run. Returns None if nothing can run yet."""
         decoding = self._decoding()
-        # A grammar mask depends on the last token, which a step in flight has yet to return.
-        lacks_masks = self._steps_in_flight > 0 and any(s.grammar_mask for s in decoding)
+        # A mask depends on the last token, which a step in flight has yet to return.
+        lacks_masks = self._steps_in_flight > 0 and any(s.may_have_mask for s in decoding)
         if lacks_masks and not self._late_masks:
             return None
         # A victim's blocks must be out of use, so preemption waits for the steps in flight.

@@ -8,6 +8,7 @@ from ferrule.core.grammar_mask import CachedGrammarMask
 from ferrule.core.plan import Admission
 from ferrule.core.request import FinishReason, Request, RequestUpdate, TokenLogprobs
 from ferrule.core.sampling import SamplingParams
+from ferrule.core.thinking_budget import ThinkingTracker
 
 _NO_STOPS: frozenset[int] = frozenset()
 _NO_SAMPLING = SamplingParams(max_tokens=0)
@@ -35,6 +36,7 @@ class Sequence:
         "is_finished",
         "max_length",
         "may_call_tools",
+        "may_have_mask",
         "num_cached_tokens",
         "num_computed_tokens",
         "num_hashed_blocks",
@@ -52,6 +54,7 @@ class Sequence:
         "sort_key",
         "steps_in_flight",
         "stop_token_ids",
+        "thinking",
         "token_ids",
     )
 
@@ -64,6 +67,7 @@ class Sequence:
         max_model_len: int,
         eos_token_ids: frozenset[int] = _NO_STOPS,
         grammar_mask: CachedGrammarMask | None = None,
+        thinking: ThinkingTracker | None = None,
         recompute_after: int | None = None,
     ) -> None:
         self.request_id = request.request_id
@@ -76,6 +80,11 @@ class Sequence:
         self.group = (self.priority, first_sample if request.group_id is None else request.group_id)
         self.seed = seed
         self.grammar_mask = grammar_mask
+        self.thinking = thinking
+        self.may_have_mask = grammar_mask is not None or (
+            thinking is not None and thinking.may_mask
+        )
+        """Whether a step that is planned now may have to mask this sequence's tokens."""
 
         # The tokens that have reached the host. The garbage collector would walk through a list.
         self.token_ids = array("i", request.prompt_token_ids)
@@ -117,6 +126,11 @@ class Sequence:
         """Whether prompt logprobs are asked for and have not been returned yet."""
         has_output = len(self.token_ids) > self.num_prompt_tokens
         return not (self.params is None or self.params.prompt_logprobs is None or has_output)
+
+    def allowed_tokens(self) -> bytes | None:
+        """Returns the mask of the next token, or None if it has none."""
+        mask = None if self.grammar_mask is None else self.grammar_mask.allowed_tokens()
+        return mask if self.thinking is None else self.thinking.allowed_tokens(mask)
 
     def block_hash(self, index: int, block_size: int) -> bytes:
         hashes = self._block_hashes
@@ -173,6 +187,9 @@ class Sequence:
         for token_id in token_ids if room else ():
             self.token_ids.append(token_id)
             taken += 1
+            if self.thinking is not None:
+                self.thinking.accept_token(token_id)
+                self.may_have_mask = mask is not None or self.thinking.may_mask
             if token_id in self.stop_token_ids:
                 reason = "stop"
             elif mask is not None:

@@ -24,11 +24,13 @@ class ScheduledStep:
 
 
 def token_masks(sampled: tuple[Sequence, ...]) -> TokenMasks:
-    """Returns the slot and the current grammar mask of each sequence that has a grammar."""
+    """Returns the slot and the current mask of each sequence that has one."""
     return tuple(
-        (sequence.slot, sequence.grammar_mask.allowed_tokens())
+        (sequence.slot, mask)
         for sequence in sampled
-        if sequence.grammar_mask is not None and sequence.slot is not None
+        if sequence.may_have_mask
+        and sequence.slot is not None
+        and (mask := sequence.allowed_tokens()) is not None
     )
 
 

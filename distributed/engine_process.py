@@ -18,6 +18,7 @@ from ferrule.core.grammar import Grammar
 from ferrule.core.logs import configure_logging
 from ferrule.core.plugins import Plugins
 from ferrule.core.request import Constraint, Request
+from ferrule.core.thinking_budget import TokenBytes
 from ferrule.distributed import engine_messages as messages
 from ferrule.distributed.channel import ChildChannel
 from ferrule.distributed.child import connect_to_parent
@@ -36,6 +37,9 @@ class Compiler(Protocol):
     """Compiles a grammar in the background, into a `Constraint` for each of `count` samples."""
 
     def submit(self, grammar: Grammar, count: int, /) -> _Constraints: ...
+
+    def token_bytes(self) -> TokenBytes:
+        """Returns the vocabulary for a thinking budget, or raises `InvalidRequestError`."""
 
     def close(self) -> None: ...
 
@@ -114,7 +118,8 @@ class _EngineLoop:
     def _add(self, requests: list[Request], constraints: Sequence[Constraint | None]) -> None:
         for request, constraint in zip(requests, constraints, strict=False):
             try:
-                self._engine.add(request, constraint)
+                token_bytes = self._compiler.token_bytes() if request.thinking_budget else None
+                self._engine.add(request, constraint, token_bytes)
             except InvalidRequestError as error:
                 self._frontend.send(messages.Refused(request.request_id, str(error), error.field))
 

@@ -79,7 +79,10 @@ class InprocFrontend:
             sequences = request.start(self._request_ids)
             self._output_processor.add_request(request, sequences)
             for sequence, constraint in zip(sequences, constraints, strict=True):
-                self.engine.add(sequence, constraint)
+                token_bytes = (
+                    self._load_compiler().token_bytes() if sequence.thinking_budget else None
+                )
+                self.engine.add(sequence, constraint, token_bytes)
 
         with self._lock:
             if self._is_closed:
@@ -111,15 +114,18 @@ class InprocFrontend:
         """Makes `number` matchers. A grammar that a batch shares compiles, or times out, once."""
         if grammar is None:
             return [None] * number
-        if self._compiler is None:
-            vocabulary = self._processor_config.vocabulary(self.engine.config.spec)
-            self._compiler = GrammarCompiler(vocabulary, self._text_options.grammar_timeout)
-            weakref.finalize(self, self._compiler.close)  # or its process would outlive `del llm`
         if (grammar, number) not in cache:
             try:
-                cache[grammar, number] = self._compiler.compile(grammar, number)[0]
+                cache[grammar, number] = self._load_compiler().compile(grammar, number)[0]
             except InvalidRequestError as error:
                 cache[grammar, number] = error
         if isinstance(compiled := cache[grammar, number], InvalidRequestError):
             raise compiled
         return compiled.copies(number)
+
+    def _load_compiler(self) -> GrammarCompiler:
+        if self._compiler is None:
+            vocabulary = self._processor_config.vocabulary(self.engine.config.spec)
+            self._compiler = GrammarCompiler(vocabulary, self._text_options.grammar_timeout)
+            weakref.finalize(self, self._compiler.close)  # or its process would outlive `del llm`
+        return self._compiler

@@ -16,6 +16,7 @@ from ferrule.frontend.chat.parser_config import ParserConfig
 from ferrule.frontend.chat.renderer import ChatRenderer
 from ferrule.frontend.chat.request import ChatRequest
 from ferrule.frontend.chat.response_structure import ResponseStructure
+from ferrule.frontend.chat.thinking_budget import chat_budget, completion_budget
 from ferrule.frontend.checkpoint.generation_config import load_sampling_defaults, with_defaults
 from ferrule.frontend.options import TextOptions
 from ferrule.frontend.params import RequestOptions, StructuredOutputsParams
@@ -125,11 +126,17 @@ class InputProcessor:
                     prompt = self.tokenizer.encode(
                         prompt, add_special_tokens=add_special_tokens, max_model_len=max_model_len
                     )
-                tokenized.append(self._truncate_and_check(prompt, params, request_options))
+                prompt = self._truncate_and_check(prompt, params, request_options)
             except InvalidRequestError as error:
                 if len(prompts) == 1 or error.field != "prompt":
                     raise
                 raise error.with_message(f"{error} (in prompt[{index}])") from None
+            if (limit := _thinking_token_budget(params)) is not None:
+                budget = completion_budget(
+                    limit, prompt, self._config.parser_config, self.tokenizer
+                )
+                prompt = replace(prompt, thinking_budget=budget)
+            tokenized.append(prompt)
         grammar = None
         if structured_outputs := _structured_outputs(params):
             writer = GrammarWriter()
@@ -153,6 +160,8 @@ class InputProcessor:
         grammar = response_grammar(chat, structure, structured_outputs, self.tokenizer)
         # A grammar leaves the reasoning free, so a call made there would escape it.
         structure = replace(structure, may_call_in_reasoning=grammar is None)
+        if (limit := _thinking_token_budget(params)) is not None:
+            prompt = replace(prompt, thinking_budget=chat_budget(limit, structure, self.tokenizer))
         return RequestState(self.tokenizer, [prompt], params, request_options, structure, grammar)
 
     def pooling(self, task: Task) -> PoolingInputProcessor:
@@ -212,3 +221,9 @@ class InputProcessor:
 
 def _structured_outputs(params: SamplingParams) -> StructuredOutputsParams | None:
     return params.structured_outputs if isinstance(params, frontend_params.SamplingParams) else None
+
+
+def _thinking_token_budget(params: SamplingParams) -> int | None:
+    if isinstance(params, frontend_params.SamplingParams):
+        return params.thinking_token_budget
+    return None

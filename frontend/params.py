@@ -45,7 +45,7 @@ class SamplingParams(sampling.SamplingParams):
         default=None,
         ge=-1,
         lt=2**31,
-        description="The reasoning tokens after which a chat's reply must answer. -1 is no limit.",
+        description="The reasoning tokens after which the model must answer. -1 is no limit.",
     )
 
     @field_validator("thinking_token_budget")

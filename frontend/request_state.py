@@ -102,6 +102,7 @@ class RequestState:
                     extra_inputs=prompt.extra_inputs,
                     group_id=ids[0],
                     may_call_tools=self.structure.tool_format is not None,
+                    thinking_budget=prompt.thinking_budget,
                 )
             )
         return requests

@@ -10,6 +10,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ferrule.core.errors import ContextLengthError, InvalidRequestError
 from ferrule.core.extra_inputs import NO_EXTRA_INPUTS, ExtraInputs
+from ferrule.core.thinking_budget import ThinkingBudget
 
 _BYTE_OF_CHAR = {char: byte for byte, char in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -26,6 +27,8 @@ class TokenizedPrompt:
     """The prompt's text, or None if it came as token ids."""
     extra_inputs: ExtraInputs = NO_EXTRA_INPUTS
     is_truncated: bool = False
+    thinking_budget: ThinkingBudget | None = None
+    """The limit on the reasoning that follows, which this prompt may have opened."""
 
 
 class Tokenizer:

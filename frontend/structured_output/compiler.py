@@ -9,6 +9,7 @@ from queue import PriorityQueue
 
 from ferrule.core.errors import InvalidRequestError
 from ferrule.core.grammar import Grammar
+from ferrule.core.thinking_budget import TokenBytes
 from ferrule.frontend.structured_output.compile_check import Attempt, CompileCheck, TooSlowError
 from ferrule.frontend.structured_output.matcher import GrammarError, MaskBudget, Matcher, Vocabulary
 
@@ -51,6 +52,7 @@ class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary | None, cpu_seconds: float) -> None:
         self._unsupported_reason = "the model has no tokenizer"
         self._queues: list[_CompileQueue] = []
+        self._token_bytes: TokenBytes | None = None
         # An agent sends the same tools with each turn.
         self._warn_once = lru_cache(1024)(lambda text: logger.warning("%s", text))
         if vocabulary is None:
@@ -85,6 +87,16 @@ class GrammarCompiler:
         else:
             future.set_exception(_refusal(grammar, self._unsupported_reason))
         return future
+
+    def token_bytes(self) -> TokenBytes:
+        """Returns each token's bytes, in which a thinking budget follows the reasoning."""
+        if not self._queues:
+            field = "thinking_token_budget"
+            raise InvalidRequestError(f"{field}: {self._unsupported_reason}", field)
+        if self._token_bytes is None:
+            decode = self._tokenizer.decode_bytes
+            self._token_bytes = TokenBytes([decode([i]) for i in range(self._model_size)])
+        return self._token_bytes
 
     def close(self) -> None:
         for queue in self._queues:

@@ -7,7 +7,10 @@ from math import inf
 
 from ferrule.core.request import Request
 from ferrule.core.sampling import SamplingParams
-from tests.support.device_free import Completion, oracle, start_device_free
+from ferrule.core.thinking_budget import TokenBytes
+from tests.support.device_free import VOCAB_SIZE, Completion, oracle, start_device_free
+
+TOKEN_BYTES = TokenBytes([b"a"] * VOCAB_SIZE)
 
 
 def prompt_of(length, salt=0):
@@ -37,7 +40,7 @@ class Harness:
         own = {f.name: settings.pop(f.name) for f in fields(Request) if f.name in settings}
         params = SamplingParams(**{"temperature": 0, "ignore_eos": True} | settings)
         request = Request(next(self._ids), prompt, params, group_id=group, **own)
-        self.engine.add(request, constraint and constraint())
+        self.engine.add(request, constraint and constraint(), TOKEN_BYTES)
         self._constraint_types[request.request_id] = constraint
         self.live[request.request_id] = request
         self.results[request.request_id] = Completion()
@@ -160,6 +163,7 @@ class Harness:
             seed=self.executor.seeds.get(request.request_id, 0),
             max_model_len=self.engine.settings.max_model_len,
             constraint=constraint and constraint(),
+            thinking_budget=request.thinking_budget,
             poison=self.executor.poison,
             layout=self.executor.layout,
         )

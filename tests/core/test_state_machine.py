@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from ferrule.core.limits import UNLIMITED
+from ferrule.core.thinking_budget import ThinkingBudget
 from tests.core.harness import Harness, prompt_of
 from tests.support.device_free import LAYOUTS, VOCAB_SIZE, ShiftingConstraint
 
@@ -38,7 +39,13 @@ step_limits = mixes_of(
     mixed_phases=[False, True, True],
     late_masks=[False, True, True],
 )
+ODD_TOKENS = tuple((token_id,) for token_id in range(1, VOCAB_SIZE, 2))
+BUDGETS = [
+    ThinkingBudget(num_tokens, ODD_TOKENS, ((6,),), (6,), is_begun)
+    for num_tokens, is_begun in product((0, 1, 4), (False, True))
+]
 request_settings = mixes_of(
+    thinking_budget=[None] * 12 + BUDGETS,
     max_tokens=[0, 1, 3, 8, 12, 20, None],
     min_tokens=[0, 3],
     priority=[-1, 0, 0, 1],

@@ -109,6 +109,14 @@ def _without(mask, banned):
     return bits.to_bytes(len(mask), "little") if bits & ~(1 << EOS) else mask
 
 
+def _is_spent(budget, output):
+    """Whether the output is still reasoning past a budget whose markers are single tokens."""
+    if not budget.is_begun and tuple(output[:1]) not in budget.starts:
+        return False
+    reasoning = output[not budget.is_begun :]
+    return len(reasoning) >= budget.num_tokens and not any((t,) in budget.ends for t in reasoning)
+
+
 def oracle(
     prompt,
     params,
@@ -116,6 +124,7 @@ def oracle(
     seed=0,
     max_model_len=SPEC.max_length,
     constraint=None,
+    thinking_budget=None,
     poison=None,
     layout=ONE_GROUP,
 ):
@@ -146,6 +155,10 @@ def oracle(
         may_end, is_early = constraint and _allows_eos(constraint), len(output) < params.min_tokens
         if may_end and is_early:
             mask = _without(mask, conditional)
+        if thinking_budget and _is_spent(thinking_budget, output):
+            (end,) = thinking_budget.ending
+            if not mask or mask[end // 8] >> end % 8 & 1:
+                mask = (1 << end).to_bytes(VOCAB_SIZE // 8, "little")
         token = _sample(hidden, params, seed, tokens, len(output), stops, mask)
         tokens.append(token)
         output.append(token)
