@@ -40,6 +40,23 @@ QWEN = (
 
 {% endif %}"""
 )
+# It refuses a later system message, and keeps only the reasoning since the last user turn.
+QWEN3_5 = (
+    _TOOLS
+    + """
+{%- for m in messages %}
+{%- if m.role == "system" and not loop.first %}{{ raise_exception("system first") }}{% endif -%}
+<start>{{ m.role }}
+{% if m.role == "assistant" and "user" not in messages[loop.index:] | map(attribute="role") -%}
+<think>
+{{ m.reasoning_content | trim }}</think>
+{%- endif %}
+{{- m.content | trim }}
+{%- for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<end>
+{% endfor %}<start>assistant
+<think>
+{{ "" }}"""
+)
 # It walks the arguments, so they must be a mapping.
 WALKING = (
     _TOOLS
