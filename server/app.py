@@ -18,6 +18,7 @@ from ferrule.server.errors import ApiError
 from ferrule.server.openai import routes as openai_routes
 from ferrule.server.options import HttpOptions
 from ferrule.server.pooling import routes as pooling_routes
+from ferrule.server.responses import routes as responses_routes
 from ferrule.server.tokenization import routes as tokenization_routes
 
 
@@ -40,6 +41,7 @@ def create_app(
     # A new route goes in one of these routers. A new protocol gets a folder and a line here.
     for router in (
         openai_routes.create_router(context),
+        responses_routes.create_router(context),
         pooling_routes.create_router(context),
         tokenization_routes.create_router(context),
         admin_routes.create_router(context),

@@ -9,8 +9,10 @@ from typing import Any
 from ferrule.server.generation import GenerationEndpoint
 from ferrule.server.openai import routes as openai_routes
 from ferrule.server.pooling import routes as pooling_routes
+from ferrule.server.responses import routes as responses_routes
 
 ENDPOINTS: dict[str, GenerationEndpoint[Any] | pooling_routes.PoolingEndpoint] = {
     **openai_routes.ENDPOINTS,
+    **responses_routes.ENDPOINTS,
     **pooling_routes.ENDPOINTS,
 }
