@@ -179,3 +179,10 @@ VLLM_ONLY_FLAGS = (
         _names_only_a_backend,
     ),
 )
+
+VLLM_BATCH_FLAGS = (
+    *_ignored("--output-tmp-dir", "results go straight to the output file", "one"),
+    *_ignored("--url", "a batch opens no port", "one"),
+    *_refused("--enable-metrics", "a batch opens no port; it logs its progress", False),
+)
+"""The flags that only `vllm run-batch` has."""

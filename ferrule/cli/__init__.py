@@ -10,6 +10,7 @@ from ferrule.cli.compile import compile_graphs
 from ferrule.cli.conformance import conformance
 from ferrule.cli.flags import engine_options, engine_parser
 from ferrule.cli.parser import Command, Parser, dispatch
+from ferrule.cli.run_batch import run_batch
 from ferrule.cli.serve import serve
 from ferrule.core.errors import FerruleError
 from ferrule.core.logs import configure_logging
@@ -99,6 +100,7 @@ def new_backend(argv: list[str]) -> None:
 _COMMANDS: dict[str, Command] = {
     "serve": serve,
     "chat": chat,
+    "run-batch": run_batch,
     "compile": compile_graphs,
     "tune": tune,
     "devices": devices,

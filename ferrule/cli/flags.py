@@ -14,6 +14,8 @@ from ferrule.settings import SIZE_FIELDS, VLLM_NAMES, make_options, refuse, valu
 MODEL_HELP = EngineOptions.model_fields["model"].description
 _SHORT_SPELLINGS = {
     "data_parallel_size": "-dp",
+    "input_file": "-i",
+    "output_file": "-o",
     "nnodes": "-n",
     "node_rank": "-r",
     "quantization": "-q",
@@ -35,7 +37,7 @@ def add_flags(parser: Parser, title: str, kind: type[Validated], *, as_text: boo
         description = field.description or ""
         members = list(_union_members(field.annotation))
         number = int if int in members else float if float in members else None
-        options: dict[str, Any] = {"metavar": "TEXT"}
+        options: dict[str, Any] = {"metavar": "FILE" if name.endswith("_file") else "TEXT"}
         if name == "backend_options":
             options = {"action": "extend", "nargs": parser.list_nargs, "metavar": "KEY=VALUE"}
         elif get_origin(field.annotation) is tuple:

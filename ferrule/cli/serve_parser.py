@@ -1,9 +1,10 @@
-"""Parses `ferrule serve` as vLLM parses `vllm serve`, and reports all problems in one error."""
+"""Parses `serve` and `run-batch` as vLLM parses them, and reports all problems in one error."""
 
 import argparse
 import json
 import logging
 import re
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -16,11 +17,11 @@ from ferrule.core.validated import Validated
 from ferrule.frontend.options import QueueOptions, TextOptions
 from ferrule.server.options import HttpOptions
 from ferrule.settings import refuse, vllm_flag_problems
-from ferrule.vllm_flags import VLLM_ONLY_FLAGS
+from ferrule.vllm_flags import VLLM_ONLY_FLAGS, VllmOnlyFlag
 
 logger = logging.getLogger(__name__)
 
-_GROUPS: dict[str, type[Validated]] = {
+SERVE_GROUPS: dict[str, type[Validated]] = {
     "server": HttpOptions,
     "queue": QueueOptions,
     "text": TextOptions,
@@ -51,8 +52,15 @@ class ServeParser(Parser):
 
     list_nargs = "+"
 
-    def __init__(self, description: str | None, command: str = "serve") -> None:
+    def __init__(
+        self,
+        description: str | None,
+        command: str = "serve",
+        groups: Mapping[str, type[Validated]] = SERVE_GROUPS,
+        vllm_only: Iterable[VllmOnlyFlag] = VLLM_ONLY_FLAGS,
+    ) -> None:
         super().__init__(command, description, "MODEL")
+        self._groups = groups
         self.exit_on_error = False
         self._problems: list[str] = []
         self._written: dict[str, str] = {}  # each flag as the user gave it, by `dest`
@@ -62,9 +70,9 @@ class ServeParser(Parser):
         self.set_defaults(positionals=[])
         self.add_argument("--model", help="Another way to give MODEL.")
         self.add_argument("--config", metavar="FILE", help="YAML of flags. The command line wins.")
-        for title, kind in _GROUPS.items():
+        for title, kind in groups.items():
             add_flags(self, f"{title} options", kind)
-        self._vllm_only = {f.name: f for f in VLLM_ONLY_FLAGS if f.spellings[0] not in self.flags}
+        self._vllm_only = {f.name: f for f in vllm_only if f.spellings[0] not in self.flags}
         for name, flag in self._vllm_only.items():
             negation = [f"--no-{flag.spellings[0][2:]}"] if flag.nargs == "switch" else []
             spellings, options = [*flag.spellings, *negation], _ACTIONS[flag.nargs]
@@ -98,7 +106,7 @@ class ServeParser(Parser):
             self.error("the following arguments are required: MODEL")
         else:
             self.refuse_extra(positionals[1:])
-        return check_flags(_GROUPS.values(), values, self._problems)
+        return check_flags(self._groups.values(), values, self._problems)
 
     def resolve(self, name: str, value: str | None) -> str:
         if re.fullmatch(r"-O\d", name):
