@@ -37,7 +37,7 @@ def encode_token_strings(convert: Callable[[list[int]], list[str]], ids: list[in
 def encode_event(event: ServerEvent) -> bytes:
     if isinstance(event, bytes):
         return event
-    return b"%b%b\n\n" % (_event_head(event), _escape_line_breaks(msgspec.json.encode(event)))
+    return b"%b%b\n\n" % (_event_head(event), escape_line_breaks(msgspec.json.encode(event)))
 
 
 def encode_large_events(events: Iterable[ServerEvent]) -> list[bytes]:
@@ -49,7 +49,7 @@ def encode_large_events(events: Iterable[ServerEvent]) -> list[bytes]:
             pieces.append(encode_event(unsent.popleft()))
         else:
             pieces.append(_event_head(unsent[0]))
-            pieces += map(_escape_line_breaks, encode_in_pieces(cast(Json, unsent.popleft())))
+            pieces += map(escape_line_breaks, encode_in_pieces(cast(Json, unsent.popleft())))
             pieces.append(b"\n\n")
     return pieces
 
@@ -58,7 +58,7 @@ def _event_head(event: Json) -> bytes:
     return b"event: %b\ndata: " % event["type"].encode() if "type" in event else b"data: "
 
 
-def _escape_line_breaks(data: bytes) -> bytes:
+def escape_line_breaks(data: bytes) -> bytes:
     """Escapes the line breaks that JSON allows raw: `str.splitlines` would cut an event there."""
     if not data.isascii():
         for separator in "\x85\u2028\u2029":
