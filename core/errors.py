@@ -35,7 +35,7 @@ class InvalidRequestError(FerruleError, ValueError):
     def with_message(self, message: str, field: str | None = None) -> Self:
         """Returns a copy of this error with another message and, if one is given, another field."""
         copy = type(self).__new__(type(self), message)
-        copy.field = field or self.field
+        copy.__dict__ |= self.__dict__ | {"field": field or self.field}
         return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -46,10 +46,19 @@ class InvalidRequestError(FerruleError, ValueError):
 class ContextLengthError(InvalidRequestError):
     """An input is longer than the model's context. Clients match on its first sentence."""
 
-    def __init__(self, max_model_len: int, detail: str, field: str | None = None) -> None:
+    def __init__(
+        self,
+        max_model_len: int,
+        detail: str,
+        field: str | None = None,
+        num_tokens: int | None = None,
+    ) -> None:
         super().__init__(
             f"This model's maximum context length is {max_model_len} tokens. {detail}", field
         )
+        self.max_model_len = max_model_len
+        self.num_tokens = num_tokens
+        """A prompt's length or, if it was refused without being tokenized, a lower bound."""
 
 
 class RequestFailedError(FerruleError):

@@ -108,6 +108,7 @@ class RequestLimits:
                 f"However, your prompt resulted in {length} tokens, which leaves no room for "
                 "output.",
                 "prompt",
+                length,
             )
         self._check_token_ids("prompt", prompt_token_ids)
         if params is not None:

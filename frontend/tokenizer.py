@@ -91,7 +91,7 @@ class Tokenizer:
         size = len(text)
         if max_model_len and size > max_model_len and size > max_model_len * self.longest_token():
             detail = f"However, your {field} resulted in {size} characters, which cannot fit."
-            raise ContextLengthError(max_model_len, detail, field)
+            raise ContextLengthError(max_model_len, detail, field, -(-size // self.longest_token()))
         check_text(text, field)
 
     def decode(self, token_ids: list[int]) -> str:
