@@ -1,6 +1,7 @@
 """Builds the FastAPI application from the routers and the access middleware."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
@@ -9,11 +10,14 @@ from starlette.middleware.cors import CORSMiddleware
 
 from ferrule.core.errors import FerruleError
 from ferrule.frontend.frontend import Frontend
-from ferrule.server import admin_routes, metrics, page_routes
+from ferrule.server import admin_routes, metrics, model_routes, page_routes
 from ferrule.server.access.auth import ApiKeyMiddleware
 from ferrule.server.access.body_budget import BodyBudgetMiddleware
 from ferrule.server.access.origins import HostMiddleware, OriginMiddleware
+from ferrule.server.anthropic import routes as anthropic_routes
+from ferrule.server.anthropic.errors import REQUEST_ID_HEADER
 from ferrule.server.context import ServerContext
+from ferrule.server.error_response import error_response
 from ferrule.server.errors import ApiError
 from ferrule.server.openai import routes as openai_routes
 from ferrule.server.options import HttpOptions
@@ -42,6 +46,8 @@ def create_app(
     for router in (
         openai_routes.create_router(context),
         responses_routes.create_router(context),
+        anthropic_routes.create_router(context),
+        model_routes.create_router(context),
         pooling_routes.create_router(context),
         tokenization_routes.create_router(context),
         admin_routes.create_router(context),
@@ -66,7 +72,7 @@ def _add_middleware(app: FastAPI, options: HttpOptions, *, is_loopback: bool) ->
             allow_origins=options.allowed_origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["Retry-After", pooling_routes.TRUNCATED_HEADER],
+            expose_headers=["Retry-After", REQUEST_ID_HEADER, pooling_routes.TRUNCATED_HEADER],
         )
     if not options.api_key:  # a key keeps other sites' pages out by itself
         # Behind an unknown proxy, the chat page needs its scripts to explain the 403.
@@ -80,4 +86,10 @@ def _add_middleware(app: FastAPI, options: HttpOptions, *, is_loopback: bool) ->
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    return ApiError.of(error).response()
+    failure = ApiError.of(error)
+    if isinstance(error, HTTPException) and failure.status in (404, 405):  # from the router
+        route = f"{request.method:.20} {request.scope['path']!r:.200}"
+        allowed = (failure.headers or {}).get("Allow")
+        advice = f"it takes {allowed}" if allowed else "/openapi.json lists the routes"
+        failure = replace(failure, message=f"there is no route {route}; {advice}")
+    return error_response(failure, request.scope)

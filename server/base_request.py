@@ -21,6 +21,7 @@ from pydantic import (
 )
 
 from ferrule.core.errors import InvalidRequestError
+from ferrule.frontend.spelling import refuse_misspelt
 from ferrule.frontend.tokenizer import TokenizedPrompt
 from ferrule.server.unknown_fields import (
     UNSUPPORTED,
@@ -79,6 +80,17 @@ class JsonObject(BaseModel):
         """Returns the values that the client sent for the fields of `settings`."""
         names = settings.model_fields.keys() & type(self).model_fields.keys()
         return {name: getattr(self, name) for name in names & self.model_fields_set}
+
+
+class SpellCheckedObject(JsonObject):
+    """An object inside a body, which refuses a key that looks like a misspelling of its own."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misspelt(cls, fields: object) -> object:
+        if isinstance(fields, dict):
+            refuse_misspelt(fields, [each.alias or name for name, each in cls.model_fields.items()])
+        return fields
 
 
 class BaseRequest(JsonObject):

@@ -6,6 +6,7 @@ which `ApiError.of` turns into the status and the body that the route would have
 
 from typing import Any
 
+from ferrule.server.anthropic import routes as anthropic_routes
 from ferrule.server.generation import GenerationEndpoint
 from ferrule.server.openai import routes as openai_routes
 from ferrule.server.pooling import routes as pooling_routes
@@ -14,5 +15,6 @@ from ferrule.server.responses import routes as responses_routes
 ENDPOINTS: dict[str, GenerationEndpoint[Any] | pooling_routes.PoolingEndpoint] = {
     **openai_routes.ENDPOINTS,
     **responses_routes.ENDPOINTS,
+    **anthropic_routes.ENDPOINTS,
     **pooling_routes.ENDPOINTS,
 }

@@ -1,10 +1,9 @@
-"""Converts exceptions to HTTP responses in the format of OpenAI's errors."""
+"""Converts exceptions to an HTTP status and the fields of an error."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fastapi import Response
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
@@ -54,14 +53,12 @@ class ApiError:
         return cls(500, INTERNAL_ERROR)
 
     def encode(self) -> bytes:
+        """Returns the error's body in OpenAI's format, which all routes but Anthropic's use."""
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = "rate_limit_error" if self.status == 429 else kind
         error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
         # Escaped to ASCII: the message may quote a lone surrogate, which UTF-8 cannot carry.
         return json.dumps({"error": error}).encode()
-
-    def response(self) -> Response:
-        return Response(self.encode(), self.status, self.headers, "application/json")
 
 
 def to_request_error(

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
@@ -92,7 +92,8 @@ class _GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._frontend.dispatcher.submit(self._reply.request_state) as output_queue:
-            await cancel_on_disconnect(receive, self._respond(output_queue, _Writer(send)))
+            writer = _Writer(send, self._reply.headers)
+            await cancel_on_disconnect(receive, self._respond(output_queue, writer))
 
     async def _respond(self, output_queue: OutputQueue[Delta], writer: "_Writer") -> None:
         try:
@@ -142,13 +143,14 @@ class _GenerationResponse(Response):
 class _Writer:
     """Gathers the pieces of a response's body into writes."""
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, headers: Mapping[str, str]) -> None:
         self.has_started = False
         self.unsent = bytearray()
         self._send = send
+        self._headers = [(name.encode(), value.encode()) for name, value in headers.items()]
 
     async def start(self, headers: list[tuple[bytes, bytes]]) -> None:
-        self.has_started = True
+        self.has_started, headers = True, headers + self._headers
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def add(self, pieces: Iterable[bytes]) -> None:

@@ -1,7 +1,7 @@
 """The interface through which a protocol renders a generation, whole or as a stream."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from ferrule.frontend.delta import Delta
 from ferrule.frontend.request_state import RequestState
@@ -19,6 +19,8 @@ class Reply(ABC):
 
     repeats_prompt = False
     """Whether a choice's first delta lists its prompt, and so may be slow to render."""
+    headers: Mapping[str, str] = {}
+    """The protocol's own HTTP headers."""
 
     def __init__(self, body: GenerationRequest, request_state: RequestState) -> None:
         self.body = body

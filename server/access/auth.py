@@ -3,14 +3,17 @@
 import hmac
 from collections.abc import Collection, Sequence
 from hashlib import sha256
+from itertools import product, starmap
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ferrule.server.error_response import error_response
 from ferrule.server.errors import ApiError
+from ferrule.server.route_path import route_path
 
 _UNAUTHORIZED = ApiError(
     401,
-    "send a valid API key in the header 'Authorization: Bearer KEY'",
+    "send a valid API key in the header 'Authorization: Bearer KEY' or 'x-api-key: KEY'",
     code="invalid_api_key",
     headers={"WWW-Authenticate": "Bearer"},
 )
@@ -30,21 +33,16 @@ class ApiKeyMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_allowed = scope["type"] == "lifespan" or self._is_open(scope) or self._has_key(scope)
-        await (self._app if is_allowed else _UNAUTHORIZED.response())(scope, receive, send)
+        respond = self._app if is_allowed else error_response(_UNAUTHORIZED, scope)
+        await respond(scope, receive, send)
 
     def _is_open(self, scope: Scope) -> bool:
         return route_path(scope) in self._open_paths
 
     def _has_key(self, scope: Scope) -> bool:
-        header: bytes = dict(scope["headers"]).get(b"authorization", b"")
-        scheme, _, key = header.partition(b" ")
-        digest = sha256(key.strip()).digest()
-        matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
-        return scheme.lower() == b"bearer" and matches > 0
-
-
-def route_path(scope: Scope) -> str:
-    """Returns the request's path without the prefix of --root-path, which a proxy may keep."""
-    path: str = scope["path"]
-    root = scope.get("root_path", "")
-    return path.removeprefix(root) if path.startswith(f"{root}/") else path
+        """Whether either header has a key. Some clients fill the other with a placeholder."""
+        headers: dict[bytes, bytes] = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        keys = token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
+        digests = [sha256(key.strip()).digest() for key in keys]
+        return sum(starmap(hmac.compare_digest, product(digests, self._digests))) > 0

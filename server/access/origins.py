@@ -14,8 +14,9 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ferrule.server.access.auth import route_path
+from ferrule.server.error_response import error_response
 from ferrule.server.errors import ApiError
+from ferrule.server.route_path import route_path
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
@@ -45,7 +46,8 @@ class HostMiddleware:
             f"the host {host!r:.200} is not a name of this server. If it is a proxy's or a "
             "tunnel's, start the server with that name in --allowed-hosts"
         )
-        await ApiError(403, reason, code="host_not_allowed").response()(scope, receive, send)
+        error = ApiError(403, reason, code="host_not_allowed")
+        await error_response(error, scope)(scope, receive, send)
 
     def _is_allowed(self, name: str) -> bool:
         return _is_local(name) or any(fnmatchcase(name, pattern) for pattern in self._patterns)
@@ -79,7 +81,8 @@ class OriginMiddleware:
             f"{page} may not use this server. To let it, start the server with its origin in "
             "--allowed-origins"
         )
-        await ApiError(403, reason, code="origin_not_allowed").response()(scope, receive, send)
+        error = ApiError(403, reason, code="origin_not_allowed")
+        await error_response(error, scope)(scope, receive, send)
 
     def _is_allowed(self, scope: Scope) -> bool:
         headers, is_get = Headers(scope=scope), scope["method"] == "GET"

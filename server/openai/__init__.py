@@ -1,1 +1,1 @@
-"""OpenAI's completions, chat completions and models APIs."""
+"""OpenAI's completions and chat completions APIs."""

@@ -1,9 +1,9 @@
 """The request bodies of completions and chat completions, and their conversion for the frontend."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
-from pydantic import Field, create_model, field_validator, model_validator
+from pydantic import Field, create_model, field_validator
 
 from ferrule.core.errors import InvalidRequestError
 from ferrule.frontend.chat.messages import text_of
@@ -15,13 +15,12 @@ from ferrule.frontend.chat.request import (
 from ferrule.frontend.input_processor import InputProcessor
 from ferrule.frontend.params import SamplingParams, StructuredOutputsParams
 from ferrule.frontend.request_state import RequestState
-from ferrule.frontend.spelling import refuse_misspelt
 from ferrule.frontend.tokenizer import TokenizedPrompt
 from ferrule.server.base_request import (
     PROMPTS_IN_WORDS,
-    JsonObject,
     ListOf,
     Prompts,
+    SpellCheckedObject,
     list_prompts,
 )
 from ferrule.server.chat_template_fields import ChatTemplateFields
@@ -31,17 +30,11 @@ from ferrule.server.options import HttpOptions
 from ferrule.server.response_format import ResponseFormat
 
 
-class StreamOptions(JsonObject):
+class StreamOptions(SpellCheckedObject):
     """Says which chunks of a stream carry `usage`."""
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
-
-    @model_validator(mode="after")
-    def _refuse_misspelt(self) -> Self:
-        sent = self.values_for(StreamOptions) | (self.model_extra or {})
-        refuse_misspelt(sent, StreamOptions.model_fields)
-        return self
 
 
 _WithChoices = create_model("_WithChoices", __base__=GenerationRequest, **CHOICE_FIELDS)

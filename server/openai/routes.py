@@ -1,13 +1,11 @@
-"""The routes for completions, chat completions and the list of models."""
+"""The routes for completions and chat completions."""
 
-import time
 from typing import Any
 
 from fastapi import APIRouter
 
 from ferrule.server.context import ServerContext
 from ferrule.server.generation import GenerationEndpoint
-from ferrule.server.json_encoding import Json
 from ferrule.server.openai.protocol import ChatCompletionRequest, CompletionRequest
 from ferrule.server.openai.replies import ChatReply, CompletionReply
 
@@ -30,27 +28,7 @@ ENDPOINTS: dict[str, GenerationEndpoint[Any]] = {
 
 
 def create_router(context: ServerContext) -> APIRouter:
-    router, started_at = APIRouter(), int(time.time())
-    input_processor = context.frontend.input_processor
+    router = APIRouter()
     for path, endpoint in ENDPOINTS.items():
         endpoint.add_route(router, context, path)
-
-    def model_card(name: str) -> Json:
-        return {
-            "id": name,
-            "object": "model",
-            "created": started_at,
-            "owned_by": "ferrule",
-            "max_model_len": input_processor.limits.max_model_len,
-            "tasks": input_processor.tasks,
-        }
-
-    @router.get("/v1/models")
-    async def list_models() -> Json:
-        return {"object": "list", "data": [model_card(name) for name in context.model_names]}
-
-    @router.get("/v1/models/{name:path}")
-    async def show_model(name: str) -> Json:
-        return model_card(context.resolve_model(name))
-
     return router

@@ -29,11 +29,12 @@ _COMMON_LABELS = ("model_name", "engine")
 
 
 def error_of(response, status=400):
-    """Checks that the response is an OpenAI error with this status, and returns the error."""
+    """Checks that the response is an error of its API with this status, and returns the error."""
     assert response.status_code == status, response.text[:300]
     assert response.headers["content-type"] == "application/json"
     error = response.json()["error"]
-    assert error.keys() == {"message", "type", "param", "code"}
+    is_anthropic = "/v1/messages" in response.url.path
+    assert error.keys() == {"message", "type", *(() if is_anthropic else ("param", "code"))}
     return error
 
 

@@ -24,7 +24,10 @@ def test_every_route_but_health_and_the_page_needs_a_key(guarded, keyless_client
     for path in {*paths, "/openapi.json", "/unknown", "/health/", "/health/x"} - {"/health"}:
         for method in ("GET", "POST", "OPTIONS"):
             response = keyless_client.request(method, prefix + path)
-            assert error_of(response, 401)["code"] == "invalid_api_key"
+            key, value = "code", "invalid_api_key"
+            if path.startswith("/v1/messages"):
+                key, value = "type", "authentication_error"
+            assert error_of(response, 401)[key] == value
             assert response.headers["www-authenticate"] == "Bearer"
     for path in ("/health", "/", "/chat.js", "/chat.css"):
         assert keyless_client.get(prefix + path).status_code == 200
@@ -42,6 +45,19 @@ def test_every_route_but_health_and_the_page_needs_a_key(guarded, keyless_client
 def test_only_an_exact_key_is_accepted(guarded, keyless_client, header, status):
     assert keyless_client.get("/v1/models", headers={"authorization": header}).status_code == status
     assert "first-key" not in guarded.log
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"X-Api-Key": "first-key"}, 200),
+        ({"x-api-key": "placeholder", "authorization": "Bearer first-key"}, 200),
+        ({"x-api-key": "first-key", "authorization": "Bearer placeholder"}, 200),
+        *(({"x-api-key": bad}, 401) for bad in ("", "first", "Bearer first-key")),
+    ],
+)
+def test_a_key_may_come_in_either_header(guarded, keyless_client, headers, status):
+    assert keyless_client.get("/v1/models", headers=headers).status_code == status
 
 
 def test_only_listed_origins_may_call_from_a_browser(server, keyless_client):

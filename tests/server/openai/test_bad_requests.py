@@ -249,8 +249,8 @@ def test_a_form_is_refused_with_advice(server):
 
 
 def test_routing_errors_have_the_same_shape(server):
-    assert error_of(server.http.get("/v1/nothing"), 404)["message"] == "Not Found"
-    assert error_of(server.http.get(COMPLETIONS), 405)["message"] == "Method Not Allowed"
+    assert "GET '/v1/nothing'" in error_of(server.http.get("/v1/nothing"), 404)["message"]
+    assert "it takes POST" in error_of(server.http.get(COMPLETIONS), 405)["message"]
     unknown = json.dumps(VALID[COMPLETIONS] | {"model": "<other>"})
     assert error_of(post(server, COMPLETIONS, unknown), 404)["code"] == "model_not_found"
 

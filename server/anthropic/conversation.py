@@ -1,0 +1,164 @@
+"""Converts a request's `system` and `messages`, with their content blocks, to chat messages."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ferrule.core.errors import InvalidRequestError
+from ferrule.frontend.chat.messages import Message
+from ferrule.frontend.spelling import refuse_misspelt
+from ferrule.server.anthropic.signature import omitted_reasoning
+
+_Block = Mapping[str, Any]
+
+# Claude Code's first line changes with each request, so nothing after it would stay cached.
+_BILLING_HEADER = re.compile(r"\A\s*x-anthropic-billing-header:.*\s*", re.IGNORECASE)
+_SAYS_ERROR = re.compile(r"<?(tool_use_)?error\b", re.IGNORECASE)
+_FROM_ANOTHER_SERVER = re.compile(
+    r"redacted_thinking|fallback|mcp_tool_listing|(server|mcp)_tool_use|\w+_tool_result"
+)
+"""The types of the blocks that record what another server did, which only it can read."""
+_MEDIA = {"image": "An image", "document": "A file"}
+
+
+class _NotTextError(ValueError):
+    """A block holds an image or a file."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__(f"a block of the type {kind!r} is not supported unless it holds only text")
+        self.note = f"[{_MEDIA[kind]} was left out here, because you can read only text.]"
+
+
+def to_messages(system: object, messages: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """Returns the chat messages. A run of assistant messages is one turn, as the API defines."""
+    with _blaming("system", "system"):
+        converted = list(_system_message(system))
+    for index, message in enumerate(messages):
+        with _blaming(f"messages[{index}]", "messages"):
+            refuse_misspelt(message, ("role", "content"))
+            if message.get("tool_calls"):
+                raise ValueError("a call is a tool_use block in its content, not in tool_calls")
+            match message.get("role"), message.get("content"):
+                case "system" | "developer", content:
+                    converted += _system_message(content)
+                case "user", None:
+                    raise ValueError("it has no content")
+                case "user", content:
+                    converted += _user_messages(_blocks(content))
+                case "assistant", content:
+                    if not converted or converted[-1]["role"] != "assistant":
+                        converted.append({"role": "assistant", "content": ""})
+                    _add_to_turn(converted[-1], _blocks(content))
+                case _:
+                    raise ValueError("its role must be user, assistant or system")
+    return converted
+
+
+@contextmanager
+def _blaming(place: str, field: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InvalidRequestError(f"{place}: {error}", field) from None
+
+
+def _system_message(content: object) -> Iterator[Message]:
+    texts = (_BILLING_HEADER.sub("", _text(block)) for block in _blocks(content))
+    if text := "\n".join(filter(None, texts)):
+        yield {"role": "system", "content": text}
+
+
+def _user_messages(blocks: list[_Block]) -> Iterator[Message]:
+    """Yields the tool results, which must follow their calls, and then the user's own text."""
+    texts = []
+    for block in blocks:
+        if block["type"] == "tool_result":
+            yield _tool_message(block)
+        else:
+            texts.append(_text(block))
+    if texts or not blocks:
+        yield {"role": "user", "content": "\n".join(texts)}
+
+
+def _tool_message(result: _Block) -> Message:
+    refuse_misspelt(result, ("tool_use_id", "content", "is_error"))
+    text = "\n".join(map(_result_text, _blocks(result.get("content"))))
+    if result.get("is_error") and not _SAYS_ERROR.match(text):  # templates have no such flag
+        text = f"Error: {text}"
+    return {"role": "tool", "tool_call_id": _string(result, "tool_use_id"), "content": text}
+
+
+def _result_text(block: _Block) -> str:
+    """Returns a result's text. Media become a note, since a 400 would end the agent's run."""
+    try:
+        return _text(block)
+    except _NotTextError as error:
+        return error.note
+
+
+def _add_to_turn(turn: Message, blocks: list[_Block]) -> None:
+    """Adds blocks to an assistant's message, as chat completions would have returned them."""
+    texts, thoughts = [turn["content"]], [turn.get("reasoning_content", "")]
+    follows_text = bool(turn["content"])
+    for block in blocks:
+        kind = block["type"]
+        if kind == "thinking":
+            shown = _string(block, "thinking") if block.get("thinking") else ""
+            thoughts.append(shown or omitted_reasoning(block.get("signature")))
+        elif kind == "tool_use":
+            function = {"name": _string(block, "name"), "arguments": block.get("input")}
+            call = {"id": _string(block, "id"), "type": "function", "function": function}
+            turn.setdefault("tool_calls", []).append(call)
+        elif not _FROM_ANOTHER_SERVER.fullmatch(kind):
+            texts.append("\n" * follows_text + _text(block))
+        follows_text = kind == "text"
+    turn["content"] = "".join(texts)
+    if reasoning := "".join(thoughts):
+        turn["reasoning_content"] = reasoning
+
+
+def _blocks(content: object) -> list[_Block]:
+    """Returns content as a list of blocks, each with a `type`."""
+    items: list[Any] = (
+        [] if content is None else content if isinstance(content, list) else [content]
+    )
+    blocks: list[_Block] = []
+    for item in items:
+        match item:
+            case {"type": str()}:
+                blocks.append(item)
+            case str(text) | {"text": str(text)}:
+                blocks.append({"type": "text", "text": text})
+            case _:
+                raise ValueError("content must be a string or a list of blocks, each with a type")
+    return blocks
+
+
+def _text(block: _Block) -> str:
+    match block:
+        case {"type": "text"}:
+            return _string(block, "text")
+        case {"type": "document", "source": {"type": "text" | "content"} as source}:
+            content = source.get("data", source.get("content"))
+            return _with_heading(block, ("title", "context"), content)
+        case {"type": "search_result"}:
+            return _with_heading(block, ("title", "source"), block.get("content"))
+        case {"type": "tool_reference"}:  # every tool is in the prompt already, deferred or not
+            return f"The tool {_string(block, 'tool_name')} is available."
+        case {"type": "compaction", "content": str(summary)}:
+            return summary
+        case {"type": kind} if kind in _MEDIA:
+            raise _NotTextError(kind)
+    raise ValueError(f"a block of the type {block['type']!r:.60} is not supported here")
+
+
+def _with_heading(block: _Block, keys: Sequence[str], content: object) -> str:
+    heading = [_string(block, key) for key in keys if block.get(key)]
+    return "\n".join([*heading, *map(_text, _blocks(content))])
+
+
+def _string(block: _Block, key: str) -> str:
+    if not isinstance(value := block.get(key), str):
+        raise ValueError(f"the {key} of a {block['type']} block must be a string")
+    return value
