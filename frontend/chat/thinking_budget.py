@@ -32,6 +32,7 @@ def _budget(
         token_id = tokenizer.added_id(tag)
         return (tag if token_id is None else token_id,)
 
-    ending = tokenizer.encode(tags.end, add_special_tokens=False).token_ids
+    # After a bare end tag in mid-sentence, SmolLM3 goes on reasoning in its answer.
+    ending = tokenizer.encode("\n" + tags.end, add_special_tokens=False).token_ids
     starts, ends = (marker(tags.start),), (marker(tags.end),)
     return ThinkingBudget(num_tokens, starts, ends, tuple(ending), is_begun)

@@ -40,9 +40,9 @@ def thought(llm, params, **keywords):
 @pytest.mark.parametrize("budget", [0, 1, 7])
 def test_the_model_answers_as_if_it_had_ended_its_reasoning_there(llm, budget):
     free, cut = (thought(llm, endless(llm, thinking_token_budget=n)) for n in (-1, budget))
-    reasoning = [*free.outputs[0].token_ids[:budget], END]
+    reasoning = [*free.outputs[0].token_ids[:budget], *llm.get_tokenizer().encode("\n</think>")]
     prompt = {"prompt_token_ids": cut.prompt_token_ids + reasoning}
-    (answer,) = llm.generate(prompt, endless(llm, max_tokens=23 - budget), use_tqdm=False)
+    (answer,) = llm.generate(prompt, endless(llm, max_tokens=22 - budget), use_tqdm=False)
     assert list(cut.outputs[0].token_ids) == [*reasoning, *answer.outputs[0].token_ids]
     assert cut.outputs[0].text == answer.outputs[0].text
 
@@ -50,21 +50,21 @@ def test_the_model_answers_as_if_it_had_ended_its_reasoning_there(llm, budget):
 def test_each_sample_keeps_its_count_through_preemption(llm):
     before = llm.engine.stats().preemptions
     params = endless(llm, thinking_token_budget=30, max_tokens=50, n=3, temperature=1, seed=1)
-    assert [list(each.token_ids).index(END) for each in thought(llm, params).outputs] == [30] * 3
+    assert [list(each.token_ids).index(END) for each in thought(llm, params).outputs] == [31] * 3
     assert llm.engine.stats().preemptions > before
 
 
 def test_the_reasoning_ends_after_a_whole_character(llm):
     lead = llm.get_tokenizer().encode("😀", add_special_tokens=False)[0]
     (output,) = thought(llm, endless(llm, {lead: 100}, thinking_token_budget=1)).outputs
-    assert list(output.token_ids).index(END) == 4
+    assert list(output.token_ids).index(END) == 5
     assert ord(output.reasoning) > 0xFFFF
 
 
 def test_a_raw_prompt_may_have_opened_the_reasoning(llm):
     prompts = ["<think>Hm", "<think></think>", {"prompt_token_ids": [START]}]
     outputs = llm.generate(prompts, endless(llm, thinking_token_budget=3), use_tqdm=False)
-    assert [output.outputs[0].token_ids[3] == END for output in outputs] == [True, False, True]
+    assert [output.outputs[0].token_ids[4] == END for output in outputs] == [True, False, True]
 
 
 @pytest.mark.slow
