@@ -9,6 +9,7 @@ from ferrule.core.errors import InvalidRequestError
 from ferrule.frontend.chat.messages import Message
 from ferrule.frontend.spelling import refuse_misspelt
 from ferrule.server.anthropic.signature import omitted_reasoning
+from ferrule.server.media import note_for
 
 _Block = Mapping[str, Any]
 
@@ -27,7 +28,7 @@ class _NotTextError(ValueError):
 
     def __init__(self, kind: str) -> None:
         super().__init__(f"a block of the type {kind!r} is not supported unless it holds only text")
-        self.note = f"[{_MEDIA[kind]} was left out here, because you can read only text.]"
+        self.note = note_for(_MEDIA[kind])
 
 
 def to_messages(system: object, messages: Sequence[Mapping[str, Any]]) -> list[Message]:
