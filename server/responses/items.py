@@ -11,6 +11,7 @@ from typing import Any
 from ferrule.core.errors import InvalidRequestError
 from ferrule.frontend.chat.messages import Message, text_of
 from ferrule.frontend.spelling import refuse_misspelt
+from ferrule.server.media import note_for
 from ferrule.server.responses.reasoning import reasoning_of
 
 Item = dict[str, Any]
@@ -145,6 +146,7 @@ class _Conversation:
         kind = item["type"]
         arguments: object
         if kind in ("function_call", "custom_tool_call", "mcp_call"):
+            refuse_misspelt(item, ("arguments", "call_id", "namespace"))
             key = "server_label" if kind == "mcp_call" else "namespace"
             namespace = _string(item, key) if item.get(key) else None
             name = self._function_name(_string(item, "name"), namespace)
@@ -180,16 +182,12 @@ def _output_of(item: Item) -> str:
 
 
 def _as_text(output: object) -> str:
-    """Returns a tool's output as text.
-
-    Media become a note. The model chose to make the call, so a 400 would end the conversation
-    through no fault of the client's.
-    """
+    """Returns a tool's output as text, with a note in place of media."""
     match output:
         case str(text) | {"type": "input_text" | "output_text" | "text", "text": str(text)}:
             return text
         case {"type": str(kind)} if kind in _MEDIA:
-            return f"[{_MEDIA[kind]} was left out here, because you can read only text.]"
+            return note_for(_MEDIA[kind])
         case [*parts] if all(isinstance(part, str | dict) for part in parts):
             return "\n".join(map(_as_text, parts))
     return json.dumps(output, ensure_ascii=False)

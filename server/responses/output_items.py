@@ -11,7 +11,7 @@ from ferrule.frontend.delta import ToolCall
 from ferrule.server.custom_tools import parse_input
 from ferrule.server.json_encoding import Json
 from ferrule.server.responses.reasoning import pack_reasoning
-from ferrule.server.responses.tools import ClientTool
+from ferrule.server.responses.toolset import ClientTool
 
 Status = Literal["in_progress", "completed", "incomplete"]
 

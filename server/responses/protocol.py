@@ -11,8 +11,7 @@ from ferrule.frontend.chat.request import ChatRequest, ReasoningEffort
 from ferrule.frontend.input_processor import InputProcessor
 from ferrule.frontend.params import StructuredOutputsParams
 from ferrule.frontend.request_state import RequestState
-from ferrule.frontend.spelling import refuse_misspelt
-from ferrule.server.base_request import JsonObject, ListOf
+from ferrule.server.base_request import JsonObject, ListOf, SpellCheckedObject
 from ferrule.server.custom_tools import refuse_forced_lark
 from ferrule.server.errors import to_request_error
 from ferrule.server.generation_request import GenerationRequest
@@ -20,7 +19,8 @@ from ferrule.server.json_encoding import Json
 from ferrule.server.options import HttpOptions
 from ferrule.server.reply_limits import limit_reply
 from ferrule.server.responses.items import Item, to_messages
-from ferrule.server.responses.tools import TOOL_CHOICES, Toolset
+from ferrule.server.responses.tool_choice import TOOL_CHOICES, convert_choice
+from ferrule.server.responses.toolset import Toolset
 from ferrule.server.responses.truncation import drop_oldest_turns
 from ferrule.server.unknown_fields import NeutralValues
 
@@ -49,17 +49,7 @@ _REFUSED = {
 _WITHOUT_EFFECT = ("client_metadata", "max_tool_calls", "stream_options")
 
 
-class _Options(JsonObject):
-    """A group of settings, whose unknown keys are ignored unless they look misspelt."""
-
-    @model_validator(mode="after")
-    def _refuse_misspelt(self) -> Self:
-        known = {field.alias or name for name, field in type(self).model_fields.items()}
-        refuse_misspelt(self.model_extra or {}, known)
-        return self
-
-
-class ReasoningOptions(_Options):
+class ReasoningOptions(SpellCheckedObject):
     """How hard the model thinks, and what becomes of its reasoning."""
 
     effort: ReasoningEffort | None = None
@@ -72,7 +62,7 @@ class ReasoningOptions(_Options):
         return None if self.summary == "none" else self.summary or self.generate_summary
 
 
-class TextFormat(_Options):
+class TextFormat(SpellCheckedObject):
     """The structure of the answer. A `json_schema` with no `schema` allows any object."""
 
     type: Literal["text", "json_object", "json_schema"]
@@ -99,7 +89,7 @@ class TextFormat(_Options):
         return {"type": self.type, "name": self.name, "schema": schema, "strict": True}
 
 
-class TextOptions(_Options):
+class TextOptions(SpellCheckedObject):
     """The settings of the answer's text."""
 
     format: TextFormat = TextFormat(type="text")
@@ -167,7 +157,7 @@ class ResponsesRequest(GenerationRequest):
         chat = ChatRequest(
             messages=self._messages(),
             tools=functions,
-            tool_choice=self.toolset.choice(self.tool_choice),
+            tool_choice=convert_choice(self.tool_choice, self.toolset),
             parallel_tool_calls=self.parallel_tool_calls,
             reasoning_effort=self.reasoning.effort,
             chat_template_kwargs=self.chat_template_kwargs,

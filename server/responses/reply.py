@@ -26,6 +26,7 @@ from ferrule.server.responses.output_items import (
     Status,
 )
 from ferrule.server.responses.protocol import ResponsesRequest
+from ferrule.server.responses.tool_choice import echo_choice
 
 
 class ResponsesReply(Reply):
@@ -117,7 +118,7 @@ class ResponsesReply(Reply):
             )
         if isinstance(event, ToolCall) and event.name is not None:
             tool = body.toolset.find(event.name)
-            kind = CustomCallItem if tool and tool.is_custom else FunctionCallItem
+            kind = CustomCallItem if tool and tool.type == "custom" else FunctionCallItem
             return kind(index, event, tool)
         return None
 
@@ -188,7 +189,7 @@ class ResponsesReply(Reply):
             "model": body.model,
             "instructions": body.instructions,
             "tools": toolset.echo(),
-            "tool_choice": toolset.echo_choice(toolset.choice(body.tool_choice)),
+            "tool_choice": echo_choice(body.tool_choice, toolset),
             "parallel_tool_calls": body.parallel_tool_calls,
             "reasoning": {
                 "effort": body.reasoning.effort,
