@@ -14,18 +14,16 @@ from typing import IO
 from ferrule.batch.errors import BatchFileError, os_errors_as
 from ferrule.batch.request_line import RequestLine, bad_line, parse_line
 
-_ENVELOPE_BYTES = 2**16
-"""The room in a line for all that is not its body."""
 _SAMPLE_BYTES = 2**16
 
 
 class InputFile:
     """A seekable file of requests."""
 
-    def __init__(self, name: str, file: IO[bytes], max_body_bytes: int) -> None:
+    def __init__(self, name: str, file: IO[bytes], max_line_bytes: int) -> None:
         self.name = name
         self._file = file
-        self._max_body_bytes = max_body_bytes
+        self._max_line_bytes = max_line_bytes
 
     def lines(self) -> Iterator[tuple[int, RequestLine]]:
         """Yields each line that is not blank, after its offset. Blank lines are numbered too."""
@@ -48,19 +46,19 @@ class InputFile:
         return line
 
     def _read_line(self, number: int) -> RequestLine | None:
-        limit = self._max_body_bytes + _ENVELOPE_BYTES
+        limit = self._max_line_bytes + 1
         content = self._file.readline(limit)
         if len(content) == limit and not content.endswith(b"\n"):
             while content and not content.endswith(b"\n"):
                 content = self._file.readline(_SAMPLE_BYTES)
-            reason = f"it is longer than {self._max_body_bytes} bytes (--max-body-bytes)"
+            reason = f"it is longer than {self._max_line_bytes} bytes (--max-body-bytes)"
             return bad_line(number, "line_too_long", reason)
         content = content.removeprefix(codecs.BOM_UTF8)  # files joined by `cat` have several
         return parse_line(number, content) if content.strip() else None
 
 
 @contextmanager
-def open_input(path: str, max_body_bytes: int) -> Iterator[InputFile]:
+def open_input(path: str, max_line_bytes: int) -> Iterator[InputFile]:
     """Opens the input, and refuses one that is not JSON Lines. A pipe is copied to a file first."""
     name = "standard input" if path == "-" else path
     with ExitStack() as stack:
@@ -77,7 +75,7 @@ def open_input(path: str, max_body_bytes: int) -> Iterator[InputFile]:
             problem = _describe_other_format(file)
         if problem:
             raise BatchFileError(f"{name} {problem}")
-        yield InputFile(name, file, max_body_bytes)
+        yield InputFile(name, file, max_line_bytes)
 
 
 def _describe_other_format(file: IO[bytes]) -> str | None:

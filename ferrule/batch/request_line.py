@@ -73,7 +73,7 @@ def bad_line(number: int, code: str, message: str) -> RequestLine:
 
 
 def _check_request(fields: dict[str, Any]) -> LineError | None:
-    if str(fields.get("method") or "POST").upper() != "POST":
+    if str(fields.get("method") or "POST").strip().upper() != "POST":
         return LineError("invalid_method", "method: it must be POST")
     if not isinstance(fields.get("url"), str):
         return LineError("invalid_url", "url: each line needs one, such as /v1/chat/completions")

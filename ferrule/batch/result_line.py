@@ -9,7 +9,6 @@ import re
 from dataclasses import dataclass
 from uuid import uuid4
 
-from ferrule.batch.app_client import Response
 from ferrule.batch.request_line import CustomId, LineError, RequestLine
 from ferrule.server.json_encoding import escape_line_breaks
 
@@ -18,6 +17,15 @@ VERSION = 1
 ID_PREFIX = "batch_req_ferrule"
 LINE_START = b'{"id":"' + ID_PREFIX.encode()
 _ID = re.compile(ID_PREFIX + r"(\d{1,9})_([^_]*)_?(.*)", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What a line got: a route's HTTP status and JSON body if it reached one, and any error."""
+
+    status: int | None = None
+    body: bytes = b""
+    error: LineError | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,19 +39,17 @@ class ResultLine:
     succeeded: bool
 
 
-def encode_result(
-    line: RequestLine, fingerprint: str, response: Response | None, error: LineError | None
-) -> bytes:
+def encode_result(line: RequestLine, fingerprint: str, outcome: Outcome) -> bytes:
     """Encodes a line in OpenAI's format. The response's body goes in byte for byte."""
     result_id = f"{ID_PREFIX}{VERSION}_{fingerprint}_{line.digest()}"
     encoded_response = encoded_error = b"null"
-    if response is not None:
+    if outcome.status is not None:
         encoded_response = b'{"status_code":%d,"request_id":"req_%b","body":%b}' % (
-            response.status,
+            outcome.status,
             uuid4().hex.encode(),
-            escape_line_breaks(response.body),
+            escape_line_breaks(outcome.body),
         )
-    if error is not None:
+    if (error := outcome.error) is not None:
         message = f"line {line.number}: {error.message}"
         encoded_error = _encode({"code": error.code, "message": message, "line": line.number})
     return b'{"id":%b,"custom_id":%b,"response":%b,"error":%b}\n' % (

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING
 
-from ferrule.batch.app_client import AppClient, Response
 from ferrule.batch.errors import BatchFileError
 from ferrule.batch.fingerprint import model_fingerprint
 from ferrule.batch.index import BatchIndex, build_index
@@ -16,9 +15,8 @@ from ferrule.batch.input_file import open_input
 from ferrule.batch.options import BatchOptions
 from ferrule.batch.output_file import OutputFile
 from ferrule.batch.progress import Progress
-from ferrule.batch.request_line import LineError, RequestLine
+from ferrule.batch.request_line import RequestLine
 from ferrule.batch.result_line import encode_result
-from ferrule.batch.runner import BatchRunner
 from ferrule.core.config import EngineOptions
 from ferrule.core.gc_control import freeze_gc_heap, gc_paused_for_start_up
 from ferrule.frontend.engine_manager import EngineManager
@@ -26,6 +24,7 @@ from ferrule.frontend.options import QueueOptions, TextOptions
 from ferrule.server.options import HttpOptions
 
 if TYPE_CHECKING:
+    from ferrule.batch.runner import BatchRunner
     from ferrule.frontend.dispatcher import Dispatcher
 
 logger = logging.getLogger(__name__)
@@ -63,23 +62,23 @@ def run_batch(
                 return 0
 
             # These imports take seconds. Placed here, they run while the child loads.
+            from ferrule.batch.answer import answer
+            from ferrule.batch.runner import BatchRunner
             from ferrule.frontend.frontend import start_frontend
-            from ferrule.server.app import create_app
+            from ferrule.server.context import ServerContext
 
             frontend = stack.enter_context(closing(start_frontend(engines, config, text, queue)))
         index.prune_output()  # only now, so that a start that fails changes nothing
-        names = http.served_model_name or (options.model,)
-        client = AppClient(create_app(frontend, http, names, is_loopback=False))
+        context = ServerContext(frontend, http, http.served_model_name or (options.model,))
         progress = Progress(index.count_lines(), num_pending)
 
-        def finish(line: RequestLine, response: Response | None, error: LineError | None) -> None:
-            if error is not None:
-                frontend.dispatcher.check_engine()  # the engine's death is no result of a line's
-            output.append(encode_result(line, fingerprint, response, error))
-            progress.count(line.number, error)
+        async def handle(line: RequestLine) -> None:
+            outcome = await answer(context, line)
+            output.append(encode_result(line, fingerprint, outcome))
+            progress.count(line.number, outcome.error)
 
-        max_bytes = _BYTES_IN_FLIGHT * options.data_parallel_size
-        runner = BatchRunner(client, finish, queue.max_num_queued_reqs, max_bytes)
+        max_bytes = min(_BYTES_IN_FLIGHT * options.data_parallel_size, http.max_total_body_bytes)
+        runner = BatchRunner(handle, queue.max_num_queued_reqs, max_bytes)
         freeze_gc_heap()
         try:
             asyncio.run(_run_lines(runner, index.pending_lines(), frontend.dispatcher, progress))
@@ -91,15 +90,16 @@ def run_batch(
 
 
 async def _run_lines(
-    runner: BatchRunner, lines: Iterator[RequestLine], dispatcher: "Dispatcher", progress: Progress
+    runner: "BatchRunner",
+    lines: Iterator[RequestLine],
+    dispatcher: "Dispatcher",
+    progress: Progress,
 ) -> None:
     running = asyncio.create_task(runner.run(lines))
     helpers = [asyncio.create_task(each) for each in (dispatcher.run(), progress.show())]
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, running.cancel)
     try:
         await running
-    except ExceptionGroup as group:  # a full disk or a dead engine fails many lines alike
-        raise group.exceptions[0] from None
     finally:
         for task in helpers:
             task.cancel()

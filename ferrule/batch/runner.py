@@ -1,27 +1,25 @@
-"""Keeps the engine full with a bounded number of a batch's lines, and reports each as it ends."""
+"""Keeps the engine full with a bounded number of a batch's lines."""
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterator
-from http import HTTPStatus
+from collections.abc import Awaitable, Callable, Iterator
 
-from ferrule.batch.app_client import AppClient, Response
-from ferrule.batch.request_line import LineError, RequestLine
-
-Finish = Callable[[RequestLine, Response | None, LineError | None], None]
-"""A callback that takes a line's outcome. Whatever it raises stops the run."""
+from ferrule.batch.request_line import RequestLine
+from ferrule.frontend.dispatcher import QueueFullError
 
 
 class BatchRunner:
-    """Sends lines to the application, up to `max_lines` and about `max_bytes` of bodies at once.
+    """Calls `handle` on lines, with up to `max_lines` and about `max_bytes` of bodies open at once.
 
-    A line may hold many sequences, so the queue can fill before that. A refused line then waits at
-    the front, and fewer are let in until it fits. Each line that ends lets one more in again.
+    A line may hold many sequences, so the queue can fill before that. A line that raises
+    `QueueFullError` then waits at the front, and fewer are let in until it fits. Each line that
+    ends lets one more in again. Any other exception stops the run.
     """
 
-    def __init__(self, client: AppClient, finish: Finish, max_lines: int, max_bytes: int) -> None:
-        self._client = client
-        self._finish = finish
+    def __init__(
+        self, handle: Callable[[RequestLine], Awaitable[None]], max_lines: int, max_bytes: int
+    ) -> None:
+        self._handle = handle
         self._max_lines = self._window = max_lines
         self._max_bytes = max_bytes
         self._num_running = self._num_bytes = 0
@@ -29,16 +27,19 @@ class BatchRunner:
         self._line_ended = asyncio.Event()
 
     async def run(self, lines: Iterator[RequestLine]) -> None:
-        """Returns once every line has been reported. Cancelling aborts those that are running."""
-        async with asyncio.TaskGroup() as tasks:
-            while True:
-                while self._num_running < self._window and (line := self._next_line(lines)):
-                    self._num_running += 1
-                    tasks.create_task(self._run_line(line))
-                if not self._num_running:
-                    return
-                self._line_ended.clear()
-                await self._line_ended.wait()
+        """Returns once every line has been handled. Cancelling aborts those that are running."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                while True:
+                    while self._num_running < self._window and (line := self._next_line(lines)):
+                        self._num_running += 1
+                        tasks.create_task(self._run_line(line))
+                    if not self._num_running:
+                        return
+                    self._line_ended.clear()
+                    await self._line_ended.wait()
+        except ExceptionGroup as group:  # a full disk or a dead engine fails many lines alike
+            raise group.exceptions[0] from None
 
     def _next_line(self, lines: Iterator[RequestLine]) -> RequestLine | None:
         if self._refused:
@@ -49,24 +50,13 @@ class BatchRunner:
         return line
 
     async def _run_line(self, line: RequestLine) -> None:
-        response, error = await self._send(line)
-        self._num_running -= 1
-        self._line_ended.set()
-        if response is not None and response.status == HTTPStatus.TOO_MANY_REQUESTS:
+        try:
+            await self._handle(line)
+        except QueueFullError:
             self._refused.append(line)
-            self._window = max(1, self._num_running * 3 // 4)
+            self._window = max(1, (self._num_running - 1) * 3 // 4)
         else:
             self._num_bytes -= len(line.body)
             self._window = min(self._window + 1, self._max_lines)
-            self._finish(line, response, error)
-
-    async def _send(self, line: RequestLine) -> tuple[Response | None, LineError | None]:
-        if line.error is not None:
-            return None, line.error
-        if (route := self._client.find_route(line.path)) is None:
-            known = ", ".join(self._client.paths)
-            return None, LineError("invalid_url", f"url: {line.path!r:.200} is not one of {known}")
-        response = await self._client.post(route, line.body)
-        if response.status == HTTPStatus.SERVICE_UNAVAILABLE:  # another replica may be alive
-            response = await self._client.post(route, line.body)
-        return response, response.error()
+        self._num_running -= 1
+        self._line_ended.set()

@@ -14,7 +14,7 @@ from ferrule.settings import make_options
 
 
 def serve(argv: list[str]) -> None:
-    """Serve a model over the OpenAI API."""
+    """Serve a model over OpenAI's and Anthropic's APIs."""
     values = ServeParser(serve.__doc__).parse_options(argv)
     if not values.get("api_key") and (key := first_env("FERRULE_API_KEY", "VLLM_API_KEY")):
         values["api_key"] = [key]

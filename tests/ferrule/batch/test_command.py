@@ -21,7 +21,8 @@ MESSAGES = [{"role": "user", "content": "Grüße"}]
 GENERATION = {
     "/v1/completions": {"prompt": ["a", "b"], "n": 2, "max_tokens": 5, "temperature": 0},
     "/v1/chat/completions": {"messages": MESSAGES, "max_tokens": 5, "temperature": 0},
-    "/tokenize": {"messages": MESSAGES},
+    "/v1/responses": {"input": "Grüße", "max_output_tokens": 16, "temperature": 0},
+    "/v1/messages": {"messages": MESSAGES, "max_tokens": 5, "temperature": 0},
 }
 
 
@@ -72,6 +73,7 @@ def stable(value):
         for key, item in value.items()
         if key not in ("id", "request_id", "created", "created_at", "completed_at")
         and "cache" not in key
+        and (key != "input_tokens" or "total_tokens" in value)  # Anthropic's leaves out cached ones
     }
 
 
@@ -79,7 +81,7 @@ def check_against(server, requests, results):
     by_id = {result["custom_id"]: result for result in results}
     for each in requests:
         expected = server.http.post(
-            each["url"],
+            "/v1" + each["url"].removeprefix("/v1"),
             content=json.dumps(each["body"]),
             headers={"Content-Type": "application/json"},
         )
@@ -99,6 +101,7 @@ def test_each_line_gets_the_servers_answer_through_a_queue_that_is_too_small(bat
     good = [
         request(f"{url} {i}", url, **body) for i in range(4) for url, body in GENERATION.items()
     ]
+    good += [request("azure", "/chat/completions", **GENERATION["/v1/chat/completions"])]
     refused = [request(url, url, **body, model="other") for url, body in GENERATION.items()]
     refused += [request("surrogate", prompt="\ud800"), request("task", "/v1/embeddings", input="a")]
     unsent = [b"{", good[0], request("admin", "/reset_prefix_cache"), request("s", stream=True)]

@@ -18,9 +18,9 @@ CLEAN = encode(*REQUESTS)
 
 @pytest.fixture
 def read(tmp_path):
-    def read_lines(content, max_body_bytes=2**20):
+    def read_lines(content, max_line_bytes=2**20):
         (tmp_path / "in").write_bytes(content)
-        with open_input(str(tmp_path / "in"), max_body_bytes) as source:
+        with open_input(str(tmp_path / "in"), max_line_bytes) as source:
             return [line for _, line in source.lines()]
 
     return read_lines
@@ -33,7 +33,7 @@ def read(tmp_path):
         codecs.BOM_UTF8 + CLEAN.replace(b"\n", b"\n" + codecs.BOM_UTF8),
         b"\n \t\r\n" + CLEAN.replace(b"\n", b"  \n\n"),
         CLEAN.rstrip(),
-        CLEAN.replace(b'"POST"', b'"post"').replace(b'"/v1/completions"', b'"V1/Completions/"'),
+        CLEAN.replace(b'"POST"', b'"post "').replace(b'"/v1/completions"', b'"V1/Completions/"'),
         CLEAN.replace(b'"method": "POST"', b'"note": 1'),
         CLEAN.replace(b'"/v1/completions"', b'"http://localhost:8000/v1/completions?x=1"'),
         encode(*(json.dumps(each, ensure_ascii=False).encode() for each in REQUESTS)),
@@ -75,7 +75,7 @@ def test_the_order_of_a_schemas_properties_is_kept(read):
     ids=lambda value: f"{value!s:.20}",
 )
 def test_a_bad_line_gets_an_error_and_the_next_is_read(read, bad, custom_id, code, message):
-    line, after = read(encode(b"", bad, request("after")), max_body_bytes=100)
+    line, after = read(encode(b"", bad, request("after")), max_line_bytes=5000)
     assert (line.number, line.custom_id, line.error.code) == (2, custom_id, code)
     assert message in line.error.message
     assert (after.number, after.custom_id, after.error) == (3, "after", None)
@@ -103,7 +103,7 @@ def test_a_line_that_is_too_long_is_never_held(read):
     content = encode(b"x" * 2**23)
     tracemalloc.start()
     try:
-        read(content, max_body_bytes=100)
+        read(content, max_line_bytes=100)
         assert tracemalloc.get_traced_memory()[1] < 2**20
     finally:
         tracemalloc.stop()
@@ -113,14 +113,14 @@ def test_a_pipe_can_be_read_twice():
     reader, writer = os.pipe()
     os.write(writer, CLEAN)
     os.close(writer)
-    with open(reader), open_input(f"/dev/fd/{reader}", 100) as source:
+    with open(reader), open_input(f"/dev/fd/{reader}", 1000) as source:
         _, (offset, line) = source.lines()
         assert source.read_again(offset, line.number, line.digest()) == line
 
 
 def test_an_edit_during_the_run_is_noticed(tmp_path):
     (path := tmp_path / "in").write_bytes(CLEAN + b"\n" * 2**14)
-    with open_input(str(path), 100) as source:
+    with open_input(str(path), 1000) as source:
         _, (offset, line) = source.lines()
         path.write_bytes(CLEAN.replace(b"Hi", b"Ho"))
         with pytest.raises(BatchFileError, match="changed during the run, at line 2"):

@@ -7,14 +7,13 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from ferrule.batch.app_client import Response
 from ferrule.batch.errors import BatchFileError
 from ferrule.batch.fingerprint import model_fingerprint
 from ferrule.batch.index import build_index
 from ferrule.batch.input_file import open_input
 from ferrule.batch.output_file import OutputFile
 from ferrule.batch.request_line import LineError, parse_line
-from ferrule.batch.result_line import encode_result
+from ferrule.batch.result_line import Outcome, encode_result
 from ferrule.core.config import EngineOptions
 from ferrule.frontend.checkpoint.resolve import resolve_config
 from ferrule.frontend.options import TextOptions
@@ -25,7 +24,7 @@ A, B, C = map(request, "abc")
 
 def result(line, model="m1", error=None, text="Grüße\u2028"):
     body = json.dumps({"text": text}, ensure_ascii=False).encode()
-    return encode_result(parse_line(1, encode(line)), model, Response(200, body), error)
+    return encode_result(parse_line(1, encode(line)), model, Outcome(200, body, error))
 
 
 def failure(line):

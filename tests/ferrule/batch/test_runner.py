@@ -1,63 +1,45 @@
-"""Tests of how many lines a batch keeps open, against an application with a small queue."""
+"""Tests of how many lines a batch keeps open, against a stand-in for the engine's queue."""
 
 import asyncio
 
-from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse
-
-from ferrule.batch.app_client import AppClient
-from ferrule.batch.request_line import parse_line
+from ferrule.batch.request_line import RequestLine
 from ferrule.batch.runner import BatchRunner
-from tests.ferrule.batch.files import encode, request
+from ferrule.frontend.dispatcher import QueueFullError
 
 
-def run(bodies, capacity=10**6, max_lines=16, max_bytes=10**6):
-    """Returns each line's status in the order of their ends, and the load that each one met."""
-    app, statuses, loads, load, tried = FastAPI(), {}, [], 0, set()
+def run(sizes, capacity=10**6, max_lines=16, max_bytes=10**6):
+    """Runs lines of these sizes. Returns their numbers as they end, and the load that each met."""
+    ended, loads, load = [], [], 0
 
-    @app.exception_handler(Exception)
-    async def fail(_, __, status=500):
-        return JSONResponse({"error": {"type": "error", "message": "no"}}, status)
-
-    @app.post("/v1/completions", openapi_extra={"requestBody": {"content": {}}})
-    async def complete(request: Request):
+    async def handle(line):
         nonlocal load
-        body = await request.json()
-        if "replica" in body and body["replica"] not in tried:
-            tried.add(body["replica"])
-            return await fail(None, None, 503)
-        if load + body["n"] > capacity:
-            return await fail(None, None, 429)
-        loads.append(load := load + body["n"])
-        for _ in range(10 + len(loads) % 7):
+        await asyncio.sleep(0)
+        if load + len(line.body) > capacity:
+            raise QueueFullError
+        loads.append(load := load + len(line.body))
+        for _ in range(50 + 9 * (len(loads) % 7)):
             await asyncio.sleep(0)
-        load -= body["n"]
-        return {}
+        load -= len(line.body)
+        ended.append(line.number)
 
-    def finish(line, response, error):
-        assert line.custom_id not in statuses
-        statuses[line.custom_id] = response.status
-
-    lines = (parse_line(at, encode(request(at, **body))) for at, body in enumerate(bodies))
-    asyncio.run(BatchRunner(AppClient(app), finish, max_lines, max_bytes).run(lines))
-    return statuses, loads
+    lines = (RequestLine(number, body=bytes(size)) for number, size in enumerate(sizes))
+    asyncio.run(BatchRunner(handle, max_lines, max_bytes).run(lines))
+    assert sorted(ended) == list(range(len(sizes)))
+    return ended, loads
 
 
-def test_the_open_lines_stay_near_their_limits_and_within_them():
-    _, loads = run([{"n": 1}] * 200)
+def test_the_open_lines_stay_near_their_limit_and_within_it():
+    _, loads = run([1] * 200)
     assert max(loads) == 16
     assert min(loads[16:]) > 8
-    _, loads = run([{"n": 1}] * 50, max_bytes=3 * len('{"n":1}'))
-    assert max(loads) == 3
+
+
+def test_the_open_bytes_are_bounded_and_a_larger_line_still_runs():
+    assert max(run([10] * 50, max_bytes=30)[1]) == 30
+    assert max(run([50] * 5, max_bytes=30)[1]) == 50
 
 
 def test_a_line_that_needs_the_whole_queue_waits_and_is_not_starved():
-    statuses, loads = run([{"n": 1}] * 20 + [{"n": 8}] + [{"n": 1}] * 300, capacity=8)
-    assert statuses == dict.fromkeys(range(321), 200)
-    assert list(statuses).index(20) < 100
+    ended, loads = run([1] * 20 + [8] + [1] * 300, capacity=8)
+    assert ended.index(20) < 100
     assert max(loads[-50:]) == 8
-
-
-def test_a_crash_fails_one_line_and_a_dead_replica_none():
-    statuses, _ = run([{"no n": 1}, {"n": 1, "replica": 0}, {"n": 1}])
-    assert statuses == {0: 500, 1: 200, 2: 200}
