@@ -52,7 +52,8 @@ class _AnswerStream:
         """Adds text to the answer, and returns the stop string or stop token that it reaches."""
         text, end, _ = part
         start, stop_token_id = end - len(text), None
-        self.skip_to(start)
+        if self.spans:
+            self.skip_to(start)
         while stop_token_id is None and self.spans and self.spans[0].start < end:
             span = self.spans.popleft()
             offset = max(0, span.start - start)
@@ -81,7 +82,10 @@ class _AnswerStream:
         self._send("".join(self._trailing_space) + self._matcher.flush(), delta)
 
     def _release(self, text: str, delta: Delta) -> None:
-        if stripped := (text.rstrip(WHITESPACE) if self._may_call else text):
+        if not self._may_call:
+            self._send(text, delta)
+            return
+        if stripped := text.rstrip(WHITESPACE):
             self._send("".join(self._trailing_space) + stripped, delta)
             self._trailing_space.clear()
         if space := text[len(stripped) :]:
@@ -199,8 +203,10 @@ class ChoiceProcessor:
         """Parses pieces into `delta`, and returns the stop that the answer reached, if any."""
         for text, marker, _, is_mid_grammar in pieces:
             self._num_parsed += len(text)
-            events: list[Event] = [Text(text, self._num_parsed)]
-            if self._parser is not None:
+            events: list[Event]
+            if self._parser is None:
+                events = [Text(text, self._num_parsed)]
+            else:
                 events = self._parser.add(text, marker)
             if (
                 stop := self._apply_events(events, delta, may_start=not is_mid_grammar)

@@ -77,10 +77,16 @@ class Delta:
 
     def add(self, event: Event) -> None:
         """Appends an event, or joins it to the last one if it continues that."""
-        if self.events and (joined := _join(self.events[-1], event)):
-            self.events[-1] = joined
+        events = self.events
+        last = events[-1] if events else None
+        if type(event) is Answer and type(last) is Answer:
+            events[-1] = Answer(last.text + event.text)
+        elif type(event) is Reasoning and type(last) is Reasoning:
+            events[-1] = Reasoning(last.text + event.text)
+        elif type(event) is ToolCall and type(last) is ToolCall and event.index == last.index:
+            events[-1] = ToolCall(last.index, last.id, last.name, last.arguments + event.arguments)
         else:
-            self.events.append(event)
+            events.append(event)
 
     def extend(self, later: "Delta") -> None:
         """Appends a later delta of the same choice."""
@@ -94,13 +100,3 @@ class Delta:
         if later.prompt_logprobs is not None:
             self.prompt_logprobs = later.prompt_logprobs
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
-
-
-def _join(first: Event, second: Event) -> Event | None:
-    if type(first) is Answer and type(second) is Answer:
-        return Answer(first.text + second.text)
-    if type(first) is Reasoning and type(second) is Reasoning:
-        return Reasoning(first.text + second.text)
-    if type(first) is ToolCall and type(second) is ToolCall and first.index == second.index:
-        return ToolCall(first.index, first.id, first.name, first.arguments + second.arguments)
-    return None

@@ -56,7 +56,7 @@ def create_app(
     ):
         app.include_router(router)
     for error_type in (FerruleError, HTTPException, Exception):
-        app.add_exception_handler(error_type, _error_response)
+        app.add_exception_handler(error_type, _handle_error)
     _add_middleware(app, options, is_loopback=is_loopback)
     return app
 
@@ -85,9 +85,9 @@ def _add_middleware(app: FastAPI, options: HttpOptions, *, is_loopback: bool) ->
         app.add_middleware(HostMiddleware, (*options.allowed_hosts, options.host))
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
     failure = ApiError.of(error)
-    if isinstance(error, HTTPException) and failure.status in (404, 405):  # from the router
+    if failure.message in ("Not Found", "Method Not Allowed"):  # all that the router says
         route = f"{request.method:.20} {request.scope['path']!r:.200}"
         allowed = (failure.headers or {}).get("Allow")
         advice = f"it takes {allowed}" if allowed else "/openapi.json lists the routes"

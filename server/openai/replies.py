@@ -8,7 +8,7 @@ from itertools import chain
 from typing import ClassVar
 
 from ferrule.core.request import TokenLogprobs
-from ferrule.frontend.delta import Answer, Delta
+from ferrule.frontend.delta import Answer, Delta, Reasoning
 from ferrule.frontend.echo import echo_prompt
 from ferrule.frontend.logprobs import by_token_id
 from ferrule.frontend.params import SamplingParams
@@ -218,15 +218,18 @@ class ChatReply(_ChoicesReply):
 
     def _message(self, delta: Delta) -> Json:
         message: Json = {} if self.body.stream else {"role": "assistant"}
-        match delta.events:
-            case [Answer(text)] if not delta.is_first:  # nearly every token, so it is kept short
-                message["content"] = text
-                return message
-        text, reasoning = self._echo + delta.text if delta.is_first else delta.text, delta.reasoning
-        message["content"] = text or (None if reasoning or delta.tool_calls else "")
+        text, reasoning, has_calls = self._echo if delta.is_first else "", "", False
+        for event in delta.events:  # one pass, since this runs for every token
+            if type(event) is Answer:
+                text += event.text
+            elif type(event) is Reasoning:
+                reasoning += event.text
+            else:
+                has_calls = True
+        message["content"] = text or (None if reasoning or has_calls else "")
         if reasoning and self.body.include_reasoning:
             message["reasoning"] = reasoning
-        return message | self._tool_calls.fields(delta)
+        return message | self._tool_calls.fields(delta) if has_calls else message
 
     def _choice(self, delta: Delta) -> Json:
         return super()._choice(delta) | {"finish_reason": self._tool_calls.finish_reason(delta)}

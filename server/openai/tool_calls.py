@@ -12,7 +12,7 @@ from ferrule.server.custom_tools import parse_input
 
 
 class ToolCallWriter:
-    """Writes the tool calls of one reply. Every delta must pass through `fields`, in order."""
+    """Writes the tool calls of one reply. Each delta with a call must pass through `fields`."""
 
     def __init__(self, custom_names: Collection[str], *, is_legacy: bool, is_stream: bool) -> None:
         self._custom_names = custom_names
