@@ -16,7 +16,7 @@ def limit_reply(
     echoed_tokens: int,
     is_stream: bool,
     has_max_tokens: bool,
-    remedy: str = "lower n, set max_tokens to at most {}, or stream it",
+    remedy: str = "set max_tokens to at most {}, or stream it",
 ) -> None:
     """Refuses a request whose reply could pass a limit, or sets its `max_tokens` if it has none.
 
@@ -49,7 +49,7 @@ def limit_reply(
         return
     per_choice = budget // request_state.num_sequences
     if has_max_tokens or per_choice < max(_MIN_IMPLIED_MAX_TOKENS, params.min_tokens):
-        raise _too_large(field, excess, remedy.format(per_choice))
+        raise _too_large(field, excess, "lower n, " * (params.n > 1) + remedy.format(per_choice))
     request_state.params = params.model_copy(update={"max_tokens": per_choice})
 
 
