@@ -49,7 +49,53 @@ PLAUSIBLE = {
     "truncate_prompt_tokens": SMALL | {"minimum": 1},
 }
 PLAUSIBLE.pop("logprobs")  # its type depends on the route
-LEFT_OUT = {"model", "response_format", "top_logprobs", "continue_final_message"}
+
+ARGUMENTS = {"enum": [{}, {"a": [1, None]}, "{", None]}
+
+
+def block(kind, **properties):
+    return an_object(type={"const": kind}, **properties)
+
+
+def list_of(*alternatives):
+    return {"type": "array", "items": {"anyOf": list(alternatives)}, "minItems": 1, "maxItems": 3}
+
+
+def turn(role, *blocks):
+    content = {"anyOf": [TEXT, list_of(block("text", text=TEXT), *blocks)]}
+    return an_object(role={"const": role}, content=content)
+
+
+PLAUSIBLE_BY_PATH = {
+    "/v1/messages": {
+        "messages": list_of(
+            turn("system"),
+            turn("user", block("tool_result", tool_use_id=TEXT, content=TEXT, is_error={})),
+            turn(
+                "assistant",
+                block("thinking", thinking=TEXT, signature=TEXT),
+                block("tool_use", id=TEXT, name=TEXT, input=ARGUMENTS),
+            ),
+        ),
+        "system": TEXT,
+        "tools": {"const": [{"name": "time", "strict": True}, {"type": "web_search_20250305"}]},
+        "tool_choice": {"enum": [{"type": kind} for kind in ("auto", "any", "none")]},
+        "thinking": block("enabled", budget_tokens=SMALL, display={"const": "omitted"}),
+        "output_config": an_object(effort=PLAUSIBLE["reasoning_effort"]),
+    },
+    "/v1/responses": {
+        "input": list_of(
+            an_object(role={"enum": ["user", "assistant", "developer"]}, content=TEXT),
+            block("function_call", call_id=TEXT, name=TEXT, arguments=ARGUMENTS),
+            block("function_call_output", call_id=TEXT, output=TEXT),
+        ),
+        "max_output_tokens": PLAUSIBLE["max_tokens"],
+        "tools": {"const": [{"type": "custom", "name": "time"}, {"type": "web_search"}]},
+        "tool_choice": {"enum": ["auto", "none", "required"]},
+        "text": {"const": {}},
+    },
+}
+LEFT_OUT = {"model", "response_format", "output_format", "top_logprobs", "continue_final_message"}
 LEFT_OUT |= {"functions", "function_call"}  # they clash with tools
 
 
@@ -83,12 +129,13 @@ def test_no_request_gets_a_5xx(fuzzed, tmp_path):
 def test_no_request_that_reaches_the_engine_gets_a_5xx(fuzzed, tmp_path):
     """Narrows the schema to plausible values, since most random requests name an unknown model."""
     description = fuzzed.http.get("/openapi.json").json()
-    for path in description["paths"].values():
+    for url, path in description["paths"].items():
+        plausible = PLAUSIBLE | PLAUSIBLE_BY_PATH.get(re.sub(r"/\w+_tokens$", "", url), {})
         if body := path.get("post", {}).get("requestBody"):
             schema = body["content"]["application/json"]["schema"]
             schema["additionalProperties"] = False
             schema["properties"] = {
-                name: PLAUSIBLE.get(name, field)
+                name: plausible.get(name, field)
                 for name, field in schema["properties"].items()
                 if name not in LEFT_OUT
             }
@@ -96,4 +143,5 @@ def test_no_request_that_reaches_the_engine_gets_a_5xx(fuzzed, tmp_path):
     fuzz(fuzzed, description, tmp_path, "--phases", "fuzzing", "--mode", "positive", *pooling)
     answered = Counter(re.findall(r'"POST (\S+) HTTP/1.1" 200', fuzzed.log))
     print(answered)
-    assert min(answered["/v1/completions"], answered["/v1/chat/completions"]) >= 10
+    urls = "/v1/completions", "/v1/chat/completions", *PLAUSIBLE_BY_PATH
+    assert min(answered[url] for url in urls) >= 10

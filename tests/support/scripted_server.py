@@ -31,28 +31,31 @@ class _PlayingEngine(ScriptedEngine):
     def __init__(self, model):
         super().__init__()
         self.script = "Hi"
+        self.refusal = None
+        """The reason and the field with which to refuse each request instead."""
         self.num_cached_tokens = 0
         self._model = model
 
     def send(self, command):
         super().send(command)
-        if isinstance(command, messages.Submit) and self.script is not None:
-            for request in command.requests:
+        for request in command.requests if isinstance(command, messages.Submit) else ():
+            if self.refusal is not None:
+                self.put(messages.Refused(request.request_id, *self.refusal))
+            elif self.script is not None:
                 self.put(*self.steps(request, self.script))
 
     def put(self, *reports):
         for report in reports:
             self._reports.put_nowait(report)
 
-    def steps(self, request, script, *, ends=True):
+    def steps(self, request, script):
         """Yields the reports of a script, cut at `max_tokens` or the context as an engine would."""
         model = self._model
-        token_ids = model.ids(script) + [model.tokenizer.source.eos_token_id] * ends
+        token_ids = model.ids(script) + [model.tokenizer.source.eos_token_id]
         most = model.input_processor.limits.max_model_len - len(request.prompt_token_ids)
         most = most if request.params.max_tokens is None else min(most, request.params.max_tokens)
         updates = [RequestUpdate(request.request_id, [i]) for i in token_ids[:most]]
-        if ends:
-            updates[-1].finish_reason = "stop" if len(token_ids) <= most else "length"
+        updates[-1].finish_reason = "stop" if len(token_ids) <= most else "length"
         for update in updates:
             update.num_cached_tokens = self.num_cached_tokens
             yield messages.Progress([update], STATS)
@@ -61,7 +64,7 @@ class _PlayingEngine(ScriptedEngine):
 class ScriptedServer:
     """A running application with its `engine`, an httpx client (`http`) and the SDKs' clients."""
 
-    metrics = Server.metrics
+    metrics, connect, send_unread = Server.metrics, Server.connect, Server.send_unread
     client = cached_property(Server.client.func)
 
     def __init__(self, engine, loop, url, api_key):

@@ -110,11 +110,11 @@ class Server:
     def connect(self):
         return socket.create_connection(("127.0.0.1", urlsplit(self.url).port), TIMEOUT)
 
-    def send_unread(self, body, length=None):
-        """Sends a completion request on a raw socket, and returns the socket unread."""
+    def send_unread(self, body, length=None, path="/v1/completions"):
+        """Sends a request on a raw socket, and returns the socket unread."""
         connection, content = self.connect(), json.dumps(body)
         connection.sendall(
-            "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+            f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
             f"Authorization: Bearer {self.api_key}\r\nContent-Type: application/json\r\n"
             f"Content-Length: {length or len(content)}\r\n\r\n{content}".encode()
         )
