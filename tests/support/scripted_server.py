@@ -77,7 +77,15 @@ class ScriptedServer:
 
     @cached_property
     def anthropic(self):
-        return anthropic_client(self)
+        import anthropic  # it takes a second, and many users of this file never need it
+
+        return anthropic.Anthropic(
+            base_url=self.url,
+            api_key=self.api_key or "unused",
+            max_retries=0,
+            timeout=TIMEOUT,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+        )
 
     @property
     def last_request(self):
@@ -118,18 +126,6 @@ def scripted_server(model, queue=None, **options):
         server.should_exit = server.force_exit = True
         thread.join(TIMEOUT)
         frontend.close()
-
-
-def anthropic_client(server):
-    import anthropic  # it takes a second, and many users of this file never need it
-
-    return anthropic.Anthropic(
-        base_url=server.url,
-        api_key=server.api_key or "unused",
-        max_retries=0,
-        timeout=TIMEOUT,
-        http_client=anthropic.DefaultHttpxClient(trust_env=False),
-    )
 
 
 def server_events(lines):
