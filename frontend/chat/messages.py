@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 from pydantic_core import to_json
@@ -43,7 +44,7 @@ def normalize_messages(
         except ValueError as error:
             raise InvalidRequestError(f"messages[{index}]: {error}", "messages") from None
     _name_results(normalized)
-    return normalized
+    return _with_results_in_order(normalized)
 
 
 def turn(role: str, content: str) -> Message:
@@ -98,6 +99,22 @@ def _name_results(messages: list[Message]) -> None:
             unanswered := names.get(str(message.get("tool_call_id")))
         ):
             message.setdefault("name", unanswered.pop(0))
+
+
+def _with_results_in_order(messages: list[Message]) -> list[Message]:
+    """Sorts each run of tool results as their calls were made.
+
+    Most templates show no ids, and Claude Code sends results in the order that they finished.
+    """
+    ordered: list[Message] = []
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        calls = ordered[-1].get("tool_calls", ()) if is_result and ordered else ()
+        places = {str(call.get("id")): place for place, call in enumerate(calls)}
+        if len(places) == len(calls) and all(str(m.get("tool_call_id")) in places for m in run):
+            run.sort(key=lambda result: places[str(result.get("tool_call_id"))])
+        ordered += run
+    return ordered
 
 
 def _parts(content: object) -> Iterator[tuple[str, bool]]:

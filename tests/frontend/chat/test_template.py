@@ -133,10 +133,11 @@ def test_llama_gets_one_call_a_turn_each_with_its_result(models, ids):
 
 def test_mistral_gets_short_ids_that_still_pair_calls_with_results(models):
     ids = ["call_0123456789abcdef_1", "call_0123456789abcdef_2", "toolu_01-", "0", "abcDEF123"]
-    messages = [HELLO, calling(*((i, "{}") for i in ids)), *(result(i, "x") for i in ids[::-1])]
+    messages = [HELLO, calling(*((i, "{}") for i in ids)), *(result(i, i) for i in ids[::-1])]
     prompt = prompt_of(models["MISTRAL"], messages=messages)
     shown = re.findall(r"#(\w{9})", prompt)
-    assert (shown[:5], len(set(shown)), shown[4]) == (shown[:4:-1], 5, "abcDEF123")
+    assert (shown[:5], len(set(shown)), shown[4]) == (shown[5:], 5, "abcDEF123")
+    assert re.findall(r"\[RESULT\](.*?)#", prompt) == ids  # in the order of the calls
     assert prompt_of(models["MISTRAL"], messages=[*messages, HELLO]).startswith(prompt)
 
 
