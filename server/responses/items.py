@@ -95,7 +95,7 @@ class _Conversation:
         elif kind.endswith("_output"):
             self._append(_result(_call_id(item), _output_of(item)))
         elif kind == "agent_message":  # Codex's, from one of its agents to another
-            self._append({"role": "user", "content": text_of(item.get("content"))})
+            self._append({"role": "user", "content": _agent_text(item.get("content"))})
         elif kind == "current_time_reminder":
             time = _string(item, "current_time")
             self._append({"role": "developer", "content": f"The current time is {time}."})
@@ -167,6 +167,12 @@ def _result(call_id: str, text: str) -> Message:
 def _call_id(item: Item) -> str:
     """Returns the id that pairs a call with its result. Some built-in tools have only `id`."""
     return next((_string(item, key) for key in ("call_id", "id") if key in item), "")
+
+
+def _agent_text(content: object) -> str:
+    """Joins a message's parts. Codex marks a task as encrypted, but it is as the model wrote it."""
+    parts = content if isinstance(content, list) else [content]
+    return text_of([p.get("encrypted_content", p) if isinstance(p, dict) else p for p in parts])
 
 
 def _output_of(item: Item) -> str:

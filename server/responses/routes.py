@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, HTTPException, Request
 
 from ferrule.server.context import ServerContext
-from ferrule.server.errors import ApiError
 from ferrule.server.generation import GenerationEndpoint
 from ferrule.server.json_body import openapi_body
 from ferrule.server.json_encoding import Json
@@ -51,5 +50,5 @@ def create_router(context: ServerContext) -> APIRouter:
 
 def _add_absent_route(router: APIRouter, path: str, reason: str) -> None:
     @router.api_route(path, methods=["GET", "POST", "DELETE"], include_in_schema=False)
-    async def refuse() -> Response:
-        return Response(ApiError(404, reason).encode(), 404, media_type="application/json")
+    async def refuse() -> None:
+        raise HTTPException(404, reason)
