@@ -31,10 +31,38 @@ class _NotTextError(ValueError):
         self.note = note_for(_MEDIA[kind])
 
 
+class _Turn:
+    """Gathers an assistant's blocks into the message that chat completions would have returned."""
+
+    def __init__(self) -> None:
+        self._thoughts: list[str] = []
+        self._texts: list[str] = []
+        self._calls: list[Message] = []
+        self._follows_text = False
+
+    def add(self, block: _Block) -> None:
+        kind = block["type"]
+        if kind == "thinking":
+            shown = _string(block, "thinking") if block.get("thinking") else ""
+            self._thoughts.append(shown or omitted_reasoning(block.get("signature")))
+        elif kind == "tool_use":
+            function = {"name": _string(block, "name"), "arguments": block.get("input")}
+            call = {"id": _string(block, "id"), "type": "function", "function": function}
+            self._calls.append(call)
+        elif not _FROM_ANOTHER_SERVER.fullmatch(kind):
+            self._texts.append("\n" * self._follows_text + _text(block))
+        self._follows_text = kind == "text"
+
+    def message(self) -> Message:
+        optional = {"reasoning_content": "".join(self._thoughts), "tool_calls": self._calls}
+        given = {key: value for key, value in optional.items() if value}
+        return {"role": "assistant", "content": "".join(self._texts), **given}
+
+
 def to_messages(system: object, messages: Sequence[Mapping[str, Any]]) -> list[Message]:
     """Returns the chat messages. A run of assistant messages is one turn, as the API defines."""
     with _blaming("system", "system"):
-        converted = list(_system_message(system))
+        converted: list[Message | _Turn] = [*_system_message(system)]
     for index, message in enumerate(messages):
         with _blaming(f"messages[{index}]", "messages"):
             refuse_misspelt(message, ("role", "content"))
@@ -48,12 +76,13 @@ def to_messages(system: object, messages: Sequence[Mapping[str, Any]]) -> list[M
                 case "user", content:
                     converted += _user_messages(_blocks(content))
                 case "assistant", content:
-                    if not converted or converted[-1]["role"] != "assistant":
-                        converted.append({"role": "assistant", "content": ""})
-                    _add_to_turn(converted[-1], _blocks(content))
+                    if not (converted and isinstance(turn := converted[-1], _Turn)):
+                        converted.append(turn := _Turn())
+                    for block in _blocks(content):
+                        turn.add(block)
                 case _:
                     raise ValueError("its role must be user, assistant or system")
-    return converted
+    return [each.message() if isinstance(each, _Turn) else each for each in converted]
 
 
 @contextmanager
@@ -96,27 +125,6 @@ def _result_text(block: _Block) -> str:
         return _text(block)
     except _NotTextError as error:
         return error.note
-
-
-def _add_to_turn(turn: Message, blocks: list[_Block]) -> None:
-    """Adds blocks to an assistant's message, as chat completions would have returned them."""
-    texts, thoughts = [turn["content"]], [turn.get("reasoning_content", "")]
-    follows_text = bool(turn["content"])
-    for block in blocks:
-        kind = block["type"]
-        if kind == "thinking":
-            shown = _string(block, "thinking") if block.get("thinking") else ""
-            thoughts.append(shown or omitted_reasoning(block.get("signature")))
-        elif kind == "tool_use":
-            function = {"name": _string(block, "name"), "arguments": block.get("input")}
-            call = {"id": _string(block, "id"), "type": "function", "function": function}
-            turn.setdefault("tool_calls", []).append(call)
-        elif not _FROM_ANOTHER_SERVER.fullmatch(kind):
-            texts.append("\n" * follows_text + _text(block))
-        follows_text = kind == "text"
-    turn["content"] = "".join(texts)
-    if reasoning := "".join(thoughts):
-        turn["reasoning_content"] = reasoning
 
 
 def _blocks(content: object) -> list[_Block]:
