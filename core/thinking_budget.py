@@ -29,6 +29,8 @@ class ThinkingBudget:
     """Whether the prompt has opened the reasoning."""
     may_resume: bool = False
     """Whether reasoning may start anywhere, and not only as the output does. Spans add up."""
+    restart_id: int | None = None
+    """The token that would start to reason again straight after `ending`, and is banned there."""
 
 
 class TokenBytes:
@@ -66,9 +68,9 @@ class ThinkingTracker:
         self._is_reasoning = budget.is_begun
         self._may_start = budget.may_resume or not budget.is_begun
         self._ending: deque[int] = deque()  # the tokens that are yet to be forced
-        self._allowed: list[int] = []
+        self._allowed = 0  # a bit for each token that may come next, or 0 if it is left free
         self._was_masked = False
-        self._plan_next_token()
+        self._plan_next_token(has_just_ended=False)
 
     @property
     def may_mask(self) -> bool:
@@ -89,16 +91,16 @@ class ThinkingTracker:
         possible = (1 << vocab_size) - 1
         if grammar_mask:
             possible &= int.from_bytes(grammar_mask, "little")
-        forced = possible & sum(1 << token_id for token_id in self._allowed)
-        return (forced or possible).to_bytes(-(-vocab_size // 8), "little")
+        return (possible & self._allowed or possible).to_bytes(-(-vocab_size // 8), "little")
 
     def accept_token(self, token_id: int) -> None:
         self._was_masked = bool(self._allowed)
+        has_just_ended = len(self._ending) == 1
         if self._ending and self._ending.popleft() != token_id:
             self._ending.clear()  # the grammar goes another way
         if self._is_reasoning or self._may_start:
             self._read(self._bytes_of(token_id))
-        self._plan_next_token()
+        self._plan_next_token(has_just_ended=has_just_ended)
 
     def _bytes_of(self, token_id: int) -> bytes:
         return self._marker_bytes.get(token_id) or self._token_bytes.by_id[token_id]
@@ -120,14 +122,16 @@ class ThinkingTracker:
             self._may_start = is_undecided and not self._is_reasoning
         self._tail = text[-self._tail_length :]
 
-    def _plan_next_token(self) -> None:
-        self._allowed = []
+    def _plan_next_token(self, *, has_just_ended: bool) -> None:
+        self._allowed = 0
         if self._is_reasoning and not self._num_left and not self._ending:
-            self._allowed = self._token_bytes.continuing(self._tail)
+            self._allowed = sum(1 << i for i in self._token_bytes.continuing(self._tail))
             if not self._allowed:
                 self._ending.extend(self._unwritten_ending())
         if self._ending:
-            self._allowed = [self._ending[0]]
+            self._allowed = 1 << self._ending[0]
+        elif has_just_ended and not self._is_reasoning and self._budget.restart_id is not None:
+            self._allowed = ~(1 << self._budget.restart_id)
 
     def _unwritten_ending(self) -> tuple[int, ...]:
         """Returns the ending, less its first tokens if the model has just written them itself."""

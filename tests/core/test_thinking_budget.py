@@ -91,6 +91,16 @@ def test_a_character_is_finished_first(wanted, expected):
     assert written(replace(TOKENS, is_begun=True), wanted) == expected
 
 
+def test_the_model_cannot_start_again_straight_after_the_ending():
+    budget = replace(TOKENS, is_begun=True, restart_id=ID[b"<think>"])
+    tracker, masks = ThinkingTracker(budget, TokenBytes(PIECES)), []
+    for token_id in ids("a a </think> a a"):
+        tracker.accept_token(token_id)
+        masks.append((mask := tracker.allowed_tokens(None)) and int.from_bytes(mask, "little"))
+    every = (1 << len(PIECES)) - 1
+    assert masks == [None, 1 << ID[b"</think>"], every - (1 << ID[b"<think>"]), every, None]
+
+
 def test_an_ending_stops_where_the_grammar_goes_another_way():
     mask = ((1 << len(PIECES)) - 1 - (1 << ID[b"<|start|>"])).to_bytes(3, "little")
     budget = replace(CHANNELS, is_begun=True)
