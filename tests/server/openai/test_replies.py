@@ -39,7 +39,8 @@ def mistral(tiny_llama):
     markers = ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"]
     source.add_tokens(markers, special_tokens=True)
     template = """{{ tools }}{% for message in messages %}{{ message.content }}
-    {% for call in message.tool_calls %}[TOOL_CALLS]f[CALL_ID]{{ call.id }}[ARGS]{}{% endfor %}
+    {% for call in message.tool_calls %}[TOOL_CALLS]{{ call.function.name }}
+    {{- '[CALL_ID]' + call.id }}[ARGS]{{ call.function.arguments | tojson }}{% endfor %}
     {% endfor %}"""
     return ScriptedModel(source, template)
 
