@@ -132,7 +132,8 @@ class _GenerationResponse(Response):
                         await writer.add(await self._frontend.render(size, render))
                     else:
                         await writer.add(map(encode_event, reply.events(delta)))
-                if silence.is_too_long and not (deltas and writer.unsent):
+                has_output = deltas and writer.unsent  # the opening alone is none
+                if silence.is_too_long and not has_output:
                     await writer.add_events(reply.keep_alive())
                 if writer.unsent:
                     await writer.flush()

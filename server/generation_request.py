@@ -34,6 +34,10 @@ class GenerationRequest(_WithSettings):
     _unsupported: ClassVar[NeutralValues] = UNSUPPORTED | _NEEDS_CHOICES
     accepted_types: ClassVar[dict[str, str]] = {"stop": "a string or a list of strings"}
 
+    _large_reply_remedy: ClassVar[str] = "set max_tokens to at most {}, or stream it"
+    _streams_hold_reply: ClassVar[bool] = False
+    """Whether a stream ends with the whole reply, and so is limited as a whole one is."""
+
     stream: bool = False
     stop: str | ListOf[str] | None = Field(  # one string may come without a list
         default=None, description=SamplingParams.model_fields["stop"].description
@@ -102,8 +106,9 @@ class GenerationRequest(_WithSettings):
             limits,
             input_processor.limits.max_model_len,
             echoed_tokens=self._num_echoed_tokens(request_state),
-            is_stream=self.stream,
+            is_stream=self.stream and not self._streams_hold_reply,
             has_max_tokens="max_tokens" in self._settings(),
+            remedy=self._large_reply_remedy,
         )
 
     def _num_echoed_tokens(self, request_state: RequestState) -> int:

@@ -16,7 +16,7 @@ def limit_reply(
     echoed_tokens: int,
     is_stream: bool,
     has_max_tokens: bool,
-    remedy: str = "set max_tokens to at most {}, or stream it",
+    remedy: str,
 ) -> None:
     """Refuses a request whose reply could pass a limit, or sets its `max_tokens` if it has none.
 

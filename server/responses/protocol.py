@@ -17,7 +17,6 @@ from ferrule.server.errors import to_request_error
 from ferrule.server.generation_request import GenerationRequest
 from ferrule.server.json_encoding import Json
 from ferrule.server.options import HttpOptions
-from ferrule.server.reply_limits import limit_reply
 from ferrule.server.responses.items import Item, to_messages
 from ferrule.server.responses.tool_choice import TOOL_CHOICES, convert_choice
 from ferrule.server.responses.toolset import Toolset
@@ -108,6 +107,8 @@ class ResponsesRequest(GenerationRequest):
     _unsupported: ClassVar[NeutralValues] = GenerationRequest._unsupported | dict.fromkeys(
         _REFUSED, (False, "", [], {})
     )
+    _large_reply_remedy: ClassVar[str] = "set max_output_tokens to at most {}"
+    _streams_hold_reply: ClassVar[bool] = True
     accepted_types: ClassVar[dict[str, str]] = GenerationRequest.accepted_types | {
         "input": "a string or a list of items",
         "tool_choice": TOOL_CHOICES,
@@ -213,19 +214,6 @@ class ResponsesRequest(GenerationRequest):
 
     def _output_format(self) -> StructuredOutputsParams | None:
         return self.text.format.to_params()
-
-    def _limit_reply(
-        self, request_state: RequestState, input_processor: InputProcessor, limits: HttpOptions
-    ) -> None:
-        limit_reply(
-            request_state,
-            limits,
-            input_processor.limits.max_model_len,
-            echoed_tokens=0,
-            is_stream=False,  # a stream ends with the whole response, so it holds as much
-            has_max_tokens="max_tokens" in self._settings(),
-            remedy="set max_output_tokens to at most {}",
-        )
 
     def _client_names(self) -> dict[str, str]:
         names = {"messages": "input", "prompt": "input", "logprobs": "top_logprobs"}

@@ -51,7 +51,7 @@ class _PlayingEngine(ScriptedEngine):
     def steps(self, request, script):
         """Yields the reports of a script, cut at `max_tokens` or the context as an engine would."""
         model = self._model
-        token_ids = model.ids(script) + [model.tokenizer.source.eos_token_id]
+        token_ids = [*model.ids(script), model.tokenizer.source.eos_token_id]
         most = model.input_processor.limits.max_model_len - len(request.prompt_token_ids)
         most = most if request.params.max_tokens is None else min(most, request.params.max_tokens)
         updates = [RequestUpdate(request.request_id, [i]) for i in token_ids[:most]]
