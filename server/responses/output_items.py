@@ -37,8 +37,12 @@ class OutputItem(ABC):
         yield from self._opening()
 
     def add(self, text: str) -> Iterator[Json]:
-        self._pieces.append(text)
-        return self._deltas(text)
+        if text:  # a call's first piece may have only its name
+            self._pieces.append(text)
+            yield from self._deltas(text)
+
+    def keep_alive(self) -> Iterator[Json]:
+        return self._deltas("")
 
     def close(self, status: Status) -> Iterator[Json]:
         self.status, self._pieces = status, [self._text]
@@ -165,8 +169,7 @@ class FunctionCallItem(OutputItem):
         return self._head | {"arguments": self._text}
 
     def _deltas(self, text: str) -> Iterator[Json]:
-        if text:
-            yield self._event("function_call_arguments.delta", delta=text)
+        yield self._event("function_call_arguments.delta", delta=text)
 
     def _closing(self) -> Iterator[Json]:
         yield self._event("function_call_arguments.done", arguments=self._text)
@@ -180,10 +183,14 @@ class CustomCallItem(FunctionCallItem):
     def _fields(self) -> Json:
         return self._head | {"input": parse_input(self._text)}
 
-    def _deltas(self, text: str) -> Iterator[Json]:
+    def add(self, text: str) -> Iterator[Json]:
+        self._pieces.append(text)
         return iter(())
+
+    def _deltas(self, text: str) -> Iterator[Json]:
+        yield self._event("custom_tool_call_input.delta", delta=text)
 
     def _closing(self) -> Iterator[Json]:
         text = parse_input(self._text)
-        yield self._event("custom_tool_call_input.delta", delta=text)
+        yield from self._deltas(text)
         yield self._event("custom_tool_call_input.done", input=text)

@@ -56,7 +56,13 @@ class ResponsesReply(Reply):
         return self._numbered(self._item_events(delta))
 
     def keep_alive(self) -> Iterable[Json]:
-        """Repeats `response.in_progress`, since Codex does not count a comment as life."""
+        """Sends a real event, since Codex does not count a comment as life.
+
+        OpenAI's TypeScript client takes `response.in_progress` for the whole state so far, so
+        inside an item the event is an empty delta.
+        """
+        if self._open is not None:
+            return self._numbered(self._open.keep_alive())
         return self._numbered([self._progress("in_progress")])
 
     def ending(self) -> Iterable[Json]:
@@ -149,8 +155,7 @@ class ResponsesReply(Reply):
         yield [_encoded(self._logprobs.entry(each)) for each in entries]
 
     def _progress(self, name: str) -> Json:
-        """Leaves the output out, so that the event does not grow with it."""
-        return {"type": f"response.{name}", "response": self._response("in_progress", output=[])}
+        return {"type": f"response.{name}", "response": self._response("in_progress")}
 
     def _final_response(self) -> Json:
         if self._status == "incomplete":
@@ -158,15 +163,14 @@ class ResponsesReply(Reply):
         return self._response("completed", completed_at=int(time.time()))
 
     def _response(self, status: str, **fields: object) -> Json:
-        response: Json = {
+        state: Json = {
             "status": status,
             "error": None,
             "incomplete_details": None,
-            "usage": None,
+            "output": [item.json() for item in self._items],
+            "usage": None if status == "in_progress" else self._usage(),
         }
-        if status != "in_progress":
-            response |= {"output": [item.json() for item in self._items], "usage": self._usage()}
-        return self._settings | response | fields
+        return self._settings | state | fields
 
     def _usage(self) -> Json:
         state = self.request_state

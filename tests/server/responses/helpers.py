@@ -124,6 +124,8 @@ def checked(events):
             assert item is None
             item, pieces = event["item"], {}
             assert item["status"] == "in_progress"
+        if event["type"] == "response.in_progress":  # some clients start again from it
+            assert (item, event["response"]["output"]) == (None, done)
         if "output_index" in event:
             assert event["output_index"] == len(done)
             assert (event.get("item_id") or event["item"]["id"]) == item["id"]

@@ -10,6 +10,7 @@ from tests.server.responses.helpers import (
     LOGPROBS,
     SCHEMA,
     THOUGHT,
+    checked,
     custom,
     events_for,
     function,
@@ -145,6 +146,17 @@ def test_the_response_lists_the_settings_that_were_in_effect(model):
     assert response["text"] == {"format": form | {"strict": True}}
     assert {name: response[name] for name in fields} == fields
     assert response["store"] is False
+
+
+def test_a_stream_can_show_life_after_any_token(model):
+    tools = [function("f"), custom("g")]
+    reply = prepared(model, stream=True, tools=tools, top_logprobs=1, reasoning={"summary": "auto"})
+    events = received(reply.opening())
+    for delta in model.run_script(reply.request_state, BUSY)[0]:
+        assert (life := received(reply.keep_alive()))
+        events += life + received(reply.events(delta))
+    response = checked(events + received(reply.ending()))[-1]["response"]
+    assert outline(response) == outline(response_to(model, BUSY, tools=tools))
 
 
 def test_a_failure_ends_the_stream_without_finishing_half_a_call(model):
