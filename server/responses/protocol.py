@@ -188,6 +188,7 @@ class ResponsesRequest(GenerationRequest):
         return [(i, item) for i, item in items if type(item) is dict and item.get("type") in kinds]
 
     def _apply_configuration_updates(self) -> None:
+        effort = self.reasoning.effort
         for index, item in self._items_of("configuration_update"):
             if item.get("tools"):
                 raise InvalidRequestError(
@@ -200,9 +201,8 @@ class ResponsesRequest(GenerationRequest):
             except ValidationError as error:
                 reason = to_request_error(error, {})
                 raise InvalidRequestError(f"input[{index}].{reason}", "input") from None
-            if effort := update.reasoning.effort:
-                self.reasoning = self.reasoning.model_copy(update={"effort": effort})
-            self.text = update.text or self.text
+            effort, self.text = update.reasoning.effort or effort, update.text or self.text
+        self.reasoning = self.reasoning.model_copy(update={"effort": effort})
 
     def _settings(self) -> dict[str, Any]:
         settings = super()._settings()
