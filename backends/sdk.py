@@ -144,6 +144,7 @@ from ferrule.core.plan import Admission, Row, StepOutput, StepPlan
 from ferrule.core.plugins import Plugins
 from ferrule.core.request import TokenLogprobs
 from ferrule.core.sampling import SamplingParams
+from ferrule.core.tool_format import LiteralArguments, TaggedArguments, ToolCallFormat
 from ferrule.core.tree import Tree, leaves, map_leaves
 from ferrule.core.weight_format import Formats, WeightFormat, fusable_runs
 
@@ -209,6 +210,7 @@ __all__ = [
     "LinearAttentionSpec",
     "LinearSpec",
     "LinearWeights",
+    "LiteralArguments",
     "LocalTokens",
     "LogprobRows",
     "Logprobs",
@@ -271,12 +273,14 @@ __all__ = [
     "StepPlan",
     "StepShape",
     "StoredTensors",
+    "TaggedArguments",
     "TakeColumns",
     "TakeRows",
     "TensorInfo",
     "TokenBatch",
     "TokenLogprobs",
     "TokenRange",
+    "ToolCallFormat",
     "Tree",
     "TuningContext",
     "UnfusedAttention",

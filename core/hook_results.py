@@ -12,6 +12,7 @@ from ferrule.core.contract.model import Model
 from ferrule.core.contract.ops import Op
 from ferrule.core.contract.warmup import WarmupTask
 from ferrule.core.errors import BackendError, InterfaceError
+from ferrule.core.tool_format import ToolCallFormat
 
 
 def backends(result: object) -> list[type[Backend]]:
@@ -65,6 +66,14 @@ def quantizations(result: object) -> list[QuantizationClass]:
     for each in found:
         _check_subclass(each, CheckpointFormat, Quantizer)
         _check_complete(each, "name", *["format"] * issubclass(each, Quantizer))
+    return found
+
+
+def tool_formats(result: object) -> list[ToolCallFormat]:
+    found = _listed(result)
+    for tool_format in found:
+        if not isinstance(tool_format, ToolCallFormat):
+            raise InterfaceError(f"{_describe(tool_format)} is not a ToolCallFormat")
     return found
 
 

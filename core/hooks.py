@@ -16,6 +16,7 @@ from ferrule.core.contract.interface import GROUP as GROUP
 from ferrule.core.contract.model import Model
 from ferrule.core.contract.ops import Op
 from ferrule.core.contract.warmup import WarmupTask
+from ferrule.core.tool_format import ToolCallFormat
 
 hookspec = pluggy.HookspecMarker(GROUP)
 hookimpl = pluggy.HookimplMarker(GROUP)
@@ -44,6 +45,11 @@ def ferrule_register_warmup(backend: Backend) -> Iterable[WarmupTask] | None:
 @hookspec
 def ferrule_register_quantizations() -> Iterable[QuantizationClass] | None:
     """Returns checkpoint formats and quantisers, which serve on every device."""
+
+
+@hookspec
+def ferrule_register_tool_formats() -> Iterable[ToolCallFormat] | None:
+    """Returns formats of tool calls, each of which becomes a `--tool-call-parser` name."""
 
 
 @hookspec

@@ -20,6 +20,7 @@ from ferrule.core.contract.model import Model
 from ferrule.core.contract.ops import Op
 from ferrule.core.contract.warmup import WarmupTask
 from ferrule.core.errors import BackendError, ConfigError, InterfaceError, ModelError
+from ferrule.core.tool_format import ToolCallFormat
 
 logger = logging.getLogger(__name__)
 
@@ -133,6 +134,11 @@ class Plugins:
     def quantizers(self) -> dict[str, type[Quantizer]]:
         """Returns the quantisers by name, with the same precedence."""
         return {cls.name: cls for cls in self._quantizations() if issubclass(cls, Quantizer)}
+
+    def tool_formats(self) -> list[ToolCallFormat]:
+        """Returns the formats of tool calls that plugins add to the frontend's own."""
+        hook, unpack = "ferrule_register_tool_formats", hook_results.tool_formats
+        return [tool_format for _, tool_format in self._collect(hook, unpack, None, self.loaded())]
 
     def model(self, architecture: str, backend: Backend | None = None) -> type[Model[Any]]:
         """Returns the model class that runs an architecture on `backend`.

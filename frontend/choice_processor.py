@@ -5,13 +5,17 @@ token -> text -> stops that name a special token or marker -> parser -> reasonin
 """
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ferrule.core.request import RequestUpdate, TokenLogprobs
 from ferrule.core.sampling import SamplingParams
+from ferrule.frontend.chat.harmony import HarmonyParser
 from ferrule.frontend.chat.parser import Event, ResponseParser, Text
 from ferrule.frontend.chat.response_structure import ResponseStructure
+from ferrule.frontend.chat.response_template import ResponseTemplateParser
+from ferrule.frontend.chat.tag_parser import TagParser
 from ferrule.frontend.chat.text_cursor import WHITESPACE
 from ferrule.frontend.delta import Answer, Delta, Reasoning, ToolCall, ToolCallEnd
 from ferrule.frontend.detokenizer import IncrementalDetokenizer
@@ -117,8 +121,10 @@ class ChoiceProcessor:
         self.index = index
         self._params = params
         self._stops = stops
-        found = ((tokenizer.added_id(marker), marker) for marker in structure.markers)
-        self._markers = {token_id: marker for token_id, marker in found if token_id is not None}
+        tokens = tokenizer.control_tokens_in(structure.syntax)
+        self._markers = {token_id: text for text, token_id in tokens.items()}
+        end_tokens = "" if params.ignore_eos else " ".join(structure.end_tokens)
+        self._end_ids = tokenizer.control_tokens_in(end_tokens).values()
         self._detokenizer = IncrementalDetokenizer(
             tokenizer,
             prompt_token_ids,
@@ -128,14 +134,11 @@ class ChoiceProcessor:
         )
         keep_stop = params.include_stop_str_in_output
         self._matcher = PieceMatcher(stops.anywhere, keep_match=keep_stop)
-        self._parser = (
-            ResponseParser(structure, self._markers.values()) if structure.markers else None
-        )
+        self._parser = response_parser(structure, tokens)
         self._answer = _AnswerStream(
             stops, keep_stop=keep_stop, may_call=structure.tool_format is not None
         )
-        self._has_calls = False
-        self._is_call_open = False
+        self._is_last_call_complete = False
         self._num_tokens = 0
         self._num_assigned = 0  # tokens; those up to the last event are reasoning or are not
         self._num_chars = 0
@@ -149,6 +152,7 @@ class ChoiceProcessor:
         delta = Delta(
             self.index, is_first=self._num_tokens == 0, prompt_logprobs=update.prompt_logprobs
         )
+        update = self._up_to_end_token(update)
         stop: _Stop | None = None
         for position, token_id in enumerate(update.token_ids):
             is_stop_token = update.finish_reason == "stop" and position == len(update.token_ids) - 1
@@ -167,10 +171,16 @@ class ChoiceProcessor:
             return delta
         answer_stop = self._parse(self._matcher.flush(), delta)
         if answer_stop is None and self._parser is not None:
-            answer_stop = self._apply_events(
-                self._parser.end(), delta, may_start=not update.is_mid_grammar
-            )
+            events = self._parser.end(is_cut=stop is None and update.finish_reason != "stop")
+            answer_stop = self._apply_events(events, delta, may_start=not update.is_mid_grammar)
         return self._finish(delta, update, stop if answer_stop is None else answer_stop)
+
+    def _up_to_end_token(self, update: RequestUpdate) -> RequestUpdate:
+        """Ends an update at one of the format's end tokens, which the engine may not know of."""
+        for length, token_id in enumerate(update.token_ids, 1):
+            if token_id in self._end_ids and self._num_tokens + length > self._params.min_tokens:
+                return replace(update, token_ids=update.token_ids[:length], finish_reason="stop")
+        return update
 
     @property
     def _may_stop(self) -> bool:
@@ -219,12 +229,9 @@ class ChoiceProcessor:
     ) -> _Stop | None:
         for event in events:
             num_tokens, self._num_assigned = self._num_tokens - self._num_assigned, self._num_tokens
-            if isinstance(event, ToolCall):
+            if not isinstance(event, Text):
                 self._add_to_call(event, delta)
-                continue
-            if self._is_call_open:
-                self._end_call(delta)
-            if event.is_reasoning:
+            elif event.is_reasoning:
                 self._answer.skip_to(event.end)
                 delta.add(Reasoning(event.text))
                 delta.num_reasoning_tokens += num_tokens
@@ -234,28 +241,29 @@ class ChoiceProcessor:
                     return stop
         return None
 
-    def _add_to_call(self, piece: ToolCall, delta: Delta) -> None:
-        if piece.id is not None:
-            if self._is_call_open:
-                self._end_call(delta)
+    def _add_to_call(self, event: ToolCall | ToolCallEnd, delta: Delta) -> None:
+        if isinstance(event, ToolCallEnd):
+            self._is_last_call_complete = event.is_complete
+        elif event.id is not None:
             self._answer.pause_for_call(delta)
-        self._has_calls = self._is_call_open = True
-        delta.add(piece)
-
-    def _end_call(self, delta: Delta, *, is_complete: bool = True) -> None:
-        self._is_call_open = False
-        delta.add(ToolCallEnd(is_complete))
+        delta.add(event)
 
     def _finish(self, delta: Delta, update: RequestUpdate, stop: _Stop | None) -> Delta:
         self._answer.finish(delta)
         delta.finish_reason = update.finish_reason if stop is None else "stop"
         delta.stop_reason = stop
-        if (parser := self._parser) is not None:
-            for call in parser.drafted_calls():
-                self._add_to_call(call, delta)
-            if self._is_call_open:
-                self._end_call(delta, is_complete=not parser.is_in_arguments)
-            has_whole_calls = self._has_calls and not parser.is_in_arguments
-            if has_whole_calls and delta.finish_reason == "stop":
-                delta.finish_reason = "tool_calls"
+        for call in self._parser.drafted_calls() if self._parser else ():
+            self._add_to_call(call, delta)
+            self._add_to_call(ToolCallEnd(is_complete=True), delta)
+        if self._is_last_call_complete and delta.finish_reason == "stop":
+            delta.finish_reason = "tool_calls"
         return delta
+
+
+def response_parser(structure: ResponseStructure, tokens: Collection[str]) -> ResponseParser | None:
+    """Returns the parser of a response, or None if all of it is the answer."""
+    if structure.response_template is not None:
+        return ResponseTemplateParser(structure, tokens)
+    if structure.is_harmony:
+        return HarmonyParser(structure, tokens)
+    return TagParser(structure, tokens) if structure.markers else None

@@ -36,7 +36,7 @@ class InprocFrontend:
         plugins = plugins or Plugins.discover()
         plugins.choose_backend(options.device)  # a mistyped device should cost no download
         config = resolve_config(options, plugins, text_options)
-        self._processor_config = ProcessorConfig.load(config, text_options)
+        self._processor_config = ProcessorConfig.load(config, text_options, plugins)
         self.engine = engine = launch_engine(config, plugins)
         self.input_processor = InputProcessor(self._processor_config, engine.request_limits)
 
@@ -46,6 +46,7 @@ class InprocFrontend:
 
         self._output_processor = OutputProcessor(abort)
         self._text_options = text_options
+        self._plugins = plugins
         self._compiler: GrammarCompiler | None = None
         self._request_ids = count()
         self._lock = threading.RLock()
@@ -58,7 +59,7 @@ class InprocFrontend:
                 "chat_template: give a Jinja template's text", "chat_template"
             )
         tokenizer = Tokenizer(self._processor_config.tokenizer.source, chat_template)
-        parser_config = ParserConfig.of(tokenizer, self._text_options)
+        parser_config = ParserConfig.of(tokenizer, self._text_options, self._plugins.tool_formats())
         return InputProcessor(
             replace(self._processor_config, tokenizer=tokenizer, parser_config=parser_config),
             self.input_processor.limits,

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from ferrule.core.config import EngineConfig, EngineOptions, ModelSpec, Task
 from ferrule.core.errors import InvalidRequestError
+from ferrule.core.plugins import Plugins
 from ferrule.core.request import RequestLimits
 from ferrule.core.sampling import SamplingParams
 from ferrule.frontend import params as frontend_params
@@ -51,14 +52,16 @@ class ProcessorConfig:
     template_defaults: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, config: EngineConfig, text: TextOptions) -> Self:
+    def load(cls, config: EngineConfig, text: TextOptions, plugins: Plugins | None = None) -> Self:
         name = text.tokenizer or config.model
         revision = text.tokenizer_revision or (config.revision if name == config.model else None)
         source = EngineOptions(model=name, revision=revision, download_dir=config.download_dir)
         tokenizer = load_tokenizer(
             source, text.chat_template, pools=config.spec.pooling is not None
         )
-        parser_config = ParserConfig.of(tokenizer, text)
+        parser_config = ParserConfig.of(
+            tokenizer, text, (plugins or Plugins.discover()).tool_formats()
+        )
         template_defaults = text.default_chat_template_kwargs or {}
         if config.spec.pooling is not None:
             pooling = PoolingConfig.load(config, text, tokenizer)
@@ -66,7 +69,7 @@ class ProcessorConfig:
         defaults = load_sampling_defaults(config, text)
         logger.info(
             "text: tool calls %s, reasoning %s, sampling defaults %s",
-            parser_config.tool_format.name if parser_config.tool_format else "only when required",
+            parser_config.tool_parser_name or "only when required",
             "split from the answer" if parser_config.has_reasoning else "not split",
             defaults or "none",
         )
@@ -158,8 +161,7 @@ class InputProcessor:
             is_structured=structured_outputs is not None,
         )
         grammar = response_grammar(chat, structure, structured_outputs, self.tokenizer)
-        # A grammar leaves the reasoning free, so a call made there would escape it.
-        structure = replace(structure, may_call_in_reasoning=grammar is None)
+        structure = replace(structure, has_grammar=grammar is not None)
         if (limit := _thinking_token_budget(params)) is not None:
             prompt = replace(prompt, thinking_budget=chat_budget(limit, structure, self.tokenizer))
         return RequestState(self.tokenizer, [prompt], params, request_options, structure, grammar)

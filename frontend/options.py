@@ -1,13 +1,35 @@
 """The frontend's options. As in `EngineOptions`, each field is a flag and holds its default."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import Field, Json
+from pydantic import AfterValidator, Field, Json
 
+from ferrule.core.plugins import Plugins
 from ferrule.core.validated import Validated
+from ferrule.frontend.tool_formats import (
+    REASONING_PARSERS,
+    RESPONSE_TEMPLATE,
+    TOOL_FORMATS,
+    parser_names,
+)
 
 _Name = Annotated[str, Field(min_length=1)]
 _Seconds = Annotated[float, Field(gt=0, le=86_400)]
+_REASONING_PARSER_NAMES = ("auto", "none", *sorted([RESPONSE_TEMPLATE, *REASONING_PARSERS]))
+
+
+def _check_tool_parser(name: str) -> str:
+    if name not in parser_names(TOOL_FORMATS):
+        plugins = Plugins.discover()
+        if name not in (names := parser_names([*TOOL_FORMATS, *plugins.tool_formats()])):
+            raise ValueError(f"choose from {', '.join(names)}{plugins.describe_failures()}")
+    return name
+
+
+def _check_reasoning_parser(name: str) -> str:
+    if name not in _REASONING_PARSER_NAMES:
+        raise ValueError(f"choose from {', '.join(_REASONING_PARSER_NAMES)}")
+    return name
 
 
 class TextOptions(Validated):
@@ -33,11 +55,15 @@ class TextOptions(Validated):
     override_generation_config: dict[str, Any] | Json[dict[str, Any]] | None = Field(
         default=None, description="A JSON object of sampling defaults that win over that file."
     )
-    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = Field(
-        default="auto", description="How the model writes tool calls; auto reads its template."
+    tool_call_parser: Annotated[str, AfterValidator(_check_tool_parser)] = Field(
+        default="auto",
+        description="How the model writes tool calls; auto reads its template. One of "
+        f"{', '.join(parser_names(TOOL_FORMATS))}, or a plugin's format.",
     )
-    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "mistral"] = Field(
-        default="auto", description="Split reasoning from answers; auto reads the template."
+    reasoning_parser: Annotated[str, AfterValidator(_check_reasoning_parser)] = Field(
+        default="auto",
+        description="Split reasoning from answers; auto reads the template. One of "
+        f"{', '.join(_REASONING_PARSER_NAMES)}.",
     )
     grammar_timeout: _Seconds = Field(
         default=5, description="Seconds of CPU time that a request's grammar may take."

@@ -46,6 +46,7 @@ class Tokenizer:
         self._added = {} if source is None else source.added_tokens_decoder
         self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
         self._added_ids = {token.content: i for i, token in self._added.items()}
+        self._control_tokens: dict[str, dict[str, int]] = {}
         self._longest_token: int | None = None
         self._token_bytes: dict[int, bytes] = {}
         self.context_ids: list[int] = []
@@ -124,6 +125,20 @@ class Tokenizer:
     def added_id(self, text: str) -> int | None:
         """Returns the id of the added token, special or not, with this text."""
         return self._added_ids.get(text)
+
+    def control_tokens_in(self, syntax: str) -> dict[str, int]:
+        """Returns the ids of the control tokens in a format's text, by their own text.
+
+        Those are the special tokens and the added tokens like `<think>`. llguidance gives them no
+        text, so a grammar must name them by id.
+        """
+        if syntax not in self._control_tokens:
+            self._control_tokens[syntax] = {
+                text: i
+                for text, i in self._added_ids.items()
+                if text in syntax and (i in self.special_ids or text[0] + text[-1] == "<>")
+            }
+        return self._control_tokens[syntax]
 
     def token_bytes(self, token_id: int) -> bytes:
         """Returns the bytes that a token adds to a text, which may be part of a character."""

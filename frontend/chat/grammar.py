@@ -1,16 +1,26 @@
 """Builds the grammar that constrains a chat response to its tools or its response format."""
 
 import json
+from dataclasses import asdict
 
+from ferrule.core.errors import InvalidRequestError
 from ferrule.core.grammar import Grammar
-from ferrule.frontend.chat.parser_config import SHORT_ID, ToolCallFormat
+from ferrule.core.tool_format import LiteralArguments, ToolCallFormat, is_json_object, words_of
+from ferrule.frontend.chat.call_ids import SHORT_ID
 from ferrule.frontend.chat.request import ChatRequest, Function
 from ferrule.frontend.chat.response_structure import ResponseStructure
+from ferrule.frontend.chat.text_cursor import NOT_IN_NAMES
 from ferrule.frontend.params import StructuredOutputsParams
-from ferrule.frontend.structured_output.definition import GrammarWriter, Part, literal
+from ferrule.frontend.structured_output.definition import (
+    ANY_TEXT,
+    GrammarWriter,
+    Part,
+    Syntax,
+    literal,
+    spell,
+)
 from ferrule.frontend.tokenizer import Tokenizer
 
-_ANY_TEXT = "/(?s:.*)/"
 _SPACE = r"/[ \n]{1,4}/?"
 
 
@@ -26,28 +36,30 @@ def response_grammar(
     """
     functions = chat.callable_functions
     limits_calls = chat.must_call or chat.limits_names or any(f.strict for f in functions)
-    if params is None and not limits_calls:
+    if (params is None and not limits_calls) or structure.response_template is not None:
         return None
-    writer = _ResponseGrammarWriter(structure, tokenizer)
+    writer = (_HarmonyWriter if structure.is_harmony else _ResponseWriter)(structure, tokenizer)
     if chat.must_call:
         answer = writer.calls(functions, is_forced=True)
     elif params is None:
         answer = writer.text_or_calls(functions)
     elif functions:
-        answer = f"{writer.structured(params)} | {writer.calls(functions)}"
+        answer = f"{writer.answer(params)} | {writer.calls(functions)}"
     else:
-        answer = writer.structured(params)
+        answer = writer.answer(params)
     field = "tools" if params is None or chat.must_call else "structured_outputs"
     return writer.finish(f"{writer.reasoning()} ({answer})", field)
 
 
-class _ResponseGrammarWriter(GrammarWriter):
+class _ResponseWriter(GrammarWriter):
     """Writes the Lark expressions for reasoning, text and tool calls."""
 
     def __init__(self, structure: ResponseStructure, tokenizer: Tokenizer) -> None:
         super().__init__()
         self._structure = structure
-        self._tokenizer = tokenizer
+        self._tokens = tokenizer.control_tokens_in(structure.syntax)
+        end_ids = tokenizer.control_tokens_in(" ".join(structure.end_tokens)).values()
+        self._end_token = f"({' | '.join(f'<[{i}]>' for i in end_ids)})?" if end_ids else ""
 
     @property
     def _format(self) -> ToolCallFormat:
@@ -59,61 +71,131 @@ class _ResponseGrammarWriter(GrammarWriter):
             return ""
         start, end = self._structure.think_tags
         rest = f"{self._text_through(end)} {_SPACE}"
-        return rest if self._structure.reasoning == "begun" else f"({self._marker(start)} {rest})?"
+        if self._structure.reasoning == "begun":
+            return rest
+        return f'("\\n"? {self._spell(start)} {rest})?'  # GLM-4.5 starts with a newline
+
+    def answer(self, params: StructuredOutputsParams) -> str:
+        return self.structured(params)
 
     def calls(self, functions: list[Function], *, is_forced: bool = False) -> str:
-        start = self._marker(self._format.start) + "?" * self._format.is_start_optional
+        start = f"({self._spell(self._format.start)})" + "?" * self._may_be_bare
         return f"{start} {self._after_start(functions, is_forced)}"
 
     def text_or_calls(self, functions: list[Function]) -> str:
         start = self._format.start
-        if self._format.is_start_optional:
+        if self._may_be_bare:
             text = self.rule("TEXT", rf"/\s*[^\s{{](?s:.*)/ & {self._text_without(start)}")
             return f"{text} | {self.calls(functions)}"
         calls = f"{self._text_through(start)} {self._after_start(functions, False)}"
         return f"{self._text_without(start)}? | {calls}"
 
+    @property
+    def _may_be_bare(self) -> bool:
+        return self._format.is_start_optional and is_json_object(self._format)
+
     def _after_start(self, functions: list[Function], is_forced: bool) -> str:
-        tool_format = self._format
-        call = self.rule("call", " | ".join(self._call(f, is_forced) for f in functions))
-        start = self._marker(tool_format.start)
-        if tool_format.end:
-            call = f'"\\n" {call} "\\n" {self._marker(tool_format.end)}'
-            separator = f'"\\n" {start}'
-        elif tool_format.arguments_marker:
-            separator = start
-        else:
-            separator = '", "' if tool_format.is_array else '"; "'
-        several = f"{call} ({separator} {call})*" if self._structure.may_call_several else call
-        return f'" "? "[" {several} "]"' if tool_format.is_array else several
+        tool_format, may_repeat = self._format, self._structure.may_call_several
+        block = call = self._any_call(functions, is_forced)
+        if may_repeat and tool_format.separator is not None:
+            block = f"{call} ({self._spell(tool_format.separator)} {call})*"
+        if tool_format.is_list:
+            block = f'" "? "[" {block} "]"'
+        # Some templates write a newline after the last call too, which must not force another.
+        block = self.rule("block", f"{block} {self._spell(tool_format.end)}")
+        space = _SPACE if tool_format.end else ""
+        if may_repeat and tool_format.separator is None:
+            block = f"{block} ({space} {self._spell(tool_format.start)} {block})*"
+        return f"{block} {space} {self._end_token}"
 
-    def _call(self, function: Function, is_forced: bool) -> str:
+    def _any_call(self, functions: list[Function], is_forced: bool) -> str:
+        tool_format, calls = self._format, []
+        call_id = "/[0-9]{1,6}/" if tool_format.ids == "numbered" else f"/{SHORT_ID.pattern}/"
+        for function in functions:
+            name, arguments = literal(self._name(function)), self._arguments(function, is_forced)
+            for head, _, tail in (call.partition("{arguments}") for call in tool_format.calls):
+                head = self._spell(head, name=name, id=call_id)
+                calls.append(f"{head} {arguments} {self._spell(tail)}")
+        return self.rule("call", " | ".join(calls))
+
+    def _name(self, function: Function) -> str:
+        """Returns a function's name as the format writes it."""
+        name, call = function.name, self._format.calls[0]
+        if is_json_object(self._format):
+            return json.dumps(name, ensure_ascii=False)[1:-1]
+        following = words_of(call.partition("{name}")[2])[0]
+        for text in [*NOT_IN_NAMES, following, *" " * self._structure.is_harmony]:
+            if text in name or name != name.strip():
+                raise InvalidRequestError(
+                    f"tools: this model's format of calls cannot hold the name {name!r}", "tools"
+                )
+        return name
+
+    def _arguments(self, function: Function, is_forced: bool) -> str:
         schema = function.arguments_schema if is_forced or function.strict else {"type": "object"}
-        if schema is None:
-            arguments = literal("{}")
-        else:
-            arguments = self.part(Part("json", schema, function.name, is_forced))
-        if marker := self._format.arguments_marker:
-            id_marker = self._format.id_marker
-            call_id = f"({self._marker(id_marker)} /{SHORT_ID.pattern}/)?" if id_marker else ""
-            return f"{literal(function.name)} {call_id} {self._marker(marker)} {arguments}"
-        name = json.dumps(function.name, ensure_ascii=False)
-        head = f'{{"name": {name}, "{self._format.arguments_key}": '
-        return f'{literal(head)} {arguments} "}}"'
+        arguments = self._format.arguments
+        if schema is not None:
+            syntax = Syntax(asdict(arguments), self._tokens) if arguments else None
+            return self.part(Part("json", schema, function.name, is_forced, syntax))
+        if isinstance(arguments, LiteralArguments):
+            return self._spell(arguments.opening + arguments.closing)
+        return "" if arguments else literal("{}")
 
-    def _marker(self, marker: str) -> str:
-        """Matches a marker. An added token is named by id, since llguidance gives it no text."""
-        token_id = self._tokenizer.added_id(marker)
-        return literal(marker) if token_id is None else f"<[{token_id}]>"
+    def _spell(self, pattern: str, **fields: str) -> str:
+        return spell(pattern, self._tokens, lambda body: self.rule("TEXT", body), **fields) or '""'
+
+    def _has_token(self, marker: str) -> bool:
+        return any(token in marker for token in self._tokens)
 
     def _text_without(self, marker: str) -> str:
-        """Matches any text without the marker. If that is a token, spelling it out is allowed."""
-        if self._tokenizer.added_id(marker) is not None:
-            return self.rule("TEXT", _ANY_TEXT)
-        return self.rule("TEXT", f"{_ANY_TEXT} & ~({_ANY_TEXT} {literal(marker)} {_ANY_TEXT})")
+        """Matches any text without the marker. If that has a token, spelling it out is allowed."""
+        if self._has_token(marker):
+            return self.rule("TEXT", ANY_TEXT)
+        return self.rule("TEXT", f"{ANY_TEXT} & ~({ANY_TEXT} {literal(marker)} {ANY_TEXT})")
 
     def _text_through(self, marker: str) -> str:
         """Matches any text up to and including the marker."""
-        if self._tokenizer.added_id(marker) is None:
-            return self.rule("through", f"{_ANY_TEXT} {literal(marker)}", "[lazy]")
-        return f"{self._text_without(marker)}? {self._marker(marker)}"
+        if self._has_token(marker):
+            return self._spell("{text}" + marker, text=ANY_TEXT)
+        return self.rule("through", f"{ANY_TEXT} {literal(marker)}", "[lazy]")
+
+
+class _HarmonyWriter(_ResponseWriter):
+    """Writes the same expressions as Harmony messages. A response holds at most one call."""
+
+    def reasoning(self) -> str:
+        if self._structure.is_continued:
+            return ""
+        if self._structure.reasoning == "begun":
+            return self._rest_of_message()
+        # Without a reasoning parser, the analysis would be part of the answer.
+        is_split = self._structure.reasoning != "never"
+        return f"({self._header('analysis')} {self._rest_of_message()})?" * is_split
+
+    def answer(self, params: StructuredOutputsParams) -> str:
+        return f"{self._final_header()} {self.structured(params)} {self._end_token}"
+
+    def calls(self, functions: list[Function], *, is_forced: bool = False) -> str:
+        is_open = self._structure.is_continued
+        opening = self._spell("<|end|><|start|>assistant") if is_open else ""
+        return f"{opening} {self._any_call(functions, is_forced)} {self._end_token}"
+
+    def text_or_calls(self, functions: list[Function]) -> str:
+        text = self._text_without("<|end|>")
+        preamble = f"({self._header('commentary')} {self._rest_of_message()})?"
+        if self._structure.is_continued:
+            preamble = f"{text}?"
+        return (
+            f"{self._final_header()} {text}? {self._end_token} | {preamble} {self.calls(functions)}"
+        )
+
+    def _header(self, channel: str) -> str:
+        return self._spell(f"<|channel|>{channel}<|message|>")
+
+    def _final_header(self) -> str:
+        if self._structure.is_continued:
+            return ""
+        return f"({self._header('final')} | {self._header('final <|constrain|>json')})"
+
+    def _rest_of_message(self) -> str:
+        return f"{self._text_through('<|end|>')} {self._spell('<|start|>assistant')}"

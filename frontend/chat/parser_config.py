@@ -1,58 +1,41 @@
-"""The formats in which models mark reasoning and tool calls, and their detection."""
+"""Chooses the parsers of a model's reasoning and tool calls, from flags or from its templates."""
 
-import re
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
+from transformers.utils.chat_parsing.response_templates import (
+    ResponseTemplate,
+    load_response_template,
+)
+
+from ferrule.core.errors import ConfigError
+from ferrule.core.tool_format import ToolCallFormat
+from ferrule.frontend.chat.format_detection import detect_tool_format, written_call
+from ferrule.frontend.checkpoint.files import one_line
 from ferrule.frontend.options import TextOptions
 from ferrule.frontend.tokenizer import Tokenizer
-
-
-class ThinkTags(NamedTuple):
-    """The markers around a model's reasoning."""
-
-    start: str
-    end: str
-
-
-THINK_TAGS = ThinkTags("<think>", "</think>")
-MISTRAL_THINK_TAGS = ThinkTags("[THINK]", "[/THINK]")
-
-SHORT_ID = re.compile("[a-zA-Z0-9]{9}")
-
-
-@dataclass(frozen=True, slots=True)
-class ToolCallFormat:
-    """How a model family writes tool calls. The tool parser and the grammar both follow it.
-
-    By default, a call is a `{"name": ..., "arguments": {...}}` object between `start` and `end`.
-    """
-
-    name: str
-    start: str
-    end: str | None = None
-    arguments_key: str = "arguments"
-    is_start_optional: bool = False
-    """Whether a response that starts with a bare JSON object is a call too."""
-    is_array: bool = False
-    """Whether all calls are in one JSON array."""
-    arguments_marker: str | None = None
-    """The marker between the name and the arguments, for calls like `name[ARGS]{...}`."""
-    id_marker: str | None = None
-    """The marker before a call's id, which may come between the name and `arguments_marker`."""
-    has_short_ids: bool = False
-    """Whether the chat template requires call ids of nine letters and digits."""
-
-
-HERMES = ToolCallFormat("hermes", "<tool_call>", "</tool_call>")
-LLAMA3 = ToolCallFormat(
-    "llama3_json", "<|python_tag|>", arguments_key="parameters", is_start_optional=True
+from ferrule.frontend.tool_formats import (
+    GEMMA4_THINK_TAGS,
+    HARMONY,
+    HARMONY_THINK_TAGS,
+    MISTRAL,
+    MISTRAL_THINK_TAGS,
+    NEWER_MISTRAL,
+    REASONING_PARSERS,
+    RESPONSE_TEMPLATE,
+    THINK_TAGS,
+    TOOL_FORMATS,
+    ThinkTags,
+    formats_named,
 )
-MISTRAL = ToolCallFormat("mistral", "[TOOL_CALLS]", is_array=True, has_short_ids=True)
-NEWER_MISTRAL = replace(MISTRAL, is_array=False, arguments_marker="[ARGS]", id_marker="[CALL_ID]")
 
-_BY_NAME = {tool_format.name: tool_format for tool_format in (HERMES, LLAMA3, MISTRAL)}
-_XML_ARGUMENTS = re.compile(r"<function=|<arg_key>")  # other formats with Hermes's tags
+logger = logging.getLogger(__name__)
+
+# The fields of a `response_template`.
+CALLS_FIELD = "tool_calls"
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,39 +43,118 @@ class ParserConfig:
     """The tool parser and the reasoning parser that a model uses."""
 
     tool_format: ToolCallFormat | None
-    """The format of the model's tool calls, or None if it makes them only under a grammar."""
+    """The format of the model's tool calls, or None if it is not known."""
     has_reasoning: bool
     think_tags: ThinkTags = THINK_TAGS
+    response_template: ResponseTemplate | None = None
+    """The checkpoint's description of its replies, if it takes the place of `tool_format`."""
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, options: TextOptions) -> Self:
-        """Takes the parsers from `options`, or else detects them from the chat template."""
-        template = tokenizer.template_text()
-        tool_format = _BY_NAME.get(options.tool_call_parser) or _detect_tool_format(template)
-        has_args_marker = "[ARGS]" in template or tokenizer.added_id("[ARGS]") is not None
-        if tool_format is MISTRAL and has_args_marker:
-            tool_format = NEWER_MISTRAL
-        parser: str = options.reasoning_parser
-        if parser == "auto":
-            parser = _detect_reasoning_parser(template, tokenizer)
+    def of(
+        cls,
+        tokenizer: Tokenizer,
+        options: TextOptions,
+        plugin_formats: Sequence[ToolCallFormat] = (),
+    ) -> Self:
+        """Takes the parsers from `options`, or else detects them. A plugin's format goes first."""
+        tool_parser, reasoning_parser = options.tool_call_parser, options.reasoning_parser
+        if reasoning_parser == "openai_gptoss":
+            tool_parser = HARMONY.name
+        is_asked_for = RESPONSE_TEMPLATE in (tool_parser, reasoning_parser)
+        described = _response_template(tokenizer, is_required=is_asked_for)
+        tool_format = _tool_format(tokenizer, tool_parser, [*plugin_formats, *TOOL_FORMATS])
+
+        tags = REASONING_PARSERS.get(reasoning_parser) or _described_think_tags(described)
+        tags = tags or _detect_think_tags(tokenizer, tool_format)
+        if tool_format == HARMONY:  # its calls and its reasoning are one syntax
+            tags = HARMONY_THINK_TAGS
+        is_followed = described is not None and (
+            tool_parser == RESPONSE_TEMPLATE
+            or (tool_parser == "auto" and _says_more(described, tool_format, tokenizer))
+        )
+        if described is None or not is_followed:
+            return cls(tool_format, bool(tags) and reasoning_parser != "none", tags or THINK_TAGS)
+        has_reasoning = not described.fields.keys().isdisjoint(REASONING_FIELDS)
+        tags = THINK_TAGS if tags in (None, HARMONY_THINK_TAGS) else tags
         return cls(
-            tool_format, parser != "none", MISTRAL_THINK_TAGS if parser == "mistral" else THINK_TAGS
+            None, has_reasoning and reasoning_parser != "none", tags or THINK_TAGS, described
         )
 
+    @property
+    def tool_parser_name(self) -> str | None:
+        if self.response_template is not None:
+            return RESPONSE_TEMPLATE
+        return self.tool_format.name if self.tool_format else None
 
-def _detect_reasoning_parser(template: str, tokenizer: Tokenizer) -> str:
-    if THINK_TAGS.end in template:
-        return "qwen3"
+
+def _tool_format(
+    tokenizer: Tokenizer, parser: str, formats: list[ToolCallFormat]
+) -> ToolCallFormat | None:
+    if named := formats_named(parser, formats):
+        found: ToolCallFormat | None = named[0]
+        if len(named) > 1:
+            found = detect_tool_format(tokenizer, named) or found
+    elif HARMONY_THINK_TAGS.start in tokenizer.template_text():
+        found = HARMONY
+    else:
+        found = detect_tool_format(tokenizer, formats)
+    # The vocabulary tells how Mistral's model was trained, whatever template it is given.
+    has_args_marker = "[ARGS]" in tokenizer.template_text() or tokenizer.added_id("[ARGS]")
+    return NEWER_MISTRAL if found == MISTRAL and has_args_marker else found
+
+
+def _detect_think_tags(
+    tokenizer: Tokenizer, tool_format: ToolCallFormat | None
+) -> ThinkTags | None:
+    if tool_format is not None and tool_format.think_tags is not None:
+        return ThinkTags(*tool_format.think_tags)
+    template = tokenizer.template_text()
+    for tags in (THINK_TAGS, GEMMA4_THINK_TAGS, MISTRAL_THINK_TAGS):
+        if tags.end in template:
+            return tags
     # A system prompt can make Mistral's models think, so the template need not show it.
-    end = MISTRAL_THINK_TAGS.end
-    return "mistral" if end in template or tokenizer.added_id(end) is not None else "none"
+    return MISTRAL_THINK_TAGS if tokenizer.added_id(MISTRAL_THINK_TAGS.end) else None
 
 
-def _detect_tool_format(template: str) -> ToolCallFormat | None:
-    if not re.search(r"\btools\b", template):
+def _response_template(tokenizer: Tokenizer, *, is_required: bool) -> ResponseTemplate | None:
+    spec = getattr(tokenizer.source, "response_template", None)
+    if spec is None and not is_required:
         return None
-    if HERMES.start in template:
-        return None if _XML_ARGUMENTS.search(template) else HERMES
-    if MISTRAL.start in template:
-        return MISTRAL
-    return LLAMA3 if "ipython" in template and '"parameters"' in template else None
+    try:
+        return load_response_template(spec or {})
+    except (ValueError, TypeError) as error:
+        problem = "is missing" if spec is None else f"cannot be read ({one_line(error)})"
+        if is_required:
+            raise ConfigError(
+                f"the parser {RESPONSE_TEMPLATE!r} needs the tokenizer's response_template, "
+                f"which {problem}"
+            ) from None
+        logger.warning("the tokenizer's response_template %s, and is not used", problem)
+        return None
+
+
+def _described_think_tags(described: ResponseTemplate | None) -> ThinkTags | None:
+    """Returns the markers of the template's reasoning field, if they are plain text."""
+    for name in REASONING_FIELDS:
+        field = described.fields.get(name) if described else None
+        if field and field.open_literals and field.close_literals:
+            tags = ThinkTags(field.open_literals[0].strip(), field.close_literals[0].strip())
+            return tags if all(tags) else None
+    return None
+
+
+def _says_more(
+    described: ResponseTemplate, tool_format: ToolCallFormat | None, tokenizer: Tokenizer
+) -> bool:
+    """Whether a `response_template` describes other calls than `tool_format` does.
+
+    Where they agree the format is better, since its arguments stream and it has a grammar.
+    """
+    calls = described.fields.get(CALLS_FIELD)
+    if calls is None or tool_format is None:
+        return tool_format is None
+    opening = calls.open_re
+    if opening is None or opening.search(tool_format.start):
+        return False
+    written = (written_call(tokenizer) or "").rpartition("sample_question")[2]
+    return tool_format != HARMONY and opening.search(written) is None

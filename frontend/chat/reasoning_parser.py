@@ -1,10 +1,11 @@
-"""Parses the reasoning at the start of a streaming response."""
+"""Parses the reasoning in a streaming response."""
 
 import json
 from dataclasses import replace
 
+from ferrule.frontend.chat.call_ids import CallIds
 from ferrule.frontend.chat.response_structure import ResponseStructure
-from ferrule.frontend.chat.text_cursor import WHITESPACE, Parsing, Sink, TextCursor
+from ferrule.frontend.chat.text_cursor import Parsing, Sink, TextCursor, TrimmedSink
 from ferrule.frontend.chat.tool_parser import ToolParser
 from ferrule.frontend.delta import Delta, ToolCall
 
@@ -17,18 +18,18 @@ class ReasoningParser:
     """
 
     def __init__(
-        self, cursor: TextCursor, structure: ResponseStructure, used_ids: set[str], sink: Sink
+        self, cursor: TextCursor, structure: ResponseStructure, ids: CallIds, sink: Sink
     ) -> None:
         self._cursor = cursor
         self._structure = structure
-        self._used_ids = used_ids
+        self._ids = ids
         self._sink = sink
+        self._emit = TrimmedSink(sink)
         self._drafts: list[ToolCall] = []
         self._draft_texts: list[str] = []
-        self._trailing_space: list[str] = []  # sent only if more reasoning follows
 
     def parse(self) -> Parsing[None]:
-        """Parses the reasoning, up to where the answer starts."""
+        """Parses any reasoning that opens the response, up to where the answer starts."""
         cursor, structure = self._cursor, self._structure
         is_reasoning = structure.reasoning == "begun"
         if not (is_reasoning and structure.is_continued):
@@ -38,11 +39,23 @@ class ReasoningParser:
             if not is_reasoning:
                 return
             yield from cursor.skip()
+        yield from self._parse_to_end()
+
+    def resume(self) -> Parsing[None]:
+        """Parses reasoning that starts here, after text or a call."""
+        self._emit = TrimmedSink(self._sink)
+        yield from self._cursor.accept(self._structure.think_tags.start)
+        yield from self._cursor.skip()
+        yield from self._parse_to_end()
+
+    def _parse_to_end(self) -> Parsing[None]:
+        cursor, structure = self._cursor, self._structure
         cursor.collect()
         cursor.end_marker = structure.think_tags.end
-        tool_format = structure.tool_format if structure.may_call_in_reasoning else None
+        # A grammar leaves the reasoning free, so a call made there would escape it.
+        tool_format = None if structure.has_grammar else structure.tool_format
         while (
-            yield from cursor.copy_until(tool_format.start if tool_format else None, self._emit)
+            yield from cursor.copy_until([tool_format.start] if tool_format else [], self._emit)
         ):
             yield from self._parse_draft()
         cursor.end_marker = None
@@ -62,7 +75,7 @@ class ReasoningParser:
 
     def _parse_draft(self) -> Parsing[None]:
         found = Delta(0)
-        parser = ToolParser(self._cursor, self._structure, self._used_ids, found.add)
+        parser = ToolParser(self._cursor, self._structure, self._ids, found.add)
         text = yield from parser.parse()
         if found.tool_calls and all(map(self._is_complete, found.tool_calls)):
             self._drafts += found.tool_calls
@@ -75,10 +88,4 @@ class ReasoningParser:
             arguments = json.loads(call.arguments, strict=False)
         except (ValueError, RecursionError):
             return False
-        return isinstance(arguments, dict) and call.name in self._structure.function_names
-
-    def _emit(self, text: str) -> None:
-        if words := text.rstrip(WHITESPACE):
-            self._sink("".join(self._trailing_space) + words)
-            self._trailing_space.clear()
-        self._trailing_space.append(text[len(words) :])
+        return isinstance(arguments, dict) and call.name in self._structure.functions

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from ferrule.core.errors import InvalidRequestError
-from ferrule.frontend.chat.parser_config import HERMES, ParserConfig
+from ferrule.frontend.chat.parser_config import ParserConfig
 from ferrule.frontend.chat.request import ChatRequest
 from ferrule.frontend.chat.template import THINKING_SWITCHES, ChatTemplate
 from ferrule.frontend.tokenizer import TokenizedPrompt, Tokenizer
+from ferrule.frontend.tool_formats import HERMES
 
 
 class ChatRenderer:

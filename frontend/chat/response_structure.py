@@ -1,19 +1,25 @@
 """Describes the parts that one chat response may have, for its parser and its grammar."""
 
-import re
-from dataclasses import dataclass
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
+from transformers.utils.chat_parsing.response_templates import ResponseTemplate
+
 from ferrule.core.errors import InvalidRequestError
-from ferrule.frontend.chat.parser_config import (
-    HERMES,
-    SHORT_ID,
-    THINK_TAGS,
-    ParserConfig,
-    ThinkTags,
-    ToolCallFormat,
-)
+from ferrule.core.tool_format import ToolCallFormat, markers_of, syntax_of
+from ferrule.frontend.chat.call_ids import earlier_call_ids
+from ferrule.frontend.chat.parser_config import ParserConfig
 from ferrule.frontend.chat.request import ChatRequest
+from ferrule.frontend.structured_output.argument_types import ArgumentTypes, argument_types
+from ferrule.frontend.tool_formats import (
+    HARMONY,
+    HARMONY_THINK_TAGS,
+    HERMES,
+    THINK_TAGS,
+    ThinkTags,
+)
 
 ReasoningState = Literal["never", "optional", "begun"]
 
@@ -26,54 +32,101 @@ class ResponseStructure:
     """Whether the model may start to reason, or the prompt has already opened the reasoning."""
     tool_format: ToolCallFormat | None = None
     """The format of tool calls, or None if the response may make none."""
-    function_names: frozenset[str] = frozenset()
+    functions: Mapping[str, ArgumentTypes] = field(default_factory=dict)
+    """The functions that may be called, by name."""
     may_call_several: bool = True
     may_call_after_text: bool = True
     think_tags: ThinkTags = THINK_TAGS
-    may_call_in_reasoning: bool = True
+    may_resume_reasoning: bool = False
+    """Whether reasoning may also start after text or a call."""
+    has_grammar: bool = False
     is_continued: bool = False
     """Whether the response continues the text of the last message."""
     starts_text: bool = False
     """Whether to drop the space that the tokenizer puts before a text's first word."""
     earlier_call_ids: frozenset[str] = frozenset()
+    end_tokens: tuple[str, ...] = ()
+    """The tokens that end the response, beside the model's EOS tokens."""
+    response_template: ResponseTemplate | None = None
+    """The checkpoint's description of a response, which then decides how it is parsed."""
+    prefill: str = ""
+    """The start of the response that is in the prompt, for `response_template`."""
 
     @classmethod
     def of(
         cls, chat: ChatRequest, prompt: str, parser_config: ParserConfig, *, is_structured: bool
     ) -> Self:
         """Derives the structure from a request and its rendered `prompt`."""
-        functions = chat.callable_functions
-        if functions and not chat.must_call and parser_config.tool_format is None:
+        functions, known = chat.callable_functions, parser_config.tool_format
+        if functions and not chat.must_call and parser_config.tool_parser_name is None:
             raise InvalidRequestError(
-                "tools: the chat template shows no tool-call format that Ferrule knows. Set "
+                "tools: the chat template shows them in a format that Ferrule does not know. Set "
                 'tool_choice to "required" or to a function, or start with --tool-call-parser',
                 "tools",
             )
-        tool_format = (parser_config.tool_format or HERMES) if functions else None
-        last = chat.messages[-1]
+        tool_format = (known or HERMES) if functions else None
+        # No grammar follows a response template, so a constrained response is Hermes's.
+        described = None if chat.must_call or is_structured else parser_config.response_template
+        last, tags = chat.messages[-1], parser_config.think_tags
         continued = str(last.get("content") or "") if chat.continue_final_message else ""
+        reasoning: ReasoningState = "never"
+        if parser_config.has_reasoning:
+            reasoning = "optional" if described else _reasoning_state(prompt, continued, tags)
+        is_typed = described is not None or (known is not None and known.arguments is not None)
         return cls(
-            _reasoning_state(prompt, continued, parser_config.think_tags)
-            if parser_config.has_reasoning
-            else "never",
+            reasoning,
             tool_format,
-            frozenset(function.name for function in functions),
+            {f.name: argument_types((is_typed and f.parameters) or {}) for f in functions},
             chat.may_call_several,
             may_call_after_text=not is_structured,
-            think_tags=parser_config.think_tags,
+            think_tags=tags,
+            # Models also write `<think>` as ordinary text. The other tags are control tokens.
+            may_resume_reasoning=parser_config.has_reasoning and tags != THINK_TAGS,
             is_continued=bool(continued),
             starts_text=not continued and not is_structured,  # a grammar has counted the space
-            earlier_call_ids=_call_ids_in(prompt, tool_format),
+            earlier_call_ids=earlier_call_ids(tool_format or HERMES, chat.messages, prompt),
+            end_tokens=known.end_tokens if known else (),
+            response_template=described,
+            prefill=_prefill(described, prompt) if described else "",
         )
 
     @property
+    def is_harmony(self) -> bool:
+        """Whether the response is a series of Harmony messages, even if it may call no tools."""
+        return self.think_tags == HARMONY_THINK_TAGS
+
+    @property
+    def reasoning_end(self) -> str:
+        """The text that ends the reasoning and leads on to the answer."""
+        if self.is_harmony:  # a call is in another channel than the answer
+            return "<|end|><|start|>assistant<|channel|>" + "final<|message|>" * (
+                not self.functions
+            )
+        # After a bare end tag in mid-sentence, SmolLM3 goes on reasoning in its answer.
+        return "\n" + self.think_tags.end
+
+    @property
     def markers(self) -> list[str]:
-        """The markers that the parser must see, even if they are special tokens."""
-        markers = [] if self.reasoning == "never" else list(self.think_tags)
-        if tool_format := self.tool_format:
-            inner = [tool_format.id_marker, tool_format.arguments_marker]
-            markers += filter(None, [tool_format.start, *inner, tool_format.end])
-        return markers
+        """The tags that mark the response's parts."""
+        markers = list(self.think_tags) if self._may_reason else []
+        return markers + (markers_of(self.tool_format) if self.tool_format else [])
+
+    @property
+    def syntax(self) -> str:
+        """A text with every token that the parser must see, even if it is a special token."""
+        if self.response_template is not None:
+            fields = self.response_template.fields.values()
+            patterns = [p.pattern for f in fields for p in (f.open_re, f.close_re) if p]
+            patterns += [json.dumps(f.content_args, ensure_ascii=False) for f in fields]
+            return " ".join(patterns).replace("\\", "")
+        if self.is_harmony:
+            return " ".join([*self.think_tags, syntax_of(HARMONY), *HARMONY.end_tokens])
+        texts = list(self.think_tags) if self._may_reason else []
+        return " ".join(texts + ([syntax_of(self.tool_format)] if self.tool_format else []))
+
+    @property
+    def _may_reason(self) -> bool:
+        return self.reasoning != "never" or self.may_resume_reasoning
 
 
 def _reasoning_state(prompt: str, continued: str, tags: ThinkTags) -> ReasoningState:
@@ -83,11 +136,10 @@ def _reasoning_state(prompt: str, continued: str, tags: ThinkTags) -> ReasoningS
     ending = prompt.rstrip()
     if ending.endswith(tags.start):
         return "begun"
-    return "never" if ending.endswith(tags.end) else "optional"  # how templates turn it off
+    is_off = ending.endswith(tags.end) and tags != HARMONY_THINK_TAGS  # how templates turn it off
+    return "never" if is_off else "optional"
 
 
-def _call_ids_in(prompt: str, tool_format: ToolCallFormat | None) -> frozenset[str]:
-    if tool_format is None or tool_format.id_marker is None:
-        return frozenset()
-    pattern = rf"{re.escape(tool_format.id_marker)}\s*({SHORT_ID.pattern})"
-    return frozenset(re.findall(pattern, prompt))
+def _prefill(described: ResponseTemplate, prompt: str) -> str:
+    prefill = described.truncate_past_last_anchor(prompt)
+    return "" if prefill == prompt else prefill  # then the anchor was not found

@@ -1,7 +1,9 @@
 """Describes a request's thinking budget to the engine, in the markers of the model's reasoning."""
 
+import re
+
 from ferrule.core.thinking_budget import Marker, ThinkingBudget
-from ferrule.frontend.chat.parser_config import ParserConfig, ThinkTags
+from ferrule.frontend.chat.parser_config import ParserConfig
 from ferrule.frontend.chat.response_structure import ResponseStructure
 from ferrule.frontend.tokenizer import TokenizedPrompt, Tokenizer
 
@@ -12,7 +14,16 @@ def chat_budget(
     """Returns the budget of a chat's reply, or None if the reply cannot reason."""
     if structure.reasoning == "never":
         return None
-    return _budget(num_tokens, structure.think_tags, tokenizer, structure.reasoning == "begun")
+
+    def marker(tag: str) -> Marker:
+        tokens = tokenizer.control_tokens_in(tag)
+        pieces = re.split(f"({'|'.join(map(re.escape, tokens)) or '$'})", tag)
+        return tuple(tokens.get(piece, piece) for piece in pieces if piece)
+
+    start, end = map(marker, structure.think_tags)
+    ending = tokenizer.encode(structure.reasoning_end, add_special_tokens=False).token_ids
+    is_begun, may_resume = structure.reasoning == "begun", structure.may_resume_reasoning
+    return ThinkingBudget(num_tokens, (start,), (end,), tuple(ending), is_begun, may_resume)
 
 
 def completion_budget(
@@ -22,17 +33,6 @@ def completion_budget(
     if not config.has_reasoning or tokenizer.source is None:
         return None
     text, tags = prompt.text or tokenizer.decode(prompt.token_ids), config.think_tags
-    return _budget(num_tokens, tags, tokenizer, text.rfind(tags.start) > text.rfind(tags.end))
-
-
-def _budget(
-    num_tokens: int, tags: ThinkTags, tokenizer: Tokenizer, is_begun: bool
-) -> ThinkingBudget:
-    def marker(tag: str) -> Marker:
-        token_id = tokenizer.added_id(tag)
-        return (tag if token_id is None else token_id,)
-
-    # After a bare end tag in mid-sentence, SmolLM3 goes on reasoning in its answer.
-    ending = tokenizer.encode("\n" + tags.end, add_special_tokens=False).token_ids
-    starts, ends = (marker(tags.start),), (marker(tags.end),)
-    return ThinkingBudget(num_tokens, starts, ends, tuple(ending), is_begun)
+    is_begun = text.rfind(tags.start) > text.rfind(tags.end)
+    structure = ResponseStructure("begun" if is_begun else "optional", think_tags=tags)
+    return chat_budget(num_tokens, structure, tokenizer)

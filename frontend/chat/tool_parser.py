@@ -1,83 +1,95 @@
 """Parses tool calls from a streaming response, in each `ToolCallFormat`."""
 
 import json
-import secrets
+import re
 from collections.abc import Callable
 
-from ferrule.frontend.chat.parser_config import SHORT_ID
-from ferrule.frontend.chat.request import MAX_NAME_LENGTH
+from ferrule.core.tool_format import is_json_object
+from ferrule.frontend.chat.argument_parser import argument_parser
+from ferrule.frontend.chat.call_ids import CallIds
 from ferrule.frontend.chat.response_structure import ResponseStructure
 from ferrule.frontend.chat.text_cursor import WHITESPACE, Parsing, TextCursor
-from ferrule.frontend.delta import ToolCall
+from ferrule.frontend.delta import ToolCall, ToolCallEnd
+from ferrule.frontend.structured_output.argument_types import ArgumentTypes
+
+_PLAIN_NAME = re.compile(r"[\w.:/-]+")
 
 
 class ToolParser:
     """Reads tool calls, and passes them to `sink` piece by piece.
 
-    What looks like a call but has no name stays text. So does a bare JSON object, with no start
-    marker, that names no tool of the request.
+    What looks like a call but has no name stays text. So does a call with no start marker that
+    names no tool of the request. In any format, a call may also be written as a JSON object.
     """
 
     def __init__(
         self,
         cursor: TextCursor,
         structure: ResponseStructure,
-        used_ids: set[str],
-        sink: Callable[[ToolCall], None],
+        ids: CallIds,
+        sink: Callable[[ToolCall | ToolCallEnd], None],
     ) -> None:
-        """Starts with no calls. `used_ids` holds the response's call ids, and gains new ones."""
         assert structure.tool_format is not None
         self.num_calls = 0
-        self.is_in_arguments = False
         self._cursor = cursor
-        self._structure = structure
-        self._format = structure.tool_format
-        self._used_ids = used_ids
+        self._functions = structure.functions
+        self._format = tool_format = structure.tool_format
+        self._patterns = () if is_json_object(tool_format) else tool_format.calls
+        self._arguments = argument_parser(cursor, tool_format)
+        self._ids = ids
         self._sink = sink
 
-    def parse(self, *, is_bare: bool = False) -> Parsing[str]:
-        """Reads what follows a start marker, and returns the text that the calls took up.
+    def parse(self) -> Parsing[str]:
+        """Reads a start marker, if it is there, and its calls. Returns the text that they took up.
 
         Text that turned out to be no call is left in the cursor's `consumed`.
         """
-        cursor, tool_format, texts = self._cursor, self._format, []
+        cursor, tool_format, texts = self._cursor, self._format, list[str]()
+        is_bare = not (yield from cursor.accept(tool_format.start))
         yield from cursor.skip()
-        is_array = not (yield from cursor.is_at(tool_format.start)) and (
+        is_list = not (yield from cursor.is_at(tool_format.start)) and (
             yield from cursor.accept("[")
         )
         yield from cursor.skip()
-        if tool_format.arguments_marker and not is_array:
-            is_call = yield from self._marked_call(tool_format.arguments_marker)
-            return cursor.collect() if is_call else ""
-        while (yield from self._object_call(is_bare)):
+        may_match = True
+        while True:
+            if (yield from cursor.peek()) == "{":
+                if not (yield from self._object_call(is_bare)):
+                    return "".join(texts)
+            elif not (may_match and (yield from self._pattern_call(is_bare))):
+                break
             yield from cursor.skip(WHITESPACE + ",;")
             texts.append(cursor.collect())
-            if (yield from cursor.peek()) != "{":
-                for ending in filter(None, ["]" * is_array, tool_format.end]):
-                    yield from cursor.accept(ending)
-                    yield from cursor.skip()
-                texts.append(cursor.collect())
-                break
+            # Any text could be a name, and would be held back until it showed that it is none.
+            may_match = tool_format.separator is not None or not self._starts_with_name
+        if texts:
+            for ending in ("]" * is_list, tool_format.end):
+                yield from cursor.match(ending)
+                yield from cursor.skip()
+            texts.append(cursor.collect())
         return "".join(texts)
 
-    def _marked_call(self, marker: str) -> Parsing[bool]:
-        """Reads a call of the form `name[ARGS]{...}`, and returns whether it was one."""
-        cursor, tool_format, head = self._cursor, self._format, ""
-        while not (yield from cursor.accept(marker)) and (yield from cursor.peek()) != "{":
-            if len(head) > 2 * MAX_NAME_LENGTH or (yield from cursor.is_at(tool_format.start)):
-                return False
-            if not (character := (yield from cursor.take())):
-                return False
-            head += character
-        name, _, call_id = (
-            head.partition(tool_format.id_marker) if tool_format.id_marker else (head, "", "")
-        )
-        yield from cursor.skip()
-        if not 0 < len(name.strip()) <= MAX_NAME_LENGTH or (yield from cursor.peek()) != "{":
-            return False
-        yield from self._stream_call(name.strip(), call_id.strip())
-        yield from cursor.skip()
-        return True
+    @property
+    def _starts_with_name(self) -> bool:
+        return self._format.calls[0].startswith("{name}")
+
+    def _pattern_call(self, is_bare: bool) -> Parsing[bool]:
+        """Reads a call in one of the format's patterns, or reads nothing."""
+        cursor, mark = self._cursor, self._cursor.mark()
+        for head, _, tail in (pattern.partition("{arguments}") for pattern in self._patterns):
+            if (fields := (yield from cursor.match(head))) is None:
+                continue
+            name = fields["name"]
+            yield from cursor.skip()
+            is_named = name in self._functions or (not is_bare and _PLAIN_NAME.fullmatch(name))
+            if is_named and (yield from self._arguments.is_at_start()):
+                types = self._functions.get(name) or ArgumentTypes({})
+                self._begin_call(name, fields.get("id", ""))
+                yield from self._stream(self._arguments.parse(types, self._add_arguments))
+                yield from cursor.match(tail)
+                return True
+            cursor.rewind(mark)
+        return False
 
     def _object_call(self, is_bare: bool) -> Parsing[bool]:
         """Reads a call in the form of a JSON object, and returns whether it was one.
@@ -91,7 +103,8 @@ class ToolParser:
         while (key := (yield from self._key())) is not None:
             is_arguments = key in ("arguments", "parameters") and not is_sent
             if is_arguments and name is not None and (yield from cursor.peek()) == "{":
-                yield from self._stream_call(name)
+                self._begin_call(name)
+                yield from self._stream(cursor.copy_json_value(self._add_arguments))
                 is_sent = True
                 continue
             if is_bare and not (is_sent or is_arguments or key in ("name", "type")):
@@ -101,12 +114,13 @@ class ToolParser:
                 arguments = value
             elif key == "name" and not is_sent:
                 name = _json_string(value)
-                if not name or (is_bare and name not in self._structure.function_names):
+                if not name or (is_bare and name not in self._functions):
                     return False
         is_closed = yield from cursor.accept("}")
         if name is not None and is_closed and not is_sent:
             self._begin_call(name)
             self._add_arguments(_normalize_arguments(arguments))
+            self._sink(ToolCallEnd(is_complete=True))
             return True
         return is_sent
 
@@ -120,23 +134,16 @@ class ToolParser:
         yield from cursor.skip(WHITESPACE + ":")
         return key
 
-    def _stream_call(self, name: str, call_id: str = "") -> Parsing[None]:
-        self._begin_call(name, call_id)
-        self.is_in_arguments = True
-        self.is_in_arguments = not (yield from self._cursor.copy_json_value(self._add_arguments))
+    def _stream(self, arguments: Parsing[bool]) -> Parsing[None]:
+        self._sink(ToolCallEnd(is_complete=(yield from arguments)))
 
-    def _begin_call(self, name: str, call_id: str = "") -> None:
-        """Emits a call's name and id. The model's own id is kept if it is well formed and new."""
-        is_used = call_id in self._used_ids or call_id in self._structure.earlier_call_ids
-        if is_used or not SHORT_ID.fullmatch(call_id):
-            digits = secrets.token_hex(12)
-            call_id = digits[:9] if self._format.has_short_ids else f"call_{digits}"
-        self._used_ids.add(call_id)
+    def _begin_call(self, name: str, written_id: str = "") -> None:
         self.num_calls += 1
-        self._sink(ToolCall(self.num_calls - 1, call_id, name, ""))
+        self._sink(ToolCall(self.num_calls - 1, self._ids.new(name, written_id), name, ""))
 
     def _add_arguments(self, text: str) -> None:
-        self._sink(ToolCall(self.num_calls - 1, None, None, text))
+        if text:
+            self._sink(ToolCall(self.num_calls - 1, None, None, text))
 
 
 def _json_string(json_text: str | None) -> str | None:

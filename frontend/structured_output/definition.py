@@ -4,6 +4,9 @@ The frontend only copies those parts. They are first parsed in the compile check
 """
 
 import json
+import re
+from collections.abc import Callable, Mapping
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ferrule.core.errors import InvalidRequestError
@@ -15,6 +18,17 @@ if TYPE_CHECKING:
 # Forcing looks ahead through all text that has no alternative, which has no bound on its cost.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 
+ANY_TEXT = "/(?s:.*)/"
+
+
+class Syntax(NamedTuple):
+    """How a model writes arguments that are not JSON, as plain data."""
+
+    arguments: dict[str, Any]
+    """The fields of a `TaggedArguments` or of a `LiteralArguments`."""
+    tokens: dict[str, int]
+    """The ids of the control tokens in them."""
+
 
 class Part(NamedTuple):
     """A user's schema, regex, choices or grammar. The top grammar refers to it as `@part_N`."""
@@ -25,6 +39,7 @@ class Part(NamedTuple):
     """The name of the tool, if this is the schema of its parameters."""
     is_forced: bool = True
     """Whether what cannot be enforced is refused. Otherwise it is left out, with a warning."""
+    syntax: Syntax | None = None
 
 
 class GrammarWriter:
@@ -66,3 +81,22 @@ class GrammarWriter:
 def literal(text: str) -> str:
     """Quotes text as a Lark string."""
     return json.dumps(text)
+
+
+def spell(
+    pattern: str, tokens: Mapping[str, int], terminal: Callable[[str], str], **fields: str
+) -> str:
+    """Matches a pattern. `fields` are the terminal expressions for its placeholders.
+
+    Each of `tokens` is named by its id. `terminal` names all that lies between two of them, since
+    the lexer is greedy, and would take the start of one terminal for more of the one before it.
+    """
+    expressions = {f"{{{name}}}": f"({expression})" for name, expression in fields.items()}
+    separators = map(re.escape, [*sorted(tokens, key=len, reverse=True), *expressions])
+    pieces = filter(None, re.split(f"({'|'.join(separators) or '$'})", pattern))
+    return " ".join(
+        " ".join(f"<[{tokens[piece]}]>" for piece in run)
+        if are_tokens
+        else terminal(" ".join(expressions.get(piece) or literal(piece) for piece in run))
+        for are_tokens, run in groupby(pieces, tokens.__contains__)
+    )

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ferrule.frontend.structured_output.definition import literal
 from ferrule.frontend.structured_output.matcher import GrammarError
 from ferrule.frontend.structured_output.schema import BOUNDS, Schema, walk
-from ferrule.frontend.structured_output.unions import Node, type_of
+from ferrule.frontend.structured_output.unions import Node, has_type
 
 _MAX_SAFE_INTEGER = 2**53 - 1
 _KEYWORDS_WITHOUT_RULES = {
@@ -27,7 +27,7 @@ _ANY_NAME = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/'  # with one spelling for each
 def schema_grammar(schema: Schema) -> dict[str, Any]:
     """Returns the schema as an entry of llguidance's `grammars`, or raises `GrammarError`."""
     if has_inexact_numbers(schema):
-        return {"lark_grammar": _RuleWriter(schema).grammar()}
+        return {"lark_grammar": RuleWriter(schema).grammar()}
     return {"json_schema": _standalone(schema.root, schema)}
 
 
@@ -58,7 +58,7 @@ class _Members(NamedTuple):
     is_optional: bool
 
 
-class _RuleWriter:
+class RuleWriter:
     """Writes a Lark grammar for a schema with inexact numbers. Methods return Lark expressions."""
 
     def __init__(self, schema: Schema) -> None:
@@ -74,7 +74,7 @@ class _RuleWriter:
         self._used: list[str] = []
 
     def grammar(self) -> str:
-        lines = [f"start: {self._value(self._schema.root)}"]
+        lines = [f"start: {self._start()}"]
         for index, reference in enumerate(self._used):  # the list grows during the loop
             lines.append(f"definition_{index}: {self._value(self._schema.definitions[reference])}")
         space = self._schema.options["whitespace_pattern"] or " "
@@ -84,6 +84,9 @@ class _RuleWriter:
             'colon: SPACE? ":" SPACE?',
         ]
         return "\n".join([*lines, *(f"{name}: {body}" for body, name in self._rules.items())])
+
+    def _start(self) -> str:
+        return self._value(self._schema.root)
 
     def _needs_rules(self, node: Node) -> bool:
         return any(_has_inexact(each) or each.get("$ref") in self._inexact for each in walk(node))
@@ -109,7 +112,7 @@ class _RuleWriter:
             return self._either([self._value(each) for each in node["anyOf"] if each is not False])
         if keywords in ({"const"}, {"enum"}):
             values = node["enum"] if "enum" in node else [node["const"]]
-            texts = [json.dumps(v, ensure_ascii=False) for v in values if _has_type(v, kind)]
+            texts = [json.dumps(v, ensure_ascii=False) for v in values if has_type(v, kind)]
             return self._either(list(map(literal, texts)), "LISTED")
         if kind is None or keywords & _KEYWORDS_WITHOUT_RULES:
             return self._json(node)
@@ -163,8 +166,10 @@ class _RuleWriter:
         return self._rule(f'"{{" SPACE? {inside} "}}"')
 
     def _member(self, name: str, value: Node, repetition: str) -> _Members:
-        member = self._rule(f"{name} colon {self._value(value)}")
-        later = self._rule(f"(comma {member}){repetition}")
+        return self._repeated(self._rule(f"{name} colon {self._value(value)}"), repetition, "comma")
+
+    def _repeated(self, member: str, repetition: str, separator: str) -> _Members:
+        later = self._rule(f"({separator} {member}){repetition}")
         first = self._rule(f"{member} {later}") if repetition == "*" else member
         return _Members(first, later, is_optional=bool(repetition))
 
@@ -217,14 +222,6 @@ def _is_exact(value: object) -> bool:
 
 def _has_inexact(node: dict[str, Any]) -> bool:
     return not all(_is_exact(node.get(keyword)) for keyword in (*BOUNDS, "const", "enum"))
-
-
-def _has_type(value: Any, kind: str | list[str] | None) -> bool:
-    if kind is None:
-        return True
-    kinds = [kind] if isinstance(kind, str) else kind
-    is_integer = type_of(value) == "number" and value % 1 == 0
-    return type_of(value) in kinds or (is_integer and "integer" in kinds)
 
 
 def _narrow(node: dict[str, Any]) -> None:

@@ -8,15 +8,14 @@ from typing import Any
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
-from ferrule.frontend.structured_output.definition import Part, literal
+from ferrule.frontend.structured_output.arguments import arguments_grammar
+from ferrule.frontend.structured_output.definition import Part, Syntax, literal
 from ferrule.frontend.structured_output.matcher import GrammarError
 from ferrule.frontend.structured_output.numbers import has_inexact_numbers, schema_grammar
 from ferrule.frontend.structured_output.schema import rewrite_schema
 
 _Subgrammar = dict[str, Any]
 """One entry of llguidance's `grammars`."""
-
-_ANY_OBJECT = schema_grammar(rewrite_schema({"type": "object"}, is_lenient=False))
 
 
 def translate(source: str, try_compiling: Callable[[str], object]) -> tuple[str, list[str]]:
@@ -43,7 +42,7 @@ def translate(source: str, try_compiling: Callable[[str], object]) -> tuple[str,
         except GrammarError as error:
             if part.is_forced:
                 raise GrammarError(f"{tool}{error}") from None
-            subgrammar, dropped = _ANY_OBJECT, [f"nothing can be enforced: {error}"]
+            subgrammar, dropped = _any_object(part), [f"nothing can be enforced: {error}"]
         left_out.extend(tool + reason for reason in dropped)
         return subgrammar
 
@@ -60,13 +59,20 @@ def translate(source: str, try_compiling: Callable[[str], object]) -> tuple[str,
         return compiled(subgrammars), left_out
     except GrammarError as error:  # together they are past one of its limits
         pairs = zip(parts, subgrammars, strict=True)
-        forced = [subgrammar if part.is_forced else _ANY_OBJECT for part, subgrammar in pairs]
+        forced = [subgrammar if part.is_forced else _any_object(part) for part, subgrammar in pairs]
         return compiled(forced), [f"no tool's parameters can be enforced: {error}"]
+
+
+def _any_object(part: Part) -> _Subgrammar:
+    return _subgrammar(part._replace(content={"type": "object"}))[0]
 
 
 def _subgrammar(part: Part) -> tuple[_Subgrammar, list[str]]:
     if part.kind == "json":
-        schema = rewrite_schema(_parsed(part.content), is_lenient=not part.is_forced)
+        original = _parsed(part.content)
+        schema = rewrite_schema(original, is_lenient=not part.is_forced)
+        if part.syntax is not None:
+            return arguments_grammar(schema, original, Syntax(*part.syntax)), schema.dropped
         return schema_grammar(schema), schema.dropped
     if part.kind == "choice":
         lark = f"start: CHOICE\nCHOICE: {' | '.join(map(literal, part.content))}"

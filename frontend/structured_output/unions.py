@@ -19,6 +19,15 @@ def type_of(value: object) -> str:
     return _TYPE_OF.get(type(value), "number")
 
 
+def has_type(value: Any, kind: str | list[str] | None) -> bool:
+    """Whether a value fits a schema's `type`."""
+    if kind is None:
+        return True
+    kinds = [kind] if isinstance(kind, str) else kind
+    is_integer = type_of(value) == "number" and value % 1 == 0
+    return type_of(value) in kinds or (is_integer and "integer" in kinds)
+
+
 class _ValueSet(NamedTuple):
     """A superset of the values that a schema allows."""
 

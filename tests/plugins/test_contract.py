@@ -24,8 +24,11 @@ from tests.plugins.surface import (
 
 MANUAL = (Path(__file__).parents[2] / "docs/contract.md").read_text()
 LAYERS_MANUAL = (Path(__file__).parents[2] / "docs/layers.md").read_text()
-DESCRIBED_ELSEWHERE = {"EngineConfig", "Plugins", "SamplingParams"}
-"""Classes whose members are flags, request fields or discovery, which other pages document."""
+DESCRIBED_ELSEWHERE = {
+    *("EngineConfig", "Plugins", "SamplingParams"),
+    *("LiteralArguments", "TaggedArguments", "ToolCallFormat"),
+}
+"""Classes of flags, request fields, discovery and tool formats, which other pages document."""
 
 
 def code_words(text):

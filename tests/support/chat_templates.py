@@ -62,8 +62,9 @@ WALKING = (
     _TOOLS
     + """
 {%- for m in messages %}<start>{{ m.role + ": " + m.content }}
-{%- for call in m.tool_calls %}<tool_call>{{ call.function.name }}
-{%- for key, value in call.function.arguments.items() %} {{ key }}={{ value | tojson }}{% endfor %}
+{%- for call in m.tool_calls %}<tool_call>{"name": "{{ call.function.name }}", "arguments": {
+{%- for key, value in call.function.arguments.items() %}"{{ key }}": {{ value | tojson }},
+{%- endfor %}}}
 {%- endfor %}<end>
 {%- endfor %}<start>"""
 )
@@ -72,7 +73,8 @@ DEEPSEEK = (
     _TOOLS
     + """
 {%- for m in messages %}<start>{{ m.role + ": " + m.content.split("</think>")[-1] }}
-{%- for call in m.tool_calls %}{{ "<tool_call>" + call.function.name + call.function.arguments }}
+{%- for call in m.tool_calls %}<tool_call>{"name": "{{ call.function.name }}",
+{{- ' "arguments": ' + call.function.arguments }}}
 {%- endfor %}<end>
 {%- endfor %}<start><think>
 {{ "" }}

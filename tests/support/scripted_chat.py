@@ -75,9 +75,10 @@ def render(tokenizer, messages, **fields):
 class ScriptedModel:
     """Stands in for an engine, and feeds scripted tokens through the real frontend."""
 
-    def __init__(self, source, template=TEMPLATE, context=4096):
+    def __init__(self, source, template=TEMPLATE, context=4096, parser_config=None):
         self.tokenizer = tokenizer = Tokenizer(source, template)
-        text = ProcessorConfig(tokenizer, ParserConfig.of(tokenizer, TextOptions()), {})
+        parser_config = parser_config or ParserConfig.of(tokenizer, TextOptions())
+        text = ProcessorConfig(tokenizer, parser_config, {})
         self.input_processor = InputProcessor(text, RequestLimits(len(source), context, 20))
 
     def ids(self, script):

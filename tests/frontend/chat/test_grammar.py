@@ -1,87 +1,30 @@
 """Response grammars: whatever they allow parses as valid reasoning, text and tool calls."""
 
 import json
-from functools import partial
-from itertools import count
-from random import Random
 
 import jsonschema
-import numpy as np
 import pytest
 import transformers
 
-from ferrule import SamplingParams
-from ferrule.core.request import RequestLimits, RequestUpdate
-from ferrule.frontend.chat.parser_config import (
+from ferrule.frontend.chat.parser_config import ParserConfig
+from ferrule.frontend.tool_formats import (
     HERMES,
     LLAMA3,
     MISTRAL,
     MISTRAL_THINK_TAGS,
     NEWER_MISTRAL,
-    THINK_TAGS,
-    ParserConfig,
 )
-from ferrule.frontend.chat.request import ChatRequest
-from ferrule.frontend.delta import Delta
-from ferrule.frontend.input_processor import InputProcessor, ProcessorConfig
-from ferrule.frontend.params import RequestOptions
-from ferrule.frontend.structured_output.matcher import Matcher, Vocabulary
-from ferrule.frontend.structured_output.translate import translate
-from ferrule.frontend.tokenizer import Tokenizer
-from tests.support.scripted_chat import TEMPLATE, TOOLS, VOCAB_SIZE, WEATHER, add_markers, named
-
-END = 2
-
-
-class RandomModel:
-    """Stands in for a model that picks any token that the grammar allows."""
-
-    def __init__(self, source, tool_format=None, think_tags=THINK_TAGS):
-        self.tokenizer = Tokenizer(source, TEMPLATE)
-        self.vocabulary = Vocabulary(source.backend_tokenizer.to_str(), len(source), 272, (END,))
-        text = ProcessorConfig(self.tokenizer, ParserConfig(tool_format, True, think_tags), {})
-        self._input_processor = InputProcessor(text, RequestLimits(VOCAB_SIZE, 4096, 5))
-        self._loaded = self.vocabulary.load()
-
-    def start(self, params=None, effort=None, **chat):
-        messages = [{"role": "user", "content": "Hi"}]
-        chat = ChatRequest(
-            messages=messages, chat_template_kwargs={"reasoning_effort": effort}, **chat
-        )
-        request_state = self._input_processor.chat(
-            chat, SamplingParams(structured_outputs=params), RequestOptions()
-        )
-        request_state.start(count())
-        return request_state, self.compile(request_state.grammar)
-
-    def compile(self, grammar):
-        """Compiles a grammar in this process, without the compile check."""
-        build = partial(Matcher.compile, self._loaded, model_size=VOCAB_SIZE)
-        return build(translate(grammar.source, build)[0])
-
-    def reply(self, seed, wanted="", **request):
-        """Writes `wanted` while the grammar allows it, then prefers tokens that end something."""
-        (request_state, matcher), whole, random = self.start(**request), Delta(0), Random(seed)
-        pieces = [wanted] if isinstance(wanted, str) else wanted
-        script = [token_id for each in pieces for token_id in self.tokenizer.encode(each).token_ids]
-        while whole.finish_reason is None:
-            bits = np.unpackbits(np.frombuffer(matcher.allowed_tokens(), "u1"), bitorder="little")
-            allowed = bits.nonzero()[0].tolist()
-            weights = [100 if token_id == END or token_id > 258 else 1 for token_id in allowed]
-            script = script if script and script[0] in allowed else []
-            token_id = script.pop(0) if script else random.choices(allowed, weights)[0]
-            matcher.advance(token_id)
-            reason = "stop" if token_id == END else None
-            whole.extend(request_state.accept(RequestUpdate(0, [token_id], reason)))
-            assert len(whole.token_ids) < 4000
-        return whole
+from tests.support.random_model import RandomModel
+from tests.support.scripted_chat import TOOLS, WEATHER, add_markers, named
 
 
 @pytest.fixture(scope="module")
 def model_for(tiny_llama):
     def make(tool_format=None, *, has_marker_tokens=True):
         source = transformers.AutoTokenizer.from_pretrained(tiny_llama)
-        return RandomModel(add_markers(source) if has_marker_tokens else source, tool_format)
+        return RandomModel(
+            add_markers(source) if has_marker_tokens else source, ParserConfig(tool_format, True)
+        )
 
     return make
 
@@ -155,7 +98,7 @@ def test_a_call_whose_marker_is_spelled_out_does_not_escape_its_schema(model_for
 
 def test_mistrals_thought_and_call_id_are_allowed(tiny_llama):
     source = add_markers(transformers.AutoTokenizer.from_pretrained(tiny_llama))
-    model = RandomModel(source, NEWER_MISTRAL, MISTRAL_THINK_TAGS)
+    model = RandomModel(source, ParserConfig(NEWER_MISTRAL, True, MISTRAL_THINK_TAGS))
     wanted = "[THINK]Hm[/THINK][TOOL_CALLS]time[CALL_ID]abcDEF123[ARGS]{}<end>"
     reply = model.reply(0, wanted, tools=TOOLS, tool_choice="required")
     assert reply.token_ids == model.tokenizer.encode(wanted).token_ids

@@ -8,20 +8,18 @@ from hypothesis import strategies as st
 
 from ferrule.core.request import RequestUpdate
 from ferrule.core.sampling import SamplingParams
-from ferrule.frontend.chat.parser_config import (
-    HERMES,
-    LLAMA3,
-    MISTRAL,
-    MISTRAL_THINK_TAGS,
-    NEWER_MISTRAL,
-    ParserConfig,
-)
 from ferrule.frontend.chat.response_structure import ResponseStructure
 from ferrule.frontend.choice_processor import ChoiceProcessor
 from ferrule.frontend.delta import Delta
-from ferrule.frontend.options import TextOptions
 from ferrule.frontend.stops import Stops
+from ferrule.frontend.structured_output.argument_types import ArgumentTypes
 from ferrule.frontend.tokenizer import Tokenizer
+from ferrule.frontend.tool_formats import (
+    HERMES,
+    LLAMA3,
+    MISTRAL,
+    NEWER_MISTRAL,
+)
 
 F = '{"name": "f", "arguments": {"a": 1}}'
 G = '{"name": "g", "arguments": {}}'
@@ -34,7 +32,7 @@ def deltas_of(pieces, ending="stop", **structure):
     tokenizer = Tokenizer(None)
     tokenizer.token_bytes = lambda token_id: [*pieces, ""][token_id].encode()
     structure, params = (
-        ResponseStructure(**{"function_names": frozenset("fg")} | structure),
+        ResponseStructure(**{"functions": dict.fromkeys("fg", ArgumentTypes({}))} | structure),
         SamplingParams(),
     )
     output = ChoiceProcessor(tokenizer, [], params, Stops(params, tokenizer), structure)
@@ -183,33 +181,3 @@ def test_no_cut_changes_the_result_and_no_plain_text_is_lost(text, cuts, tool_fo
     assert joined(deltas_of(pieces, **structure)) == whole
     if reasoning == "never" and not found:
         assert content == text
-
-
-@pytest.mark.parametrize(
-    ("template", "options", "expected"),
-    [
-        ("{{ tools }}<tool_call></think>", {}, ParserConfig(HERMES, has_reasoning=True)),
-        ("{{ tools }}[TOOL_CALLS]", {}, ParserConfig(MISTRAL, has_reasoning=False)),
-        ('{{ tools }}ipython "parameters"', {}, ParserConfig(LLAMA3, has_reasoning=False)),
-        (
-            "{{ tools }}[TOOL_CALLS][ARGS][/THINK]",
-            {},
-            ParserConfig(NEWER_MISTRAL, True, MISTRAL_THINK_TAGS),
-        ),
-        (None, {"reasoning_parser": "mistral"}, ParserConfig(None, True, MISTRAL_THINK_TAGS)),
-        ("{{ tools }}<tool_call><function=", {}, ParserConfig(None, has_reasoning=False)),
-        (
-            "{{ messages }}<tool_call></think>",
-            {"reasoning_parser": "none"},
-            ParserConfig(None, False),
-        ),
-        (
-            None,
-            {"tool_call_parser": "hermes", "reasoning_parser": "qwen3"},
-            ParserConfig(HERMES, True),
-        ),
-    ],
-)
-def test_the_parsers_are_detected_from_the_template(byte_tokenizer, template, options, expected):
-    tokenizer = Tokenizer(byte_tokenizer.source, template)
-    assert ParserConfig.of(tokenizer, TextOptions(**options)) == expected

@@ -234,7 +234,7 @@ def test_an_allowed_tool_may_be_named_directly(models):
     allowed = {"mode": "auto", "tools": [{"type": "function", "name": "g"}]}
     choice = {"type": "allowed_tools", "allowed_tools": allowed}
     reply = families.prepared(models["QWEN"], tools=TOOLS, tool_choice=choice)
-    assert reply.request_state.structure.function_names == {"g"}
+    assert reply.request_state.structure.functions.keys() == {"g"}
 
 
 @pytest.mark.parametrize("continues", [False, True])

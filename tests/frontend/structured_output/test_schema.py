@@ -17,13 +17,14 @@ import transformers
 
 from ferrule.core.errors import InvalidRequestError
 from ferrule.core.request import RequestLimits
-from ferrule.frontend.chat.parser_config import LLAMA3, ParserConfig
+from ferrule.frontend.chat.parser_config import ParserConfig
 from ferrule.frontend.chat.request import ChatRequest
 from ferrule.frontend.input_processor import InputProcessor, ProcessorConfig
 from ferrule.frontend.params import RequestOptions, SamplingParams
 from ferrule.frontend.structured_output.compiler import GrammarCompiler
 from ferrule.frontend.structured_output.matcher import Vocabulary
 from ferrule.frontend.tokenizer import Tokenizer
+from ferrule.frontend.tool_formats import LLAMA3
 
 END = 2
 INT64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}

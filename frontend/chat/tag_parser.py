@@ -1,0 +1,56 @@
+"""Parses a response that is text, with tags around its reasoning and its tool calls."""
+
+from collections.abc import Collection
+from functools import partial
+
+from ferrule.core.tool_format import is_json_object, words_of
+from ferrule.frontend.chat.parser import CursorParser
+from ferrule.frontend.chat.reasoning_parser import ReasoningParser
+from ferrule.frontend.chat.response_structure import ResponseStructure
+from ferrule.frontend.chat.text_cursor import Parsing, TextCursor
+from ferrule.frontend.chat.tool_parser import ToolParser
+from ferrule.frontend.delta import ToolCall, ToolCallEnd
+
+
+class TagParser(CursorParser):
+    """Runs the reasoning parser and the tool parser over a response."""
+
+    def __init__(self, structure: ResponseStructure, tokens: Collection[str]) -> None:
+        tool_format = structure.tool_format
+        # Inside a call, a marker that is spelled out cannot be meant as text.
+        strict = [*structure.think_tags, *([tool_format.start] if tool_format else [])]
+        super().__init__(structure, cursor := TextCursor(strict, tokens))
+        add_reasoning = partial(self._add_text, is_reasoning=True)
+        self._reasoning_parser = ReasoningParser(cursor, structure, self._ids, add_reasoning)
+        self._tool_parser: ToolParser | None = None
+        if tool_format is not None:
+            self._tool_parser = ToolParser(cursor, structure, self._ids, self._add_to_call)
+
+    def drafted_calls(self) -> list[ToolCall]:
+        return self._reasoning_parser.drafted_calls()
+
+    def _parse(self) -> Parsing[None]:
+        cursor, tools, structure = self._cursor, self._tool_parser, self._structure
+        yield from self._reasoning_parser.parse()
+        may_resume = structure.may_resume_reasoning and not structure.has_grammar
+        markers = [structure.think_tags.start] * may_resume
+        if tools is not None and (tool_format := structure.tool_format) is not None:
+            may_be_bare = tool_format.is_start_optional and is_json_object(tool_format)
+            if (yield from cursor.first_at([tool_format.start, *["{"] * may_be_bare])):
+                yield from tools.parse()
+            if structure.may_call_after_text or tools.num_calls:
+                markers.append(tool_format.start)
+            # A grammar takes a call without its start marker for text, and does not constrain it.
+            if tool_format.is_start_optional and not may_be_bare and not structure.has_grammar:
+                markers.append(words_of(tool_format.calls[0])[0])
+        while marker := (yield from cursor.copy_until(markers, self._add_text)):
+            if tools is None or marker == structure.think_tags.start:
+                yield from self._reasoning_parser.resume()
+                if tools is not None and tools.num_calls:
+                    self._reasoning_parser.discard_drafts()
+            elif not (yield from tools.parse()) and not cursor.consumed:
+                yield from cursor.take()
+
+    def _add_to_call(self, event: ToolCall | ToolCallEnd) -> None:
+        self._reasoning_parser.discard_drafts()
+        super()._add_to_call(event)
