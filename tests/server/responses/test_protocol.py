@@ -138,6 +138,11 @@ def test_tool_choice(model, choice, must_call, names):
     response_to(model, "Hi", tools=TOOLS, tool_choice=choice)
 
 
+def test_parallel_calls_can_be_turned_off(model):
+    assert chat_of(model, tools=TOOLS).may_call_several
+    assert not chat_of(model, tools=TOOLS, parallel_tool_calls=False).may_call_several
+
+
 def test_a_tool_that_is_left_out_is_named_in_the_log():
     assert parsed(tools=TOOLS, client_metadata={}).refuse_unsupported() == ["tools.web_search"]
 

@@ -153,7 +153,8 @@ def test_a_stream_can_show_life_after_any_token(model):
     reply = prepared(model, stream=True, tools=tools, top_logprobs=1, reasoning={"summary": "auto"})
     events = received(reply.opening())
     for delta in model.run_script(reply.request_state, BUSY)[0]:
-        assert (life := received(reply.keep_alive()))
+        life = received(reply.keep_alive())
+        assert life
         events += life + received(reply.events(delta))
     response = checked(events + received(reply.ending()))[-1]["response"]
     assert outline(response) == outline(response_to(model, BUSY, tools=tools))
