@@ -35,7 +35,7 @@ class ToolCallEnd(msgspec.Struct, frozen=True):
     """The end of a tool call. Every call has one, and no other event comes between its pieces."""
 
     is_complete: bool
-    """False if the output ended inside the arguments. Complete ones may still be invalid JSON."""
+    """False if the arguments were left unfinished. Complete ones may still be invalid JSON."""
 
 
 Event = Reasoning | Answer | ToolCall | ToolCallEnd

@@ -58,7 +58,7 @@ class MessageReply(Reply):
                     shown, omitted = ("", text) if self._omits_thinking else (text, "")
                     content.append(_thinking_block(shown, sign(omitted)))
                 case ToolCall() as call, ToolCallEnd() as end:
-                    content.append(_call_block(call, self._input(call.arguments, end, choice)))
+                    content.append(_call_block(call, self._input(call.arguments, end)))
         self._has_calls = bool(choice.tool_calls)
         return self._message(content) | self._stop_fields(choice)
 
@@ -85,7 +85,7 @@ class MessageReply(Reply):
                     yield from self._send_or_hold("input_json_delta", "partial_json", text)
                 case ToolCallEnd():
                     if self._is_held:
-                        arguments = self._input("".join(self._held), event, delta)
+                        arguments = self._input("".join(self._held), event)
                         text = msgspec.json.encode(arguments).decode()
                         yield self._block_delta("input_json_delta", "partial_json", text)
                     yield from self._stop_block()
@@ -127,14 +127,13 @@ class MessageReply(Reply):
             self._open_type = None
             yield {"type": "content_block_stop", "index": self._index}
 
-    def _input(self, arguments: str, end: ToolCallEnd, delta: Delta) -> object:
+    def _input(self, arguments: str, end: ToolCallEnd) -> object:
         """Returns a call's arguments as an object that the client can send back.
 
         Text that is no such object is kept whole under one key, as the next prompt would have it.
-        So are arguments that a limit cut short, whose first part could pass for a whole call.
+        So are arguments that were left unfinished, whose first part could pass for a whole call.
         """
-        was_stopped = delta.finish_reason == "length" or delta.stop_reason is not None
-        if end.is_complete or not was_stopped:
+        if end.is_complete:
             with suppress(InvalidRequestError):
                 parsed = parse_arguments(arguments)
                 check_values([parsed], "arguments", self._max_json_depth, _INPUT_DEPTH)

@@ -128,7 +128,7 @@ _DEEP = '{"a": ' + "[" * 59 + "]" * 59 + "}"
     ("script", "expected"),
     [
         (call('{"a": "x\ny"}'), {"a": "x\ny"}),
-        ('<tool_call>{"name": "f", "arguments": {"a": 12', {"a": 12}),
+        ('<tool_call>{"name": "f", "arguments": {"a": 12', {"arguments": '{"a": 12'}),
         (call('{"a": 18446744073709551616}'), {"a": 2**64}),
         (call(_DEEP.replace("[]", "")), json.loads(_DEEP.replace("[]", ""))),
         *(
