@@ -152,7 +152,8 @@ class ChoiceProcessor:
         delta = Delta(
             self.index, is_first=self._num_tokens == 0, prompt_logprobs=update.prompt_logprobs
         )
-        update = self._up_to_end_token(update)
+        if self._end_ids:
+            update = self._up_to_end_token(update)
         stop: _Stop | None = None
         for position, token_id in enumerate(update.token_ids):
             is_stop_token = update.finish_reason == "stop" and position == len(update.token_ids) - 1
