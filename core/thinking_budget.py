@@ -21,7 +21,7 @@ class ThinkingBudget:
     """A limit on a request's reasoning, with the markers of its model's format."""
 
     num_tokens: int
-    starts: tuple[Marker, ...]
+    start: Marker
     ends: tuple[Marker, ...]
     ending: tuple[int, ...]
     """The tokens to force once the budget is spent. They hold one of `ends`."""
@@ -58,11 +58,11 @@ class ThinkingTracker:
     def __init__(self, budget: ThinkingBudget, token_bytes: TokenBytes) -> None:
         self._budget = budget
         self._token_bytes = token_bytes
-        self._starts = list(map(_encode, budget.starts))
+        self._start = _encode(budget.start)
         self._ends = list(map(_encode, budget.ends))
-        parts = (part for marker in budget.starts + budget.ends for part in marker)
+        parts = (part for marker in (budget.start, *budget.ends) for part in marker)
         self._marker_bytes = {part: _encode([part]) for part in parts if isinstance(part, int)}
-        self._tail_length = max(_MAX_UNFINISHED_BYTES, *map(len, self._starts + self._ends))
+        self._tail_length = max(_MAX_UNFINISHED_BYTES, len(self._start), *map(len, self._ends))
         self._tail = b""  # the latest text since the last marker
         self._num_left = budget.num_tokens
         self._is_reasoning = budget.is_begun
@@ -114,12 +114,11 @@ class ThinkingTracker:
                     self._is_reasoning, text = False, text.partition(end)[2]
                     break
         elif self._budget.may_resume:
-            self._is_reasoning = any(start in text for start in self._starts)
+            self._is_reasoning = self._start in text
         else:
             text = text.lstrip()
-            self._is_reasoning = any(map(text.startswith, self._starts))
-            is_undecided = any(start.startswith(text) for start in self._starts)
-            self._may_start = is_undecided and not self._is_reasoning
+            self._is_reasoning = text.startswith(self._start)
+            self._may_start = self._start.startswith(text) and not self._is_reasoning
         self._tail = text[-self._tail_length :]
 
     def _plan_next_token(self, *, has_just_ended: bool) -> None:

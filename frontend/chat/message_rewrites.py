@@ -4,12 +4,13 @@ Examples are several tool calls in one turn, any id for a call, and a system mes
 A rewrite leaves earlier messages alike when more are added, so the next turn hits the prefix cache.
 """
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from hashlib import sha256
 from itertools import count, groupby, takewhile
 
+from ferrule.core.tool_format import ToolCallFormat
+from ferrule.frontend.chat.call_writer import as_json, write_calls
 from ferrule.frontend.chat.messages import Message, turn
 
 Rewrite = Callable[[list[Message]], list[Message]]
@@ -23,7 +24,7 @@ def with_text_arguments(messages: list[Message]) -> list[Message]:
     def encoded(call: Message) -> Message:
         match call:
             case {"function": {"arguments": Mapping() as arguments} as function}:
-                return call | {"function": function | {"arguments": _json(arguments)}}
+                return call | {"function": function | {"arguments": as_json(arguments)}}
         return call
 
     return [_with_each_call(message, encoded) for message in messages]
@@ -48,20 +49,22 @@ def with_names_in_ids(messages: list[Message]) -> list[Message]:
     return rewritten
 
 
-def with_calls_as_text(messages: list[Message]) -> list[Message]:
-    """Writes calls into the content in Hermes's format, for templates that leave them out."""
+def with_calls_as_text(tool_format: ToolCallFormat, messages: list[Message]) -> list[Message]:
+    """Writes calls into the content, for templates like SmolLM3's that leave them out."""
     rewritten = []
     for message in map(dict, messages):
-        functions = (call.get("function") for call in message.pop("tool_calls", ()))
-        calls = map(hermes_call, filter(None, functions))
-        rewritten.append(message | {"content": _joined("\n", message["content"], *calls)})
+        calls = message.pop("tool_calls", ())
+        if functions := [call["function"] for call in calls if "function" in call]:
+            text = write_calls(tool_format, functions)
+            message["content"] = _joined("\n", message["content"], text)
+        rewritten.append(message)
     return rewritten
 
 
-def with_tool_use_as_text(messages: list[Message]) -> list[Message]:
-    """Writes calls and their results in Hermes's format, for templates that know of no tools."""
+def with_tool_use_as_text(tool_format: ToolCallFormat, messages: list[Message]) -> list[Message]:
+    """Also puts the results in user turns, in Hermes's tags, for templates with no tool turns."""
     rewritten: list[Message] = []
-    for are_results, run in groupby(with_calls_as_text(messages), _is_result):
+    for are_results, run in groupby(with_calls_as_text(tool_format, messages), _is_result):
         if are_results:
             texts = (f"<tool_response>\n{result['content']}\n</tool_response>" for result in run)
             rewritten.append(turn("user", "\n".join(texts)))
@@ -213,10 +216,6 @@ def opening_instructions(messages: list[Message]) -> list[Message]:
     return list(takewhile(_is_instruction, messages))
 
 
-def hermes_call(function: object) -> str:
-    return f"<tool_call>\n{_json(function)}\n</tool_call>"
-
-
 def _as_one(messages: list[Message]) -> Message:
     return messages[0] | {"content": _joined("\n\n", *(m["content"] for m in messages))}
 
@@ -240,7 +239,3 @@ def _is_result(message: Message) -> bool:
 
 def _joined(separator: str, *texts: str) -> str:
     return separator.join(filter(None, texts))
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)

@@ -70,8 +70,8 @@ class ChatRenderer:
     def _template(self, text: str) -> ChatTemplate:
         if text not in self._templates:
             source = self._tokenizer.require_source("messages")
-            is_hermes = self._parser_config.tool_format in (None, HERMES)
-            self._templates[text] = ChatTemplate(source, text, is_hermes=is_hermes)
+            tool_format = self._parser_config.tool_format or HERMES
+            self._templates[text] = ChatTemplate(source, text, tool_format)
         return self._templates[text]
 
     def _empty_reasoning(self, chat: ChatRequest, template: ChatTemplate, prompt: str) -> str:
@@ -82,7 +82,11 @@ class ChatRenderer:
             return ""
         (start, end), prompt = self._parser_config.think_tags, prompt.rstrip()
         if prompt.endswith(start):
-            return f"\n{end}\n\n"
-        if end in template.text and not (template.controls_reasoning or prompt.endswith(end)):
-            return f"{start}\n\n{end}\n\n"
-        return ""
+            usual = f"\n{end}\n\n"
+        elif end in template.text and not (template.controls_reasoning or prompt.endswith(end)):
+            usual = f"{start}\n\n{end}\n\n"
+        else:
+            return ""
+        # The next turn finds all of this prompt cached only if the history is spaced alike.
+        is_alike = "".join(template.reply_opening.split()) == "".join(usual.split())
+        return template.reply_opening if is_alike else usual

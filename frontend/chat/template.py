@@ -3,12 +3,13 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
 from ferrule.core.errors import InvalidRequestError
-from ferrule.frontend.chat.message_rewrites import hermes_call
+from ferrule.core.tool_format import ToolCallFormat
 from ferrule.frontend.chat.messages import ROLES, Message, normalize_messages, turn
 from ferrule.frontend.chat.request import ReasoningEffort
 from ferrule.frontend.chat.template_probes import (
@@ -18,10 +19,12 @@ from ferrule.frontend.chat.template_probes import (
     needed_rewrites,
     rewritten,
     shows,
+    tool_exchange,
 )
 from ferrule.frontend.chat.tool_prompt import with_tool_prompt
 from ferrule.frontend.checkpoint.files import one_line
 from ferrule.frontend.spelling import intended_name
+from ferrule.frontend.tool_formats import HERMES
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 
@@ -29,7 +32,6 @@ _Tool = dict[str, Any]
 
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _TOOL_VARIABLES = ("tools", "xml_tools", "available_tools")
-_EXAMPLE_CALL = {"name": "function_name", "arguments": {"parameter_name": "value"}}
 _FUNCTION_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 _SAMPLE_FUNCTION = {
     "name": "sample_tool",
@@ -49,8 +51,9 @@ class ChatTemplate:
     samples, so that a request is changed only as the template needs and renders at the first try.
     """
 
-    def __init__(self, source: PreTrainedTokenizerFast, text: str, *, is_hermes: bool) -> None:
-        """Probes the template. `is_hermes` is whether the model's calls are parsed as Hermes's."""
+    def __init__(
+        self, source: PreTrainedTokenizerFast, text: str, tool_format: ToolCallFormat
+    ) -> None:
         self.text = text
         self.sanitizes_control_tokens = getattr(source, "sanitize_control_tokens", False)
         """Whether the tokenizer encodes a control token that a user typed as ordinary text."""
@@ -59,9 +62,16 @@ class ChatTemplate:
         self._quoted_words = frozenset(re.findall(r"""(?<=["'])[\w -]+(?=["'])""", text))
 
         self._tools_variable = next(filter(self._shows_tools_in, _TOOL_VARIABLES), None)
-        is_told_hermes = is_hermes and self._tools_variable is None
-        self._rewrites = needed_rewrites(self._probe, has_tool_turns=not is_told_hermes)
-        self._example_call = "" if self._tools_variable else self._written_call(_EXAMPLE_CALL)
+        self._tool_format = tool_format
+        # A model that is told of its tools in Hermes's format must see its history in it too.
+        has_tool_turns = self._tools_variable is not None or tool_format != HERMES
+        self._switch = next(filter(self._reads, THINKING_SWITCHES), None)
+        # Some templates show earlier reasoning only while the model is to reason.
+        switched = {} if self._refuses([], **self._switched(True)) else self._switched(True)
+        probe = partial(self._probe, **switched)
+        self._rewrites = needed_rewrites(probe, tool_format, has_tool_turns=has_tool_turns)
+        self.reply_opening = self._reply_opening()
+        """What the history has between a generation prompt and a reply that did not reason."""
         story = [QUESTION, ANSWER, turn("narrator", "sample_story")]
         self._takes_any_role = shows(self._probe(story), story)
 
@@ -70,7 +80,6 @@ class ChatTemplate:
             for key in _FUNCTION_DEFAULTS
             if self._refuses([{k: v for k, v in _SAMPLE_FUNCTION.items() if k != key}])
         }
-        self._switch = next(filter(self._reads, THINKING_SWITCHES), None)
         efforts = ("none", *_EFFORTS) if self._reads("reasoning_effort") else ()
         self.controls_reasoning = bool(self._switch or efforts)
         """Whether the template reads `reasoning_effort` or one of `THINKING_SWITCHES`."""
@@ -103,7 +112,7 @@ class ChatTemplate:
         """Returns the arguments of `apply` that give the template these messages and tools."""
         conversation = normalize_messages(messages, self._adapt_role)
         if tools and self._tools_variable is None:
-            conversation = with_tool_prompt(conversation, tools, self._example_call)
+            conversation = with_tool_prompt(conversation, tools, self._tool_format)
         if not all(tool["function"].keys() >= self._required_function_keys for tool in tools):
             # The first operand keeps the order of the keys, and the last their values.
             tools = [
@@ -146,21 +155,16 @@ class ChatTemplate:
     def _shows_tools_in(self, variable: str) -> bool:
         tools = {variable: [{"type": "function", "function": _SAMPLE_FUNCTION}]}
         prompts = [self._render(sample, **tools) for sample in ([QUESTION], [RULE, QUESTION])]
-        if prompts == [None, None]:  # it fails for another reason, so only its text can tell
-            return self._reads(variable)
+        if prompts == [None, None] and self._render([QUESTION]) is None:
+            return self._reads(variable)  # it fails for another reason, so only its text can tell
         return any("sample_tool" in (prompt or "") for prompt in prompts)
 
-    def _written_call(self, function: _Tool) -> str:
-        """Returns a call as it is written in the history, without the reply around it."""
-        call = {"id": "call00001", "type": "function", "function": function}
-        with_call, plain = (
-            self._render(rewritten([QUESTION, reply], self._rewrites), add_generation_prompt=False)
-            for reply in (turn("assistant", "") | {"tool_calls": [call]}, ANSWER)
-        )
-        if not (with_call and plain and function["name"] in with_call):
-            return hermes_call(function)
-        before, _, after = plain.partition(ANSWER["content"])
-        return with_call.removeprefix(before).removesuffix(after).strip()
+    def _reply_opening(self) -> str:
+        exchange = rewritten(tool_exchange(content=ANSWER["content"]), self._rewrites)
+        prompt, later = self._probe([QUESTION]), self._probe(exchange)
+        if not (prompt and later and later.startswith(prompt) and ANSWER["content"] in later):
+            return ""
+        return later[len(prompt) : later.index(ANSWER["content"])]
 
     def _probe(
         self,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from ferrule.core.tool_format import ToolCallFormat
 from ferrule.frontend.chat import message_rewrites as rewrites
 from ferrule.frontend.chat.message_rewrites import Rewrite
 from ferrule.frontend.chat.messages import Message, turn
@@ -16,6 +17,7 @@ RULE = turn("system", "sample_rule")
 
 _SEQUEL, _REMINDER = turn("user", "sample_sequel"), turn("system", "sample_reminder")
 _DEVELOPER = turn("developer", "sample_law")
+_THOUGHT = "sample_thought"
 _REASONING_KEYS = ("thinking", "reasoning", "thought", "tool_plan")
 
 
@@ -35,59 +37,68 @@ class _Probe(NamedTuple):
 
     rewrite: Rewrite
     samples: Sequence[list[Message]]
+    is_forced: bool = False
 
 
-_EXCHANGE = tool_exchange()
-_REASONED = tool_exchange(reasoning_content="sample_thought")
-# Each rewrite runs before those above it, so it can rely on them.
-_PROBES = [
-    _Probe(rewrites.with_reasoning_in_every_reply, [[QUESTION, ANSWER, _SEQUEL]]),
-    _Probe(rewrites.with_alternating_turns, [[QUESTION, _SEQUEL]]),
-    _Probe(rewrites.with_text_arguments, [_EXCHANGE]),
-    _Probe(rewrites.with_names_in_ids, [_EXCHANGE]),
-    _Probe(rewrites.with_calls_as_text, [_EXCHANGE]),
-    _Probe(rewrites.with_tool_use_as_text, [_EXCHANGE]),
-    _Probe(rewrites.with_short_ids, [tool_exchange("call_with_a_long_id")]),
-    _Probe(rewrites.with_one_call_per_turn, [tool_exchange("call00001", "call00002")]),
-    *(_Probe(partial(rewrites.with_reasoning_under, key), [_REASONED]) for key in _REASONING_KEYS),
-    _Probe(
-        rewrites.with_preambles_as_reasoning,
-        [tool_exchange(reasoning_content="sample_thought", content="sample_preamble")],
-    ),
-    _Probe(rewrites.with_no_empty_reply, [[QUESTION, turn("assistant", ""), _SEQUEL]]),
-    _Probe(rewrites.with_a_reply_after_calls, [[*_EXCHANGE, _SEQUEL]]),
-    _Probe(rewrites.with_no_system_role, [[RULE, QUESTION], [RULE, *_EXCHANGE]]),
-    _Probe(rewrites.with_no_developer_role, [[_DEVELOPER, QUESTION]]),
-    _Probe(
-        rewrites.with_one_system_message,
-        [[RULE, _REMINDER, QUESTION], [RULE, _DEVELOPER, QUESTION]],
-    ),
-    _Probe(
-        rewrites.with_later_instructions_as_user,
-        [
-            [QUESTION, ANSWER, _REMINDER, _SEQUEL],
-            [RULE, QUESTION, _DEVELOPER],
-            [RULE, *_EXCHANGE, _REMINDER],
-        ],
-    ),
-]
+def _probes(tool_format: ToolCallFormat, has_tool_turns: bool) -> list[_Probe]:
+    """Lists every rewrite. Each runs before those above it, so it can rely on them."""
+    exchange, reasoned = tool_exchange(), tool_exchange(reasoning_content=_THOUGHT)
+    # Only the call has to show, so the text before it is one that the prompt has anyway.
+    after_text = tool_exchange(content=QUESTION["content"])
+    return [
+        _Probe(rewrites.with_reasoning_in_every_reply, [[QUESTION, ANSWER, _SEQUEL]]),
+        _Probe(rewrites.with_alternating_turns, [[QUESTION, _SEQUEL]]),
+        _Probe(rewrites.with_text_arguments, [exchange]),
+        _Probe(rewrites.with_names_in_ids, [exchange]),
+        _Probe(partial(rewrites.with_calls_as_text, tool_format), [exchange, after_text]),
+        _Probe(
+            partial(rewrites.with_tool_use_as_text, tool_format), [exchange], not has_tool_turns
+        ),
+        _Probe(rewrites.with_short_ids, [tool_exchange("call_with_a_long_id")]),
+        _Probe(rewrites.with_one_call_per_turn, [tool_exchange("call00001", "call00002")]),
+        *(_Probe(partial(rewrites.with_reasoning_under, k), [reasoned]) for k in _REASONING_KEYS),
+        _Probe(
+            rewrites.with_preambles_as_reasoning,
+            [tool_exchange(reasoning_content=_THOUGHT, content="sample_preamble")],
+        ),
+        _Probe(rewrites.with_no_empty_reply, [[QUESTION, turn("assistant", ""), _SEQUEL]]),
+        _Probe(rewrites.with_a_reply_after_calls, [[*exchange, _SEQUEL]]),
+        _Probe(rewrites.with_no_system_role, [[RULE, QUESTION], [RULE, *exchange]]),
+        _Probe(rewrites.with_no_developer_role, [[_DEVELOPER, QUESTION]]),
+        _Probe(
+            rewrites.with_one_system_message,
+            [[RULE, _REMINDER, QUESTION], [RULE, _DEVELOPER, QUESTION]],
+        ),
+        _Probe(
+            rewrites.with_later_instructions_as_user,
+            [
+                [QUESTION, ANSWER, _REMINDER, _SEQUEL],
+                [RULE, QUESTION, _DEVELOPER],
+                [RULE, *exchange, _REMINDER],
+            ],
+        ),
+    ]
 
 
-def needed_rewrites(render: Render, *, has_tool_turns: bool) -> list[Rewrite]:
+def needed_rewrites(
+    render: Render, tool_format: ToolCallFormat, *, has_tool_turns: bool
+) -> list[Rewrite]:
     """Returns the rewrites to run, in order. Without `has_tool_turns`, tool use becomes text."""
     needed: list[Rewrite] = []
 
-    def shows_all(chosen: list[Rewrite], samples: Sequence[list[Message]]) -> bool:
-        return all(shows(render(rewritten(sample, chosen)), sample) for sample in samples)
+    def outcome(chosen: list[Rewrite], samples: Sequence[list[Message]]) -> tuple[bool, bool]:
+        """Returns whether the template renders all the samples, and whether it shows all."""
+        prompts = [render(rewritten(sample, chosen)) for sample in samples]
+        return None not in prompts, all(map(shows, prompts, samples))
 
-    for rewrite, samples in _PROBES:
-        helps = not shows_all(needed, samples) and shows_all([rewrite, *needed], samples)
-        if helps or (rewrite is rewrites.with_tool_use_as_text and not has_tool_turns):
+    for rewrite, samples, is_forced in _probes(tool_format, has_tool_turns):
+        if is_forced or outcome([rewrite, *needed], samples) > outcome(needed, samples):
             needed = [rewrite, *needed]
 
     # A user turn can change how a template writes the turns before it.
     if rewrites.with_later_instructions_as_user in needed:
-        before, after = (render(rewritten(_REASONED + end, needed)) for end in ([], [_REMINDER]))
+        loop = tool_exchange(reasoning_content=_THOUGHT)
+        before, after = (render(rewritten(loop + end, needed)) for end in ([], [_REMINDER]))
         if before and after and not after.startswith(before.partition("sample_result")[0]):
             needed = [rewrites.with_instructions_in_results, *needed]
     return needed

@@ -1,12 +1,14 @@
 """Tells a model of its tools, where the chat template leaves them out."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ferrule.core.tool_format import ToolCallFormat
+from ferrule.frontend.chat.call_writer import as_json, write_calls
 from ferrule.frontend.chat.message_rewrites import opening_instructions
 from ferrule.frontend.chat.messages import Message, turn
 
+_EXAMPLE_CALL = {"name": "function_name", "arguments": {"parameter_name": "value"}}
 _TOOL_PROMPT = """\
 # Tools
 
@@ -20,13 +22,13 @@ Call a function when it helps you to answer, and wait for its result. Write each
 
 
 def with_tool_prompt(
-    messages: list[Message], tools: Sequence[Mapping[str, Any]], example_call: str
+    messages: list[Message], tools: Sequence[Mapping[str, Any]], tool_format: ToolCallFormat
 ) -> list[Message]:
     """Lists the tools, and shows how to call one, at the end of the opening system messages."""
-    listed = "\n".join(json.dumps(tool, ensure_ascii=False, default=str) for tool in tools)
-    text = _TOOL_PROMPT.format(tools=listed, example=example_call)
+    example = write_calls(tool_format, [_EXAMPLE_CALL])
+    text = _TOOL_PROMPT.format(tools="\n".join(map(as_json, tools)), example=example)
     if not (opening := opening_instructions(messages)):
         return [turn("system", text), *messages]
-    last = opening.pop()
+    *earlier, last = opening
     last = last | {"content": f"{last['content']}\n\n{text}"}
-    return [*opening, last, *messages[len(opening) + 1 :]]
+    return [*earlier, last, *messages[len(opening) :]]

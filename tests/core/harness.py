@@ -10,7 +10,9 @@ from ferrule.core.sampling import SamplingParams
 from ferrule.core.thinking_budget import TokenBytes
 from tests.support.device_free import VOCAB_SIZE, Completion, oracle, start_device_free
 
-TOKEN_BYTES = TokenBytes([b"a"] * VOCAB_SIZE)
+START = "<"
+"""The text of each odd token, with which reasoning can start."""
+TOKEN_BYTES = TokenBytes([b"a", START.encode()] * (VOCAB_SIZE // 2))
 
 
 def prompt_of(length, salt=0):

@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from ferrule.core.limits import UNLIMITED
 from ferrule.core.thinking_budget import ThinkingBudget
-from tests.core.harness import Harness, prompt_of
+from tests.core.harness import START, Harness, prompt_of
 from tests.support.device_free import LAYOUTS, VOCAB_SIZE, ShiftingConstraint
 
 
@@ -39,9 +39,8 @@ step_limits = mixes_of(
     mixed_phases=[False, True, True],
     late_masks=[False, True, True],
 )
-ODD_TOKENS = tuple((token_id,) for token_id in range(1, VOCAB_SIZE, 2))
 BUDGETS = [
-    ThinkingBudget(num_tokens, ODD_TOKENS, ((6,),), (6,), is_begun)
+    ThinkingBudget(num_tokens, (START,), ((6,),), (6,), is_begun)
     for num_tokens, is_begun in product((0, 1, 4), (False, True))
 ]
 request_settings = mixes_of(

@@ -19,11 +19,11 @@ def ids(text):
     return tuple(ID[piece] for piece in text.encode("latin-1").split(b" "))
 
 
-TOKENS = ThinkingBudget(2, (ids("<think>"),), (ids("</think>"),), ids("</think>"))
-SPELLED = ThinkingBudget(4, (("<think>",),), (("</think>",),), ids("</ think >"))
+TOKENS = ThinkingBudget(2, ids("<think>"), (ids("</think>"),), ids("</think>"))
+SPELLED = ThinkingBudget(4, ("<think>",), (("</think>",),), ids("</ think >"))
 CHANNELS = ThinkingBudget(
     3,
-    ((*ids("<|channel|>"), "analysis", *ids("<|message|>")),),
+    (*ids("<|channel|>"), "analysis", *ids("<|message|>")),
     (ids("<|end|>"),),
     ids("<|end|> <|start|> assistant"),
     may_resume=True,
@@ -109,7 +109,7 @@ def test_an_ending_stops_where_the_grammar_goes_another_way():
 
 def test_steps_wait_for_masks_only_around_the_end_of_the_budget():
     harness = Harness(async_scheduling=True)
-    budget = ThinkingBudget(20, ((1,),), ((63,),), (63,), is_begun=True)
+    budget = ThinkingBudget(20, (1,), ((63,),), (63,), is_begun=True)
     output = harness.run(prompt_of(6), max_tokens=40, thinking_budget=budget).token_ids
     assert output.index(63) == 20
     assert [at for at, plan in enumerate(harness.plans) if plan.masks_follow] == [20, 21, 22]

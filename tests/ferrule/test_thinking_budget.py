@@ -5,7 +5,10 @@ import json
 import pytest
 
 from ferrule import LLM, SamplingParams
+from ferrule.frontend.tool_formats import GEMMA4, HARMONY
 from ferrule.sampling_params import StructuredOutputsParams
+from tests.support import tool_formats as formats
+from tests.support.checkpoints import save_tiny_model
 from tests.support.scripted_chat import ID_OF, TOOLS, save_chat_model
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -79,3 +82,19 @@ def test_a_grammar_takes_over_after_the_budget(folder):
         (output,) = thought(llm, params, **forced).outputs
         (call,) = output.tool_calls
         assert (len(output.reasoning), call.name, json.loads(call.arguments)) == (5, "time", {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tool_format", [HARMONY, GEMMA4], ids=lambda each: each.name)
+def test_a_grammar_takes_the_ending_of_a_channel(tmp_path, tool_format):
+    source = formats.model_for(tool_format).tokenizer.source
+    source.chat_template = formats.TEMPLATES[tool_format] + tool_format.think_tags[0]
+    source.save_pretrained(save_tiny_model(tmp_path, vocab_size=len(source)))
+    forced = {"tools": TOOLS[1:], "tool_choice": "required", "parallel_tool_calls": False}
+    with LLM(tmp_path, device="portable", async_scheduling=True) as llm:
+        params = endless(llm, thinking_token_budget=5, max_tokens=200)
+        (output,) = thought(llm, params, **forced).outputs
+        assert (len(output.reasoning), [call.name for call in output.tool_calls]) == (5, ["time"])
+        params.structured_outputs = StructuredOutputsParams(choice=["yes"])
+        (output,) = thought(llm, params).outputs
+        assert (len(output.reasoning), output.text) == (5, "yes")

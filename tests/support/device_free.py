@@ -110,8 +110,8 @@ def _without(mask, banned):
 
 
 def _is_spent(budget, output):
-    """Whether the output is still reasoning past a budget whose markers are single tokens."""
-    if not budget.is_begun and tuple(output[:1]) not in budget.starts:
+    """Whether the output is still reasoning past its budget. An odd first token starts it."""
+    if not (budget.is_begun or (output and output[0] % 2)):
         return False
     reasoning = output[not budget.is_begun :]
     return len(reasoning) >= budget.num_tokens and not any((t,) in budget.ends for t in reasoning)

@@ -5,9 +5,12 @@ from itertools import accumulate, pairwise
 import pytest
 
 from ferrule.core.errors import InvalidRequestError
+from ferrule.frontend.chat.call_writer import write_calls
 from ferrule.frontend.chat.messages import turn
 from ferrule.frontend.tokenizer import Tokenizer
+from ferrule.frontend.tool_formats import GRANITE
 from tests.support import chat_templates as families
+from tests.support import tool_formats as formats
 from tests.support.scripted_chat import named, render
 
 TOOLS = [named("weather")]
@@ -40,6 +43,7 @@ TEMPLATES = {
         messages="messages[:1] + messages[1:] | rejectattr('role', 'in', "
         "['system', 'developer']) | list"
     ),
+    "text or calls": template("{{ m.content }}{% if not m.content %}" + CALLS + "{% endif %}"),
     "no calls": template("{{ m.content }}"),
     "no tools": template("{{ m.content }}", head=""),
 }
@@ -65,7 +69,7 @@ def step(number, content="", **fields):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_an_agents_conversation_is_rendered_whole_and_in_order(prompt, name):
     messages = [turn("system", "Rule"), turn("developer", "Law"), turn("user", "Folder"), ASK]
-    messages += [*step(1), turn("system", "Note1"), *step(2), turn("user", "Also")]
+    messages += [*step(1), turn("system", "Note1"), *step(2, "So"), turn("user", "Also")]
     messages += [turn("assistant", "Done"), turn("developer", "Note2"), turn("user", "More")]
     messages += [turn("system", "Note3")]
     text = prompt(TEMPLATES[name], messages)
@@ -114,6 +118,33 @@ def test_a_template_that_drops_calls_keeps_its_own_form_of_results(prompt):
     assert text.endswith(f"[assistant]So\n{CALL}[tool]Result1[assistant]")
 
 
+def test_dropped_calls_are_written_in_the_models_own_format(prompt):
+    text = TEMPLATES["no calls"] + "{# <|tool_call_start|> <|tool_call_end|> #}"
+    call = '<|tool_call_start|>[weather(city="City1")]<|tool_call_end|>'
+    assert f"[assistant]{call}[tool]" in prompt(text, [ASK, *step(1)])
+
+
+def test_a_template_that_writes_calls_but_no_tools_is_told_of_its_own_format(prompt):
+    text = formats.TEMPLATES[GRANITE].replace("tools or []", "[]")
+    written = prompt(text, [ASK, *step(1)])
+    assert "# Tools" in written
+    assert (written.count('<|tool_call|>[{"name": '), written.count("tool_response")) == (2, 0)
+
+
+@pytest.mark.parametrize("tool_format", formats.TEMPLATES, ids=lambda each: each.name)
+def test_calls_that_are_written_as_text_parse_back(tool_format):
+    functions = [{"name": name, "arguments": values} for name, values in formats.CALLS]
+    structure = formats.model_for(tool_format).chat(tools=formats.TOOLS).structure
+    assert formats.parsed(structure, [write_calls(tool_format, functions)]) == ("", formats.CALLS)
+
+
+def test_no_effort_ends_the_prompt_as_the_history_will_have_it(prompt):
+    text = template("{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}" + CALLS)
+    first, second = (prompt(text, [ASK, *end], reasoning_effort="none") for end in ([], step(1)))
+    assert first.endswith("<think></think>")
+    assert second.startswith(first)
+
+
 def test_tools_go_to_the_variable_that_the_template_reads(prompt):
     text = template(head="{{ xml_tools[0].function.name if xml_tools }}")
     assert prompt(text, [ASK]) == "weather[user]Ask[assistant]"
@@ -134,6 +165,11 @@ def test_a_template_that_demands_reasoning_gets_an_empty_one(prompt):
 def test_text_before_a_call_joins_the_reasoning_if_the_template_takes_only_one(prompt):
     body = refusing("m.content and m.thinking") + "{{ m.thinking }}{{ m.content }}" + CALLS
     assert "Hm\n\nSo<tool_call>" in prompt(template(body), [ASK, *step(1, "So", reasoning="Hm")])
+
+
+def test_a_template_that_shows_neither_is_still_not_given_both(prompt):
+    body = refusing("m.content and m.thinking") + "{{ m.content if not m.tool_calls }}" + CALLS
+    assert "Result1" in prompt(template(body), [ASK, *step(1, "So", reasoning="Hm")])
 
 
 def test_a_result_has_the_name_of_its_call(prompt):
