@@ -48,6 +48,7 @@ def run_batch(
     with ExitStack() as stack:
         source = stack.enter_context(open_input(batch.input_file, http.max_body_bytes))
         output = stack.enter_context(closing(OutputFile(batch.output_file)))
+        logger.info("reading %s", source.name)  # a million lines take some seconds
         index = stack.enter_context(build_index(source, output))
         if not index.count_lines():
             raise BatchFileError(f"{source.name} holds no requests")
