@@ -54,6 +54,7 @@ class ResponseTemplateParser(ResponseParser):
         self._tokens = tokens
         self._token_offsets: set[int] = set()
         self._num_calls = 0
+        self._body: list[str] = []  # of a region of calls
         # The prompt may have opened a region. Its text has offsets below 0, and is not sent.
         self._text, self._position, self._offset = structure.prefill, 0, -len(structure.prefill)
         self._open(self._implicit)
@@ -138,7 +139,7 @@ class ResponseTemplateParser(ResponseParser):
         self._field = field
         self._opening: str = match[0] if match else ""
         self._captures = _captures(match)
-        self._body: list[str] = []
+        self._body = []
         self._has_text = self._structure.is_continued and self._offset + self._position <= 0
         is_reasoning = field is not None and field.name in REASONING_FIELDS
         is_reasoning &= self._structure.reasoning != "never"
