@@ -64,25 +64,22 @@ class ParserConfig:
         described = _response_template(tokenizer, is_required=is_asked_for)
         tool_format = _tool_format(tokenizer, tool_parser, [*plugin_formats, *TOOL_FORMATS])
 
+        is_open = described is not None and tool_parser in ("auto", RESPONSE_TEMPLATE)
+        if is_open and (is_asked_for or _describes_other_calls(described, tool_format, tokenizer)):
+            tool_format = None
+        followed = None if tool_format else described
+
         tags = REASONING_PARSERS.get(reasoning_parser) or _described_think_tags(described)
         tags = tags or _detect_think_tags(tokenizer, tool_format)
-        if tool_format == HARMONY:  # its calls and its reasoning are one syntax
-            tags = HARMONY_THINK_TAGS
-        is_followed = described is not None and (
-            tool_parser == RESPONSE_TEMPLATE
-            or (tool_parser == "auto" and _says_more(described, tool_format, tokenizer))
-        )
-        if described is None or not is_followed:
-            return cls(tool_format, bool(tags) and reasoning_parser != "none", tags or THINK_TAGS)
-        has_reasoning = not described.fields.keys().isdisjoint(REASONING_FIELDS)
-        tags = THINK_TAGS if tags in (None, HARMONY_THINK_TAGS) else tags
-        return cls(
-            None, has_reasoning and reasoning_parser != "none", tags or THINK_TAGS, described
-        )
+        if tool_format == HARMONY or tags == HARMONY_THINK_TAGS:  # they are one syntax
+            tags = HARMONY_THINK_TAGS if tool_format == HARMONY else None
+        has_reasoning = bool(followed.fields.keys() & REASONING_FIELDS if followed else tags)
+        is_split = has_reasoning and reasoning_parser != "none"
+        return cls(tool_format, is_split, tags or THINK_TAGS, followed)
 
     @property
     def tool_parser_name(self) -> str | None:
-        if self.response_template is not None:
+        if self.response_template is not None and CALLS_FIELD in self.response_template.fields:
             return RESPONSE_TEMPLATE
         return self.tool_format.name if self.tool_format else None
 
@@ -143,18 +140,15 @@ def _described_think_tags(described: ResponseTemplate | None) -> ThinkTags | Non
     return None
 
 
-def _says_more(
-    described: ResponseTemplate, tool_format: ToolCallFormat | None, tokenizer: Tokenizer
+def _describes_other_calls(
+    described: ResponseTemplate | None, tool_format: ToolCallFormat | None, tokenizer: Tokenizer
 ) -> bool:
-    """Whether a `response_template` describes other calls than `tool_format` does.
+    """Whether a `response_template` finds no call where the chat template writes one.
 
     Where they agree the format is better, since its arguments stream and it has a grammar.
     """
-    calls = described.fields.get(CALLS_FIELD)
-    if calls is None or tool_format is None:
-        return tool_format is None
-    opening = calls.open_re
-    if opening is None or opening.search(tool_format.start):
+    calls = described.fields.get(CALLS_FIELD) if described else None
+    if calls is None or calls.open_re is None or tool_format == HARMONY:
         return False
-    written = (written_call(tokenizer) or "").rpartition("sample_question")[2]
-    return tool_format != HARMONY and opening.search(written) is None
+    written = written_call(tokenizer)
+    return written is not None and calls.open_re.search(written) is None

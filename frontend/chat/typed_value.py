@@ -23,7 +23,7 @@ class TypedValue:
         if is_string and "string" in types:
             types = _STRING
         elif is_string is False and types <= {"string", "null"}:
-            types, self._listed = _STRING | {"null"}, frozenset()
+            types, self._listed = _STRING | {"null"}, ()
         elif is_string is False:
             types = frozenset(JSON_TYPES) - _STRING
         self._types = types

@@ -6,6 +6,7 @@ be malformed: what cannot be understood allows any type.
 
 from collections.abc import Iterable, Iterator
 from functools import reduce
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from referencing import Registry
@@ -20,14 +21,15 @@ SPELLINGS = {"true": ("true", "True"), "false": ("false", "False"), "null": ("nu
 """JSON's constants, each as JSON and as Python write it. Templates use both."""
 
 _MAX_DEPTH = 64
+_MAX_LISTED = 256  # each node that refers to an enum copies its strings
 
 
 class ValueType(NamedTuple):
     """The types that a value may have. Where "number" is among them, so is "integer"."""
 
     types: frozenset[str] = frozenset(JSON_TYPES)
-    listed_strings: frozenset[str] = frozenset()
-    """The strings in an `enum` or a `const`, which stay strings however they look."""
+    listed_strings: tuple[str, ...] = ()
+    """The first strings in an `enum` or a `const`, which stay strings however they look."""
 
 
 class ArgumentTypes(NamedTuple):
@@ -92,8 +94,11 @@ class _TypeReader:
         return self._known[id(node)]
 
     def _target(self, node: dict[str, Any]) -> object:
+        # Only pointers are followed, since the library searches the schema anew for each anchor.
+        if not isinstance(reference := node.get("$ref"), str) or reference[:2] not in ("#", "#/"):
+            return None
         try:
-            return self._resolver.lookup(node["$ref"]).contents if "$ref" in node else None
+            return self._resolver.lookup(reference).contents
         # The library takes it for granted that the schema is well formed.
         except (Unresolvable, AttributeError, LookupError, TypeError, ValueError):
             return None
@@ -106,17 +111,21 @@ def _own_limits(node: dict[str, Any]) -> Iterator[ValueType]:
         yield ValueType(types | {"integer"} if "number" in types else types)
     if values := [node["const"]] if "const" in node else _list(node.get("enum")):
         types = frozenset("integer" if type(each) is int else type_of(each) for each in values)
-        strings = frozenset(each for each in values if isinstance(each, str))
+        strings = _first(each for each in values if isinstance(each, str))
         yield ValueType(types | {"integer"} if "number" in types else types, strings)
 
 
 def _union(value_types: Iterable[ValueType]) -> ValueType:
     types, strings = zip(*value_types, strict=True)
-    return ValueType(frozenset().union(*types), frozenset().union(*strings))
+    return ValueType(frozenset().union(*types), _first(chain(*strings)))
 
 
 def _intersection(one: ValueType, other: ValueType) -> ValueType:
-    return ValueType(one.types & other.types, one.listed_strings | other.listed_strings)
+    return ValueType(one.types & other.types, _first(one.listed_strings + other.listed_strings))
+
+
+def _first(strings: Iterable[str]) -> tuple[str, ...]:
+    return tuple(islice(strings, _MAX_LISTED))
 
 
 def _mapping(value: object) -> dict[str, Any]:

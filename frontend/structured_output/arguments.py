@@ -139,7 +139,8 @@ class _TaggedWriter(_ArgumentsWriter):
         for branch in self._branches(node):
             if branch["type"] == "string":
                 if (text := raw_string(branch, self._closing)) is not None:
-                    if not is_marked and "enum" not in branch:
+                    is_listed = set(branch.get("enum", [None])) <= set(value_type.listed_strings)
+                    if not (is_marked or is_listed):
                         text += self._unlike(value_type)
                     strings.append(self._spell("{value}" + self._tail, value=text))
             elif branch["type"] in ("boolean", "null"):

@@ -183,3 +183,11 @@ def test_what_a_format_cannot_hold_is_refused_only_in_a_forced_call():
     assert values_of(model.reply(0, text + "<end>", tools=tools)) == [("f", {"b": "x"})]
     with pytest.raises(InvalidRequestError, match="cannot hold the name 'a>b'"):
         model.start(tools=[tool({}, "a>b")], tool_choice="required")
+
+
+def test_a_string_late_in_a_long_enum_is_not_written_as_another_type():
+    (scripted, model), listed = models_for(formats.GLM47), [*map(str, range(1000)), -1]
+    tools = [tool(closed(a={"enum": listed}))]
+    text = written(scripted, [("f", {"a": "999"})], tools)
+    ((_, arguments),) = values_of(model.reply(0, text, tools=tools, tool_choice=named("f")))
+    assert arguments["a"] in listed

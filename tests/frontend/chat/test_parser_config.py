@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from ferrule.core.errors import ConfigError, InvalidRequestError
+from ferrule.core.hooks import hookimpl
 from ferrule.core.plugins import Plugins
 from ferrule.core.tool_format import TaggedArguments, ToolCallFormat
 from ferrule.frontend import tool_formats as formats
@@ -130,3 +131,14 @@ def test_the_manuals_plugin_adds_a_format(tmp_path, monkeypatch):
 def test_a_plugins_mistake_is_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_plugin_that_returns_no_format_is_disabled():
+    class Plugin:
+        @hookimpl
+        def ferrule_register_tool_formats(self):
+            return ["acme"]
+
+    (plugins := Plugins()).add("acme", Plugin())
+    assert plugins.tool_formats() == []
+    assert "'acme' is not a ToolCallFormat" in plugins.errors["acme"]
