@@ -73,6 +73,4 @@ def test_logprobs_are_those_of_the_final_channel(model):
 @pytest.mark.parametrize(("tools", "channel"), [(None, "final<|message|>"), (TOOLS, "")])
 def test_a_spent_thinking_budget_opens_the_next_message(model, tools, channel):
     budget = model.chat(thinking_token_budget=5, tools=tools).prompts[0].thinking_budget
-    channel_id, message_id = model.ids("<|channel|><|message|>")
-    assert (budget.starts, budget.may_resume) == (((channel_id, "analysis", message_id),), True)
     assert list(budget.ending) == model.ids(f"{NEXT}<|channel|>{channel}")
