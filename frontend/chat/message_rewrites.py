@@ -18,6 +18,11 @@ Rewrite = Callable[[list[Message]], list[Message]]
 _BLANK = " "  # the least content that a template which refuses empty turns takes
 
 
+def with_content_as_parts(messages: list[Message]) -> list[Message]:
+    """Turns each text into a list of one part, for templates like SmolVLM's that read no other."""
+    return [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+
+
 def with_text_arguments(messages: list[Message]) -> list[Message]:
     """Turns each call's arguments into JSON text, for templates like DeepSeek's that join them."""
 

@@ -46,6 +46,7 @@ def _probes(tool_format: ToolCallFormat, has_tool_turns: bool) -> list[_Probe]:
     # Only the call has to show, so the text before it is one that the prompt has anyway.
     after_text = tool_exchange(content=QUESTION["content"])
     return [
+        _Probe(rewrites.with_content_as_parts, [[QUESTION]]),
         _Probe(rewrites.with_reasoning_in_every_reply, [[QUESTION, ANSWER, _SEQUEL]]),
         _Probe(rewrites.with_alternating_turns, [[QUESTION, _SEQUEL]]),
         _Probe(rewrites.with_text_arguments, [exchange]),
@@ -54,7 +55,7 @@ def _probes(tool_format: ToolCallFormat, has_tool_turns: bool) -> list[_Probe]:
         _Probe(
             partial(rewrites.with_tool_use_as_text, tool_format), [exchange], not has_tool_turns
         ),
-        _Probe(rewrites.with_short_ids, [tool_exchange("call_with_a_long_id")]),
+        _Probe(rewrites.with_short_ids, [tool_exchange("call_with_a_long_id"), tool_exchange("1")]),
         _Probe(rewrites.with_one_call_per_turn, [tool_exchange("call00001", "call00002")]),
         *(_Probe(partial(rewrites.with_reasoning_under, k), [reasoned]) for k in _REASONING_KEYS),
         _Probe(

@@ -17,8 +17,11 @@ You can call the functions that are listed between <tools> and </tools>:
 {tools}
 </tools>
 
-Call a function when it helps you to answer, and wait for its result. Write each call in this form:
-{example}"""
+If you need a function, write the call in this form:
+{example}
+
+The function's result then comes back to you. Use it to answer the user in plain words, and do not \
+repeat the call. If you need no function, just answer."""
 
 
 def with_tool_prompt(

@@ -53,6 +53,14 @@ async def collect(stream):
     return [output async for output in stream]
 
 
+async def test_a_thinking_budget_reaches_the_engines_process(llm):
+    params = SamplingParams(max_tokens=6, thinking_token_budget=0)
+    messages = [{"role": "user", "content": "Hi"}]
+    outputs = await collect(llm.chat(messages, params, reasoning_effort="high"))
+    token_ids = [token_id for output in outputs for token_id in output.outputs[0].token_ids]
+    assert llm.get_tokenizer().decode(token_ids[:2]) == "\n</think>"
+
+
 async def test_concurrent_streams_join_to_what_llm_returns(llm, model):
     prompts = ["Hello", "né 😀", {"prompt_token_ids": [5, 6]}]
     params = SamplingParams(n=2, seed=1, max_tokens=20, stop="a", logprobs=0)

@@ -44,6 +44,7 @@ TEMPLATES = {
         "['system', 'developer']) | list"
     ),
     "text or calls": template("{{ m.content }}{% if not m.content %}" + CALLS + "{% endif %}"),
+    "parts": template("{% for part in m.content %}{{ part.text }}{% endfor %}" + CALLS),
     "no calls": template("{{ m.content }}"),
     "no tools": template("{{ m.content }}", head=""),
 }
@@ -98,10 +99,8 @@ def test_a_template_that_ignores_tools_gets_them_and_their_use_as_text(prompt):
     text = prompt(TEMPLATES["no tools"], [turn("system", "Rule"), ASK, *step(1)])
     system, rest = text.split("[user]", 1)
     assert system.startswith("[system]Rule\n\n# Tools")
-    assert system.endswith(
-        '<tool_call>\n{"name": "function_name", "arguments": {"parameter_name": "value"}}\n'
-        "</tool_call>"
-    )
+    example = '{"name": "function_name", "arguments": {"parameter_name": "value"}}'
+    assert f"<tool_call>\n{example}\n</tool_call>" in system
     result = "<tool_response>\nResult1\n</tool_response>"
     assert rest == f"Ask[assistant]{CALL}[user]{result}[assistant]"
     assert prompt(TEMPLATES["no tools"], [ASK], tools=None) == "[user]Ask[assistant]"
@@ -110,7 +109,8 @@ def test_a_template_that_ignores_tools_gets_them_and_their_use_as_text(prompt):
 def test_without_a_system_role_the_tools_are_in_the_first_user_turn(prompt):
     text = prompt(families.GEMMA, [ASK])
     assert text.startswith("<start>user # Tools")
-    assert text.endswith("</tool_call>\n\nAsk<end><start>model")
+    assert text.endswith("\n\nAsk<end><start>model")
+    assert text.count("<start>") == 2
 
 
 def test_a_template_that_drops_calls_keeps_its_own_form_of_results(prompt):
