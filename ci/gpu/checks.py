@@ -51,7 +51,7 @@ def self_check(context: StepContext, **options: Any) -> None:
     for start, target in (("first", {}), ("compiled", {"at_most": 10}), ("cached", {"at_most": 0})):
         if start != "cached":
             os.environ["FERRULE_CACHE_DIR"] = str(folder / start)
-        with context.engine(folder, **options) as engine:
+        with context.alone(), context.engine(folder, **options) as engine:
             summary = engine.executor.describe()["self-check"]
         report(f"seconds, {start}", float(re.findall(r"([\d.]+) s", summary)[0]), **target)
         require(summary.endswith(" 0 failed"), summary)
@@ -69,13 +69,12 @@ def round_as_at_load(model: torch.nn.Module, quantizer: sdk.Quantizer) -> None:
 
 def reference(context: StepContext, shapes: dict[str, Any] = _REFERENCE_SHAPES) -> None:
     """Compares bfloat16 logprobs from graphs with transformers' in float32, dense and MoE."""
+    ratios = {}
     for shape, changes in shapes.items():
         error, reference_error = _logprob_errors(context, shape, shape, changes)
-        report(f"{shape}, logprob error over transformers'", error / reference_error, at_most=1)
-        require(
-            error <= _MAX_ERROR_RATIO * reference_error,
-            f"{shape} errs by {error}, not {reference_error}",
-        )
+        ratios[shape] = error / reference_error
+        report(f"{shape}, logprob error over transformers'", ratios[shape], at_most=1)
+    require(all(ratio <= _MAX_ERROR_RATIO for ratio in ratios.values()), f"too large: {ratios}")
 
 
 def family_reference(context: StepContext) -> None:

@@ -1,7 +1,9 @@
 """What each GPU step is given: its sizes, its models, and a way to report figures."""
 
+import fcntl
 import json
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
@@ -46,11 +48,20 @@ class StepContext:
 
     dry_run: bool
     results: Path
+    lock: int
+    """A file descriptor with a shared lock, which the steps that run at the same time hold too."""
     _scratch: TemporaryDirectory[str] = field(default_factory=TemporaryDirectory)
 
     def pick(self, full: Any, dry: Any) -> Any:
         """Returns the value for a real run or for a dry run."""
         return dry if self.dry_run else full
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Waits until every other step has ended or waits here too, and keeps them waiting."""
+        fcntl.flock(self.lock, fcntl.LOCK_EX)
+        yield
+        fcntl.flock(self.lock, fcntl.LOCK_SH)
 
     @property
     def device(self) -> str:

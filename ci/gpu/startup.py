@@ -23,7 +23,8 @@ def startup(context: StepContext) -> None:
     caches = {"TRITON_CACHE_DIR": f"{folder}/kernels", "FERRULE_CACHE_DIR": f"{folder}/cache"}
     for cache in ("empty", "filled"):
         arguments = [str(folder), "--load-format=dummy", *flags]
-        seconds = _seconds_to_serve(arguments, os.environ | caches)
+        with context.alone():
+            seconds = _seconds_to_serve(arguments, os.environ | caches)
         report(f"seconds to serve, caches {cache}", seconds, at_most=20)
 
 

@@ -11,7 +11,7 @@ from zipfile import ZipFile
 import pytest
 
 from ci.gpu.offline_install import PYPROJECT, install_missing
-from ci.gpu.run import BY_NAME_ONLY, PARTS, TESTS, StepRunner, main, schedule
+from ci.gpu.run import BY_NAME_ONLY, PARTS, StepRunner, main
 
 pytestmark = pytest.mark.slow
 
@@ -40,20 +40,16 @@ FIGURES = {
     "machine": 4,
     "self-check": 3,
     "reference": 4,
-    "throughput": 4,
-    "tune": 2,
-    "decode-1b-tuned": 8,
+    "throughput": 9,
+    "tune": 13,
     "attention": 4,
-    "experts": 8,
-    "sampling": 4,
     "sanitizer": 1,
     "nccl": 1,
-    **dict.fromkeys(["decode-8b", "decode-1b", "decode-1b-plain", "int8"], 8),
+    **dict.fromkeys(["decode-8b", "decode-8b-int4", "decode-8b-fp8", "decode-1b"], 11),
+    **dict.fromkeys(["decode-1b-plain", "experts", "int8", "decode-hybrid"], 11),
     "start-up": 2,
     "quantized-reference": 6,
-    "quantized-decode-8b": 10,
     "family-reference": 10,
-    "decode-hybrid": 8,
     "family-sanitizer": 1,
     "self-check-int4": 3,
     "self-check-fp8": 3,
@@ -67,16 +63,11 @@ FIGURES = {
 def test_each_step_gives_its_figures(tmp_path):
     """Runs the steps in one process, since each would spend longer importing than working."""
     listed = {name for part in PARTS.values() for name in part}
-    assert listed - set(FIGURES) == {*TESTS, "conformance", "fault"}
+    assert listed - set(FIGURES) == {"tests", "conformance", "fault"}
     command = [sys.executable, "-m", "ci.gpu.steps", "dry", tmp_path, *FIGURES]
     _, *outputs = re.split(r"(?m)^step ", subprocess.check_output(command, text=True))
     counts = {output.partition("\n")[0]: output.count('{"figure"') for output in outputs}
     assert counts == FIGURES
-
-
-@pytest.mark.parametrize("part", PARTS)
-def test_each_part_ends_within_eight_minutes(part):
-    assert max(end for _, end in schedule([part], [])) <= 470
 
 
 def test_the_docs_list_each_step_in_order():
@@ -97,17 +88,45 @@ def test_only_missing_wheels_are_installed(tmp_path):
     assert [path.name for path in tmp_path.glob("site/*.py")] == ["Not_Here.py"]
 
 
-def test_a_failure_is_recorded_and_the_next_step_runs(tmp_path, monkeypatch):
-    programs = {"machine": "raise SystemExit('no GPU')", "attention": "pass"}
+def run_programs(programs, results, monkeypatch, *flags):
+    """Runs Python programs as steps. Each gets the lock's descriptor as its argument."""
     monkeypatch.setattr(
-        StepRunner, "command", lambda _, name: [sys.executable, "-c", programs[name]]
+        StepRunner,
+        "command",
+        lambda _, name, lock: [sys.executable, "-c", programs[name], f"{lock}"],
     )
-    monkeypatch.setattr(
-        sys, "argv", ["gpu.sh", "--only=machine", "--only=attention", str(tmp_path)]
-    )
-    assert main() == 1
-    assert [step["outcome"] for step in read_steps(tmp_path).values()] == ["failed", "passed"]
-    assert "no GPU" in (tmp_path / "log.txt").read_text()
+    only = [f"--only={name}" for name in programs]
+    monkeypatch.setattr(sys, "argv", ["gpu.sh", *only, *flags, str(results)])
+    code = main()
+    return code, {name: step["outcome"] for name, step in read_steps(results).items()}
+
+
+def test_a_step_that_fails_or_hangs_is_recorded_and_stops_no_other(tmp_path, monkeypatch):
+    hang = "import threading; threading.Event().wait()"
+    programs = {"machine": "raise SystemExit('no GPU')", "nccl": hang, "attention": "pass"}
+    outcomes = {"machine": "failed", "nccl": "timed out", "attention": "passed"}
+    assert run_programs(programs, tmp_path, monkeypatch, "--seconds=3") == (1, outcomes)
+    log = (tmp_path / "log.txt").read_text()
+    assert "no GPU" in log
+    assert "in wait" in log
+
+
+def test_steps_start_together_and_measure_one_at_a_time(tmp_path, monkeypatch):
+    program = f"""
+import pathlib, sys, time
+from ci.gpu.context import StepContext
+log = pathlib.Path({str(tmp_path / "order")!r})
+def note(word):
+    with log.open("a") as file:
+        print(word, file=file)
+    time.sleep(0.2)
+note("started")
+with StepContext(True, log.parent, int(sys.argv[1])).alone():
+    note("began")
+    note("ended")
+"""
+    run_programs(dict.fromkeys(["machine", "attention"], program), tmp_path, monkeypatch)
+    assert (tmp_path / "order").read_text().split() == ["started"] * 2 + ["began", "ended"] * 2
 
 
 def test_a_missing_dependency_stops_the_run_at_once(tmp_path, monkeypatch):
