@@ -63,7 +63,7 @@ class ThinkingTracker:
         parts = (part for marker in (budget.start, *budget.ends) for part in marker)
         self._marker_bytes = {part: _encode([part]) for part in parts if isinstance(part, int)}
         self._tail_length = max(_MAX_UNFINISHED_BYTES, len(self._start), *map(len, self._ends))
-        self._tail = b""  # the latest text since the last marker
+        self._tail = b""  # enough of the latest text to hold a marker
         self._num_left = budget.num_tokens
         self._is_reasoning = budget.is_begun
         self._may_start = budget.may_resume or not budget.is_begun

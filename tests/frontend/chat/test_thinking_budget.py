@@ -57,7 +57,8 @@ def test_the_reasoning_is_cut_and_the_answer_follows(family, has_tokens):
 
 def test_harmony_may_call_a_tool_after_its_budget_and_may_not_reason_again():
     script = [ANALYSIS + "Well, then", "analysis<|message|>And", CALL]
-    whole = reply(model_of("harmony"), script, tools=formats.TOOLS)
+    whole = reply(model := model_of("harmony"), script, tools=formats.TOOLS)
+    assert model.tokenizer.decode(whole.token_ids).count(ANALYSIS) == 1
     assert (whole.reasoning, whole.text, formats.values_of(whole)) == ("Well,", "", [("now", {})])
 
 
