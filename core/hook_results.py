@@ -45,11 +45,7 @@ def ops(result: object) -> list[type[Op[Any, Any]]]:
 
 
 def warmup_tasks(result: object) -> list[WarmupTask]:
-    found = _listed(result)
-    for task in found:
-        if not isinstance(task, WarmupTask):
-            raise InterfaceError(f"{_describe(task)} is not a WarmupTask")
-    return found
+    return _instances(result, WarmupTask)
 
 
 def models(result: object) -> list[tuple[str, type[Model[Any]]]]:
@@ -70,10 +66,14 @@ def quantizations(result: object) -> list[QuantizationClass]:
 
 
 def tool_formats(result: object) -> list[ToolCallFormat]:
+    return _instances(result, ToolCallFormat)
+
+
+def _instances(result: object, cls: type) -> list[Any]:
     found = _listed(result)
-    for tool_format in found:
-        if not isinstance(tool_format, ToolCallFormat):
-            raise InterfaceError(f"{_describe(tool_format)} is not a ToolCallFormat")
+    for each in found:
+        if not isinstance(each, cls):
+            raise InterfaceError(f"{_describe(each)} is not a {cls.__name__}")
     return found
 
 

@@ -2,12 +2,13 @@
 
 import json
 from dataclasses import replace
+from itertools import groupby
 
 from ferrule.frontend.chat.call_ids import CallIds
 from ferrule.frontend.chat.response_structure import ResponseStructure
 from ferrule.frontend.chat.text_cursor import Parsing, Sink, TextCursor, TrimmedSink
 from ferrule.frontend.chat.tool_parser import ToolParser
-from ferrule.frontend.delta import Delta, ToolCall
+from ferrule.frontend.delta import ToolCall, ToolCallEnd
 
 
 class ReasoningParser:
@@ -71,14 +72,18 @@ class ReasoningParser:
         """Turns the tool calls that were made inside the reasoning back into reasoning text."""
         if self._drafts:
             self._emit("".join(self._draft_texts))
-            self._drafts.clear()
+            self._drafts, self._draft_texts = [], []
 
     def _parse_draft(self) -> Parsing[None]:
-        found = Delta(0)
-        parser = ToolParser(self._cursor, self._structure, self._ids, found.add)
-        text = yield from parser.parse()
-        if found.tool_calls and all(map(self._is_complete, found.tool_calls)):
-            self._drafts += found.tool_calls
+        events: list[ToolCall | ToolCallEnd] = []
+        text = yield from ToolParser(
+            self._cursor, self._structure, self._ids, events.append
+        ).parse()
+        pieces = (event for event in events if isinstance(event, ToolCall))
+        runs = (list(run) for _, run in groupby(pieces, lambda piece: piece.index))
+        calls = [replace(run[0], arguments="".join(p.arguments for p in run)) for run in runs]
+        if calls and all(map(self._is_complete, calls)):
+            self._drafts += calls
             self._draft_texts.append(text)
         else:
             self._emit(text)

@@ -48,7 +48,7 @@ SCHEMAS = {
     "alternatives": {"anyOf": [closed(a=TEXT | {"minLength": 3}), closed(a={"const": 1}, b=TEXT)]},
     "merged": {
         "allOf": [{"$ref": "#/$defs/base"}, {"properties": {"a": {"maximum": 3}}}],
-        "$defs": {"base": closed(a={"type": "integer", "minimum": 1})},
+        "$defs": {"base": closed(a={"type": "integer", "minimum": 1, "maximum": 99})},
     },
     "named": {"propertyNames": {"pattern": "^k[0-9]$"}, "additionalProperties": {"enum": [1]}},
 }

@@ -253,3 +253,9 @@ def test_gemmas_reasoning_may_resume_and_its_turn_ends_at_a_tools_response():
     assert found.events[:3] == [Reasoning("Hm."), Answer("First."), Reasoning("So.")]
     assert kinds_of(found)[3:] == [ToolCall, ToolCallEnd]
     assert (found.finish_reason, found.stop_reason) == ("tool_calls", None)
+
+
+def test_a_call_inside_reasoning_that_resumes_after_a_call_stays_reasoning():
+    call = "<|tool_call>call:now{}<tool_call|>"
+    found = reply(GEMMA, f"{call}<|channel>thought{call}<channel|>" * 2)
+    assert (found.reasoning, values_of(found)) == (call * 2, [("now", {})] * 2)
