@@ -230,7 +230,10 @@ def test_the_checkpoints_defaults_apply_when_no_params_are_given(tiny_llama, tmp
 
 def test_a_chat_makes_a_required_call(llm):
     params = SamplingParams(max_tokens=None, seed=0)
-    (output,) = llm.chat(HELLO, params, tools=TOOLS, tool_choice=named("time"))
+    template = "{{ tools }}{{ messages[0].content }}"  # Ferrule's own list would fill the context
+    (output,) = llm.chat(
+        HELLO, params, tools=TOOLS, tool_choice=named("time"), chat_template=template
+    )
     (sample,) = output.outputs
     assert [(call.name, json.loads(call.arguments)) for call in sample.tool_calls] == [("time", {})]
     assert (sample.text, sample.finish_reason) == ("", "tool_calls")
