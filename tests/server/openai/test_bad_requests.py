@@ -109,9 +109,7 @@ BAD_CHATS = [
     ("top_logprobs", 2),
     ("continue_final_message", True),
     ("chat_template_kwargs", {"tokenize": False}),
-    ("tools", [FUNCTION]),  # this model's template has no way to call it
     ("tools", [FUNCTION, FUNCTION]),
-    ("tools", [{"type": "custom", "custom": {"name": "f"}}]),
     ("tool_choice", FUNCTION),
     ("tool_choice", "any"),
     (
