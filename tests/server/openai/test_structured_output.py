@@ -123,9 +123,12 @@ def test_a_grammar_that_fails_midway_ends_only_its_own_stream(guarded):
 
 @pytest.mark.parametrize("choice", ["required", named("weather"), "auto"])
 def test_a_call_fits_its_schema_whole_and_streamed(guarded, choice):
-    bias = {ID_OF["<tool_call>"]: 50, END: 20}
-    fields = {"tools": TOOLS[:1], "tool_choice": choice, "logit_bias": bias}
-    (whole,), (joined,) = chat(guarded, **fields).choices, streamed(guarded, **fields).choices
+    # It ends as soon as it may, which is after one call.
+    fields = {"logit_bias": {ID_OF["<tool_call>"]: 50, END: 100}, "tool_choice": choice}
+    fields["tools"] = TOOLS[:1]
+    extra = {"min_tokens": 1}
+    (whole,) = chat(guarded, extra=extra, **fields).choices
+    (joined,) = streamed(guarded, extra_body=extra, **fields).choices
     ((name, arguments),) = calls_of(whole)
     jsonschema.validate(json.loads(arguments), WEATHER)
     assert (name, whole.message.content, whole.finish_reason) == ("weather", None, "tool_calls")
@@ -134,6 +137,7 @@ def test_a_call_fits_its_schema_whole_and_streamed(guarded, choice):
 
 def test_streamed_calls_of_a_tool_with_no_parameters_join_to_empty_objects(guarded):
     fields = {"tools": TOOLS[1:], "tool_choice": "required", "extra_body": {"min_tokens": 50}}
+    fields["logit_bias"] = {END: 100}
     (choice,) = streamed(guarded, **fields).choices
     assert calls_of(choice) == [("time", "{}")] * 2
     assert len({call.id for call in choice.message.tool_calls}) == 2
