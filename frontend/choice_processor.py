@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from ferrule.core.request import RequestUpdate, TokenLogprobs
 from ferrule.core.sampling import SamplingParams
-from ferrule.frontend.chat.harmony import HarmonyParser
-from ferrule.frontend.chat.parser import Event, ResponseParser, Text
+from ferrule.frontend.chat.parsers.harmony import HarmonyParser
+from ferrule.frontend.chat.parsers.parser import Event, ResponseParser, Text
+from ferrule.frontend.chat.parsers.response_template import ResponseTemplateParser
+from ferrule.frontend.chat.parsers.tag_parser import TagParser
+from ferrule.frontend.chat.parsers.text_cursor import WHITESPACE
 from ferrule.frontend.chat.response_structure import ResponseStructure
-from ferrule.frontend.chat.response_template import ResponseTemplateParser
-from ferrule.frontend.chat.tag_parser import TagParser
-from ferrule.frontend.chat.text_cursor import WHITESPACE
 from ferrule.frontend.delta import Answer, Delta, Reasoning, ToolCall, ToolCallEnd
 from ferrule.frontend.detokenizer import IncrementalDetokenizer
 from ferrule.frontend.stops import Piece, PieceMatcher, StopMatcher, Stops

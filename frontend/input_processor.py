@@ -14,7 +14,7 @@ from ferrule.core.sampling import SamplingParams
 from ferrule.frontend import params as frontend_params
 from ferrule.frontend.chat.grammar import response_grammar
 from ferrule.frontend.chat.parser_config import ParserConfig
-from ferrule.frontend.chat.renderer import ChatRenderer
+from ferrule.frontend.chat.prompt.renderer import ChatRenderer
 from ferrule.frontend.chat.request import ChatRequest
 from ferrule.frontend.chat.response_structure import ResponseStructure
 from ferrule.frontend.chat.thinking_budget import chat_budget, completion_budget

@@ -117,7 +117,7 @@ LFM2 = ToolCallFormat(
     separator=", ",
     is_list=True,
 )
-# Its calls are messages among others, which `chat/harmony.py` reads.
+# Its calls are messages among others, which `chat/parsers/harmony.py` reads.
 HARMONY = ToolCallFormat(
     "openai",
     "<|start|>assistant",

@@ -7,9 +7,9 @@ from ferrule.core.errors import InvalidRequestError
 from ferrule.core.grammar import Grammar
 from ferrule.core.tool_format import LiteralArguments, ToolCallFormat, is_json_object, words_of
 from ferrule.frontend.chat.call_ids import SHORT_ID
+from ferrule.frontend.chat.parsers.text_cursor import NOT_IN_NAMES
 from ferrule.frontend.chat.request import ChatRequest, Function
 from ferrule.frontend.chat.response_structure import ResponseStructure
-from ferrule.frontend.chat.text_cursor import NOT_IN_NAMES
 from ferrule.frontend.params import StructuredOutputsParams
 from ferrule.frontend.structured_output.definition import (
     ANY_TEXT,

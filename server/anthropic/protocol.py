@@ -5,9 +5,9 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from ferrule.core.errors import ContextLengthError, InvalidRequestError
+from ferrule.frontend.chat.prompt.template import THINKING_SWITCHES
 from ferrule.frontend.chat.request import ChatRequest, ReasoningEffort
 from ferrule.frontend.chat.request import Tool as FunctionTool
-from ferrule.frontend.chat.template import THINKING_SWITCHES
 from ferrule.frontend.input_processor import InputProcessor
 from ferrule.frontend.params import StructuredOutputsParams
 from ferrule.frontend.request_state import RequestState

@@ -7,7 +7,7 @@ import transformers
 
 from ferrule.core.request import RequestLimits, RequestUpdate, TokenLogprobs
 from ferrule.frontend.chat.parser_config import ParserConfig
-from ferrule.frontend.chat.renderer import ChatRenderer
+from ferrule.frontend.chat.prompt.renderer import ChatRenderer
 from ferrule.frontend.chat.request import ChatRequest
 from ferrule.frontend.delta import Delta, ToolCall
 from ferrule.frontend.input_processor import InputProcessor, ProcessorConfig

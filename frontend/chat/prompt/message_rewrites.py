@@ -10,8 +10,8 @@ from hashlib import sha256
 from itertools import count, groupby, takewhile
 
 from ferrule.core.tool_format import ToolCallFormat
-from ferrule.frontend.chat.call_writer import as_json, write_calls
 from ferrule.frontend.chat.messages import Message, turn
+from ferrule.frontend.chat.prompt.call_writer import as_json, write_calls
 
 Rewrite = Callable[[list[Message]], list[Message]]
 

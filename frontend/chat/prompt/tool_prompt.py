@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ferrule.core.tool_format import ToolCallFormat
-from ferrule.frontend.chat.call_writer import as_json, write_calls
-from ferrule.frontend.chat.message_rewrites import opening_instructions
 from ferrule.frontend.chat.messages import Message, turn
+from ferrule.frontend.chat.prompt.call_writer import as_json, write_calls
+from ferrule.frontend.chat.prompt.message_rewrites import opening_instructions
 
 _EXAMPLE_CALL = {"name": "function_name", "arguments": {"parameter_name": "value"}}
 _TOOL_PROMPT = """\

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 
 from ferrule.core.tool_format import LiteralArguments, TaggedArguments, ToolCallFormat, words_of
-from ferrule.frontend.chat.literal_parser import LiteralParser, escaped
-from ferrule.frontend.chat.text_cursor import Parsing, Sink, TextCursor
-from ferrule.frontend.chat.typed_value import TypedValue
+from ferrule.frontend.chat.parsers.literal_parser import LiteralParser, escaped
+from ferrule.frontend.chat.parsers.text_cursor import Parsing, Sink, TextCursor
+from ferrule.frontend.chat.parsers.typed_value import TypedValue
 from ferrule.frontend.structured_output.argument_types import ArgumentTypes, ValueType
 
 

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable
 
 from ferrule.core.tool_format import is_json_object
-from ferrule.frontend.chat.argument_parser import argument_parser
 from ferrule.frontend.chat.call_ids import CallIds
+from ferrule.frontend.chat.parsers.argument_parser import argument_parser
+from ferrule.frontend.chat.parsers.text_cursor import WHITESPACE, Parsing, TextCursor
 from ferrule.frontend.chat.response_structure import ResponseStructure
-from ferrule.frontend.chat.text_cursor import WHITESPACE, Parsing, TextCursor
 from ferrule.frontend.delta import ToolCall, ToolCallEnd
 from ferrule.frontend.structured_output.argument_types import ArgumentTypes
 

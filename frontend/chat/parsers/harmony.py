@@ -10,10 +10,10 @@ import re
 from collections.abc import Collection
 from functools import partial
 
-from ferrule.frontend.chat.parser import CursorParser
+from ferrule.frontend.chat.parsers.parser import CursorParser
+from ferrule.frontend.chat.parsers.text_cursor import Parsing, TextCursor
 from ferrule.frontend.chat.request import MAX_NAME_LENGTH
 from ferrule.frontend.chat.response_structure import ResponseStructure
-from ferrule.frontend.chat.text_cursor import Parsing, TextCursor
 from ferrule.frontend.delta import ToolCall, ToolCallEnd
 
 _START, _CHANNEL, _MESSAGE = "<|start|>", "<|channel|>", "<|message|>"

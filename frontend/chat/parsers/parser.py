@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from ferrule.frontend.chat.call_ids import CallIds
+from ferrule.frontend.chat.parsers.text_cursor import Parsing, TextCursor
 from ferrule.frontend.chat.response_structure import ResponseStructure
-from ferrule.frontend.chat.text_cursor import Parsing, TextCursor
 from ferrule.frontend.delta import ToolCall, ToolCallEnd
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import groupby
 
 from ferrule.frontend.chat.call_ids import CallIds
+from ferrule.frontend.chat.parsers.text_cursor import Parsing, Sink, TextCursor, TrimmedSink
+from ferrule.frontend.chat.parsers.tool_parser import ToolParser
 from ferrule.frontend.chat.response_structure import ResponseStructure
-from ferrule.frontend.chat.text_cursor import Parsing, Sink, TextCursor, TrimmedSink
-from ferrule.frontend.chat.tool_parser import ToolParser
 from ferrule.frontend.delta import ToolCall, ToolCallEnd
 
 

@@ -4,8 +4,13 @@ import json
 import re
 from typing import NoReturn
 
-from ferrule.frontend.chat.literal_parser import CONSTANTS, escaped, literal_json, scalar_json
-from ferrule.frontend.chat.text_cursor import WHITESPACE, Sink
+from ferrule.frontend.chat.parsers.literal_parser import (
+    CONSTANTS,
+    escaped,
+    literal_json,
+    scalar_json,
+)
+from ferrule.frontend.chat.parsers.text_cursor import WHITESPACE, Sink
 from ferrule.frontend.structured_output.argument_types import JSON_TYPES, ValueType
 
 _STRING = frozenset({"string"})

@@ -5,8 +5,8 @@ from itertools import accumulate, pairwise
 import pytest
 
 from ferrule.core.errors import InvalidRequestError
-from ferrule.frontend.chat.call_writer import write_calls
 from ferrule.frontend.chat.messages import turn
+from ferrule.frontend.chat.prompt.call_writer import write_calls
 from ferrule.frontend.tokenizer import Tokenizer
 from ferrule.frontend.tool_formats import GRANITE
 from tests.support import chat_templates as families

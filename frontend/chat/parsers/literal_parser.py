@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable
 
-from ferrule.frontend.chat.text_cursor import Parsing, Sink, TextCursor
+from ferrule.frontend.chat.parsers.text_cursor import Parsing, Sink, TextCursor
 from ferrule.frontend.structured_output.argument_types import NUMBER, SPELLINGS
 
 CONSTANTS = {word: constant for constant, words in SPELLINGS.items() for word in words}

@@ -4,11 +4,11 @@ from collections.abc import Collection
 from functools import partial
 
 from ferrule.core.tool_format import is_json_object, words_of
-from ferrule.frontend.chat.parser import CursorParser
-from ferrule.frontend.chat.reasoning_parser import ReasoningParser
+from ferrule.frontend.chat.parsers.parser import CursorParser
+from ferrule.frontend.chat.parsers.reasoning_parser import ReasoningParser
+from ferrule.frontend.chat.parsers.text_cursor import Parsing, TextCursor
+from ferrule.frontend.chat.parsers.tool_parser import ToolParser
 from ferrule.frontend.chat.response_structure import ResponseStructure
-from ferrule.frontend.chat.text_cursor import Parsing, TextCursor
-from ferrule.frontend.chat.tool_parser import ToolParser
 from ferrule.frontend.delta import ToolCall, ToolCallEnd
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from ferrule.core.errors import InvalidRequestError
 from ferrule.frontend.chat.parser_config import ParserConfig
+from ferrule.frontend.chat.prompt.template import THINKING_SWITCHES, ChatTemplate
 from ferrule.frontend.chat.request import ChatRequest
-from ferrule.frontend.chat.template import THINKING_SWITCHES, ChatTemplate
 from ferrule.frontend.tokenizer import TokenizedPrompt, Tokenizer
 from ferrule.frontend.tool_formats import HERMES
 

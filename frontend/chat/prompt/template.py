@@ -11,8 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from ferrule.core.errors import InvalidRequestError
 from ferrule.core.tool_format import ToolCallFormat
 from ferrule.frontend.chat.messages import ROLES, Message, normalize_messages, turn
-from ferrule.frontend.chat.request import ReasoningEffort
-from ferrule.frontend.chat.template_probes import (
+from ferrule.frontend.chat.prompt.template_probes import (
     ANSWER,
     QUESTION,
     RULE,
@@ -21,7 +20,8 @@ from ferrule.frontend.chat.template_probes import (
     shows,
     tool_exchange,
 )
-from ferrule.frontend.chat.tool_prompt import with_tool_prompt
+from ferrule.frontend.chat.prompt.tool_prompt import with_tool_prompt
+from ferrule.frontend.chat.request import ReasoningEffort
 from ferrule.frontend.checkpoint.files import one_line
 from ferrule.frontend.spelling import intended_name
 from ferrule.frontend.tool_formats import HERMES

@@ -5,9 +5,9 @@ from functools import partial
 from typing import NamedTuple
 
 from ferrule.core.tool_format import ToolCallFormat
-from ferrule.frontend.chat import message_rewrites as rewrites
-from ferrule.frontend.chat.message_rewrites import Rewrite
 from ferrule.frontend.chat.messages import Message, turn
+from ferrule.frontend.chat.prompt import message_rewrites as rewrites
+from ferrule.frontend.chat.prompt.message_rewrites import Rewrite
 
 Render = Callable[[list[Message]], str | None]
 """Renders a conversation with a generation prompt, or returns None if the template fails on it."""

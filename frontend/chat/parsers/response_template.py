@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from transformers.utils.chat_parsing.content_parsers import process_field
 from transformers.utils.chat_parsing.response_templates import ResponseTemplateField
 
-from ferrule.frontend.chat.parser import Event, ResponseParser, Text
 from ferrule.frontend.chat.parser_config import CALLS_FIELD, REASONING_FIELDS
+from ferrule.frontend.chat.parsers.parser import Event, ResponseParser, Text
+from ferrule.frontend.chat.parsers.text_cursor import WHITESPACE, TrimmedSink
+from ferrule.frontend.chat.parsers.typed_value import TypedValue
 from ferrule.frontend.chat.response_structure import ResponseStructure
-from ferrule.frontend.chat.text_cursor import WHITESPACE, TrimmedSink
-from ferrule.frontend.chat.typed_value import TypedValue
 from ferrule.frontend.delta import ToolCall, ToolCallEnd
 from ferrule.frontend.structured_output.argument_types import ValueType
 

@@ -1,0 +1,1 @@
+"""The streaming parsers that split a response into reasoning, text and tool calls."""

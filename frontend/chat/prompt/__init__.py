@@ -1,0 +1,1 @@
+"""Turns a conversation into a prompt, whatever its chat template is able to show."""
