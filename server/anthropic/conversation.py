@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ferrule.core.errors import InvalidRequestError
 from ferrule.frontend.chat.messages import Message
 from ferrule.frontend.spelling import refuse_misspelt
-from ferrule.server.anthropic.signature import omitted_reasoning
+from ferrule.server.encoded_reasoning import decode_reasoning
 from ferrule.server.media import note_for
 
 _Block = Mapping[str, Any]
@@ -44,7 +44,8 @@ class _Turn:
         kind = block["type"]
         if kind == "thinking":
             shown = _string(block, "thinking") if block.get("thinking") else ""
-            self._thoughts.append(shown or omitted_reasoning(block.get("signature")))
+            with suppress(ValueError):  # any signature is taken
+                self._thoughts.append(shown or decode_reasoning(block.get("signature")))
         elif kind == "tool_use":
             function = {"name": _string(block, "name"), "arguments": block.get("input")}
             call = {"id": _string(block, "id"), "type": "function", "function": function}

@@ -12,7 +12,7 @@ from ferrule.frontend.delta import Answer, Delta, Reasoning, ToolCall, ToolCallE
 from ferrule.frontend.request_state import RequestState
 from ferrule.server.anthropic.errors import REQUEST_ID_HEADER, encode_error, new_request_id
 from ferrule.server.anthropic.protocol import MessagesRequest
-from ferrule.server.anthropic.signature import sign
+from ferrule.server.encoded_reasoning import encode_reasoning
 from ferrule.server.errors import ApiError
 from ferrule.server.json_body import check_values
 from ferrule.server.json_encoding import Json, ServerEvent
@@ -56,7 +56,7 @@ class MessageReply(Reply):
                     content.append({"type": "text", "text": text})
                 case Reasoning(text), _:
                     shown, omitted = ("", text) if self._omits_thinking else (text, "")
-                    content.append(_thinking_block(shown, sign(omitted)))
+                    content.append(_thinking_block(shown, encode_reasoning(omitted)))
                 case ToolCall() as call, ToolCallEnd() as end:
                     content.append(_call_block(call, self._input(call.arguments, end)))
         self._has_calls = bool(choice.tool_calls)
@@ -122,7 +122,8 @@ class MessageReply(Reply):
 
     def _stop_block(self) -> Iterator[Json]:
         if self._open_type == "thinking":
-            yield self._block_delta("signature_delta", "signature", sign("".join(self._held)))
+            signature = encode_reasoning("".join(self._held))
+            yield self._block_delta("signature_delta", "signature", signature)
         if self._open_type is not None:
             self._open_type = None
             yield {"type": "content_block_stop", "index": self._index}

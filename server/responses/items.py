@@ -5,14 +5,14 @@ assistant message, as chat completions would have returned it.
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ferrule.core.errors import InvalidRequestError
 from ferrule.frontend.chat.messages import Message, text_of
 from ferrule.frontend.spelling import refuse_misspelt
+from ferrule.server.encoded_reasoning import decode_reasoning
 from ferrule.server.media import note_for
-from ferrule.server.responses.reasoning import reasoning_of
 
 Item = dict[str, Any]
 FunctionNamer = Callable[[str, str | None], str]
@@ -87,7 +87,7 @@ class _Conversation:
         if kind == "message":
             self._add_message(item)
         elif kind == "reasoning":
-            self._reasoning.append(reasoning_of(item))
+            self._reasoning.append(_reasoning_of(item))
         elif kind in _HOSTED_CALLS:
             self._add_hosted_call(item)
         elif kind.endswith("_call") or kind == "program":
@@ -167,6 +167,25 @@ def _result(call_id: str, text: str) -> Message:
 def _call_id(item: Item) -> str:
     """Returns the id that pairs a call with its result. Some built-in tools have only `id`."""
     return next((_string(item, key) for key in ("call_id", "id") if key in item), "")
+
+
+def _reasoning_of(item: Item) -> str:
+    """Returns the fullest text that a reasoning item has. Clients keep different parts of it."""
+    return (
+        "\n".join(_texts(item, "content"))
+        or decode_reasoning(item.get("encrypted_content"))
+        or "\n\n".join(_texts(item, "summary"))
+    )
+
+
+def _texts(item: Item, key: str) -> Iterator[str]:
+    parts = item.get(key) or []
+    for part in parts if isinstance(parts, list) else [parts]:
+        match part:
+            case str(text) | {"text": str(text)}:
+                yield text
+            case _:
+                raise ValueError(f"its {key} must be a list of parts that have text")
 
 
 def _agent_text(content: object) -> str:

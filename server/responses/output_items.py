@@ -9,8 +9,8 @@ import msgspec
 
 from ferrule.frontend.delta import ToolCall
 from ferrule.server.custom_tools import parse_input
+from ferrule.server.encoded_reasoning import encode_reasoning
 from ferrule.server.json_encoding import Json
-from ferrule.server.responses.reasoning import pack_reasoning
 from ferrule.server.responses.toolset import ClientTool
 
 Status = Literal["in_progress", "completed", "incomplete"]
@@ -127,7 +127,7 @@ class ReasoningItem(OutputItem):
         if self._is_open:
             return {"summary": [], "content": []}
         summary = [self._part("summary_text")] if self._has_summary else []
-        packed = {"encrypted_content": pack_reasoning(self._text)} if self._is_packed else {}
+        packed = {"encrypted_content": encode_reasoning(self._text)} if self._is_packed else {}
         return {"summary": summary, "content": [self._part("reasoning_text")], **packed}
 
     def _part(self, kind: str) -> Json:

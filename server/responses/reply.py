@@ -42,7 +42,6 @@ class ResponsesReply(Reply):
         self._open: OutputItem | None = None
         self._sequence_numbers = count()
         self._logprobs = LogprobWriter(request_state.tokenizer)
-        self._num_reasoning_tokens = 0
         self._status: Status = "completed"
 
     def whole(self, choices: list[Delta]) -> Json:
@@ -89,7 +88,6 @@ class ResponsesReply(Reply):
             yield event
 
     def _item_events(self, delta: Delta) -> Iterator[Json]:
-        self._num_reasoning_tokens += delta.num_reasoning_tokens
         shares = self._logprobs_by_answer(delta) if delta.text_logprobs else iter(())
         for event in delta.events:
             if isinstance(event, ToolCallEnd):
@@ -179,7 +177,7 @@ class ResponsesReply(Reply):
             "input_tokens": state.num_prompt_tokens,
             "input_tokens_details": cached,
             "output_tokens": state.num_output_tokens,
-            "output_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": state.num_reasoning_tokens},
             "total_tokens": state.num_prompt_tokens + state.num_output_tokens,
         }
 

@@ -7,8 +7,8 @@ from openai.types.responses import ResponseInputItemParam
 from typing_extensions import get_type_hints
 
 from ferrule.core.errors import InvalidRequestError
+from ferrule.server.encoded_reasoning import encode_reasoning
 from ferrule.server.responses.items import to_messages
-from ferrule.server.responses.reasoning import pack_reasoning
 from tests.server.responses.helpers import called, result, said
 
 HELLO = said("user", "Hello")
@@ -85,7 +85,7 @@ def test_adjacent_replies_are_two_turns_unless_the_first_is_commentary():
     ("fields", "expected"),
     [
         ({"content": parts("reasoning_text", "a"), "summary": parts("summary_text", "b")}, "a"),
-        ({"encrypted_content": pack_reasoning("é"), "summary": parts("summary_text", "b")}, "é"),
+        ({"encrypted_content": encode_reasoning("é"), "summary": parts("summary_text", "b")}, "é"),
         ({"encrypted_content": "gAAAAAB", "summary": parts("summary_text", "b", "c")}, "b\n\nc"),
         ({"encrypted_content": "gAAAAAB"}, None),
     ],
