@@ -1,13 +1,12 @@
 """OpenAI's custom tools, which take free text. The model sees a function with one `input`."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Discriminator, Tag
-from pydantic_core import from_json
 
 from ferrule.core.errors import InvalidRequestError
+from ferrule.frontend.chat.messages import parse_arguments
 from ferrule.frontend.chat.request import ChatRequest, Function, FunctionName, NamedChoice, Tool
 
 
@@ -92,9 +91,12 @@ def refuse_forced_lark(chat: ChatRequest, custom_tools: Mapping[str, CustomTool]
 
 
 def parse_input(arguments: str) -> str:
-    """Extracts `input` from a custom tool's arguments, even if they were cut short."""
-    with suppress(ValueError):
-        match from_json(arguments, allow_partial="trailing-strings"):
-            case {"input": str(text)}:
-                return text
+    """Extracts `input` from a custom tool's arguments, or returns them as they were written.
+
+    An input that was cut short keeps its unclosed JSON around it. Clients run a call whatever its
+    status, and the start of a command may be a command too.
+    """
+    match parse_arguments(arguments):
+        case {"input": str(text)}:
+            return text
     return arguments

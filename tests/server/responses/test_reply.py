@@ -79,6 +79,19 @@ def test_a_reply_that_is_cut_short_is_incomplete(model, script, statuses):
     assert [item["status"] for item in response["output"]] == statuses
 
 
+@pytest.mark.parametrize("ending", ["stop", "length"])
+def test_the_start_of_a_custom_tools_input_cannot_pass_for_all_of_it(model, ending):
+    arguments = '{"input": "rm -r /tmp'
+    script = f'<tool_call>{{"name": "run", "arguments": {arguments}'
+    (call,) = response_to(model, script, ending, tools=[custom("run")])["output"]
+    assert (call["status"], call["input"]) == ("incomplete", arguments)
+
+
+def test_a_custom_tools_input_may_have_a_raw_newline(model):
+    response = response_to(model, written_call("run", '{"input": "a\nb"}'), tools=[custom("run")])
+    assert outline(response) == [("custom_tool_call", "a\nb")]
+
+
 def test_an_empty_reply_is_an_empty_message(model):
     assert outline(response_to(model, "")) == [("message", "")]
 

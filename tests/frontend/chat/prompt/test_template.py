@@ -290,7 +290,7 @@ def test_the_deprecated_functions_are_answered_in_their_own_form(models, stream)
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(("cut", "last"), [(0, "two"), (5, "tw")])
+@pytest.mark.parametrize(("cut", "last"), [(0, "two"), (5, '{"input": "tw')])
 def test_a_custom_tool_is_called_with_plain_text(models, stream, cut, last):
     calls = [("run", '{"input": "a\\n\\"b\\""}'), ("g", "{}"), ("run", '{"input": "two"}')]
     token_ids = models["QWEN"].ids(CALLS["QWEN"](calls))
