@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 from starlette.exceptions import HTTPException
 
 from ferrule.core.errors import (
@@ -73,5 +74,11 @@ def to_request_error(
     if field == "tools" and steps[2:3] in (["tool"], ["custom"]):
         del steps[2:3]  # pydantic's name for the kind of tool, which is no key of the request
     path = ".".join(map(str, steps))
-    reason = problem["msg"].removeprefix("Value error, ")
-    return InvalidRequestError(f"{path:.120}: {reason:.300}", field)
+    return InvalidRequestError(f"{path:.120}: {describe_problem(problem):.300}", field)
+
+
+def describe_problem(problem: ErrorDetails) -> str:
+    """Returns pydantic's message, without the names of Python's classes."""
+    if problem["type"] == "model_type":
+        return "it must be an object"
+    return problem["msg"].removeprefix("Value error, ")

@@ -63,7 +63,8 @@ class _Turn:
 def to_messages(system: object, messages: Sequence[Mapping[str, Any]]) -> list[Message]:
     """Returns the chat messages. A run of assistant messages is one turn, as the API defines."""
     with _blaming("system", "system"):
-        converted: list[Message | _Turn] = [*_system_message(system)]
+        converted: list[Message | _Turn] = [*_system_message(system or None)]
+    last_user = max((i for i, each in enumerate(messages) if each.get("role") == "user"), default=0)
     for index, message in enumerate(messages):
         with _blaming(f"messages[{index}]", "messages"):
             refuse_misspelt(message, ("role", "content"))
@@ -71,7 +72,8 @@ def to_messages(system: object, messages: Sequence[Mapping[str, Any]]) -> list[M
                 raise ValueError("a call is a tool_use block in its content, not in tool_calls")
             match message.get("role"), message.get("content"):
                 case "system" | "developer", content:
-                    converted += _system_message(content)
+                    if index >= last_user or message.get("clear_at") != "next_user_message":
+                        converted += _system_message(content)
                 case "user", None:
                     raise ValueError("it has no content")
                 case "user", content:
@@ -95,9 +97,9 @@ def _blaming(place: str, field: str) -> Iterator[None]:
 
 
 def _system_message(content: object) -> Iterator[Message]:
-    texts = (_BILLING_HEADER.sub("", _text(block)) for block in _blocks(content))
-    if text := "\n".join(filter(None, texts)):
-        yield {"role": "system", "content": text}
+    cut = (_BILLING_HEADER.subn("", _text(block)) for block in _blocks(content))
+    if texts := [text for text, had_header in cut if text or not had_header]:
+        yield {"role": "system", "content": "\n".join(texts)}
 
 
 def _user_messages(blocks: list[_Block]) -> Iterator[Message]:
@@ -156,6 +158,8 @@ def _text(block: _Block) -> str:
             return _with_heading(block, ("title", "source"), block.get("content"))
         case {"type": "tool_reference"}:  # every tool is in the prompt already, deferred or not
             return f"The tool {_string(block, 'tool_name')} is available."
+        case {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}:
+            return f"The tool {name} is available."
         case {"type": "compaction", "content": str(summary)}:
             return summary
         case {"type": kind} if kind in _MEDIA:

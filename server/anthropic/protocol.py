@@ -45,6 +45,7 @@ class MessagesRequest(GenerationRequest):
     """The body of `/v1/messages` and of `/v1/messages/count_tokens`."""
 
     _unsupported: ClassVar[NeutralValues] = GenerationRequest._unsupported | {
+        "compaction": (),  # it asks for a summary in place of a reply
         # Stored state
         "resumption": (),
         "thread": (),
@@ -83,6 +84,11 @@ class MessagesRequest(GenerationRequest):
         is_prefill = last.get("role") == "assistant" and "tool_calls" not in last
         if is_prefill and not last["content"]:  # it is empty, or its reasoning was cut short
             messages, is_prefill = messages[:-1], False
+        if is_prefill and self._output_format():  # its grammar would start a second value
+            raise InvalidRequestError(
+                "response_format: it cannot continue a prefill; end with the user's message",
+                "response_format",
+            )
         return ChatRequest(
             messages=messages,
             tools=self._functions(),
@@ -115,6 +121,10 @@ class MessagesRequest(GenerationRequest):
 
     def _thinking_fields(self) -> dict[str, Any]:
         effort, variables = self.output_config.effort, self.chat_template_kwargs or {}
+        for message in self.messages:
+            match message:
+                case {"role": "system", "output_config": {"effort": later}} if later is not None:
+                    effort = later
         if self.thinking is not None and self.thinking.type == "disabled":
             effort = "none"
         elif self.thinking is not None and effort is None:  # any effort turns it on by itself
@@ -138,6 +148,7 @@ class MessagesRequest(GenerationRequest):
     def _client_names(self) -> dict[str, str]:
         format_field = "output_config.format" if self.output_config.format else "output_format"
         names = {"prompt": "messages", "response_format": format_field}
+        names["reasoning_effort"] = "output_config.effort"
         if "structured_outputs" not in self.model_fields_set:
             names["structured_outputs"] = format_field
         if self.stop_sequences:

@@ -11,6 +11,7 @@ from ferrule.core.errors import InvalidRequestError
 from ferrule.frontend.chat.request import MAX_NAME_LENGTH
 from ferrule.frontend.spelling import intended_name
 from ferrule.server.base_request import JsonObject, ListOf, SpellCheckedObject
+from ferrule.server.errors import describe_problem
 from ferrule.server.json_encoding import Json
 
 _Model = TypeVar("_Model", bound=JsonObject)
@@ -34,9 +35,8 @@ class FunctionDefinition(_Definition):
 
     @model_validator(mode="after")
     def _refuse_misplaced_schema(self) -> Self:
-        if self.parameters is None and {"input_schema", "inputSchema"} & {
-            *(self.model_extra or ())
-        }:
+        extra = self.model_extra or {}
+        if self.parameters is None and extra.keys() & {"input_schema", "inputSchema"}:
             raise ValueError("a function's schema goes in parameters")
         return self
 
@@ -82,8 +82,8 @@ def parse(model: type[_Model], fields: Json, path: str) -> _Model:
         return model.model_validate(nested if isinstance(nested, dict) else fields)
     except ValidationError as error:
         problem = error.errors(include_url=False, include_input=False)[0]
-        reason = problem["msg"].removeprefix("Value error, ")
-        raise refusal(".".join([path, *map(str, problem["loc"])]), reason) from None
+        place = ".".join([path, *map(str, problem["loc"])])
+        raise refusal(place, describe_problem(problem)) from None
 
 
 def refusal(path: str, reason: str) -> InvalidRequestError:

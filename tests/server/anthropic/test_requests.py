@@ -126,6 +126,13 @@ _SEARCHED = turn(
     text("One,"),
 )
 _SETTINGS = {"temperature": 0.5, "top_k": 3, "top_p": 0.9, "seed": 1, "min_p": 0.1}
+_GAPPED = turn("system", text("One"), text(""), text("Two"))
+_PASSING = turn("system", text("Now")) | {"clear_at": "next_user_message"}
+_ADDITION = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "g"}}
+
+
+def _effort(level):
+    return {"role": "system", "output_config": {"effort": level}}
 
 
 @pytest.mark.parametrize(
@@ -135,6 +142,22 @@ _SETTINGS = {"temperature": 0.5, "top_k": 3, "top_p": 0.9, "seed": 1, "min_p": 0
         ({"system": [text(_BILLING), text("Rule")]}, _RULE),
         ({"system": f"{_BILLING}\r\n\r\nRule"}, _RULE),
         ({"system": [text(_BILLING)]}, {}),
+        ({"system": ""}, {}),
+        ({"system": _GAPPED["content"]}, {"messages": [_GAPPED, HELLO]}),
+        ({"messages": [HELLO, turn("system", text(""))]},) * 2,
+        ({"messages": [HELLO, _PASSING]}, {"messages": [HELLO, turn("system", text("Now"))]}),
+        ({"messages": [HELLO, _PASSING, HELLO]}, {"messages": [HELLO, HELLO]}),
+        (
+            {"messages": [HELLO, turn("system", _ADDITION)]},
+            {"messages": [HELLO, turn("system", text("The tool g is available."))]},
+        ),
+        (
+            {
+                "messages": [_effort("max"), _effort("low"), HELLO],
+                "output_config": {"effort": "high"},
+            },
+            {"reasoning_effort": "low"},
+        ),
         (_SETTINGS, _SETTINGS),
         ({"metadata": {"user_id": "u"}, "context_management": {"edits": []}, **CACHED}, {}),
         ({"max_tokens": None}, {"max_tokens": None}),
@@ -256,9 +279,12 @@ def test_an_overflow_is_worded_as_clients_expect(scripted, length):
         ({"stop_sequences": ["x"], "stop": "y"}, "either this or stop_sequences"),
         ({"stop_sequence": ["x"]}, "did you mean stop_sequences?"),
         ({"max_tokens": -1}, "max_tokens:"),
+        ({"tool_choice": "auto"}, "tool_choice: it must be an object"),
+        ({"messages": [_effort("huge"), HELLO]}, "output_config.effort: Input should be"),
+        ({"messages": _PREFILL, "output_format": FORMAT}, "output_format: it cannot continue"),
         *(
             ({name: 2}, f"{name}: this field is not supported")
-            for name in ("n", "logprobs", "response_format", "thread")
+            for name in ("n", "logprobs", "response_format", "thread", "compaction")
         ),
     ],
 )
