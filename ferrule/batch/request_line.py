@@ -8,6 +8,9 @@ from urllib.parse import urlsplit
 
 CustomId = str | int
 
+_MAX_DEPTH = 256
+"""Above any --max-json-depth. Python's own limit moves with the stack, and a line is read twice."""
+
 
 @dataclass(frozen=True, slots=True)
 class LineError:
@@ -37,6 +40,8 @@ def parse_line(number: int, content: bytes) -> RequestLine:
     """Parses a line without raising. A bad line keeps its `custom_id`, if that could be read."""
     try:
         fields = json.loads(content.decode().rstrip())
+        if content.count(b"[") + content.count(b"{") > _MAX_DEPTH:
+            _check_depth(fields, _MAX_DEPTH)
     except UnicodeDecodeError as error:
         return bad_line(number, "invalid_encoding", f"byte {error.start + 1} is not valid UTF-8")
     except json.JSONDecodeError as error:
@@ -70,6 +75,14 @@ def parse_line(number: int, content: bytes) -> RequestLine:
 def bad_line(number: int, code: str, message: str) -> RequestLine:
     """Makes a line that has an error and no `custom_id`."""
     return RequestLine(number, error=LineError(code, message))
+
+
+def _check_depth(value: object, most: int) -> None:
+    if isinstance(value, dict | list):
+        if not most:
+            raise RecursionError
+        for each in value.values() if isinstance(value, dict) else value:
+            _check_depth(each, most - 1)
 
 
 def _check_request(fields: dict[str, Any]) -> LineError | None:

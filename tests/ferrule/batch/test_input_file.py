@@ -10,6 +10,7 @@ import pytest
 
 from ferrule.batch.errors import BatchFileError
 from ferrule.batch.input_file import open_input
+from ferrule.batch.request_line import parse_line
 from tests.ferrule.batch.files import encode, request
 
 REQUESTS = [request("a", prompt="Grüße\u2028"), request(7, prompt="Hi", stream=False)]
@@ -116,6 +117,15 @@ def test_a_pipe_can_be_read_twice():
     with open(reader), open_input(f"/dev/fd/{reader}", 1000) as source:
         _, (offset, line) = source.lines()
         assert source.read_again(offset, line.number, line.digest()) == line
+
+
+def test_a_deep_line_reads_the_same_at_any_depth_of_the_stack():
+    def digest(content, frames):
+        return digest(content, frames - 1) if frames else parse_line(1, content).digest()
+
+    for depth in range(50, 1000, 50):
+        content = encode(request("a", x="nested")).replace(b'"nested"', b"[" * depth + b"]" * depth)
+        assert digest(content, 0) == digest(content, 100)
 
 
 def test_an_edit_during_the_run_is_noticed(tmp_path):
