@@ -63,6 +63,7 @@ class OutputFile:
         """Removes all but these lines, in a way that a kill at any moment cannot lose them."""
         if not self.is_resumable:
             return
+        self._check_in_place()
         if are_a_prefix:
             with os_errors_as(self.name):
                 self._file.truncate(sum(length for _, length in spans))
@@ -85,6 +86,8 @@ class OutputFile:
                 if self.is_resumable:  # or a shorter line that still fits would follow half of one
                     self._file.truncate(self._file.seek(0, os.SEEK_END) - written)
                 raise
+        if self.is_resumable:
+            self._check_in_place()
 
     def close(self) -> None:
         with os_errors_as(self.name), self._file:
@@ -95,12 +98,16 @@ class OutputFile:
         with ExitStack() as stack:
             file = stack.enter_context(FileIO(self._path, "a+"))
             # The run that holds the lock may have replaced the file since it was opened here.
-            if not _lock(file) or not os.path.samestat(
-                os.fstat(file.fileno()), os.stat(self._path)
-            ):
+            if not _lock(file) or not _is_at(file, self._path):
                 raise BatchFileError(f"{self.name} is being written by another `ferrule run-batch`")
             stack.pop_all()
         return file
+
+    def _check_in_place(self) -> None:
+        """An editor or `sed -i` saves a new file, and results written to the old one are lost."""
+        with os_errors_as(self.name):
+            if not _is_at(self._file, self._path):
+                raise BatchFileError(f"{self.name} was replaced or removed during the run")
 
     def _replace_with_copy(self, spans: Iterable[Span]) -> None:
         # The name is fixed, so a copy that a kill left behind is removed by the next run.
@@ -136,6 +143,13 @@ def _is_torn(content: bytes, offset: int) -> bool:
     if offset:
         content = content.rstrip(b"\0")  # what a power cut can leave of the last writes
     return not content.endswith(b"\n") and LINE_START.startswith(content[: len(LINE_START)])
+
+
+def _is_at(file: FileIO, path: str) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
+    except FileNotFoundError:
+        return False
 
 
 def _lock(file: FileIO) -> bool:

@@ -99,6 +99,19 @@ def test_a_copy_that_fails_leaves_the_output_whole(index_of, out, tmp_path, monk
     assert (out.read_bytes(), sorted(os.listdir(tmp_path))) == (earlier, ["in", "out"])
 
 
+@pytest.mark.parametrize("saved", [None, b"an editor's copy"])
+def test_an_output_that_is_removed_or_replaced_stops_the_run(out, saved):
+    with closing(OutputFile(str(out))) as output:
+        out.unlink()
+        if saved:
+            out.write_bytes(saved)
+        with pytest.raises(BatchFileError, match="replaced or removed during the run"):
+            output.append(result(A))
+        with pytest.raises(BatchFileError, match="replaced or removed during the run"):
+            output.keep_only([], are_a_prefix=False)
+    assert (out.read_bytes() if out.exists() else None) == saved
+
+
 def test_a_repeated_id_fails_and_the_first_keeps_its_result(index_of):
     with index_of([A, request(1), request("1"), request("a", prompt="2")], result(A)) as index:
         assert index.describe_stale("m1") is None
