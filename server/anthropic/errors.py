@@ -6,6 +6,7 @@ from uuid import uuid4
 from fastapi import Response
 
 from ferrule.server.errors import ApiError
+from ferrule.server.json_encoding import Json
 
 REQUEST_ID_HEADER = "request-id"
 
@@ -23,9 +24,11 @@ def new_request_id() -> str:
 
 def encode_error(error: ApiError, request_id: str) -> bytes:
     kind = _TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    details = {"type": kind, "message": error.message}
+    fields: Json = {"type": kind, "message": error.message}
+    if error.param == "thread":  # on this code, the SDK's tool runner sends its history instead
+        fields["details"] = {"error_code": "thread_unsupported_request"}
     # Escaped to ASCII: the message may quote a lone surrogate, which UTF-8 cannot carry.
-    return json.dumps({"type": "error", "error": details, "request_id": request_id}).encode()
+    return json.dumps({"type": "error", "error": fields, "request_id": request_id}).encode()
 
 
 def error_response(error: ApiError) -> Response:

@@ -46,8 +46,8 @@ class MessagesRequest(GenerationRequest):
 
     _unsupported: ClassVar[NeutralValues] = GenerationRequest._unsupported | {
         "compaction": (),  # it asks for a summary in place of a reply
-        # Stored state
-        "resumption": (),
+        # Stored state. Without a token, `resumption` only allows a pause, and no reply pauses.
+        "resumption": ({"type": "enabled"}, {"type": "disabled"}),
         "thread": (),
         # OpenAI's names for what has another name here
         "max_completion_tokens": (),

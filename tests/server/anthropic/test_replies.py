@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from anthropic import BadRequestError, beta_tool
 from anthropic.types import ModelInfo
 from pydantic import BaseModel
 
@@ -193,6 +194,28 @@ def test_the_sdk_parses_structured_output_on_both_of_its_routes(scripted):
     for messages in (scripted.anthropic.messages, scripted.anthropic.beta.messages):
         assert messages.parse(**REQUEST, output_format=Place).parsed_output == Place(city="Oslo")
         assert "city" in scripted.engine.commands[-1].grammar.source
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_the_sdks_tool_runner_finishes_a_loop_at_its_defaults(scripted, model, is_stream):
+    @beta_tool
+    def f(a: str) -> str:
+        """Doubles a text."""
+        scripted.engine.script = "Done"
+        return a * 2
+
+    scripted.engine.script = call('{"a": "Oslo"}')
+    runner = scripted.anthropic.beta.messages.tool_runner(**REQUEST, tools=[f], stream=is_stream)
+    assert blocks(runner.until_done()) == [("text", "Done")]
+    prompt = model.tokenizer.decode(list(scripted.last_request.prompt_token_ids))
+    assert "Hello" in prompt
+    assert "OsloOslo" in prompt
+
+
+def test_a_thread_is_refused_with_the_sdks_own_error(scripted):
+    with pytest.raises(BadRequestError, match="thread: this field is not supported") as caught:
+        scripted.anthropic.beta.messages.create(**REQUEST, thread={"type": "create"})
+    assert caught.value.error_code == "thread_unsupported_request"
 
 
 def test_each_reply_has_its_own_request_id(scripted):

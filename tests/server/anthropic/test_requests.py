@@ -143,6 +143,7 @@ def _effort(level):
         ({"system": f"{_BILLING}\r\n\r\nRule"}, _RULE),
         ({"system": [text(_BILLING)]}, {}),
         ({"system": ""}, {}),
+        ({"resumption": {"type": "enabled"}}, {}),
         ({"system": _GAPPED["content"]}, {"messages": [_GAPPED, HELLO]}),
         ({"messages": [HELLO, turn("system", text(""))]},) * 2,
         ({"messages": [HELLO, _PASSING]}, {"messages": [HELLO, turn("system", text("Now"))]}),
@@ -284,7 +285,7 @@ def test_an_overflow_is_worded_as_clients_expect(scripted, length):
         ({"messages": _PREFILL, "output_format": FORMAT}, "output_format: it cannot continue"),
         *(
             ({name: 2}, f"{name}: this field is not supported")
-            for name in ("n", "logprobs", "response_format", "thread", "compaction")
+            for name in ("n", "logprobs", "response_format", "resumption", "compaction")
         ),
     ],
 )
