@@ -32,10 +32,5 @@ def drop_oldest_turns(
     if not starts or leaves(1, chat):
         return chat
     room = min(max_tokens or context // 4, context // 2)
-    # Searching from the end never renders more than twice the turns that fit.
-    most = 2
-    while most <= len(starts) and leaves(room, from_index(starts[-most])):
-        most *= 2
-    starts = starts[-(most - 1) :]
     first = bisect_left(starts[:-1], True, key=lambda start: leaves(room, from_index(start)))
     return from_index(starts[first])

@@ -185,18 +185,6 @@ def test_truncation_drops_whole_turns_from_the_start(model):
         prepared(model, input=[*items, said("user", "a" * 5000)], **fields)
 
 
-def test_truncation_does_not_render_what_it_drops_again_and_again(model, monkeypatch):
-    sizes, render = [], model.input_processor.render
-
-    def spy(chat, context):
-        sizes.append(len(chat.messages))
-        return render(chat, context)
-
-    monkeypatch.setattr(model.input_processor, "render", spy)
-    chat = chat_of(model, input=["a" * 500] * 1000, truncation="auto")
-    assert max(sizes[1:]) <= 2 * len(chat.messages)
-
-
 ACCEPTED = {
     "access_programs": {"cyber": "standard"},
     "background": False,
