@@ -100,7 +100,9 @@ class _ArgumentsWriter(RuleWriter, ABC):
             other_keys += f" & ~({' | '.join(map(literal, properties))})"
         if spellings := member(None, other_keys, rest):
             members.append(self._repeated(self._either(spellings), "*", separator))
-        return f"{self._joined(members).first}{'?' * (not required)}" if members else '""'
+        if not members:
+            return '""'
+        return self._joined(members).first + ("" if required else "?")
 
 
 class _TaggedWriter(_ArgumentsWriter):

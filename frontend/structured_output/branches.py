@@ -52,7 +52,7 @@ def _describing(value: list[Any] | dict[str, Any]) -> Branch:
 def _expanded(node: Node, definitions: Definitions, outer: tuple[str, ...]) -> list[Branch]:
     """Multiplies out references, `allOf` and `anyOf`. `outer` are the references being followed."""
     if isinstance(node, bool):
-        return [{}] * node
+        return [{}] if node else []
     if "oneOf" in node:
         raise GrammarError("oneOf cannot be enforced: its alternatives may overlap")
     own = {keyword: value for keyword, value in node.items() if keyword not in _COMBINATORS}

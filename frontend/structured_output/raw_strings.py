@@ -74,10 +74,10 @@ def searching(pattern: str) -> str:
         else:
             alternatives[-1].append(item)
     # An anchor inside a group is taken to hold for the whole alternative, which allows less.
-    return regex(
-        "|".join(
-            f"{'(?s:.*)' * ('^' not in items)}({''.join(i for i in items if i not in '^$')})"
-            f"{'(?s:.*)' * ('$' not in items)}"
-            for items in alternatives
-        )
-    )
+    return regex("|".join(map(_whole_text, alternatives)))
+
+
+def _whole_text(items: list[str]) -> str:
+    """Drops an alternative's anchors, and allows any text on a side that has none."""
+    before, after = ("" if anchor in items else "(?s:.*)" for anchor in "^$")
+    return f"{before}({''.join(item for item in items if item not in '^$')}){after}"
