@@ -95,6 +95,11 @@ def is_json_object(tool_format: ToolCallFormat) -> bool:
     return tool_format.calls[0].lstrip().startswith('{"')
 
 
+def may_be_bare_json(tool_format: ToolCallFormat) -> bool:
+    """Whether a JSON object that opens the reply can be a call, with no marker before it."""
+    return tool_format.is_start_optional and is_json_object(tool_format)
+
+
 @cache
 def words_of(pattern: str) -> tuple[str, ...]:
     """Splits a pattern into placeholders and words. Whitespace may stand between any two."""

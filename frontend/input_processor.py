@@ -154,16 +154,15 @@ class InputProcessor:
         rendered = self.render(chat, self._max_prompt_tokens(request_options))
         prompt = self._truncate_and_check(rendered, params, request_options)
         structured_outputs = _structured_outputs(params)
+        text, config = rendered.text or "", self._config.parser_config
         structure = ResponseStructure.of(
-            chat,
-            rendered.text or "",
-            self._config.parser_config,
-            is_structured=structured_outputs is not None,
+            chat, text, config, is_structured=structured_outputs is not None
         )
         grammar = response_grammar(chat, structure, structured_outputs, self.tokenizer)
         structure = replace(structure, has_grammar=grammar is not None)
         if (limit := _thinking_token_budget(params)) is not None:
-            prompt = replace(prompt, thinking_budget=chat_budget(limit, structure, self.tokenizer))
+            budget = chat_budget(limit, chat, text, structure, config, self.tokenizer)
+            prompt = replace(prompt, thinking_budget=budget)
         return RequestState(self.tokenizer, [prompt], params, request_options, structure, grammar)
 
     def pooling(self, task: Task) -> PoolingInputProcessor:

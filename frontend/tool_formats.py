@@ -51,6 +51,7 @@ NEWER_MISTRAL = ToolCallFormat(
 )
 GRANITE = ToolCallFormat("granite", "<|tool_call|>", (_OBJECT,), separator=", ", is_list=True)
 NEMOTRON = replace(GRANITE, name="nemotron_json", start="<TOOLCALL>", end="</TOOLCALL>")
+HUNYUAN = replace(GRANITE, name="hunyuan_a13b", start="<tool_calls>", end="</tool_calls>")
 QWEN_XML = ToolCallFormat(
     "qwen3_coder",
     "<tool_call>",
@@ -91,6 +92,7 @@ KIMI_K2 = ToolCallFormat(
     ),
     "<|tool_calls_section_end|>",
     separator="",
+    is_start_optional=True,
     ids="numbered",
 )
 DEEPSEEK_V3 = ToolCallFormat(
@@ -142,6 +144,7 @@ def _invoke_format(name: str, block: str, prefix: str = "", attribute: str = "")
         f"\n</{prefix}{block}>",
         TaggedArguments(f'<{parameter} name="{{key}}"{attribute}>{{value}}</{parameter}>\n'),
         separator="",
+        is_start_optional=True,
     )
 
 
@@ -154,7 +157,7 @@ DEEPSEEK_V41 = _invoke_format("deepseek_v41", "calls", "｜DSML｜ ", _IS_STRING
 TOOL_FORMATS = (
     *(HERMES, LLAMA3, MISTRAL, NEWER_MISTRAL, QWEN_XML, GLM45, GLM47, GEMMA4, KIMI_K2, LFM2),
     *(DEEPSEEK_V3, DEEPSEEK_V31, DEEPSEEK_V32, DEEPSEEK_V4, DEEPSEEK_V41, MINIMAX_M2, HARMONY),
-    *(NEMOTRON, GRANITE, replace(GRANITE, start="<tool_call>")),
+    *(NEMOTRON, HUNYUAN, GRANITE, replace(GRANITE, start="<tool_call>")),
 )
 RESPONSE_TEMPLATE = "hf"
 """The name of both parsers that follow the checkpoint's `response_template`."""

@@ -13,6 +13,7 @@ from ferrule.core.tool_format import (
     ToolCallFormat,
     is_json_object,
     markers_of,
+    may_be_bare_json,
     words_of,
 )
 from ferrule.frontend.tokenizer import Tokenizer
@@ -105,8 +106,8 @@ def _sample_starts(tool_format: ToolCallFormat) -> Iterator[str]:
             ]
         case _:
             heads = ['{"{key}": "']
-    start = tool_format.start + "[" * tool_format.is_list
-    if tool_format.is_start_optional and is_json_object(tool_format):
+    start = tool_format.start + ("[" if tool_format.is_list else "")
+    if may_be_bare_json(tool_format):
         start = "\n"
     for call, head in product(tool_format.calls, heads):
         sample = start + call.partition("{arguments}")[0] + head + "sample_value"

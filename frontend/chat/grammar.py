@@ -5,7 +5,13 @@ from dataclasses import asdict
 
 from ferrule.core.errors import InvalidRequestError
 from ferrule.core.grammar import Grammar
-from ferrule.core.tool_format import LiteralArguments, ToolCallFormat, is_json_object, words_of
+from ferrule.core.tool_format import (
+    LiteralArguments,
+    ToolCallFormat,
+    is_json_object,
+    may_be_bare_json,
+    words_of,
+)
 from ferrule.frontend.chat.call_ids import SHORT_ID
 from ferrule.frontend.chat.parsers.text_cursor import NOT_IN_NAMES
 from ferrule.frontend.chat.request import ChatRequest, Function
@@ -79,20 +85,18 @@ class _ResponseWriter(GrammarWriter):
         return self.structured(params)
 
     def calls(self, functions: list[Function], *, is_forced: bool = False) -> str:
-        start = f"({self._spell(self._format.start)})" + "?" * self._may_be_bare
+        start = self._spell(self._format.start)
+        if may_be_bare_json(self._format):
+            start = f"({start})?"
         return f"{start} {self._after_start(functions, is_forced)}"
 
     def text_or_calls(self, functions: list[Function]) -> str:
         start = self._format.start
-        if self._may_be_bare:
+        if may_be_bare_json(self._format):
             text = self.rule("TEXT", rf"/\s*[^\s{{](?s:.*)/ & {self._text_without(start)}")
             return f"{text} | {self.calls(functions)}"
         calls = f"{self._text_through(start)} {self._after_start(functions, False)}"
         return f"{self._text_without(start)}? | {calls}"
-
-    @property
-    def _may_be_bare(self) -> bool:
-        return self._format.is_start_optional and is_json_object(self._format)
 
     def _after_start(self, functions: list[Function], is_forced: bool) -> str:
         tool_format, may_repeat = self._format, self._structure.may_call_several
@@ -124,7 +128,8 @@ class _ResponseWriter(GrammarWriter):
         if is_json_object(self._format):
             return json.dumps(name, ensure_ascii=False)[1:-1]
         following = words_of(call.partition("{name}")[2])[0]
-        for text in [*NOT_IN_NAMES, following, *" " * self._structure.is_harmony]:
+        forbidden = NOT_IN_NAMES + (" " if self._structure.is_harmony else "")
+        for text in [*forbidden, following]:
             if text in name or name != name.strip():
                 raise InvalidRequestError(
                     f"tools: this model's format of calls cannot hold the name {name!r}", "tools"
@@ -164,36 +169,39 @@ class _HarmonyWriter(_ResponseWriter):
     """Writes the same expressions as Harmony messages. A response holds at most one call."""
 
     def reasoning(self) -> str:
-        if self._structure.is_continued:
-            return ""
         if self._structure.reasoning == "begun":
             return self._rest_of_message()
         # Without a reasoning parser, the analysis would be part of the answer.
-        is_split = self._structure.reasoning != "never"
-        return f"({self._header('analysis')} {self._rest_of_message()})?" * is_split
+        if self._structure.reasoning == "never" or self._is_in_answer:
+            return ""
+        return f"({self._header('analysis')} {self._rest_of_message()})?"
 
     def answer(self, params: StructuredOutputsParams) -> str:
         return f"{self._final_header()} {self.structured(params)} {self._end_token}"
 
     def calls(self, functions: list[Function], *, is_forced: bool = False) -> str:
-        is_open = self._structure.is_continued
-        opening = self._spell("<|end|><|start|>assistant") if is_open else ""
+        opening = self._spell("<|end|><|start|>assistant") if self._is_in_answer else ""
         return f"{opening} {self._any_call(functions, is_forced)} {self._end_token}"
 
     def text_or_calls(self, functions: list[Function]) -> str:
         text = self._text_without("<|end|>")
         preamble = f"({self._header('commentary')} {self._rest_of_message()})?"
-        if self._structure.is_continued:
+        if self._is_in_answer:
             preamble = f"{text}?"
         return (
             f"{self._final_header()} {text}? {self._end_token} | {preamble} {self.calls(functions)}"
         )
 
+    @property
+    def _is_in_answer(self) -> bool:
+        """Whether the prompt ends inside the answer's message, which then needs no header."""
+        return self._structure.is_continued and self._structure.reasoning != "begun"
+
     def _header(self, channel: str) -> str:
         return self._spell(f"<|channel|>{channel}<|message|>")
 
     def _final_header(self) -> str:
-        if self._structure.is_continued:
+        if self._is_in_answer:
             return ""
         return f"({self._header('final')} | {self._header('final <|constrain|>json')})"
 

@@ -1,9 +1,10 @@
 """Chooses the parsers of a model's reasoning and tool calls, from flags or from its templates."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 from transformers.utils.chat_parsing.response_templates import (
     ResponseTemplate,
@@ -37,6 +38,10 @@ logger = logging.getLogger(__name__)
 CALLS_FIELD = "tool_calls"
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
+ReasoningMarkers = Literal["known", "unknown", "none"]
+
+_SIGNS_OF_REASONING = re.compile(r"reasoning_content|enable_thinking|think(ing)?\|?>")
+
 
 @dataclass(frozen=True, slots=True)
 class ParserConfig:
@@ -45,9 +50,12 @@ class ParserConfig:
     tool_format: ToolCallFormat | None
     """The format of the model's tool calls, or None if it is not known."""
     has_reasoning: bool
+    """Whether the reasoning is split from the answer."""
     think_tags: ThinkTags = THINK_TAGS
     response_template: ResponseTemplate | None = None
     """The checkpoint's description of its replies, if it takes the place of `tool_format`."""
+    reasoning_markers: ReasoningMarkers = "known"
+    """Whether reasoning, split or not, is between `think_tags` or other markers, or never comes."""
 
     @classmethod
     def of(
@@ -74,8 +82,13 @@ class ParserConfig:
         if tool_format == HARMONY or tags == HARMONY_THINK_TAGS:  # they are one syntax
             tags = HARMONY_THINK_TAGS if tool_format == HARMONY else None
         has_reasoning = bool(followed.fields.keys() & REASONING_FIELDS if followed else tags)
-        is_split = has_reasoning and reasoning_parser != "none"
-        return cls(tool_format, is_split, tags or THINK_TAGS, followed)
+        return cls(
+            tool_format=tool_format,
+            has_reasoning=has_reasoning and reasoning_parser != "none",
+            think_tags=tags or THINK_TAGS,
+            response_template=followed,
+            reasoning_markers="known" if tags else _markers_without_tags(tokenizer, described),
+        )
 
     @property
     def tool_parser_name(self) -> str | None:
@@ -107,10 +120,20 @@ def _detect_think_tags(
         return ThinkTags(*tool_format.think_tags)
     template = tokenizer.template_text()
     for tags in (THINK_TAGS, GEMMA4_THINK_TAGS, MISTRAL_THINK_TAGS):
-        if tags.end in template:
+        if tags.start in template or tags.end in template:
             return tags
     # A system prompt can make Mistral's models think, so the template need not show it.
     return MISTRAL_THINK_TAGS if tokenizer.added_id(MISTRAL_THINK_TAGS.end) else None
+
+
+def _markers_without_tags(
+    tokenizer: Tokenizer, described: ResponseTemplate | None
+) -> ReasoningMarkers:
+    """Finds whether a model may reason although its templates show no known tags."""
+    has_field = described is not None and bool(described.fields.keys() & REASONING_FIELDS)
+    if has_field or _SIGNS_OF_REASONING.search(tokenizer.template_text()):
+        return "unknown"
+    return "known" if tokenizer.added_id(THINK_TAGS.end) else "none"
 
 
 def _response_template(tokenizer: Tokenizer, *, is_required: bool) -> ResponseTemplate | None:

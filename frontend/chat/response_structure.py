@@ -73,11 +73,12 @@ class ResponseStructure:
         if parser_config.has_reasoning:
             reasoning = "optional" if described else _reasoning_state(prompt, continued, tags)
         is_typed = described is not None or (known is not None and known.arguments is not None)
+        schemas = {f.name: f.parameters if is_typed else None for f in functions}
         return cls(
-            reasoning,
-            tool_format,
-            {f.name: argument_types((is_typed and f.parameters) or {}) for f in functions},
-            chat.may_call_several,
+            reasoning=reasoning,
+            tool_format=tool_format,
+            functions={name: argument_types(schema or {}) for name, schema in schemas.items()},
+            may_call_several=chat.may_call_several,
             may_call_after_text=not is_structured,
             think_tags=tags,
             # Models also write `<think>` as ordinary text. The other tags are control tokens.
@@ -99,9 +100,8 @@ class ResponseStructure:
     def reasoning_end(self) -> str:
         """The text that ends the reasoning and leads on to the answer."""
         if self.is_harmony:  # a call is in another channel than the answer
-            return "<|end|><|start|>assistant<|channel|>" + "final<|message|>" * (
-                not self.functions
-            )
+            channel = "" if self.functions else "final<|message|>"
+            return f"<|end|><|start|>assistant<|channel|>{channel}"
         # After a bare end tag in mid-sentence, SmolLM3 goes on reasoning in its answer.
         return "\n" + self.think_tags.end
 

@@ -7,6 +7,7 @@ import pytest
 from ferrule import LLM, SamplingParams
 from ferrule.frontend.tool_formats import GEMMA4, HARMONY
 from ferrule.sampling_params import StructuredOutputsParams
+from tests.models.devices import options_for
 from tests.support import tool_formats as formats
 from tests.support.checkpoints import save_tiny_model
 from tests.support.scripted_chat import ID_OF, TOOLS, save_chat_model
@@ -48,6 +49,20 @@ def test_the_model_answers_as_if_it_had_ended_its_reasoning_there(llm, budget):
     (answer,) = llm.generate(prompt, endless(llm, max_tokens=22 - budget), use_tqdm=False)
     assert list(cut.outputs[0].token_ids) == [*reasoning, *answer.outputs[0].token_ids]
     assert cut.outputs[0].text == answer.outputs[0].text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("device", "ranks"),
+    [("jax", 1), ("cpu", 2), pytest.param("cuda-emulated", 1, marks=pytest.mark.extended)],
+)
+def test_other_backends_and_several_ranks_force_the_ending(folder, device, ranks):
+    options = options_for(device, tokens=16) | {"tensor_parallel_size": ranks}
+    with LLM(folder, max_model_len=64, **options) as llm:
+        params = endless(llm, thinking_token_budget=2, max_tokens=6, n=2, temperature=1, seed=1)
+        for output in thought(llm, params).outputs:
+            assert list(output.token_ids).index(END) == 3
+            assert END not in output.token_ids[4:]  # the mask has been lifted
 
 
 def test_each_sample_keeps_its_count_through_preemption(llm):

@@ -15,7 +15,6 @@ class ArgumentParser(ABC):
     def __init__(self, cursor: TextCursor, tool_format: ToolCallFormat) -> None:
         self._cursor = cursor
         tail = tool_format.calls[0].partition("{arguments}")[2]
-        self._ending = tail + tool_format.end
         self._closings = [words[0] for words in map(words_of, (tail, tool_format.end)) if words]
 
     @abstractmethod
@@ -31,10 +30,12 @@ class ArgumentParser(ABC):
         """
 
 
-def argument_parser(cursor: TextCursor, tool_format: ToolCallFormat) -> ArgumentParser:
+def argument_parser(
+    cursor: TextCursor, tool_format: ToolCallFormat, *, has_grammar: bool
+) -> ArgumentParser:
     match tool_format.arguments:
         case TaggedArguments() as tagged:
-            return _TaggedParser(cursor, tool_format, tagged)
+            return _TaggedParser(cursor, tool_format, tagged, has_grammar=has_grammar)
         case LiteralArguments() as syntax:
             return _LiteralArgumentParser(cursor, tool_format, syntax)
     return _JsonParser(cursor, tool_format)
@@ -53,41 +54,58 @@ class _JsonParser(ArgumentParser):
 
 class _TaggedParser(ArgumentParser):
     def __init__(
-        self, cursor: TextCursor, tool_format: ToolCallFormat, tagged: TaggedArguments
+        self,
+        cursor: TextCursor,
+        tool_format: ToolCallFormat,
+        tagged: TaggedArguments,
+        *,
+        has_grammar: bool,
     ) -> None:
         super().__init__(cursor, tool_format)
+        self._has_grammar = has_grammar
         self._head, _, self._tail = tagged.pattern.partition("{value}")
+        self._start = tool_format.start
         self._followers = [words_of(self._head)[0], *self._closings]
-        self._value_ends = (words_of(self._tail)[0], *self._closings)
+        self._value_ends = (words_of(self._tail)[0], *self._followers)
+        call_head, _, call_tail = tool_format.calls[0].partition("{arguments}")
+        between = tool_format.separator
+        if between is None:
+            between = tool_format.end + tool_format.start
+        self._ending = call_tail + tool_format.end
+        self._next_call = call_tail + between + call_head
 
     def is_at_start(self) -> Parsing[bool]:
         return (yield from self._cursor.first_at(self._followers)) is not None
 
     def parse(self, types: ArgumentTypes, sink: Sink) -> Parsing[bool]:
-        cursor, comma = self._cursor, ""
+        cursor, comma, unwritten = self._cursor, "", set(types.declared)
         sink("{")
         while (head := (yield from cursor.match(self._head))) is not None:
+            unwritten.discard(head["key"])
             sink(f'{comma}"{escaped(head["key"])}": ')
             comma = ", "
             is_string = head["is_string"] == "true" if "is_string" in head else None
             value = TypedValue(types.of(head["key"]), sink, is_string=is_string)
-            if not (yield from self._value(value)):
+            if not (yield from self._value(value, unwritten)):
                 value.cut()
                 return False
             value.finish()
         yield from cursor.skip()
         has_ended = not (yield from cursor.peek()) and not cursor.is_cut
-        is_complete = has_ended or (yield from cursor.first_at(self._closings)) is not None
-        sink("}" * is_complete)
-        return is_complete
+        if has_ended or (yield from cursor.first_at([*self._closings, self._start])):
+            sink("}")
+            return True
+        return False
 
-    def _value(self, value: TypedValue) -> Parsing[bool]:
+    def _value(self, value: TypedValue, unwritten: set[str]) -> Parsing[bool]:
         """Reads a value and its closing tag, and drops only the newlines that the pattern has."""
         cursor, newline = self._cursor, ""
         if self._head.endswith("\n"):
             yield from cursor.accept("\n")
         while (yield from cursor.peek()):
-            if (yield from cursor.first_at(self._value_ends)) and (yield from self._value_end()):
+            if (yield from cursor.first_at(self._value_ends)) and (
+                (yield from self._closing_tag()) or (yield from self._lacks_closing_tag(unwritten))
+            ):
                 return True
             text = newline + (yield from cursor.take_run(self._value_ends))
             newline = "\n" if text[-1] == self._tail[0] == "\n" else ""
@@ -95,20 +113,30 @@ class _TaggedParser(ArgumentParser):
         value.add(newline)
         return False
 
-    def _value_end(self) -> Parsing[bool]:
+    def _closing_tag(self) -> Parsing[bool]:
         """Reads the closing tag, unless what follows shows that it is part of the value."""
         cursor, mark = self._cursor, self._cursor.mark()
         if (yield from cursor.match(self._tail)) is not None:
             yield from cursor.skip()
             if not (yield from cursor.peek()):
                 return True
-            if (yield from cursor.first_at(self._followers, or_ends_in=True)):
+            if (yield from cursor.first_at([*self._followers, self._start], or_ends_in=True)):
                 return True
         cursor.rewind(mark)
+        return False
+
+    def _lacks_closing_tag(self, unwritten: set[str]) -> Parsing[bool]:
+        """Whether an `unwritten` argument, the next call or the end of the last one comes next."""
+        cursor = self._cursor
+        if self._has_grammar:  # which took all that for part of the value
+            return False
+        if head := (yield from cursor.look_ahead(cursor.match(self._head))):
+            return head["key"] in unwritten
+        if (yield from cursor.look_ahead(cursor.match(self._next_call))):
+            return True
         return (yield from cursor.look_ahead(self._is_at_last_ending()))
 
     def _is_at_last_ending(self) -> Parsing[bool]:
-        """Whether the reply ends here with the call's tags, so that the value's tag is missing."""
         if (yield from self._cursor.match(self._ending)) is None:
             return False
         yield from self._cursor.skip()
@@ -144,18 +172,29 @@ class _LiteralArgumentParser(ArgumentParser):
 
     def _value(self, value_type: ValueType, sink: Sink) -> Parsing[bool]:
         literals = self._literals
-        if is_string := (yield from literals.is_at_string()):
-            value = TypedValue(value_type, sink, is_string=is_string)
-            if not (yield from literals.string(value.add, self._is_after_value)):
-                value.cut()
-                return False
+        value = TypedValue(value_type, sink, is_string=True)
+        if (yield from literals.is_at_string()):
+            is_complete = yield from literals.string(value.add, self._is_after_value)
+        elif (yield from self._cursor.look_ahead(self._lacks_opening_quote(value_type))):
+            is_complete = yield from literals.rest_of_raw_string(value.add)
         elif word := (yield from literals.word()):
-            value = TypedValue(value_type, sink, is_string=is_string)
+            value, is_complete = TypedValue(value_type, sink, is_string=False), True
             value.add(word)
         else:
             return (yield from literals.value(sink))
-        value.finish()
-        return True
+        if is_complete:
+            value.finish()
+        else:
+            value.cut()
+        return is_complete
+
+    def _lacks_opening_quote(self, value_type: ValueType) -> Parsing[bool]:
+        """Whether a string comes next without its first quote, which Gemma often leaves out."""
+        if self._syntax.quote is None or "string" not in value_type.types:
+            return False
+        if (yield from self._cursor.first_at("[{")):
+            return False
+        return not ((yield from self._literals.word()) and (yield from self._is_after_value()))
 
     def _is_after_value(self) -> Parsing[bool]:
         """Whether a quote has ended its string. Some templates do not escape the quotes in one."""

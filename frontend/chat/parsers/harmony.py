@@ -17,6 +17,7 @@ from ferrule.frontend.chat.response_structure import ResponseStructure
 from ferrule.frontend.delta import ToolCall, ToolCallEnd
 
 _START, _CHANNEL, _MESSAGE = "<|start|>", "<|channel|>", "<|message|>"
+_ANALYSIS = f"{_CHANNEL}analysis"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
 _BODY_ENDS = (*_ENDS, _START, _CHANNEL)
 _MAX_HEADER_LENGTH = 2 * MAX_NAME_LENGTH
@@ -33,19 +34,21 @@ class HarmonyParser(CursorParser):
 
     def _parse(self) -> Parsing[None]:
         cursor, structure = self._cursor, self._structure
-        header = f"{_CHANNEL}analysis" * (structure.reasoning == "begun")
-        if not header and not structure.is_continued:
-            header = yield from self._header()
+        if structure.reasoning == "begun":
+            header = _ANALYSIS
+        else:
+            header = "" if structure.is_continued else (yield from self._header())
         was_reasoning = None
         while True:
             if (name := self._function_name(header)) is not None:
                 yield from self._call(name)
                 was_reasoning = None
             else:
-                is_reasoning = f"{_CHANNEL}analysis" in header and structure.reasoning != "never"
+                is_reasoning = _ANALYSIS in header and structure.reasoning != "never"
                 add_text = partial(self._add_text, is_reasoning=is_reasoning)
                 if (yield from cursor.peek()) and not (yield from cursor.first_at(_BODY_ENDS)):
-                    add_text("\n" * (is_reasoning == was_reasoning))
+                    if is_reasoning == was_reasoning:
+                        add_text("\n")
                     was_reasoning = is_reasoning
                 yield from cursor.copy_until(_BODY_ENDS, add_text)
             while marker := (yield from cursor.first_at(_ENDS)):
@@ -92,11 +95,15 @@ class HarmonyParser(CursorParser):
 
         yield from cursor.skip()
         cursor.collect()
-        start, is_complete = cursor.offset, False
         if (yield from cursor.peek()) == "{":
             is_complete = yield from cursor.copy_json_value(add_arguments)
+            yield from cursor.skip()
             cursor.collect()
-        marker = yield from cursor.copy_until(_BODY_ENDS, add_arguments)
-        is_complete |= marker is not None or not cursor.is_cut
-        add_arguments("{}" * (is_complete and cursor.offset == start))
+        else:  # no arguments, or the raw text that the model also sends to its built-in tools
+            start = cursor.offset
+            marker = yield from cursor.copy_until(_BODY_ENDS, add_arguments)
+            is_complete = marker is not None or not cursor.is_cut
+            if is_complete and cursor.offset == start:
+                add_arguments("{}")
         self._add_to_call(ToolCallEnd(is_complete))
+        yield from cursor.copy_until(_BODY_ENDS, self._add_text)

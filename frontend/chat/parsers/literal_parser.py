@@ -10,6 +10,7 @@ from ferrule.frontend.structured_output.argument_types import NUMBER, SPELLINGS
 CONSTANTS = {word: constant for constant, words in SPELLINGS.items() for word in words}
 
 _MAX_DEPTH = 64
+_PYTHON_QUOTES = ("'''", '"""', "'", '"')
 _CLOSING = {"[": "]", "(": ")", "{": "}"}
 _NOT_IN_WORDS = "<\n,()[]{}'\""
 _ESCAPES = dict(zip("\\'\"/bfnrt", "\\'\"/\b\f\n\r\t", strict=True))
@@ -22,7 +23,7 @@ class LiteralParser:
     def __init__(self, cursor: TextCursor, quote: str | None = None) -> None:
         """With a `quote`, strings stand between two of it, and have no escapes."""
         self._cursor = cursor
-        self._quotes = ("'", '"') if quote is None else (quote, '"')
+        self._quotes = _PYTHON_QUOTES if quote is None else (quote, *_PYTHON_QUOTES)
         self._raw_quote = quote
 
     def is_at_string(self) -> Parsing[bool]:
@@ -36,16 +37,27 @@ class LiteralParser:
         quote = yield from cursor.first_at(self._quotes)
         assert quote is not None
         yield from cursor.accept(quote)
-        is_raw = quote == self._raw_quote
+        if quote == self._raw_quote:
+            return (yield from self.rest_of_raw_string(sink))
         while (yield from cursor.peek()):
             if (yield from cursor.accept(quote)):
-                if is_raw or may_end is None or (yield from cursor.look_ahead(may_end())):
+                if may_end is None or (yield from cursor.look_ahead(may_end())):
                     return True
                 sink(quote)
-            elif not is_raw and (yield from cursor.accept("\\")):
+            elif (yield from cursor.accept("\\")):
                 sink((yield from self._escape()))
             else:
                 sink((yield from cursor.take_run((quote, "\\"))))
+        return False
+
+    def rest_of_raw_string(self, sink: Sink) -> Parsing[bool]:
+        """Passes all text up to the format's own quote to `sink`, and reads that quote."""
+        cursor, quote = self._cursor, self._raw_quote
+        assert quote is not None
+        while (yield from cursor.peek()):
+            if (yield from cursor.accept(quote)):
+                return True
+            sink((yield from cursor.take_run([quote])))
         return False
 
     def word(self) -> Parsing[str]:
@@ -77,7 +89,8 @@ class LiteralParser:
         if (yield from self.is_at_string()):
             sink('"')
             is_complete = yield from self.string(lambda text: sink(escaped(text)))
-            sink('"' * is_complete)
+            if is_complete:
+                sink('"')
             return is_complete
         if (yield from self._cursor.peek()) in _CLOSING:
             return depth < _MAX_DEPTH and (yield from self._container(sink, depth + 1))

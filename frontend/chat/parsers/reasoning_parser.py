@@ -32,12 +32,14 @@ class ReasoningParser:
     def parse(self) -> Parsing[None]:
         """Parses any reasoning that opens the response, up to where the answer starts."""
         cursor, structure = self._cursor, self._structure
-        is_reasoning = structure.reasoning == "begun"
+        is_reasoning, end = structure.reasoning == "begun", structure.think_tags.end
         if not (is_reasoning and structure.is_continued):
             yield from cursor.skip()
             if structure.reasoning != "never":
                 is_reasoning |= yield from cursor.accept(structure.think_tags.start)
-            if not is_reasoning:
+            # Gemma may close reasoning that it never opened.
+            may_be_stray = structure.may_resume_reasoning and not structure.has_grammar
+            if not (is_reasoning or (may_be_stray and (yield from cursor.is_at(end)))):
                 return
             yield from cursor.skip()
         yield from self._parse_to_end()

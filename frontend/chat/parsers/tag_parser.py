@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from functools import partial
 
-from ferrule.core.tool_format import is_json_object, words_of
+from ferrule.core.tool_format import ToolCallFormat, is_json_object, may_be_bare_json, words_of
 from ferrule.frontend.chat.parsers.parser import CursorParser
 from ferrule.frontend.chat.parsers.reasoning_parser import ReasoningParser
 from ferrule.frontend.chat.parsers.text_cursor import Parsing, TextCursor
@@ -18,7 +18,7 @@ class TagParser(CursorParser):
     def __init__(self, structure: ResponseStructure, tokens: Collection[str]) -> None:
         tool_format = structure.tool_format
         # Inside a call, a marker that is spelled out cannot be meant as text.
-        strict = [*structure.think_tags, *([tool_format.start] if tool_format else [])]
+        strict = [*structure.think_tags, *(_call_starts(tool_format) if tool_format else [])]
         super().__init__(structure, cursor := TextCursor(strict, tokens))
         add_reasoning = partial(self._add_text, is_reasoning=True)
         self._reasoning_parser = ReasoningParser(cursor, structure, self._ids, add_reasoning)
@@ -33,16 +33,15 @@ class TagParser(CursorParser):
         cursor, tools, structure = self._cursor, self._tool_parser, self._structure
         yield from self._reasoning_parser.parse()
         may_resume = structure.may_resume_reasoning and not structure.has_grammar
-        markers = [structure.think_tags.start] * may_resume
+        markers = [structure.think_tags.start] if may_resume else []
         if tools is not None and (tool_format := structure.tool_format) is not None:
-            may_be_bare = tool_format.is_start_optional and is_json_object(tool_format)
-            if (yield from cursor.first_at([tool_format.start, *["{"] * may_be_bare])):
+            start = tool_format.start
+            openings = [start, "{"] if may_be_bare_json(tool_format) else [start]
+            if (yield from cursor.first_at(openings)):
                 yield from tools.parse()
             if structure.may_call_after_text or tools.num_calls:
-                markers.append(tool_format.start)
-            # A grammar takes a call without its start marker for text, and does not constrain it.
-            if tool_format.is_start_optional and not may_be_bare and not structure.has_grammar:
-                markers.append(words_of(tool_format.calls[0])[0])
+                # A grammar takes a call without its start marker for text, and leaves it free.
+                markers += [start] if structure.has_grammar else _call_starts(tool_format)
         while marker := (yield from cursor.copy_until(markers, self._add_text)):
             if tools is None or marker == structure.think_tags.start:
                 yield from self._reasoning_parser.resume()
@@ -54,3 +53,10 @@ class TagParser(CursorParser):
     def _add_to_call(self, event: ToolCall | ToolCallEnd) -> None:
         self._reasoning_parser.discard_drafts()
         super()._add_to_call(event)
+
+
+def _call_starts(tool_format: ToolCallFormat) -> list[str]:
+    """Returns the markers that can open a call after text."""
+    if tool_format.is_start_optional and not is_json_object(tool_format):
+        return [tool_format.start, words_of(tool_format.calls[0])[0]]
+    return [tool_format.start]

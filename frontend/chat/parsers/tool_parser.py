@@ -35,7 +35,7 @@ class ToolParser:
         self._functions = structure.functions
         self._format = tool_format = structure.tool_format
         self._patterns = () if is_json_object(tool_format) else tool_format.calls
-        self._arguments = argument_parser(cursor, tool_format)
+        self._arguments = argument_parser(cursor, tool_format, has_grammar=structure.has_grammar)
         self._ids = ids
         self._sink = sink
 
@@ -63,7 +63,7 @@ class ToolParser:
             # Any text could be a name, and would be held back until it showed that it is none.
             may_match = tool_format.separator is not None or not self._starts_with_name
         if texts:
-            for ending in ("]" * is_list, tool_format.end):
+            for ending in ("]" if is_list else "", tool_format.end):
                 yield from cursor.match(ending)
                 yield from cursor.skip()
             texts.append(cursor.collect())
@@ -80,6 +80,8 @@ class ToolParser:
             if (fields := (yield from cursor.match(head))) is None:
                 continue
             name = fields["name"]
+            if self._format.ids == "numbered" and ":" in fields.get("id", ""):
+                name += ":" + fields["id"].rpartition(":")[0]  # only the last colon ends it
             yield from cursor.skip()
             is_named = name in self._functions or (not is_bare and _PLAIN_NAME.fullmatch(name))
             if is_named and (yield from self._arguments.is_at_start()):

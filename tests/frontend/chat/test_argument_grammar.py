@@ -174,6 +174,15 @@ def test_beside_a_format_the_reply_is_a_call_or_the_schema(tool_format):
     assert (json.loads(answer.text), answer.tool_calls) == ({"a": 1}, [])
 
 
+def test_a_message_that_is_continued_inside_harmonys_analysis_goes_on_reasoning():
+    _, model = models_for(formats.HARMONY)
+    reply = {"role": "assistant", "content": "<|channel|>analysis<|message|>H"}
+    fields = {"continue_final_message": True, "add_generation_prompt": False}
+    wanted = "m<|end|><|start|>assistant<|channel|>final<|message|>yes<end>"
+    found = model.reply(0, wanted, params={"choice": ["yes"]}, messages=[reply], **fields)
+    assert (found.reasoning, found.text) == ("m", "yes")
+
+
 def test_what_a_format_cannot_hold_is_refused_only_in_a_forced_call():
     _, model = models_for(formats.QWEN_XML)
     tools = [tool(closed(a={"const": "</parameter>"}))]

@@ -50,6 +50,7 @@ def test_each_format_is_found_from_its_template_or_by_its_name(tool_format):
         ("{{ tools }}", "<|tool_call_start|><|tool_call_end|>", "auto", formats.LFM2),
         ("{{ tools }}", "", "auto", None),
         (UNKNOWN, "", "auto", None),
+        (template("{{ f | tojson }}", "<tool_calls>[", ", ", "]"), "", "auto", formats.HUNYUAN),
         (UNKNOWN, "", "qwen3_xml", formats.QWEN_XML),
         (TEMPLATES[formats.MISTRAL], "[ARGS]", "auto", formats.NEWER_MISTRAL),
         (TEMPLATES[formats.GLM47], "", "glm45", formats.GLM47),
@@ -65,6 +66,7 @@ def test_templates_that_do_not_write_the_usual_call(text, vocabulary, parser, ex
     [
         ("{{ messages }}", {}, None),
         ("{{ messages }}</think>", {}, formats.THINK_TAGS),
+        ("{{ messages }}<think>", {}, formats.THINK_TAGS),
         ("{{ messages }}</think>", {"reasoning_parser": "none"}, None),
         ("{{ messages }}[/THINK]", {}, formats.MISTRAL_THINK_TAGS),
         ("{{ messages }}<|end|>", {}, None),

@@ -2,7 +2,12 @@
 
 import pytest
 
+from ferrule.core.errors import InvalidRequestError
 from ferrule.core.thinking_budget import ThinkingTracker, TokenBytes
+from ferrule.frontend.chat.parser_config import ParserConfig
+from ferrule.frontend.options import TextOptions
+from ferrule.frontend.params import RequestOptions, SamplingParams
+from ferrule.frontend.tokenizer import Tokenizer
 from ferrule.frontend.tool_formats import GEMMA4, HARMONY, HERMES
 from tests.support import tool_formats as formats
 from tests.support.scripted_chat import ScriptedModel, joined
@@ -79,3 +84,32 @@ def test_a_model_that_does_not_reason_has_no_budget():
     assert (
         formats.model_for(HERMES).chat(thinking_token_budget=5).prompts[0].thinking_budget is None
     )
+
+
+@pytest.mark.parametrize(
+    ("markers", "parser", "opening"),
+    [("</think>", "none", "<think>"), ("<think>", "none", ""), ("", "auto", "<think>")],
+)
+def test_reasoning_that_stays_in_the_answer_has_a_budget_too(markers, parser, opening):
+    text = formats.TEMPLATES[HERMES] + markers.replace("</think>", "{# </think> #}")
+    source = formats.source_for(text, extra="<think></think>")
+    config = ParserConfig.of(Tokenizer(source, text), TextOptions(reasoning_parser=parser))
+    model = ScriptedModel(source, text, parser_config=config)
+    assert reply(model, [opening + "Well, then", "Yes"]).text == "Well,\nYes"
+    # A grammar then holds from the first token on, and leaves no reasoning to end.
+    constrained = model.chat(thinking_token_budget=5, structured_outputs={"regex": ".*"})
+    assert constrained.prompts[0].thinking_budget is None
+
+
+@pytest.mark.parametrize("is_described", [False, True])
+def test_a_budget_is_refused_if_the_model_reasons_between_unknown_markers(is_described):
+    text = formats.TEMPLATES[HERMES] + ("" if is_described else "<acme:think>")
+    source = formats.source_for(text)
+    if is_described:
+        thinking = {"open_pattern": r"<plan \d>", "close": "</plan>"}
+        source.response_template = {"start_anchor": "<start>", "fields": {"thinking": thinking}}
+    model, params = ScriptedModel(source, text), SamplingParams(thinking_token_budget=5)
+    with pytest.raises(InvalidRequestError, match="thinking_token_budget: this model"):
+        model.chat(thinking_token_budget=5)
+    with pytest.raises(InvalidRequestError, match="thinking_token_budget: this model"):
+        model.input_processor.completion(["Hi"], params, RequestOptions())

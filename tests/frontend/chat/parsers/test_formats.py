@@ -1,6 +1,7 @@
 """Each family's calls: the round trip through its template, types, streaming and mistakes."""
 
 import json
+import re
 from functools import cache
 from random import Random
 
@@ -24,6 +25,7 @@ from tests.support.tool_formats import (
 
 model_for = cache(samples.model_for)
 QWEN, GLM, GEMMA, LFM2 = formats.QWEN_XML, formats.GLM47, formats.GEMMA4, formats.LFM2
+KIMI, DSML = formats.KIMI_K2, "\uff5cDSML\uff5c"
 
 
 def each_format(tool_formats=TEMPLATES):
@@ -165,6 +167,32 @@ def test_values_take_their_types_from_the_schema(schema, text, expected):
         (GLM, "<tool_call>save_note</tool_call>\nDone.", "Done.", {}),
         (
             GEMMA,
+            '<|tool_call>call:save_note{text:Oslo, (Norway) <|"|>,owner:null,code:a<|"|>}',
+            "",
+            {"text": "Oslo, (Norway) ", "owner": None, "code": "a"},
+        ),
+        (GEMMA, "<|tool_call>call:save_note{tags:['a','b']}", "", {"tags": ["a", "b"]}),
+        (GEMMA, "<channel|>So.<|tool_call>call:save_note{}", "So.", {}),
+        (
+            LFM2,
+            '<|tool_call_start|>[save_note(text="""a\n"b" c""", code="")]',
+            "",
+            {"text": 'a\n"b" c', "code": ""},
+        ),
+        (
+            KIMI,
+            "So.<|tool_call_begin|>functions.save_note:0<|tool_call_argument_begin|>{}",
+            "So.",
+            {},
+        ),
+        (
+            formats.DEEPSEEK_V4,
+            '<@invoke name="save_note">\n</@invoke>\n</@tool_calls>'.replace("@", DSML),
+            "",
+            {},
+        ),
+        (
+            GEMMA,
             '<|tool_call>call:save_note{ line: <|"|>1<|"|>, code: 2, x: "\\n" }',
             "",
             {"line": 1, "code": "2", "x": "\n"},
@@ -226,6 +254,36 @@ def test_malformed_arguments_stay_unclosed_and_the_rest_is_text(
         "stop",
     )
     assert ToolCallEnd(is_complete=False) in found.events
+
+
+@each_format([QWEN, GLM, formats.MINIMAX_M2, formats.DEEPSEEK_V4])
+def test_a_missing_closing_tag_does_not_swallow_the_next_argument_or_call(tool_format):
+    calls = [("save_note", {"text": "a", "line": 1}), ("save_note", {"code": "b"})]
+    text = written(model_for(tool_format), calls)
+    closing = words_of(tool_format.arguments.pattern)[-1]
+    if DSML in text:
+        closing = f"</{DSML}parameter>"
+    script = re.sub(re.escape(closing) + r"\n?", "", text)
+    assert values_of(reply(tool_format, script)) == calls
+
+
+def test_a_call_may_lack_its_end_before_the_next():
+    script = "<tool_call>save_note<arg_key>code</arg_key><arg_value>a</arg_value><tool_call>now"
+    found = reply(GLM, script + "</tool_call>")
+    assert values_of(found) == [("save_note", {"code": "a"}), ("now", {})]
+
+
+@pytest.mark.parametrize(
+    ("key", "choice"), [("other", "auto"), ("text", "auto"), ("code", "required")]
+)
+def test_an_opening_tag_in_a_value_is_text_unless_its_argument_is_still_to_come(key, choice):
+    calls = [("save_note", {"text": f"a\n<parameter={key}>\nb"})]
+    assert values_of(reply(QWEN, written(model_for(QWEN), calls), tool_choice=choice)) == calls
+
+
+def test_kimis_names_may_have_colons():
+    tools, calls = [{"function": {"name": name}} for name in ("a", "a:b")], [("a:b", {})]
+    assert values_of(reply(KIMI, written(model_for(KIMI), calls, tools), tools=tools)) == calls
 
 
 def test_a_marker_with_a_token_inside_counts_only_with_that_token():

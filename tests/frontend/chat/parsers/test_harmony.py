@@ -54,6 +54,21 @@ def test_a_call_after_a_preamble_ends_the_reply(model, header):
     assert (calls_of(reply), reply.finish_reason) == ([("now", "{}")], "tool_calls")
 
 
+@pytest.mark.parametrize(
+    ("body", "arguments", "text", "reason"),
+    [
+        ('{"a": "b', '{"a": "b', "", "stop"),
+        ('{"a": 1', '{"a": 1', "", "stop"),
+        ('{"a": 1} Done.', '{"a": 1}', "Done.", "tool_calls"),
+        ("", "{}", "", "tool_calls"),
+    ],
+)
+def test_a_call_is_complete_only_if_its_json_is(model, body, arguments, text, reason):
+    reply = model.reply(f" to=functions.now<|message|>{body}<|call|>", tools=TOOLS)
+    assert (calls_of(reply), reply.text) == ([("now", arguments)], text)
+    assert reply.finish_reason == reason
+
+
 def test_a_call_is_text_if_none_may_be_made(model):
     script = " to=functions.now<|channel|>commentary json<|message|>{}<|call|>"
     assert model.reply(script, tools=TOOLS, tool_choice="none").events == [Answer("{}")]
