@@ -188,6 +188,15 @@ def with_no_system_role(messages: list[Message]) -> list[Message]:
     return [_as_one(opening + question) | {"role": "user"}, *rest[len(question) :]]
 
 
+def with_no_system_role_in_tool_use(messages: list[Message]) -> list[Message]:
+    """The same, for templates like Mistral NeMo's that show them only if a user's turn is last.
+
+    Any other chat keeps the prompt that the model was trained on.
+    """
+    is_plain = messages[-1]["role"] == "user" and not any(map(_is_result, messages))
+    return messages if is_plain else with_no_system_role(messages)
+
+
 def with_one_system_message(messages: list[Message]) -> list[Message]:
     """Joins the opening system messages, for templates like Gemma 3's that take only one."""
     opening = opening_instructions(messages)

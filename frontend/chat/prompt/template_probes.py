@@ -64,7 +64,8 @@ def _probes(tool_format: ToolCallFormat, has_tool_turns: bool) -> list[_Probe]:
         ),
         _Probe(rewrites.with_no_empty_reply, [[QUESTION, turn("assistant", ""), _SEQUEL]]),
         _Probe(rewrites.with_a_reply_after_calls, [[*exchange, _SEQUEL]]),
-        _Probe(rewrites.with_no_system_role, [[RULE, QUESTION], [RULE, *exchange]]),
+        _Probe(rewrites.with_no_system_role, [[RULE, QUESTION]]),
+        _Probe(rewrites.with_no_system_role_in_tool_use, [[RULE, *exchange]]),
         _Probe(rewrites.with_no_developer_role, [[_DEVELOPER, QUESTION]]),
         _Probe(
             rewrites.with_one_system_message,

@@ -95,6 +95,14 @@ def test_a_system_message_is_changed_only_as_far_as_the_template_needs(prompt):
     assert f"Result1\n\n{marked}<end>" in prompt(families.QWEN3_5, messages)
 
 
+def test_a_system_message_before_the_last_question_is_moved_only_if_it_would_be_lost(prompt):
+    rule = "{{ messages[0].content if loop.last and m.role == 'user' and messages[0].role == 'system' }}"
+    text = template(rule + "{{ m.content }}" + CALLS, "messages if m.role != 'system'")
+    chat = [turn("system", "Rule"), ASK, turn("assistant", "So"), turn("user", "More")]
+    assert prompt(text, chat, tools=None) == "[user]Ask[assistant]So[user]RuleMore[assistant]"
+    assert "[user]Rule\n\nAsk[" in prompt(text, [*chat, *step(1)])
+
+
 def test_a_template_that_ignores_tools_gets_them_and_their_use_as_text(prompt):
     text = prompt(TEMPLATES["no tools"], [turn("system", "Rule"), ASK, *step(1)])
     system, rest = text.split("[user]", 1)
