@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import product
 from typing import Any
@@ -37,17 +37,22 @@ def detect_tool_format(
 ) -> ToolCallFormat | None:
     """Returns the first of `formats` that the template uses, or None if it uses another.
 
-    A template that leaves tools out gets Hermes's, which the renderer then describes to the model.
+    A template with no sign of tools gets Hermes's, which the renderer then describes to the model.
     """
-    if not tokenizer.template_text():
+    if not (template := tokenizer.template_text()):
         return None
     written = written_call(tokenizer)
     if written is not None and (found := _format_in(written, formats)):
         return found
+    if written is None and (found := _format_with_markers(formats, lambda m: m in template)):
+        return found
     prompts = [prompt for opening in _OPENINGS if (prompt := _render(tokenizer, opening))]
     if prompts and not any("sample_name" in prompt for prompt in prompts):
         return HERMES if HERMES in formats else None
-    return _format_by_markers(tokenizer, formats) if written is None else None
+    if written is not None:
+        return None
+    # LFM2's first templates do not even show the markers.
+    return _format_with_markers([each for each in formats if each.end], tokenizer.added_id)
 
 
 def written_call(tokenizer: Tokenizer) -> str | None:
@@ -119,16 +124,9 @@ def _pieces(text: str) -> list[str]:
     return [p for word in words_of(text) for p in re.findall(r"\{id\}|\[\{|\w+|\W", word)]
 
 
-def _format_by_markers(
-    tokenizer: Tokenizer, formats: Sequence[ToolCallFormat]
+def _format_with_markers(
+    formats: Iterable[ToolCallFormat], is_there: Callable[[str], object]
 ) -> ToolCallFormat | None:
-    """Finds a format by its markers, in a template that shows tools and writes no calls."""
-    template = tokenizer.template_text()
-    shown = [each for each in formats if all(marker in template for marker in markers_of(each))]
-    # LFM2's first templates do not even show the markers.
-    in_vocabulary = [
-        each for each in formats if each.end and all(map(tokenizer.added_id, markers_of(each)))
-    ]
-    return max(
-        shown or in_vocabulary, key=lambda each: len("".join(markers_of(each))), default=None
-    )
+    """Returns the format whose markers are all there. Of several, it is the most specific."""
+    found = [each for each in formats if all(map(is_there, markers_of(each)))]
+    return max(found, key=lambda each: len("".join(markers_of(each))), default=None)

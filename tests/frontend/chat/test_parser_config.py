@@ -27,6 +27,8 @@ from tests.support.tool_formats import (
 )
 
 UNKNOWN = template("<tool_call>{{ f.name }} takes {{ f.arguments }}</tool_call>")
+# Like DeepSeek-V3's first, it shows no tools, and never reaches the part that writes calls.
+ONLY_MARKERS = TEMPLATES[formats.DEEPSEEK_V3].replace("tools or", "").replace("m.tool_calls", "[]")
 MANUAL = (Path(__file__).parents[3] / "docs/tools.md").read_text()
 
 
@@ -50,6 +52,7 @@ def test_each_format_is_found_from_its_template_or_by_its_name(tool_format):
         ("{{ tools }}", "<|tool_call_start|><|tool_call_end|>", "auto", formats.LFM2),
         ("{{ tools }}", "", "auto", None),
         (UNKNOWN, "", "auto", None),
+        (ONLY_MARKERS, "", "auto", formats.DEEPSEEK_V3),
         (template("{{ f | tojson }}", "<tool_calls>[", ", ", "]"), "", "auto", formats.HUNYUAN),
         (UNKNOWN, "", "qwen3_xml", formats.QWEN_XML),
         (TEMPLATES[formats.MISTRAL], "[ARGS]", "auto", formats.NEWER_MISTRAL),
