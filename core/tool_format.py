@@ -100,6 +100,13 @@ def may_be_bare_json(tool_format: ToolCallFormat) -> bool:
     return tool_format.is_start_optional and is_json_object(tool_format)
 
 
+def bare_start_of(tool_format: ToolCallFormat) -> str:
+    """Returns the text that opens a call anywhere without `start`, or "" if there is none."""
+    if not tool_format.is_start_optional or is_json_object(tool_format):
+        return ""
+    return tool_format.calls[0].partition("{name}")[0].lstrip()
+
+
 @cache
 def words_of(pattern: str) -> tuple[str, ...]:
     """Splits a pattern into placeholders and words. Whitespace may stand between any two."""

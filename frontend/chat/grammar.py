@@ -1,6 +1,7 @@
 """Builds the grammar that constrains a chat response to its tools or its response format."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from ferrule.core.errors import InvalidRequestError
@@ -8,6 +9,7 @@ from ferrule.core.grammar import Grammar
 from ferrule.core.tool_format import (
     LiteralArguments,
     ToolCallFormat,
+    bare_start_of,
     is_json_object,
     may_be_bare_json,
     words_of,
@@ -63,6 +65,7 @@ class _ResponseWriter(GrammarWriter):
     def __init__(self, structure: ResponseStructure, tokenizer: Tokenizer) -> None:
         super().__init__()
         self._structure = structure
+        self._argument_rules: dict[int, str] = {}  # by the function's id, so each compiles once
         self._tokens = tokenizer.control_tokens_in(structure.syntax)
         end_ids = tokenizer.control_tokens_in(" ".join(structure.end_tokens)).values()
         self._end_token = f"({' | '.join(f'<[{i}]>' for i in end_ids)})?" if end_ids else ""
@@ -96,28 +99,39 @@ class _ResponseWriter(GrammarWriter):
             text = self.rule("TEXT", rf"/\s*[^\s{{](?s:.*)/ & {self._text_without(start)}")
             return f"{text} | {self.calls(functions)}"
         calls = f"{self._text_through(start)} {self._after_start(functions, False)}"
+        if bare := bare_start_of(self._format):
+            rest = self._format.calls[0].partition(bare)[2]
+            first = self._any_call(functions, False, [rest])
+            calls += f" | {self._text_through(bare)} {self._after_start(functions, False, first)}"
         return f"{self._text_without(start)}? | {calls}"
 
-    def _after_start(self, functions: list[Function], is_forced: bool) -> str:
-        tool_format, may_repeat = self._format, self._structure.may_call_several
-        block = call = self._any_call(functions, is_forced)
-        if may_repeat and tool_format.separator is not None:
-            block = f"{call} ({self._spell(tool_format.separator)} {call})*"
-        if tool_format.is_list:
-            block = f'" "? "[" {block} "]"'
+    def _after_start(self, functions: list[Function], is_forced: bool, first: str = "") -> str:
+        """Matches all of a response's calls. `first` stands in for the first call, if given."""
+        tool_format = self._format
+        call = self._any_call(functions, is_forced, tool_format.calls)
+        blocks, space = self._block(first or call, call), _SPACE if tool_format.end else ""
+        if self._structure.may_call_several and tool_format.separator is None:
+            blocks += f" ({space} {self._spell(tool_format.start)} {self._block(call, call)})*"
         # Some templates write a newline after the last call too, which must not force another.
-        block = self.rule("block", f"{block} {self._spell(tool_format.end)}")
-        space = _SPACE if tool_format.end else ""
-        if may_repeat and tool_format.separator is None:
-            block = f"{block} ({space} {self._spell(tool_format.start)} {block})*"
-        return f"{block} {space} {self._end_token}"
+        return f"{blocks} {space} {self._end_token}"
 
-    def _any_call(self, functions: list[Function], is_forced: bool) -> str:
+    def _block(self, first: str, later: str) -> str:
+        """Matches the calls after one start marker, and the end marker."""
+        tool_format, calls = self._format, first
+        if self._structure.may_call_several and tool_format.separator is not None:
+            calls += f" ({self._spell(tool_format.separator)} {later})*"
+        if tool_format.is_list:
+            calls = f'" "? "[" {calls} "]"'
+        return self.rule("block", f"{calls} {self._spell(tool_format.end)}")
+
+    def _any_call(self, functions: list[Function], is_forced: bool, patterns: Sequence[str]) -> str:
         tool_format, calls = self._format, []
         call_id = "/[0-9]{1,6}/" if tool_format.ids == "numbered" else f"/{SHORT_ID.pattern}/"
         for function in functions:
-            name, arguments = literal(self._name(function)), self._arguments(function, is_forced)
-            for head, _, tail in (call.partition("{arguments}") for call in tool_format.calls):
+            if id(function) not in self._argument_rules:
+                self._argument_rules[id(function)] = self._arguments(function, is_forced)
+            name, arguments = literal(self._name(function)), self._argument_rules[id(function)]
+            for head, _, tail in (call.partition("{arguments}") for call in patterns):
                 head = self._spell(head, name=name, id=call_id)
                 calls.append(f"{head} {arguments} {self._spell(tail)}")
         return self.rule("call", " | ".join(calls))
@@ -181,7 +195,8 @@ class _HarmonyWriter(_ResponseWriter):
 
     def calls(self, functions: list[Function], *, is_forced: bool = False) -> str:
         opening = self._spell("<|end|><|start|>assistant") if self._is_in_answer else ""
-        return f"{opening} {self._any_call(functions, is_forced)} {self._end_token}"
+        call = self._any_call(functions, is_forced, self._format.calls)
+        return f"{opening} {call} {self._end_token}"
 
     def text_or_calls(self, functions: list[Function]) -> str:
         text = self._text_without("<|end|>")

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from functools import partial
 
-from ferrule.core.tool_format import ToolCallFormat, is_json_object, may_be_bare_json, words_of
+from ferrule.core.tool_format import ToolCallFormat, bare_start_of, may_be_bare_json
 from ferrule.frontend.chat.parsers.parser import CursorParser
 from ferrule.frontend.chat.parsers.reasoning_parser import ReasoningParser
 from ferrule.frontend.chat.parsers.text_cursor import Parsing, TextCursor
@@ -40,8 +40,7 @@ class TagParser(CursorParser):
             if (yield from cursor.first_at(openings)):
                 yield from tools.parse()
             if structure.may_call_after_text or tools.num_calls:
-                # A grammar takes a call without its start marker for text, and leaves it free.
-                markers += [start] if structure.has_grammar else _call_starts(tool_format)
+                markers += _call_starts(tool_format)
         while marker := (yield from cursor.copy_until(markers, self._add_text)):
             if tools is None or marker == structure.think_tags.start:
                 yield from self._reasoning_parser.resume()
@@ -57,6 +56,4 @@ class TagParser(CursorParser):
 
 def _call_starts(tool_format: ToolCallFormat) -> list[str]:
     """Returns the markers that can open a call after text."""
-    if tool_format.is_start_optional and not is_json_object(tool_format):
-        return [tool_format.start, words_of(tool_format.calls[0])[0]]
-    return [tool_format.start]
+    return list(filter(None, [tool_format.start, bare_start_of(tool_format)]))

@@ -174,6 +174,19 @@ def test_beside_a_format_the_reply_is_a_call_or_the_schema(tool_format):
     assert (json.loads(answer.text), answer.tool_calls) == ({"a": 1}, [])
 
 
+@pytest.mark.parametrize(
+    ("tool_format", "has_tokens"),
+    [(formats.QWEN_XML, True), (formats.QWEN_XML, False), (formats.DEEPSEEK_V41, True)],
+    ids=["qwen", "qwen without tokens", "deepseek"],
+)
+def test_a_strict_call_without_its_start_marker_is_constrained_too(tool_format, has_tokens):
+    (scripted, model), tools = models_for(tool_format, has_tokens), [tool(closed(a={"const": 1}))]
+    text = written(scripted, [("f", {"a": 2})], tools).replace(tool_format.start, "So.")
+    reply = model.reply(0, text, tools=tools, parallel_tool_calls=False)
+    assert (reply.text, values_of(reply)) == ("So.", [("f", {"a": 1})])
+    assert tool_format.start not in model.tokenizer.decode(reply.token_ids)
+
+
 def test_a_message_that_is_continued_inside_harmonys_analysis_goes_on_reasoning():
     _, model = models_for(formats.HARMONY)
     reply = {"role": "assistant", "content": "<|channel|>analysis<|message|>H"}
