@@ -96,7 +96,7 @@ def test_a_system_message_is_changed_only_as_far_as_the_template_needs(prompt):
 
 
 def test_a_system_message_before_the_last_question_is_moved_only_if_it_would_be_lost(prompt):
-    rule = "{{ messages[0].content if loop.last and m.role == 'user' and messages[0].role == 'system' }}"
+    rule = "{% if loop.last and m.role == 'user' %}" + SYSTEMS + "{% endif %}"
     text = template(rule + "{{ m.content }}" + CALLS, "messages if m.role != 'system'")
     chat = [turn("system", "Rule"), ASK, turn("assistant", "So"), turn("user", "More")]
     assert prompt(text, chat, tools=None) == "[user]Ask[assistant]So[user]RuleMore[assistant]"
