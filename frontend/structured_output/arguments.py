@@ -1,6 +1,6 @@
 """Makes the grammar of a tool's arguments, for the formats that do not write them as JSON.
 
-Whatever it allows, `chat/argument_parser.py` reads back as arguments that fit the schema.
+Whatever it allows, `chat/parsers/argument_parser.py` reads back as arguments that fit the schema.
 """
 
 import json

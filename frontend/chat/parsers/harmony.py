@@ -103,7 +103,7 @@ class HarmonyParser(CursorParser):
             start = cursor.offset
             marker = yield from cursor.copy_until(_BODY_ENDS, add_arguments)
             is_complete = marker is not None or not cursor.is_cut
-            if is_complete and cursor.offset == start:
-                add_arguments("{}")
+            if cursor.offset == start:  # clients read empty arguments as `{}`, and run the call
+                add_arguments("{}" if is_complete else "{")
         self._add_to_call(ToolCallEnd(is_complete))
         yield from cursor.copy_until(_BODY_ENDS, self._add_text)

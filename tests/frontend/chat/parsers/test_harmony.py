@@ -89,3 +89,9 @@ def test_logprobs_are_those_of_the_final_channel(model):
 def test_a_spent_thinking_budget_opens_the_next_message(model, tools, channel):
     budget = model.chat(thinking_token_budget=5, tools=tools).prompts[0].thinking_budget
     assert list(budget.ending) == model.ids(f"{NEXT}<|channel|>{channel}")
+
+
+def test_a_call_that_is_cut_before_its_arguments_cannot_pass_for_one_with_none(model):
+    reply = model.reply("<|channel|>commentary to=functions.now<|message|>", "length", tools=TOOLS)
+    call, end = reply.events
+    assert (call.arguments, end) == ("{", ToolCallEnd(is_complete=False))
