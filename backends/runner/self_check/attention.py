@@ -75,7 +75,9 @@ def _paged(harness: Harness, op: Attention[Any]) -> list[HostArray]:
     if settings.kv_cache_type:
         q_std /= 4  # or a row that attends to one key would magnify that key's rounding too
     stds = () if spec.qk_norm_eps is None else (q_std, 1)
-    norms = [harness.put(harness.random(spec.head_size, std=each), "float32") for each in stds]
+    # Normal gains would let a few features rule a score, and its rounding then fail a sound op.
+    gains = (harness.rng.uniform(0.5, 1.5, spec.head_size) * std for std in stds)
+    norms = [harness.put(each, "float32") for each in gains]
     positions = max(3, min(longest, settings.max_model_len))
     params = AttentionParams(rope_table(harness, positions, spec.head_size), *norms)
     if spec.sinks:  # some weigh as much as all the keys of the longest sequence

@@ -12,6 +12,7 @@ from ferrule.backends.runner.self_check.check import SelfCheck
 from ferrule.core.config import EngineOptions
 from ferrule.frontend.checkpoint.resolve import resolve_config
 from tests.backends.cuda.conftest import DEVICE
+from tests.backends.cuda.meta_runtime import SHAPES
 
 pytestmark = pytest.mark.slow
 
@@ -131,3 +132,17 @@ def test_the_cautious_variant_takes_over(choose, monkeypatch, op, kernel, name, 
 def test_the_portable_op_takes_over_if_both_fail(choose, monkeypatch):
     plant(monkeypatch, "scan_chunks", "runs", without("target"), in_cautious=True)
     assert choose(*DELTA)[0] == "portable"
+
+
+@pytest.mark.extended
+def test_rounding_alone_does_not_fail_qwen3s_attention(device, tmp_path):
+    """One outlier among four million values would cost every Qwen3 its kernels and its graphs."""
+    sizes = {"max_num_seqs": 256, "max_num_batched_tokens": 8192, "load_format": "dummy"}
+    options = EngineOptions(model=str(SHAPES / "qwen3-0.6b"), device=DEVICE, **sizes)
+    plugins = sdk.Plugins.discover()
+    backend = plugins.choose_backend(DEVICE)(resolve_config(options))
+    check = SelfCheck(backend, plugins, device, tmp_path)
+    ops = OpTable(device, backend.precision(), plugins.ops(backend), check_op=check.check_op)
+    heads = {"num_heads": 16, "num_kv_heads": 8, "head_size": 128, "scale": 128**-0.5}
+    spec = sdk.AttentionSpec(block_size=16, qk_norm_eps=1e-6, **heads)
+    assert ops.get(sdk.Attention, spec).name == "triton", ops.fallbacks
