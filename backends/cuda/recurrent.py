@@ -188,7 +188,7 @@ class TritonLinearAttention(TritonOp[LinearAttentionSpec], LinearAttention[Tenso
         tiles = self._token_tiles
         if meta.prompts is not None and meta.chunks is not None:
             out.zero_()  # no kernel writes this step's padding
-            self._run_prompts(out, state, inputs, meta.prompts, meta.chunks)
+            self._run_prompts(out, state, self._aligned(inputs), meta.prompts, meta.chunks)
         self.launch(
             kernels.advance_tokens,
             (len(meta.decodes), self._value_tiles(tiles)),
@@ -199,6 +199,17 @@ class TritonLinearAttention(TritonOp[LinearAttentionSpec], LinearAttention[Tenso
             PADDED_KEY=self._padded_key,
         )
         return out, state
+
+    def _aligned(self, inputs: ScanInputs) -> ScanInputs:
+        """Returns inputs whose rows start on multiples of 16, as those of real models do already.
+
+        For other rows of 128 keys, Triton 3.6 compiles the scan wrongly for sm_90.
+        """
+        qkv, (rows, width) = inputs.qkv, inputs.qkv.shape
+        if qkv.stride(0) % 16 == qkv.storage_offset() % 16 == 0:
+            return inputs
+        padded = self.runtime.empty((rows, width + -width % 16), qkv.dtype)
+        return inputs._replace(qkv=padded[:, :width].copy_(qkv), qkv_stride=padded.stride(0))
 
     def _value_tiles(self, tiles: Tiles) -> int:
         return self.spec.num_value_heads * -(-self.spec.value_size // tiles.columns)
