@@ -42,8 +42,8 @@ class CudaOptions(BackendOptions):
 
     self_check: bool = True
     """Whether the first start compares each kernel with the portable op."""
-    dependent_launch: bool = True
-    """Whether to use programmatic dependent launch (PDL), on sm_90 and later."""
+    dependent_launch: bool = False
+    """Whether to use programmatic dependent launch (PDL), from sm_90. On an H200 it was slower."""
     tiles: Path | None = None
     """The path of the tile table of `ferrule tune`. By default, the chip's in the cache folder."""
 

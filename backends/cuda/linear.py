@@ -1,4 +1,4 @@
-"""The unquantised matmul ops. One row uses a Triton GEMV, which allows PDL; more use cuBLAS."""
+"""The unquantised matmul ops. One row uses a Triton GEMV, and more use cuBLAS."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -58,6 +58,8 @@ def _gemv_tiles(op: TritonOp[Any], inputs: int, outputs: int, *, gated: bool) ->
         *(tiles_for(4096, 1024, 4), tiles_for(4096, 512, 4), tiles_for(8192, 2048, 8)),
         *(tiles_for(2048, 1024, 4), Tiles(library=True)),
     ]
+    if inputs >= 2048 and not gated:  # few programs, so each needs more loads in flight
+        candidates.insert(0, tiles_for(8192, 2048, 4))
     kernel = "multiply_vector, gated" if gated else "multiply_vector"
     return op.choose_tiles(kernel, f"{inputs} x {outputs}", candidates, Tiles(library=True))
 

@@ -31,7 +31,7 @@ from ferrule.backends.sdk_torch import to_tensor
 CROWDED_ROWS = 16
 """The rows per expert above which a step is "crowded": bound by compute, not by memory."""
 _VALUES_PER_PROGRAM = 1024
-_SPARSE = Tiles(16, 64, 64, 4, 3), Tiles(16, 32, 128, 4, 3), Tiles(16, 64, 128, 4, 2)
+_SPARSE = Tiles(16, 32, 128, 2, 5), Tiles(16, 64, 128, 4, 3), Tiles(16, 64, 64, 4, 3)
 _CROWDED = Tiles(64, 64, 64, 4, 3), Tiles(64, 128, 64, 4, 2), Tiles(128, 64, 64, 8, 3)
 _FLOAT32 = Tiles(16, 64, 16, 4, 3), Tiles(16, 32, 32, 4, 3)
 _GROUPED_MM_CHIPS = 90, 100

@@ -19,15 +19,20 @@ from ferrule.backends.cuda.triton_op import TritonOp
 from ferrule.backends.sdk import HostArray, Matrix, QuantizedMatrix, WeightFormat
 
 FEW_ROWS = 16
-"""The most rows for the narrow tiles, and for FP8 weights with inputs that are not rounded."""
-MAX_FUSED_ROWS = 256
+"""The most rows for the narrow tiles."""
+MAX_FUSED_ROWS = 64
 """The most rows for the fused kernel. For more, dequantising once and using cuBLAS is faster."""
 
-_FEW_ROW_TILES = Tiles(16, 64, 128, 4, 4), Tiles(16, 32, 256, 4, 3), Tiles(16, 16, 512, 4, 3)
-_MANY_ROW_TILES = Tiles(64, 64, 128, 4, 3), Tiles(128, 64, 64, 4, 3), Tiles(64, 32, 128, 4, 3)
+_FEW_ROW_TILES = Tiles(16, 64, 64, 4, 4), Tiles(16, 64, 128, 4, 4), Tiles(16, 128, 128, 8, 3)
+_MANY_ROW_TILES = Tiles(64, 64, 64, 4, 3), Tiles(64, 128, 64, 8, 3), Tiles(64, 64, 128, 4, 3)
 SHALLOW_TILES = Tiles(32, 128, 64, 16, 2), Tiles(16, 32, 32, 4, 2)
 """The tiles for float32, which uses no tensor cores, and for groups of under 8."""
 _DEQUANTIZED_PER_PROGRAM = 4096
+_SUMS_PER_PROGRAM = 512
+# Split-K. Decoding weights is slow, so an SM needs several programs to hide it behind.
+_PROGRAMS_PER_SM = 8
+_MAX_SPLITS = 8
+_MIN_SPLIT_DEPTH = 512
 
 
 class PackedWeights(NamedTuple):
@@ -89,11 +94,7 @@ class PackedMatmul:
         self._gate, self._is_head = gate, is_head
         self.layout = layout = Layout.of(format, inputs)
         shape = f"{inputs} x {outputs}, {format.describe()}"
-        # The widest tiles that still give each SM a program or two.
-        widest = outputs / (1.5 * op.runtime.chip.multiprocessors)
-        few = sorted(_FEW_ROW_TILES, key=lambda tiles: max(tiles.columns, widest))
-        if op.runtime.chip.architecture >= 100:  # where the deepest tile runs out of registers
-            few = [replace(tiles, depth=min(tiles.depth, 256)) for tiles in few]
+        few: Sequence[Tiles] = _FEW_ROW_TILES
         many: Sequence[Tiles] = _MANY_ROW_TILES
         if needs_shallow_tiles(op, layout):
             few = many = list(SHALLOW_TILES)
@@ -129,7 +130,7 @@ class PackedMatmul:
             x, matrix = x.index_select(1, matrix.order[0]), matrix._replace(order=None)
         if len(x) == 1 and self.has_gemv:
             return self._gemv(x, matrix, bias, dtype)
-        if len(x) > FEW_ROWS and fp8_scales is not None:
+        if fp8_scales is not None:
             out = multiply_in_fp8(self._op, x, matrix, fp8_scales)
             return out if bias is None else out.add_(bias)
         if len(x) > MAX_FUSED_ROWS and not self._is_head:
@@ -170,22 +171,44 @@ class PackedMatmul:
         )
         return out
 
+    def _split_depth(self, tiles: Tiles) -> int:
+        """Returns the inputs that one program multiplies. Fewer give more programs."""
+        op, inputs = self._op, self.layout.inputs
+        programs = _PROGRAMS_PER_SM * op.runtime.chip.multiprocessors
+        wanted = 1 if op.is_cautious else max(1, programs // cdiv(self._outputs, tiles.columns))
+        splits = min(wanted, _MAX_SPLITS, cdiv(inputs, _MIN_SPLIT_DEPTH))
+        return int(cdiv(inputs, splits * tiles.depth) * tiles.depth)
+
     def _gemm(
         self, x: Tensor, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        out = self._op.runtime.empty((len(x), self._outputs), dtype)
+        op = self._op
+        out = op.runtime.empty((len(x), self._outputs), dtype)
         tiles = self._few_row_tiles if len(x) <= FEW_ROWS else self._many_row_tiles
-        self._op.launch(
+        split_depth = self._split_depth(tiles)
+        splits = cdiv(self.layout.inputs, split_depth)
+        partials = op.runtime.empty((splits, *out.shape), torch.float32) if splits > 1 else out
+        op.launch(
             kernels.multiply_packed,
-            (cdiv(len(x), tiles.rows) * cdiv(self._outputs, tiles.columns),),
-            *(out, x, matrix, bias, len(x), x.stride(0)),
+            (cdiv(len(x), tiles.rows) * cdiv(self._outputs, tiles.columns), splits),
+            *(partials, x, matrix, None if splits > 1 else bias, len(x), x.stride(0)),
             tiles=tiles,
             LAYOUT=self.layout,
             OUTPUTS=self._outputs,
             ROWS=tiles.rows,
             COLUMNS=tiles.columns,
             DEPTH=tiles.depth,
+            SPLIT_DEPTH=split_depth,
             # Unless it is given a limit, sm_100's assembler spills to save a few registers.
-            **{"maxnreg": 255} if self._op.runtime.chip.architecture >= 100 else {},
+            **{"maxnreg": 255} if op.runtime.chip.architecture >= 100 else {},
         )
+        if splits > 1:
+            op.launch(
+                kernels.sum_splits,
+                (len(x), cdiv(self._outputs, _SUMS_PER_PROGRAM)),
+                *(out, partials, bias, len(x)),
+                OUTPUTS=self._outputs,
+                SPLITS=splits,
+                WIDTH=_SUMS_PER_PROGRAM,
+            )
         return out

@@ -50,7 +50,7 @@ from ferrule.backends.sdk import (
 _FEATURES = frozenset(
     {"int4", "int5", "int6", "int8", "fp4", "fp8", "zeros", "mins", "super_scales", "permuted"}
 )
-_SPARSE = Tiles(16, 32, 256, 4, 3), Tiles(16, 16, 256, 4, 3), Tiles(16, 64, 128, 4, 3)
+_SPARSE = Tiles(16, 64, 128, 4, 4), Tiles(16, 32, 256, 4, 3), Tiles(16, 64, 64, 4, 4)
 _CROWDED = Tiles(64, 64, 64, 4, 3), Tiles(128, 64, 64, 4, 3), Tiles(64, 64, 128, 4, 2)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ferrule.backends import sdk
 from ferrule.backends.cuda.attention import TritonPackedAttention
 from ferrule.backends.cuda.moe import CROWDED_ROWS, SortingExperts
-from ferrule.backends.cuda.packed_matmul import FEW_ROWS
+from ferrule.backends.cuda.packed_matmul import FEW_ROWS, MAX_FUSED_ROWS
 from ferrule.backends.cuda.quantized import QuantizedGatedMLP, QuantizedLinear
 from ferrule.backends.cuda.triton_op import TritonOp
 
@@ -45,8 +45,8 @@ def typical_call(op: TritonOp[Any], kernel: str, settings: sdk.Settings) -> Call
                 bias = op.device.zeros((op.spec.num_heads, 2 * radius + 1), "float32")
             return lambda: op(q, q, q, meta, bias)
         case QuantizedLinear() | QuantizedGatedMLP():
-            rows = 1 if "vector" in kernel else 128 if kernel.endswith("many rows") else FEW_ROWS
-            x = _normal(op, rows, op.matmul.layout.inputs)
+            rows = MAX_FUSED_ROWS if kernel.endswith("many rows") else FEW_ROWS
+            x = _normal(op, 1 if "vector" in kernel else rows, op.matmul.layout.inputs)
             return _call_with_cold_weights(op, op.matmul.allocate(), x, x.dtype, call=op.matmul)
         case sdk.Linear():
             width = op.spec.in_features

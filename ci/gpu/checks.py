@@ -233,7 +233,9 @@ def nccl(context: StepContext) -> None:
     x.fill_(4)
     replay()
     require((device.download(out).wait() == 5).all(), "a replay gave the wrong sum")
-    report("MiB outside torch's tensors", device.memory().overhead / 2**20)
+    del replay, pool  # NCCL waits for the graphs that hold its work
+    torch.distributed.destroy_process_group()  # while its store's folder still exists
+    report("closed", True)
 
 
 @triton.jit

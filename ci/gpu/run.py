@@ -31,7 +31,7 @@ PARTS = {
     ],
     2: [
         *("machine", "decode-8b", "decode-8b-int4", "decode-8b-fp8"),
-        *("decode-1b", "decode-1b-plain", "attention"),
+        *("decode-1b", "decode-1b-pdl", "attention"),
     ],
     3: ["throughput", "experts", "int8", "decode-hybrid"],
     4: ["conformance", "self-check", "start-up"],

@@ -25,7 +25,7 @@ STEPS: dict[str, Callable[[StepContext], None]] = {
     "decode-1b": partial(_small_model, bandwidth_fraction=0.65),
     "throughput": benchmarks.throughput,
     "tune": benchmarks.tune,
-    "decode-1b-plain": partial(_small_model, backend_options={"dependent_launch": False}),
+    "decode-1b-pdl": partial(_small_model, backend_options={"dependent_launch": True}),
     "attention": benchmarks.attention,
     "experts": partial(one_stream, shape="qwen3-30b-a3b", layers=6),
     "int8": partial(_small_model, quantization="int8"),

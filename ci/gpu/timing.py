@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
+import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
@@ -18,7 +20,9 @@ def copy_bandwidth(device: CudaDevice, context: StepContext) -> float:
     """Returns the bytes read plus the bytes written in a second of copying on the device."""
     num_bytes = context.pick(2**32, 2**20)
     source, target = device.zeros((2, num_bytes // 8), "float32").fill_(1)
-    return num_bytes / seconds_on_device(device, lambda: target.copy_(source), context.repeats)
+    # In a graph, `copy_` goes to the copy engine, which is slower than a kernel.
+    copy = partial(torch.neg, source, out=target)
+    return num_bytes / seconds_on_device(device, copy, context.repeats)
 
 
 def report_profile(name: str, device: CudaDevice, work: Callable[[], object], steps: int) -> None:

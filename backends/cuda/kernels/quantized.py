@@ -107,16 +107,18 @@ def _product(
     matrix: tl.tuple,
     column: tl.tensor,
     order: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
     LAYOUT: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """Multiplies a tile's `column`s by the inputs that `rows`, [1, rows], point at.
+    """Multiplies a tile's `column`s by inputs `first` to `end` of the `rows`, [1, rows] pointers.
 
     The result is [columns, rows], since tensor cores take their left operand from registers, where
     the dequantised weights are. `order` points at the order to read the inputs in, or is None.
     """
     acc = tl.zeros((column.shape[0], rows.shape[1]), tl.float32)
-    for start in range(0, LAYOUT.inputs, DEPTH):
+    for start in range(first, end, DEPTH):
         k = start + tl.arange(0, DEPTH)[:, None]
         source = k
         if order is not None:
@@ -140,18 +142,48 @@ def multiply_packed(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    SPLIT_DEPTH: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """A GEMM that dequantises as it loads. The grid is (row tiles * column tiles,), rows first."""
+    """A GEMM that dequantises as it loads. The grid is (row tiles * column tiles, splits).
+
+    A split multiplies SPLIT_DEPTH of the inputs, and `out` is [splits, rows, OUTPUTS].
+    """
     pdl_wait(USE_PDL)
     row_tiles = tl.cdiv(rows, ROWS)
     row = ((tl.program_id(0) % row_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS))[None, :]
     column = tl.program_id(0) // row_tiles * COLUMNS + tl.arange(0, COLUMNS)
     loaded, column = _matrix_rows(column, OUTPUTS), column[:, None]
-    acc = _product(x + row * stride, row < rows, matrix, loaded, None, LAYOUT, DEPTH)
+    first = tl.program_id(1) * SPLIT_DEPTH
+    end = tl.minimum(first + SPLIT_DEPTH, LAYOUT.inputs)
+    acc = _product(x + row * stride, row < rows, matrix, loaded, None, first, end, LAYOUT, DEPTH)
     if bias is not None:
         acc += tl.load(bias + column, column < OUTPUTS, 0.0)
-    tl.store(out + row * OUTPUTS + column, acc, (row < rows) & (column < OUTPUTS))
+    offsets = (tl.program_id(1) * rows + row) * OUTPUTS + column
+    tl.store(out + offsets, acc, (row < rows) & (column < OUTPUTS))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def sum_splits(
+    out: tl.tensor,
+    partials: tl.tensor,
+    bias: tl.tensor,
+    rows: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Sums split-K's `partials`, [SPLITS, rows, OUTPUTS]. The grid is (rows, column tiles)."""
+    pdl_wait(USE_PDL)
+    column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    offsets, live = tl.program_id(0) * OUTPUTS + column, column < OUTPUTS
+    total = tl.zeros((WIDTH,), tl.float32)
+    if bias is not None:
+        total += tl.load(bias + column, live, 0.0)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(partials + split * rows * OUTPUTS + offsets, live, 0.0)
+    tl.store(out + offsets, total, live)
 
 
 @triton.jit
@@ -167,7 +199,7 @@ def _expert_product(
     order = None
     if matrix.order is not None:
         order = matrix.order + expert * LAYOUT.inputs
-    return _product(rows, live, matrix, column, order, LAYOUT, DEPTH)
+    return _product(rows, live, matrix, column, order, 0, LAYOUT.inputs, LAYOUT, DEPTH)
 
 
 @triton.jit

@@ -32,12 +32,12 @@ def rms_norm(
     feature = tl.arange(0, WIDTH)[None, :]
     mask = (group < groups) & (feature < SIZE)
     row, column = group // GROUPS_PER_ROW, group % GROUPS_PER_ROW * SIZE + feature
+    gain = tl.load(weight + feature, feature < SIZE, 0.0)  # first, being the one that L2 lacks
     values = tl.load(x + row * x_stride + column, mask, 0.0).to(tl.float32)
     if ADD:
         values += tl.load(residual + row * residual_stride + column, mask, 0.0).to(tl.float32)
         tl.store(total + group * SIZE + feature, values, mask)
     scale = tl.rsqrt(tl.sum(values * values, 1) / SIZE + eps)[:, None]
-    gain = tl.load(weight + feature, feature < SIZE, 0.0)
     tl.store(out + group * SIZE + feature, values * scale * gain, mask)
 
 

@@ -246,7 +246,7 @@ def every_format(runtime):
     """Compiles the real schemes on each path, at Llama-3.1-8B's and Qwen3-30B-A3B's sizes."""
     for name in FORMATS:
         if not name.startswith("groups of"):
-            multiply(runtime, name, 14336, [1, 16, 256, 8192])
+            multiply(runtime, name, 14336, [1, 16, 64, 8192])
     for name in ("int4", "act-order", "q6_k", "fp8 blocks"):
         run_experts(runtime, [1, 8192], name, **MOE_SIZES)
     op, matrix = multiply(runtime, "fp8 blocks", 4096, [])

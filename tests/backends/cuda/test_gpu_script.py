@@ -46,7 +46,7 @@ FIGURES = {
     "sanitizer": 1,
     "nccl": 1,
     **dict.fromkeys(["decode-8b", "decode-8b-int4", "decode-8b-fp8", "decode-1b"], 11),
-    **dict.fromkeys(["decode-1b-plain", "experts", "int8", "decode-hybrid"], 11),
+    **dict.fromkeys(["decode-1b-pdl", "experts", "int8", "decode-hybrid"], 11),
     "start-up": 2,
     "quantized-reference": 6,
     "family-reference": 10,

@@ -131,7 +131,8 @@ def test_splits_cover_each_query_and_key_once(sequences, kv_heads, window):
 def test_one_stream_takes_seven_launches_a_layer(architecture, options):
     def decode_step(layers):
         runtime = MetaRuntime(architecture)
-        with open_shape(runtime, "qwen3-0.6b", layers, enforce_eager=True, **options) as engine:
+        flags = options | {"backend_options": {"self_check": False, "dependent_launch": True}}
+        with open_shape(runtime, "qwen3-0.6b", layers, enforce_eager=True, **flags) as engine:
             engine.add(Request(0, [1] * 5000, greedy(9)))
             engine.step()
             runtime.launches.clear()
@@ -256,11 +257,11 @@ def quantized_product(runtime, name, rows, *, dtype="bfloat16", in_blocks=True, 
     ("architecture", "name", "rows", "options", "kernels"),
     [
         (90, "int4", 1, {}, {"multiply_packed_vector": 1}),
-        (90, "int4", 256, {}, FUSED),
-        (90, "int4", 257, {}, DEQUANTIZED),
+        (90, "int4", 64, {}, FUSED),
+        (90, "int4", 65, {}, DEQUANTIZED),
         (90, "int4", 257, {"logits": True}, FUSED),
-        (90, "fp8", 16, {}, FUSED),
-        (90, "fp8", 17, {}, SCALED),
+        (90, "fp8", 1, {}, {"multiply_packed_vector": 1}),
+        (90, "fp8", 2, {}, SCALED),
         (80, "fp8", 257, {}, DEQUANTIZED),
         (90, "fp8", 257, {"dtype": "float16"}, DEQUANTIZED),
         (90, "fp8", 257, {"is_cautious": True}, DEQUANTIZED),
@@ -296,7 +297,7 @@ def test_a_decode_step_gives_each_sm_a_part_of_a_quantised_matrix(rows):
     spec = sdk.LinearSpec(14336, (4096,), formats=(FORMATS["int4"],))
     op = op_on(runtime := MetaRuntime(), sdk.Linear, spec)
     op(op.matmul.allocate(), op.device.zeros((rows, 14336), "bfloat16"))
-    assert runtime.launches[0].grid == ((512,) if rows == 1 else (256,))
+    assert runtime.launches[0].grid == ((512,) if rows == 1 else (64, 8))
 
 
 def test_a_row_of_logits_is_spread_over_programs():

@@ -55,7 +55,7 @@ def test_each_format_on_each_path(device, name):
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("name", ["int4", "q6_k", "fp8 blocks"])
 def test_16_bit_activations(device, name, dtype):
-    check_linear(device, FORMATS[name], dtype, 600, [1, 16, 70, 257])
+    check_linear(device, FORMATS[name], dtype, 1100, [1, 16, 40, 257])
 
 
 @pytest.mark.parametrize(("name", "inputs"), [("q5_1", 4500), ("fp8", 4096), ("q6_k", 7)])
