@@ -203,7 +203,7 @@ class TritonLinearAttention(TritonOp[LinearAttentionSpec], LinearAttention[Tenso
     def _aligned(self, inputs: ScanInputs) -> ScanInputs:
         """Returns inputs whose rows start on multiples of 16, as those of real models do already.
 
-        For other rows of 128 keys, Triton 3.6 compiles the scan wrongly for sm_90.
+        On other rows of 128 keys, the scan gave wrong values on an H200 with Triton 3.6.
         """
         qkv, (rows, width) = inputs.qkv, inputs.qkv.shape
         if qkv.stride(0) % 16 == qkv.storage_offset() % 16 == 0:
