@@ -182,7 +182,7 @@ class PackedMatmul:
     def _gemm(
         self, x: Tensor, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        op = self._op
+        op, architecture = self._op, self._op.runtime.chip.architecture
         out = op.runtime.empty((len(x), self._outputs), dtype)
         tiles = self._few_row_tiles if len(x) <= FEW_ROWS else self._many_row_tiles
         split_depth = self._split_depth(tiles)
@@ -199,8 +199,8 @@ class PackedMatmul:
             COLUMNS=tiles.columns,
             DEPTH=tiles.depth,
             SPLIT_DEPTH=split_depth,
-            # Unless it is given a limit, sm_100's assembler spills to save a few registers.
-            **{"maxnreg": 255} if op.runtime.chip.architecture >= 100 else {},
+            # Unless it is given a limit, these chips' assemblers spill to save a few registers.
+            **{"maxnreg": 255} if architecture == 89 or architecture >= 100 else {},
         )
         if splits > 1:
             op.launch(
