@@ -50,7 +50,9 @@ from ferrule.backends.sdk import (
 _FEATURES = frozenset(
     {"int4", "int5", "int6", "int8", "fp4", "fp8", "zeros", "mins", "super_scales", "permuted"}
 )
-_SPARSE = Tiles(16, 64, 128, 4, 4), Tiles(16, 32, 256, 4, 3), Tiles(16, 64, 64, 4, 4)
+_SPARSE = Tiles(16, 32, 256, 4, 3), Tiles(16, 16, 256, 4, 3), Tiles(16, 64, 128, 4, 3)
+_SPARSE_SM90 = Tiles(16, 64, 128, 4, 4), Tiles(16, 32, 256, 4, 3), Tiles(16, 64, 64, 4, 4)
+"""On an H200 the first ran batches 1.4 to 1.7 times as fast as the second, and one row 0.75."""
 _CROWDED = Tiles(64, 64, 64, 4, 3), Tiles(128, 64, 64, 4, 3), Tiles(64, 64, 128, 4, 2)
 
 
@@ -123,7 +125,8 @@ class QuantizedExperts(SortingExperts):
         self._formats = [_format(spec, index) for index in range(len(self._shapes))]
         self._layouts = list(map(Layout.of, self._formats, (size for _, size in self._shapes)))
         is_shallow = any(needs_shallow_tiles(self, layout) for layout in self._layouts)
-        sparse, crowded = (SHALLOW_TILES, SHALLOW_TILES) if is_shallow else (_SPARSE, _CROWDED)
+        deep = _SPARSE_SM90 if self.runtime.chip.architecture == 90 else _SPARSE
+        sparse, crowded = (SHALLOW_TILES, SHALLOW_TILES) if is_shallow else (deep, _CROWDED)
         formats = " and ".join(dict.fromkeys(format.describe() for format in self._formats))
         shape = f"{describe_experts(spec)}, {formats}"
         self._sparse = self.choose_tiles("multiply_packed_groups", shape, sparse)
