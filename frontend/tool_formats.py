@@ -14,6 +14,10 @@ class ThinkTags(NamedTuple):
     start: str
     end: str
 
+    def is_open_in(self, text: str) -> bool:
+        """Whether the text ends inside reasoning."""
+        return text.rfind(self.start) > text.rfind(self.end)
+
 
 THINK_TAGS = ThinkTags("<think>", "</think>")
 MISTRAL_THINK_TAGS = ThinkTags("[THINK]", "[/THINK]")

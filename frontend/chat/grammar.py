@@ -1,6 +1,5 @@
 """Builds the grammar that constrains a chat response to its tools or its response format."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict
 
@@ -15,6 +14,7 @@ from ferrule.core.tool_format import (
     words_of,
 )
 from ferrule.frontend.chat.call_ids import SHORT_ID
+from ferrule.frontend.chat.parsers.literal_parser import escaped
 from ferrule.frontend.chat.parsers.text_cursor import NOT_IN_NAMES
 from ferrule.frontend.chat.request import ChatRequest, Function
 from ferrule.frontend.chat.response_structure import ResponseStructure
@@ -140,7 +140,7 @@ class _ResponseWriter(GrammarWriter):
         """Returns a function's name as the format writes it."""
         name, call = function.name, self._format.calls[0]
         if is_json_object(self._format):
-            return json.dumps(name, ensure_ascii=False)[1:-1]
+            return escaped(name)
         following = words_of(call.partition("{name}")[2])[0]
         forbidden = NOT_IN_NAMES + (" " if self._structure.is_harmony else "")
         for text in [*forbidden, following]:

@@ -132,7 +132,7 @@ class ResponseStructure:
 def _reasoning_state(prompt: str, continued: str, tags: ThinkTags) -> ReasoningState:
     """Finds whether the prompt ends inside reasoning. `continued` is the message to continue."""
     if continued:
-        return "begun" if continued.rfind(tags.start) > continued.rfind(tags.end) else "never"
+        return "begun" if tags.is_open_in(continued) else "never"
     ending = prompt.rstrip()
     if ending.endswith(tags.start):
         return "begun"

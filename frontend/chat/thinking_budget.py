@@ -9,7 +9,6 @@ from ferrule.frontend.chat.parser_config import ParserConfig
 from ferrule.frontend.chat.request import ChatRequest
 from ferrule.frontend.chat.response_structure import ResponseStructure
 from ferrule.frontend.tokenizer import TokenizedPrompt, Tokenizer
-from ferrule.frontend.tool_formats import ThinkTags
 
 _OTHER_HARMONY_ENDS = ("<|start|>", "<|channel|>final", "<|channel|>commentary")
 """The next message ends the reasoning, even if the model leaves out `<|end|>`."""
@@ -42,7 +41,7 @@ def completion_budget(
     if tokenizer.source is None or not _may_reason(config):
         return None
     text, tags = prompt.text or tokenizer.decode(prompt.token_ids), config.think_tags
-    structure = ResponseStructure("begun" if _is_open(text, tags) else "optional", think_tags=tags)
+    structure = ResponseStructure("begun" if tags.is_open_in(text) else "optional", think_tags=tags)
     return _budget(num_tokens, structure, tokenizer)
 
 
@@ -76,11 +75,7 @@ def _budget(num_tokens: int, structure: ResponseStructure, tokenizer: Tokenizer)
         start=marker(tags.start),
         ends=tuple(map(marker, ends)),
         ending=tuple(ending),
-        is_begun=structure.reasoning == "begun" or _is_open(structure.prefill, tags),
+        is_begun=structure.reasoning == "begun" or tags.is_open_in(structure.prefill),
         may_resume=structure.may_resume_reasoning,
         restart_id=next(iter(restart_ids), None),
     )
-
-
-def _is_open(text: str, tags: ThinkTags) -> bool:
-    return text.rfind(tags.start) > text.rfind(tags.end)
